@@ -1,0 +1,47 @@
+cmake_minimum_required(VERSION 3.22)
+project(
+  headrace
+  VERSION 0.1.0
+  DESCRIPTION "Moves bytes between storage and GPU memory at the speed of the slowest link"
+  LANGUAGES CXX)
+
+option(HEADRACE_BUILD_TESTS "Build the tests, the examples and the benchmarks" OFF)
+option(HEADRACE_WARNINGS_AS_ERRORS "Fail the build on a warning" OFF)
+set(HEADRACE_SANITIZERS "" CACHE STRING "What to pass to -fsanitize=, such as address,undefined")
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+
+include(cmake/dependencies.cmake)
+include(cmake/nvidia.cmake)
+
+add_compile_options(-Wall -Wextra -Wpedantic -Wconversion -Wsign-conversion -Wshadow
+                    -ffunction-sections $<$<BOOL:${HEADRACE_WARNINGS_AS_ERRORS}>:-Werror>)
+add_link_options(LINKER:--gc-sections)
+
+# Before the sanitizers, which would report NVRTC's own leaks.
+add_subdirectory(tools)
+
+if(HEADRACE_SANITIZERS)
+  add_compile_options(-fsanitize=${HEADRACE_SANITIZERS} -fno-sanitize-recover=all
+                      -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${HEADRACE_SANITIZERS})
+endif()
+
+add_subdirectory(src)
+add_subdirectory(cli)
+
+if(HEADRACE_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(benchmarks)
+  add_subdirectory(examples)
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <span>
+#include <variant>
+
+#include <headrace/engine.hpp>
+#include <headrace/options.hpp>
+#include <headrace/report.hpp>
+#include <headrace/transfer.hpp>
+
+namespace headrace {
+
+enum class Mode {
+  read,     ///< An existing file, for reading.
+  update,   ///< An existing file, for reading and writing.
+  write,    ///< Creates the file, or empties it.
+  replace,  ///< An unseen new file that `File::commit` puts in the path's place.
+};
+
+/// The lengths of a gather or scatter: one for all ranges, or one for each.
+using Lengths = std::variant<std::uint64_t, std::span<const std::uint64_t>>;
+
+/// An open regular file. Memory may be of any kind and alignment; the pointer tells which.
+///
+/// Each operation has a form that waits and one that returns a `Transfer`. Both throw at once for a
+/// request that is refused. Threads may share a file, and transfers outlive it. A moved-from file
+/// may only be assigned to or destroyed.
+class File {
+ public:
+  explicit File(const std::filesystem::path& path, Mode mode = Mode::read,
+                const Engine& engine = default_engine());
+  File(File&& other) noexcept;
+  File& operator=(File&& other) noexcept;
+  ~File();
+
+  [[nodiscard]] const std::filesystem::path& path() const noexcept;
+
+  /// The size now.
+  [[nodiscard]] std::uint64_t size() const;
+
+  // NOLINTBEGIN(modernize-use-nodiscard): the report is optional reading.
+
+  /// Fills `memory` from `offset`. At the end of the file it stops short, as read(2) does.
+  Report read(std::span<std::byte> memory, std::uint64_t offset = 0,
+              const TransferOptions& options = {}) const;
+  Transfer read_async(std::span<std::byte> memory, std::uint64_t offset = 0,
+                      const TransferOptions& options = {}) const;
+
+  /// Writes all of `memory` at `offset`, growing the file as needed. After a failure the range
+  /// holds unspecified bytes; `Mode::replace` is for those who need all or nothing.
+  Report write(std::span<const std::byte> memory, std::uint64_t offset = 0,
+               const TransferOptions& options = {}) const;
+  Transfer write_async(std::span<const std::byte> memory, std::uint64_t offset = 0,
+                       const TransferOptions& options = {}) const;
+
+  /// Reads many ranges, packed in order at the start of `memory`. They may repeat or overlap.
+  /// One that passes the end of the file is `out_of_range`. The lists need not outlive the call.
+  Report gather(std::span<std::byte> memory, std::span<const std::uint64_t> offsets,
+                Lengths lengths, const TransferOptions& options = {}) const;
+  Transfer gather_async(std::span<std::byte> memory, std::span<const std::uint64_t> offsets,
+                        Lengths lengths, const TransferOptions& options = {}) const;
+
+  /// The inverse of `gather`. Ranges that overlap are an `invalid_argument`.
+  Report scatter(std::span<const std::byte> memory, std::span<const std::uint64_t> offsets,
+                 Lengths lengths, const TransferOptions& options = {}) const;
+  Transfer scatter_async(std::span<const std::byte> memory, std::span<const std::uint64_t> offsets,
+                         Lengths lengths, const TransferOptions& options = {}) const;
+
+  // NOLINTEND(modernize-use-nodiscard)
+
+  /// For `Mode::replace`: makes the new file durable and puts it in place in one step, so that a
+  /// crash leaves the old file or the new one. It takes the old file's permissions. A symbolic link
+  /// is replaced, not followed. Refused while a write is in flight, and after one has failed.
+  /// Without a commit, the new file is dropped.
+  void commit() const;
+
+ private:
+  friend detail::Access;
+  struct State;
+
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace headrace

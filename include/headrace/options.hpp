@@ -1,0 +1,86 @@
+#pragma once
+
+#include <cstddef>
+#include <exception>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string_view>
+
+#include <headrace/memory.hpp>
+#include <headrace/report.hpp>
+#include <headrace/stream.hpp>
+
+namespace headrace {
+
+/// The way a chunk travels. Force one only to measure or debug. Later versions may add routes.
+enum class Route {
+  automatic,      ///< The engine picks per chunk.
+  host,           ///< Storage to or from host memory.
+  staged,         ///< Storage, a ring of pinned buffers, DMA.
+  packed,         ///< Many small extents in one buffer, one DMA, and a kernel if they lie apart.
+  pinned,         ///< Page-cache pages pinned in place, DMA. Reads only.
+  gds,            ///< cuFile, proved to bypass host memory.
+  cufile_compat,  ///< cuFile with no such proof. Never picked by the engine.
+};
+
+/// What a transfer does about the page cache.
+enum class Cache {
+  automatic,  ///< Uses it. Cold data takes GDS where that is proved, else stays cached if it fits.
+  keep,       ///< Uses it, and leaves all the data in it.
+  bypass,     ///< Neither uses nor fills it.
+};
+
+/// The names used in reports and on the command line: "auto", "cufile-compat", "keep".
+[[nodiscard]] std::string_view to_string(Route route) noexcept;
+[[nodiscard]] std::string_view to_string(Cache cache) noexcept;
+
+/// The inverses of `to_string`. They throw `invalid_argument`, listing the names.
+[[nodiscard]] Route parse_route(std::string_view name);
+[[nodiscard]] Cache parse_cache(std::string_view name);
+
+struct EngineOptions {
+  static constexpr unsigned max_threads = 256;
+
+  /// 0 is one per CPU that the process may use, up to 16.
+  unsigned threads = 0;
+  /// The most host memory that staging may take, whatever is moved.
+  std::size_t staging_limit = std::size_t{256} << 20;
+  /// Defaults for transfers that set none.
+  Route route = Route::automatic;
+  Cache cache = Cache::automatic;
+  /// Supplies the staging memory, `mapped` and `device`, in place of the driver.
+  std::shared_ptr<Allocator> allocator{};
+  /// Receives one line for each finished transfer, on any thread. Must not start transfers.
+  std::function<void(std::string_view)> log{};
+
+  /// The defaults, changed by HEADRACE_THREADS, HEADRACE_ROUTE, HEADRACE_CACHE and HEADRACE_LOG.
+  /// Throws `invalid_argument`, naming a variable that cannot be read.
+  [[nodiscard]] static EngineOptions from_environment();
+};
+
+struct TransferOptions {
+  /// The transfer starts after the earlier work on this stream. Without one, memory that CUDA
+  /// knows follows its GPU's default stream, and pageable memory waits for nothing.
+  std::optional<StreamView> stream{};
+  /// Makes later work on that stream wait for the transfer, so that the host need not. Where that
+  /// cannot be arranged safely the call itself waits, and the report says why. A failure lets the
+  /// stream go on, so check `Transfer::wait` before trusting what the later work produced.
+  bool enqueue = false;
+
+  std::optional<Route> route{};
+  std::optional<Cache> cache{};
+
+  /// For writes: the transfer is done only when its bytes would survive a power cut.
+  bool durable = false;
+  /// Computes `Report::crc32c` from the caller's memory as the chunks pass. Not for extent lists.
+  bool checksum = false;
+
+  /// Called once when the transfer has ended, before `wait` returns, with the error if it failed.
+  /// It is not called if the request is refused. It runs on an engine thread that makes one such
+  /// call at a time: it may use CUDA and start transfers, but must not wait for another transfer
+  /// that has a callback. What it throws becomes the error of a transfer that had none.
+  std::function<void(const Report&, std::exception_ptr)> on_done{};
+};
+
+}  // namespace headrace

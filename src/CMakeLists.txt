@@ -1,0 +1,109 @@
+# What code behind the public headers needs.
+add_library(headrace_internal INTERFACE)
+target_include_directories(headrace_internal INTERFACE . ../include)
+target_link_libraries(headrace_internal INTERFACE headrace_nvidia_headers headrace_uring fmt::fmt
+                                                  Threads::Threads ${CMAKE_DL_LIBS})
+
+add_custom_command(
+  OUTPUT kernel_images.cpp
+  COMMAND compile_kernels "${CMAKE_CURRENT_SOURCE_DIR}/cuda/kernels/built_in.cu"
+          "${CMAKE_CURRENT_SOURCE_DIR}" kernel_images.cpp
+  DEPENDS compile_kernels
+          base/crc32c_polynomial.hpp
+          cuda/kernels/built_in.cu
+          cuda/kernels/crc32c.cuh
+          cuda/kernels/parameters.hpp
+          cuda/kernels/repack.cuh
+  COMMENT "Compiling the built-in kernels")
+
+# The layers that the GDS probe is built from too.
+add_library(
+  headrace_lower OBJECT
+  base/child_process.cpp
+  base/crc32c.cpp
+  base/error.cpp
+  base/mapping.cpp
+  base/shared_library.cpp
+  base/size.cpp
+  base/system_error.cpp
+  base/text.cpp
+  base/thread.cpp
+  cuda/allocation.cpp
+  cuda/buffer.cpp
+  cuda/context.cpp
+  cuda/cufile.cpp
+  cuda/device.cpp
+  cuda/driver.cpp
+  cuda/kernels.cpp
+  cuda/memory.cpp
+  cuda/ordering.cpp
+  cuda/stream.cpp
+  "${CMAKE_CURRENT_BINARY_DIR}/kernel_images.cpp")
+target_link_libraries(headrace_lower PUBLIC headrace_internal)
+
+add_executable(headrace_gds_probe transfer/routes/gds_probe_main.cpp)
+target_link_libraries(headrace_gds_probe PRIVATE headrace_lower)
+target_link_options(headrace_gds_probe PRIVATE -s)
+set_target_properties(headrace_gds_probe PROPERTIES RUNTIME_OUTPUT_DIRECTORY
+                                                    "${CMAKE_CURRENT_BINARY_DIR}")
+set(probe "${CMAKE_CURRENT_BINARY_DIR}/headrace_gds_probe")
+set_source_files_properties(
+  transfer/routes/gds_probe.cpp PROPERTIES COMPILE_DEFINITIONS "HEADRACE_GDS_PROBE=\"${probe}\""
+                                           OBJECT_DEPENDS "${probe}")
+
+add_library(
+  headrace STATIC
+  $<TARGET_OBJECTS:headrace_lower>
+  platform/gds_support.cpp
+  platform/limits.cpp
+  platform/system_files.cpp
+  platform/topology.cpp
+  storage/blocks.cpp
+  storage/file_system.cpp
+  storage/kernel_copy.cpp
+  storage/local_file.cpp
+  storage/local_read.cpp
+  storage/local_write.cpp
+  storage/open_file.cpp
+  storage/page_cache.cpp
+  storage/read_queue.cpp
+  storage/replacement.cpp
+  transfer/budget.cpp
+  transfer/checksum_step.cpp
+  transfer/core.cpp
+  transfer/counter_table.cpp
+  transfer/engine.cpp
+  transfer/event_watcher.cpp
+  transfer/exit_guard.cpp
+  transfer/file.cpp
+  transfer/host_mover.cpp
+  transfer/job.cpp
+  transfer/mover.cpp
+  transfer/notifier.cpp
+  transfer/options.cpp
+  transfer/outcome.cpp
+  transfer/placement.cpp
+  transfer/plan/extent_list.cpp
+  transfer/plan/overlap.cpp
+  transfer/plan/plan.cpp
+  transfer/plan/segments.cpp
+  transfer/queued/feeders.cpp
+  transfer/queued/slot_pool.cpp
+  transfer/queued/stream_queue.cpp
+  transfer/request.cpp
+  transfer/routes/choice.cpp
+  transfer/routes/gds.cpp
+  transfer/routes/gds_gate.cpp
+  transfer/routes/gds_probe.cpp
+  transfer/routes/packed.cpp
+  transfer/routes/router.cpp
+  transfer/routes/staged.cpp
+  transfer/scheduler.cpp
+  transfer/source_set.cpp
+  transfer/trace.cpp
+  transfer/transfer.cpp)
+add_library(headrace::headrace ALIAS headrace)
+add_dependencies(headrace headrace_gds_probe)
+target_compile_features(headrace PUBLIC cxx_std_20)
+target_include_directories(headrace PUBLIC ../include)
+target_link_libraries(headrace PRIVATE headrace_internal)

@@ -1,0 +1,101 @@
+#include "base/child_process.hpp"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <spawn.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <csignal>
+
+#include "base/clock.hpp"
+#include "base/system_error.hpp"
+
+namespace headrace::base {
+namespace {
+
+void require(bool is_fine) {
+  if (!is_fine) throw system_error(errno, "start a child process");
+}
+
+/// A copy that setting up the child's fixed descriptors cannot overwrite.
+Descriptor out_of_the_way(const Descriptor& descriptor) {
+  Descriptor copy{::fcntl(descriptor.get(), F_DUPFD_CLOEXEC, child_output + 1)};
+  require(static_cast<bool>(copy));
+  return copy;
+}
+
+Descriptor executable_in_memory(std::span<const std::byte> image) {
+  const Descriptor file{::memfd_create("headrace", MFD_CLOEXEC)};
+  require(static_cast<bool>(file));
+  while (!image.empty()) {
+    const ssize_t written = uninterrupted([&] { return ::write(file.get(), image.data(), image.size()); });
+    require(written > 0);
+    image = image.subspan(static_cast<std::size_t>(written));
+  }
+  return out_of_the_way(file);
+}
+
+pid_t spawn(const Descriptor& program, std::vector<std::string>& arguments, const Descriptor& input,
+            const Descriptor& output) {
+  std::vector<char*> pointers;
+  pointers.reserve(arguments.size() + 1);
+  for (std::string& argument : arguments) pointers.push_back(argument.data());
+  pointers.push_back(nullptr);
+  const std::string path = program.proc_path();
+
+  posix_spawn_file_actions_t actions;
+  ::posix_spawn_file_actions_init(&actions);
+  ::posix_spawn_file_actions_adddup2(&actions, input.get(), child_input);
+  ::posix_spawn_file_actions_adddup2(&actions, output.get(), child_output);
+  for (const int standard : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    ::posix_spawn_file_actions_addopen(&actions, standard, "/dev/null", O_RDWR, 0);
+  }
+  pid_t child = 0;
+  const int error = ::posix_spawn(&child, path.c_str(), &actions, nullptr, pointers.data(), environ);
+  ::posix_spawn_file_actions_destroy(&actions);
+  errno = error;
+  require(error == 0);
+  return child;
+}
+
+std::optional<std::string> read_until_end(const Descriptor& pipe, Clock::time_point deadline) {
+  std::string text;
+  std::array<char, 512> part{};
+  for (;;) {
+    pollfd readable{.fd = pipe.get(), .events = POLLIN, .revents = 0};
+    const int ready = uninterrupted([&] {
+      const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now());
+      return left.count() > 0 ? ::poll(&readable, 1, static_cast<int>(left.count())) : 0;
+    });
+    if (ready <= 0) return std::nullopt;
+    const ssize_t count = uninterrupted([&] { return ::read(pipe.get(), part.data(), part.size()); });
+    if (count <= 0) return text;
+    text.append(part.data(), static_cast<std::size_t>(count));
+  }
+}
+
+}  // namespace
+
+std::optional<std::string> run_child(std::span<const std::byte> image,
+                                     std::vector<std::string> arguments, const Descriptor& input,
+                                     std::chrono::milliseconds time_limit) {
+  std::array<int, 2> ends{};
+  require(::pipe2(ends.data(), O_CLOEXEC) == 0);
+  const Descriptor from_child{ends[0]};
+  pid_t child = 0;
+  {
+    const Descriptor to_parent{ends[1]};
+    child = spawn(executable_in_memory(image), arguments, out_of_the_way(input),
+                  out_of_the_way(to_parent));
+  }
+  auto output = read_until_end(from_child, Clock::now() + time_limit);
+  if (!output) ::kill(child, SIGKILL);
+  // This fails, harmlessly, in a program that reaps all children itself.
+  uninterrupted([&] { return ::waitpid(child, nullptr, 0); });
+  return output;
+}
+
+}  // namespace headrace::base

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+
+namespace headrace::base {
+
+using Clock = std::chrono::steady_clock;
+
+[[nodiscard]] inline double seconds_since(Clock::time_point start) noexcept {
+  return std::chrono::duration<double>{Clock::now() - start}.count();
+}
+
+/// How long to sleep between looks at something that cannot wake us, having waited since `start`.
+/// A share of the time waited so far bounds both the delay that it adds and the CPU that it burns.
+[[nodiscard]] inline Clock::duration polling_pause(Clock::time_point start) noexcept {
+  using std::chrono::microseconds;
+  return std::clamp<Clock::duration>((Clock::now() - start) / 16, microseconds{10},
+                                     microseconds{1000});
+}
+
+}  // namespace headrace::base

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <charconv>
+#include <concepts>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace headrace::base {
+
+/// `text` with control characters and broken UTF-8 escaped, so that it stays text on a terminal.
+[[nodiscard]] std::string printable(std::string_view text);
+
+/// `printable(text)` in single quotes.
+[[nodiscard]] std::string quote(std::string_view text);
+
+[[nodiscard]] std::string_view trim(std::string_view text) noexcept;
+
+/// Changes ASCII letters only, whatever the locale.
+[[nodiscard]] std::string lower_case(std::string_view text);
+
+/// The non-empty parts of `text` between separators.
+[[nodiscard]] std::vector<std::string_view> split(std::string_view text, char separator);
+
+/// The decimal number that is the whole of `text`, white space aside.
+template <std::integral Integer>
+[[nodiscard]] std::optional<Integer> parse_integer(std::string_view text) noexcept {
+  text = trim(text);
+  Integer value{};
+  const char* const end = text.data() + text.size();
+  const auto [stop, error] = std::from_chars(text.data(), end, value);
+  if (error != std::errc{} || stop != end) return std::nullopt;
+  return value;
+}
+
+}  // namespace headrace::base

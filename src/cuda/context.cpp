@@ -1,0 +1,72 @@
+#include "cuda/context.hpp"
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+
+#include <fmt/core.h>
+
+#include <headrace/error.hpp>
+
+namespace headrace::cuda {
+namespace {
+
+CUdevice handle_of(Device device) {
+  int count = 0;
+  check(driver().device_count(&count), "count the GPUs");
+  count = std::min(count, max_devices);
+  if (device.is_host() || device.index() < 0 || device.index() >= count) {
+    throw Error{{.code = ErrorCode::no_device,
+                 .operation = fmt::format("use {} as a GPU", to_string(device)),
+                 .cause = count == 1 ? "the only GPU is cuda:0"
+                                     : fmt::format("the GPUs are cuda:0 to cuda:{}", count - 1),
+                 .hint = "Check `nvidia-smi -L` and CUDA_VISIBLE_DEVICES"}};
+  }
+  CUdevice handle{};
+  check(driver().device_get(&handle, device.index()), "find the GPU");
+  return handle;
+}
+
+/// Retained for the life of the process, as the CUDA runtime does.
+CUcontext primary_context(Device device) {
+  static std::array<std::atomic<CUcontext>, max_devices> contexts{};
+  const auto index = static_cast<std::size_t>(device.index());
+  CUcontext context = !device.is_host() && index < contexts.size() ? contexts[index].load() : nullptr;
+  if (context == nullptr) {
+    check(driver().context_retain(&context, handle_of(device)),
+          fmt::format("start a context on {}", to_string(device)));
+    contexts.at(index).store(context);
+  }
+  return context;
+}
+
+}  // namespace
+
+ContextScope::ContextScope(Device device) : driver_{&driver()} {
+  check(driver_->context_push(primary_context(device)), "enter the GPU's context");
+}
+
+ContextScope::~ContextScope() {
+  CUcontext popped = nullptr;
+  driver_->context_pop(&popped);
+}
+
+int attribute(Device device, CUdevice_attribute which) {
+  int value = 0;
+  check(driver().device_attribute(&value, which, handle_of(device)), "describe the GPU");
+  return value;
+}
+
+std::string name(Device device) {
+  std::array<char, 256> text{};
+  check(driver().device_name(text.data(), text.size(), handle_of(device)), "name the GPU");
+  return text.data();
+}
+
+std::string pci_address(Device device) {
+  std::array<char, 32> text{};
+  check(driver().device_pci_address(text.data(), text.size(), handle_of(device)), "place the GPU");
+  return text.data();
+}
+
+}  // namespace headrace::cuda

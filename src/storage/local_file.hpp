@@ -1,0 +1,64 @@
+#pragma once
+
+#include <atomic>
+#include <exception>
+#include <filesystem>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "base/lazy.hpp"
+#include "cuda/cufile.hpp"
+#include "storage/local_write.hpp"
+#include "storage/open_file.hpp"
+#include "storage/replacement.hpp"
+#include "storage/source.hpp"
+
+namespace headrace::storage {
+
+/// A regular file as a source, and as something to write to.
+class LocalFile final : public Source {
+ public:
+  /// Opens `path` with the flags of open(2).
+  LocalFile(const std::filesystem::path& path, int flags);
+
+  /// A new file that `commit` puts in the place of `path`.
+  LocalFile(const std::filesystem::path& path, std::unique_ptr<Replacement> replacement);
+
+  [[nodiscard]] const std::string& name() const noexcept override { return file_.path(); }
+  [[nodiscard]] Identity identity() const noexcept override { return file_.identity(); }
+  [[nodiscard]] Version version() const override { return file_.version(); }
+  [[nodiscard]] bool is_cached(std::span<const Segment> segments) const override;
+  void read(std::span<const Segment> segments, ReadMode mode, IoContext& io) const override;
+  [[nodiscard]] LocalFile* local() noexcept override { return this; }
+
+  [[nodiscard]] const OpenFile& file() const noexcept { return file_; }
+  [[nodiscard]] FileWriter& writer() noexcept { return writer_; }
+
+  /// The file as cuFile knows it, registered on first use. Throws each time if cuFile refused it.
+  [[nodiscard]] const cuda::CuFileHandle& cufile(Device device) const;
+
+  /// These bracket each write transfer, so that `commit` knows whether the file is whole.
+  /// The first throws if the file may not be written.
+  void begin_write();
+  void end_write(bool is_whole) noexcept;
+
+  void commit();
+
+ private:
+  static constexpr int sealed = -1;
+
+  struct Registration {
+    std::unique_ptr<cuda::CuFileHandle> handle;
+    std::exception_ptr refusal;
+  };
+
+  std::unique_ptr<Replacement> replacement_;
+  OpenFile file_;
+  FileWriter writer_;
+  base::Lazy<Registration> registration_;
+  std::atomic<int> writes_in_flight_{0};  // Or `sealed`, from the start of a commit.
+  std::atomic<bool> has_failed_write_{false};
+};
+
+}  // namespace headrace::storage

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+
+#include "base/descriptor.hpp"
+#include "base/lazy.hpp"
+#include "base/mapping.hpp"
+#include "storage/file_system.hpp"
+#include "storage/source.hpp"
+
+namespace headrace::storage {
+
+/// Throws `invalid_argument` if `path` exists and is not a regular file, saying what it is.
+void refuse_irregular(const std::string& path);
+
+/// A regular file's descriptors and mapping, and plain system calls on them. Threads may share one.
+class OpenFile {
+ public:
+  /// Opens `path` with the flags of open(2). It never blocks on a pipe.
+  OpenFile(const std::string& path, int flags);
+
+  /// Adopts a file that need have no name. `path` is for messages.
+  OpenFile(base::Descriptor descriptor, std::string path);
+
+  [[nodiscard]] const std::string& path() const noexcept { return path_; }
+  [[nodiscard]] Identity identity() const noexcept { return identity_; }
+  [[nodiscard]] FileSystem file_system() const noexcept { return file_system_; }
+  [[nodiscard]] bool is_writable() const noexcept { return is_writable_; }
+  [[nodiscard]] Version version() const;
+
+  [[nodiscard]] const base::Descriptor& buffered() const noexcept { return descriptor_; }
+
+  /// With O_DIRECT. Empty where that is refused.
+  [[nodiscard]] const base::Descriptor& direct() const;
+
+  /// Buffered, with no read-ahead.
+  [[nodiscard]] const base::Descriptor& scattered() const;
+
+  /// Another descriptor of this very file, with `flags` added. Empty if there is none to be had.
+  [[nodiscard]] base::Descriptor reopen(int flags) const;
+
+  /// A read-only mapping from the first byte to beyond the end that the file had when this was
+  /// first asked for. Empty where mapping fails.
+  [[nodiscard]] const base::Mapping& mapping() const;
+
+  /// Buffered calls that go on until all is moved. A read that meets the end is `file_changed`.
+  void read_fully(Segment segment) const;
+  void write_fully(Segment segment) const;
+
+ private:
+  base::Descriptor descriptor_;
+  std::string path_;
+  Identity identity_;
+  FileSystem file_system_;
+  bool is_writable_;
+  base::Lazy<base::Descriptor> direct_;
+  base::Lazy<base::Descriptor> scattered_;
+  base::Lazy<base::Mapping> mapping_;
+};
+
+}  // namespace headrace::storage

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstddef>
+
+#include <headrace/options.hpp>
+
+namespace headrace::transfer {
+
+/// How an engine's staging limit is shared out.
+///
+/// Half goes to the workers, and to one more share for callers that move a small transfer
+/// themselves: two slots, their mailboxes and the bounce buffers. The other half is for transfers
+/// that are queued on streams. On each GPU, each share may also take one chunk of scratch.
+struct Budget {
+  static constexpr std::size_t device_limit = std::size_t{64} << 20;
+
+  unsigned threads = 0;
+  std::size_t chunk_size = 0;
+  std::size_t queued_slots = 0;
+
+  [[nodiscard]] std::size_t chunk_rows() const noexcept { return chunk_size / 512; }
+  [[nodiscard]] std::size_t bounce_size() const noexcept { return chunk_size / 2; }
+  [[nodiscard]] std::size_t mailbox_size() const noexcept { return chunk_size / 8; }
+};
+
+/// Throws `invalid_argument` if the options cannot work.
+[[nodiscard]] Budget divide_budget(const EngineOptions& options, unsigned usable_cpus);
+
+}  // namespace headrace::transfer

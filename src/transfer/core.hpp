@@ -1,0 +1,43 @@
+#pragma once
+
+#include <memory>
+
+#include <headrace/options.hpp>
+
+#include "transfer/event_watcher.hpp"
+#include "transfer/job.hpp"
+#include "transfer/queued/stream_queue.hpp"
+#include "transfer/request.hpp"
+#include "transfer/scheduler.hpp"
+#include "transfer/services.hpp"
+
+namespace headrace::transfer {
+
+/// Whether the caller will do nothing but wait for the transfer.
+enum class Caller { waits, goes_on };
+
+/// An engine's threads and memory in one process. Threads may share one.
+class Core {
+ public:
+  explicit Core(const Settings& settings)
+      : services_{settings}, scheduler_{services_.settings}, queue_{services_.settings, watcher_} {}
+  Core(const Core&) = delete;
+  Core& operator=(const Core&) = delete;
+  ~Core() { watcher_.stop(); }  // First, since its actions use all the rest.
+
+  [[nodiscard]] Services& services() noexcept { return services_; }
+
+  /// Throws for what must be refused. Any later failure goes to the job.
+  [[nodiscard]] std::shared_ptr<Job> start(Request request, const TransferOptions& options,
+                                           Caller caller);
+
+ private:
+  void dispatch(const std::shared_ptr<Job>& job, StreamView stream, Caller caller);
+
+  Services services_;
+  EventWatcher watcher_;
+  Scheduler scheduler_;
+  StreamQueue queue_;
+};
+
+}  // namespace headrace::transfer

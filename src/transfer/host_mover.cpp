@@ -1,0 +1,44 @@
+#include "transfer/host_mover.hpp"
+
+#include "transfer/plan/segments.hpp"
+#include "transfer/routes/choice.hpp"
+
+namespace headrace::transfer {
+
+void HostMover::move(const Claim& claim) noexcept {
+  Job& job = claim.job();
+  const auto start = base::Clock::now();
+  try {
+    pieces_of(job.request().extents(), claim.chunks(), pieces_);
+    segments_in_place(pieces_, segments_);
+    move_segments(claim, Route::host, start);
+    if (Step* step = job.step()) step->run(pieces_);
+  } catch (...) {
+    job.fail(std::current_exception(), Route::host);
+  }
+}
+
+void HostMover::move_staged(const Claim& claim, std::byte* slot) noexcept {
+  Job& job = claim.job();
+  const auto start = base::Clock::now();
+  Route route = Route::staged;
+  try {
+    pieces_of(job.request().extents(), claim.chunks(), pieces_);
+    segments_packed(pieces_, slot, segments_);
+    route = staging_route(job.forced_route(), pieces_);
+    move_segments(claim, route, start);
+  } catch (...) {
+    job.fail(std::current_exception(), route);
+  }
+}
+
+void HostMover::move_segments(const Claim& claim, Route route, base::Clock::time_point start) {
+  Job& job = claim.job();
+  const Chunk& chunk = claim.chunks().front();
+  const TraceRange trace{"storage", chunk.bytes};
+  const bool is_cached = job.router().is_cached(chunk.source, segments_);
+  job.router().move_on_host(chunk.source, segments_, is_cached, io_);
+  job.count(route, chunk.bytes, is_cached, start);
+}
+
+}  // namespace headrace::transfer

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <vector>
+
+#include "storage/io_context.hpp"
+#include "transfer/budget.hpp"
+#include "transfer/job.hpp"
+
+namespace headrace::transfer {
+
+/// Moves chunks between storage and host memory for one thread. It never calls the driver.
+/// A failure goes to the job.
+class HostMover {
+ public:
+  explicit HostMover(const Budget& budget) : io_{budget.bounce_size()} {}
+
+  /// The `host` route: to or from the caller's own memory.
+  void move(const Claim& claim) noexcept;
+
+  /// To or from a staging slot that someone else connects to the GPU.
+  void move_staged(const Claim& claim, std::byte* slot) noexcept;
+
+  [[nodiscard]] storage::IoContext& io() noexcept { return io_; }
+
+ private:
+  void move_segments(const Claim& claim, Route route, base::Clock::time_point start);
+
+  storage::IoContext io_;
+  std::vector<Piece> pieces_;
+  std::vector<storage::Segment> segments_;
+};
+
+}  // namespace headrace::transfer

@@ -1,0 +1,186 @@
+#include "transfer/mover.hpp"
+
+#include <utility>
+
+#include "cuda/ordering.hpp"
+#include "transfer/plan/segments.hpp"
+#include "transfer/routes/choice.hpp"
+#include "transfer/routes/gds.hpp"
+#include "transfer/routes/packed.hpp"
+#include "transfer/routes/staged.hpp"
+
+namespace headrace::transfer {
+
+void Mover::move(Claim claim) noexcept {
+  Job& job = claim.job();
+  if (job.target().is_host()) return host_.move(claim);
+  const bool is_run = claim.chunks().size() > 1 || job.forced_route() == Route::pinned;
+  if (is_run && start(next_slot(), claim, true)) return;
+  while (claim && !job.outcome().has_failed()) {
+    Claim one = claim.take_first();
+    start(next_slot(), one, false);
+  }
+}
+
+void Mover::drain() noexcept {
+  for (std::size_t i = 0; i < slots_.size(); ++i) next_slot();
+}
+
+const Job* Mover::job_in_flight() const noexcept {
+  for (const Slot& slot : slots_) {
+    if (slot.claim) return &slot.claim.job();
+  }
+  return nullptr;
+}
+
+Mover::Slot& Mover::next_slot() noexcept {
+  Slot& slot = slots_[next_];
+  next_ = (next_ + 1) % slots_.size();
+  if (slot.claim) finish(slot);
+  return slot;
+}
+
+/// Gives whether the claim has passed to the slot.
+bool Mover::start(Slot& slot, Claim& claim, bool is_pinned) noexcept {
+  Job& job = claim.job();
+  slot.start = base::Clock::now();
+  slot.route = is_pinned ? Route::pinned : Route::staged;
+  try {
+    Lane& lane = lane_on(job.target());
+    if (!slot.done || slot.done->device() != job.target()) slot.done.emplace(job.target());
+    pieces_of(job.request().extents(), claim.chunks(), slot.pieces);
+    if (!is_pinned) {
+      start_staged(slot, claim, lane);
+    } else if (!start_pinned(slot, claim, lane)) {
+      return false;
+    }
+    if (Step* step = job.step()) {
+      step->launch(slot.pieces, mailbox_of(slot, job.target()).first(Step::mailbox_size), lane.stream());
+    }
+    slot.done->record(lane.stream());
+    slot.claim = std::move(claim);
+    return true;
+  } catch (...) {
+    abort(slot, job);
+    return false;
+  }
+}
+
+bool Mover::start_pinned(Slot& slot, const Claim& claim, Lane& lane) {
+  Job& job = claim.job();
+  const Chunk& first = claim.chunks().front();
+  const storage::OpenFile& file = job.request().sources()[first.source].local()->file();
+  const storage::Range range{first.offset, count_bytes(slot.pieces)};
+  const TraceRange trace{"pin", range.length};
+  slot.bytes = range.length;
+  slot.is_cached = storage::page_cache::holds(file, range);
+  try {
+    slot.window.emplace(file, range, job.target());
+  } catch (const Error& error) {
+    job.router().give_up_pinning(error);
+    return false;
+  }
+  copy_staged(Direction::read, slot.pieces, slot.window->data(), lane.stream());
+  return true;
+}
+
+void Mover::start_staged(Slot& slot, const Claim& claim, Lane& lane) {
+  Job& job = claim.job();
+  Router& router = job.router();
+  const std::uint32_t source = claim.chunks().front().source;
+  std::byte* const memory = memory_of(slot, job.target());
+  std::span<const Piece> pieces = slot.pieces;
+  std::byte* staging = segments_packed(pieces, memory, slot.segments);
+  slot.is_cached = router.is_cached(source, slot.segments);
+
+  const auto edges = slot.is_cached ? std::nullopt : try_cufile(slot, claim, lane);
+  if (edges) {
+    pieces = *edges;
+    staging = segments_packed(pieces, memory, slot.segments);
+  }
+  slot.route = staging_route(job.forced_route(), pieces);
+  slot.bytes = count_bytes(pieces);
+  if (pieces.empty()) return;
+
+  if (job.direction() == Direction::read) {
+    const TraceRange trace{"storage", slot.bytes};
+    router.move_on_host(source, slot.segments, slot.is_cached, host_.io());
+  }
+  if (slot.route == Route::packed && !is_one_run_of_memory(pieces)) {
+    copy_packed(job.direction(), pieces, staging,
+                mailbox_of(slot, job.target()).subspan(Step::mailbox_size), lane);
+  } else {
+    copy_staged(job.direction(), pieces, staging, lane.stream());
+  }
+}
+
+/// Gives what is left of the chunk, or nothing if cuFile had no part in it.
+std::optional<std::vector<Piece>> Mover::try_cufile(Slot& slot, const Claim& claim, Lane& lane) {
+  Job& job = claim.job();
+  const Chunk& chunk = claim.chunks().front();
+  const auto path = job.router().cufile_path(chunk.source);
+  if (!path) return std::nullopt;
+  slot.route = path->route;
+  try {
+    const TraceRange trace{"cufile", chunk.bytes};
+    auto edges = move_by_cufile(*path, job.request(), slot.pieces,
+                                mailbox_of(slot, job.target()).subspan(Step::mailbox_size), lane);
+    job.count(path->route, chunk.bytes - count_bytes(edges), false, slot.start);
+    return edges;
+  } catch (const Error& error) {
+    cuda::quiesce(lane.stream());
+    job.router().give_up_cufile(chunk.source, error);
+    job.count_error(path->route);
+    return std::nullopt;
+  }
+}
+
+void Mover::finish(Slot& slot) noexcept {
+  const Claim claim = std::move(slot.claim);
+  Job& job = claim.job();
+  try {
+    cuda::await(*slot.done);
+    slot.window.reset();
+    if (job.outcome().has_failed()) return;
+    if (job.direction() == Direction::write) {
+      const TraceRange trace{"storage", slot.bytes};
+      job.router().move_on_host(claim.chunks().front().source, slot.segments, false, host_.io());
+    }
+    if (Step* step = job.step()) step->collect(slot.pieces, mailbox_of(slot, job.target()));
+    job.count(slot.route, slot.bytes, slot.is_cached, slot.start);
+  } catch (...) {
+    abort(slot, job);
+  }
+}
+
+/// Called in a handler. What was queued before the failure must end before the claim is let go.
+void Mover::abort(Slot& slot, Job& job) noexcept {
+  job.fail(std::current_exception(), slot.route);
+  if (const auto lane = lanes_.find(job.target()); lane != lanes_.end()) {
+    cuda::quiesce(lane->second.stream());
+  }
+  slot.window.reset();
+}
+
+Lane& Mover::lane_on(Device device) {
+  return lanes_.try_emplace(device, device, *settings_).first->second;
+}
+
+std::byte* Mover::memory_of(const Slot& slot, Device device) {
+  const std::size_t size = settings_->budget.chunk_size;
+  if (!memory_) {
+    memory_ = {slots_.size() * size, {MemoryKind::mapped, device}, settings_->options.allocator};
+  }
+  return &memory_.span()[slot.index * size];
+}
+
+/// The step's part comes first, then the repack kernel's.
+std::span<std::byte> Mover::mailbox_of(const Slot& slot, Device device) {
+  const std::size_t size = settings_->budget.mailbox_size();
+  if (!mailboxes_) {
+    mailboxes_ = {slots_.size() * size, {MemoryKind::mapped, device}, settings_->options.allocator};
+  }
+  return mailboxes_.span().subspan(slot.index * size, size);
+}
+
+}  // namespace headrace::transfer

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <map>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "transfer/host_mover.hpp"
+#include "transfer/job.hpp"
+#include "transfer/lane.hpp"
+#include "transfer/routes/pinned.hpp"
+#include "transfer/staging_buffer.hpp"
+
+namespace headrace::transfer {
+
+/// Moves chunks by every route, for one thread at a time. A failure goes to the job.
+///
+/// Its two slots are this thread's part of the staging ring: storage works on one while DMA works
+/// on the other. They are not shared, so that they stay in this CPU's cache.
+class Mover {
+ public:
+  explicit Mover(const Settings& settings) : settings_{&settings}, host_{settings.budget} {}
+
+  /// Starts the claim's chunks. They may still be on their way when it returns.
+  void move(Claim claim) noexcept;
+
+  /// Finishes all that is on its way.
+  void drain() noexcept;
+
+  /// The job whose chunks are on their way, if any.
+  [[nodiscard]] const Job* job_in_flight() const noexcept;
+
+ private:
+  /// One chunk, or one pinned run of them, from its start until the GPU is done with it.
+  struct Slot {
+    Claim claim;
+    std::size_t index = 0;
+    base::Clock::time_point start{};
+    std::vector<Piece> pieces{};
+    std::vector<storage::Segment> segments{};  // What passes through the slot's own memory.
+    Route route = Route::staged;
+    std::uint64_t bytes = 0;  // On that route: the rest went through cuFile.
+    bool is_cached = false;
+    std::optional<PinnedWindow> window{};
+    std::optional<Event> done{};
+  };
+
+  Slot& next_slot() noexcept;
+  bool start(Slot& slot, Claim& claim, bool is_pinned) noexcept;
+  bool start_pinned(Slot& slot, const Claim& claim, Lane& lane);
+  void start_staged(Slot& slot, const Claim& claim, Lane& lane);
+  std::optional<std::vector<Piece>> try_cufile(Slot& slot, const Claim& claim, Lane& lane);
+  void finish(Slot& slot) noexcept;
+  void abort(Slot& slot, Job& job) noexcept;
+
+  Lane& lane_on(Device device);
+  std::byte* memory_of(const Slot& slot, Device device);
+  std::span<std::byte> mailbox_of(const Slot& slot, Device device);
+
+  const Settings* settings_;
+  HostMover host_;
+  StagingBuffer memory_;
+  StagingBuffer mailboxes_;
+  std::map<Device, Lane> lanes_;
+  std::array<Slot, 2> slots_{Slot{.claim{}, .index = 0}, Slot{.claim{}, .index = 1}};
+  std::size_t next_ = 0;
+};
+
+}  // namespace headrace::transfer

@@ -1,0 +1,95 @@
+#include "transfer/scheduler.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/thread.hpp"
+#include "cuda/context.hpp"
+#include "platform/topology.hpp"
+
+namespace headrace::transfer {
+
+Scheduler::~Scheduler() {
+  {
+    const std::scoped_lock lock{mutex_};
+    is_stopping_ = true;
+  }
+  changed_.notify_all();
+  for (std::thread& worker : workers_) worker.join();
+}
+
+void Scheduler::submit(const std::shared_ptr<Job>& job) noexcept try {
+  const std::size_t threads = settings_->budget.threads;
+  std::size_t count = std::min(threads, job->chunks().size());
+  // The driver pins one range at a time. A second thread hides the page faults; more add nothing.
+  const std::size_t pinning = job->starts_pinned() ? std::min<std::size_t>(count, 2) : 0;
+  if (job->forced_route() == Route::pinned) count = pinning;
+
+  const std::scoped_lock lock{mutex_};
+  const std::size_t busy = workers_.size() - idle_workers_;
+  base::grow_threads(workers_, std::min(threads, busy + turns_.size() + count), "headrace-worker",
+                     [this] { work(); });
+  for (std::size_t i = 0; i < count; ++i) turns_.push_back({.job = job, .pins = i < pinning});
+  count == 1 ? changed_.notify_one() : changed_.notify_all();
+} catch (...) {
+  job->fail(std::current_exception());
+}
+
+bool Scheduler::try_run_here(Job& job) noexcept {
+  if (job.chunks().size() != 1) return false;
+  const std::unique_lock lock{callers_mutex_, std::try_to_lock};
+  if (!lock) return false;
+  if (Claim claim = job.claim()) callers_mover_.move(std::move(claim));
+  callers_mover_.drain();
+  return true;
+}
+
+/// Puts a turn back, if it is of further use, and waits for the next. That is empty at the stop.
+Scheduler::Turn Scheduler::exchange(Turn used, Mover& mover) {
+  std::unique_lock lock{mutex_};
+  if (used.job) {
+    turns_.push_back(std::move(used));
+    if (turns_.size() > 1 && idle_workers_ > 0) changed_.notify_one();
+  }
+  if (turns_.empty()) {
+    lock.unlock();
+    mover.drain();
+    lock.lock();
+  }
+  ++idle_workers_;
+  changed_.wait(lock, [&] { return is_stopping_ || !turns_.empty(); });
+  --idle_workers_;
+  if (turns_.empty()) return {};
+  Turn turn = std::move(turns_.front());
+  turns_.pop_front();
+  return turn;
+}
+
+void Scheduler::work() {
+  Mover mover{*settings_};
+  bool is_settled = false;
+  for (Turn turn = exchange({}, mover); turn.job; turn = exchange(std::move(turn), mover)) {
+    Job& job = *turn.job;
+    // Else a job's last chunk could sit finished but unreported behind another job's slow read.
+    if (mover.job_in_flight() != &job) mover.drain();
+    Claim claim = job.claim(turn.pins ? PinnedWindow::best_size : 0);
+    if (!claim) {
+      turn = {};
+      continue;
+    }
+    turn.pins = turn.pins && job.router().pins();
+    if (!job.target().is_host() && !std::exchange(is_settled, true)) settle_near(job.target());
+    mover.move(std::move(claim));
+  }
+  mover.drain();
+}
+
+/// Before the worker first touches its staging memory, so that this lands on the GPU's node too.
+void Scheduler::settle_near(Device device) const noexcept try {
+  const auto allowed = platform::allowed_cpus();
+  const auto near = platform::cpus_near(settings_->system, cuda::pci_address(device), allowed);
+  if (near.size() < allowed.size() && near.size() >= settings_->budget.threads) platform::run_on(near);
+} catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the place is only a preference.
+}
+
+}  // namespace headrace::transfer

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <utility>
+
+#include <headrace/options.hpp>
+
+#include "platform/system_files.hpp"
+#include "transfer/budget.hpp"
+#include "transfer/counter_table.hpp"
+#include "transfer/notifier.hpp"
+#include "transfer/routes/gds_gate.hpp"
+#include "transfer/source_set.hpp"
+
+namespace headrace::transfer {
+
+/// An engine's settings, fixed when it is made.
+struct Settings {
+  EngineOptions options;
+  platform::SystemFiles system;
+  Budget budget;
+};
+
+/// What all the transfers of one engine share.
+struct Services {
+  explicit Services(Settings fixed) : settings{std::move(fixed)}, gds{settings.system} {}
+
+  const Settings settings;
+  CounterTable counters;
+  WriteLedger ledger;
+  GdsGate gds;
+  Notifier notifier;
+};
+
+}  // namespace headrace::transfer

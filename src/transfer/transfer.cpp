@@ -1,0 +1,61 @@
+#include <unistd.h>
+
+#include <utility>
+
+#include <headrace/error.hpp>
+#include <headrace/transfer.hpp>
+
+#include "transfer/access.hpp"
+
+namespace headrace {
+namespace {
+
+/// In a forked child the job has no threads, and its locks may be held for ever.
+template <typename State>
+transfer::Job& own_job(const State& state) {
+  if (state.process == ::getpid()) return *state.job;
+  throw Error{{.code = ErrorCode::invalid_argument,
+               .operation = "use the transfer",
+               .cause = "it belongs to the process that this one was forked from",
+               .hint = "Start it again here"}};
+}
+
+}  // namespace
+
+Transfer::Transfer(std::unique_ptr<State> state) noexcept : state_{std::move(state)} {}
+
+Transfer::Transfer(Transfer&& other) noexcept = default;
+
+Transfer& Transfer::operator=(Transfer&& other) noexcept {
+  const Transfer previous{std::exchange(state_, std::move(other.state_))};
+  return *this;
+}
+
+Transfer::~Transfer() {
+  if (!state_) return;
+  if (state_->process == ::getpid()) {
+    state_->job->outcome().wait();
+  } else {
+    static_cast<void>(state_.release());  // The parent's to clean up.
+  }
+}
+
+Report Transfer::wait() const {
+  transfer::Outcome& outcome = own_job(*state_).outcome();
+  outcome.wait();
+  return outcome.get();
+}
+
+bool Transfer::wait_for(std::chrono::nanoseconds timeout) const {
+  return own_job(*state_).outcome().wait_for(timeout);
+}
+
+bool Transfer::done() const { return wait_for({}); }
+
+Progress Transfer::progress() const noexcept {
+  return {.bytes = state_->job->outcome().bytes(), .total_bytes = state_->job->total_bytes()};
+}
+
+void Transfer::cancel() const { own_job(*state_).cancel(); }
+
+}  // namespace headrace
