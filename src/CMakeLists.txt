@@ -107,3 +107,8 @@ add_dependencies(headrace headrace_gds_probe)
 target_compile_features(headrace PUBLIC cxx_std_20)
 target_include_directories(headrace PUBLIC ../include)
 target_link_libraries(headrace PRIVATE headrace_internal)
+
+# Not part of the library: the command and the benchmarks use it.
+add_library(headrace_bench STATIC bench/ceilings.cpp bench/destination.cpp bench/parallel.cpp
+                                  bench/random_data.cpp bench/reference_checksum.cpp bench/survey.cpp)
+target_link_libraries(headrace_bench PUBLIC headrace headrace_internal)

@@ -23,7 +23,7 @@ namespace headrace::storage::page_cache {
 /// Whether the cache holds the file on huge pages around `offset`.
 [[nodiscard]] bool is_on_huge_pages(const OpenFile& file, std::uint64_t offset);
 
-/// Drops the clean pages of `range`.
+/// Drops the clean pages of `range`. A length of 0 reaches to the end of the file.
 void drop(const OpenFile& file, Range range) noexcept;
 
 /// Counts the calling thread's page faults, which is how to learn what size of page it was given.

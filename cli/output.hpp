@@ -1,0 +1,33 @@
+#pragma once
+
+#include <exception>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include <nlohmann/json_fwd.hpp>
+
+#include <headrace/report.hpp>
+
+namespace headrace::cli {
+
+using Json = nlohmann::ordered_json;
+
+/// Prints the one JSON document of a run.
+void print_json(const Json& document);
+
+/// Prints the error for people, and with `as_json` on standard output too.
+void print_error(const std::exception& error, bool as_json);
+
+void print_notes(std::span<const std::string> notes);
+
+/// "52.1 GB/s".
+[[nodiscard]] std::string format_speed(double bytes_per_second);
+
+/// "staged" for one route; "pinned 75%, staged 25%" for several.
+[[nodiscard]] std::string format_routes(const Report& report);
+
+/// A whole percentage that is 0 or 100 only if it is so exactly.
+[[nodiscard]] std::string format_share(std::uint64_t part, std::uint64_t whole);
+
+}  // namespace headrace::cli

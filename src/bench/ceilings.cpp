@@ -1,0 +1,98 @@
+#include "bench/ceilings.hpp"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+
+#include <headrace/buffer.hpp>
+
+#include "base/clock.hpp"
+#include "base/system_error.hpp"
+#include "bench/parallel.hpp"
+#include "bench/random_data.hpp"
+#include "storage/page_cache.hpp"
+#include "transfer/access.hpp"
+
+namespace headrace::bench {
+namespace {
+
+Buffer random_buffer(std::size_t size, Device device, MemoryKind kind) {
+  Buffer buffer{size, device, {.kind = kind}};
+  fill_random(buffer, size);
+  return buffer;
+}
+
+template <typename Call>
+double direct_seconds(const storage::OpenFile& file, std::uint64_t size, const Call& call) {
+  constexpr unsigned threads = 16;
+  constexpr std::size_t step = 4 * base::mib;
+  Buffer memory = random_buffer(threads * step, Device::host(), MemoryKind::pageable);
+  const int descriptor = file.direct().get();
+  return time_in_parallel(threads, size, step, [&](unsigned thread, storage::Range range) {
+    const ssize_t moved = base::uninterrupted([&] {
+      return call(descriptor, &memory.span()[thread * step], range.length,
+                  static_cast<off_t>(range.offset));
+    });
+    if (moved != static_cast<ssize_t>(range.length)) {
+      throw base::system_error(moved < 0 ? errno : EIO, "use O_DIRECT on", file.path(), range.offset);
+    }
+  });
+}
+
+}  // namespace
+
+const storage::OpenFile& open_file_of(const File& file) {
+  return detail::Access::source(file)->local()->file();
+}
+
+void make_cold(const storage::OpenFile& file) {
+  ::fdatasync(file.buffered().get());  // Dirty pages cannot be dropped.
+  storage::page_cache::drop(file, {});
+}
+
+double link_speed(Device device, std::uint64_t size) {
+  // Two streams of large copies leave the link no pause. Any larger, and the source would come from
+  // main memory while a staging ring's comes from the CPU's cache.
+  constexpr std::size_t piece = 16 * base::mib;
+  const Buffer source = random_buffer(piece, device, MemoryKind::pinned);
+  Buffer destination{2 * piece, device};
+  const std::array streams{Stream{device}, Stream{device}};
+  const auto seconds_for = [&](std::uint64_t copies) {
+    const auto start = base::Clock::now();
+    for (std::uint64_t i = 0; i < copies; ++i) {
+      copy(destination.span().subspan(i % 2 * piece), source, streams[i % 2]);
+    }
+    for (const Stream& stream : streams) stream.synchronize();
+    return base::seconds_since(start);
+  };
+  seconds_for(4);
+  const std::uint64_t copies = std::max<std::uint64_t>(size / piece, 16);
+  return static_cast<double>(copies * piece) / seconds_for(copies);
+}
+
+double page_cache_speed(const storage::OpenFile& file, std::uint64_t size, unsigned threads) {
+  constexpr std::size_t step = 256 * base::kib;
+  Buffer memory = random_buffer(threads * step, Device::host(), MemoryKind::pageable);
+  return static_cast<double>(size) /
+         time_in_parallel(threads, size, step, [&](unsigned thread, storage::Range range) {
+           file.read_fully({range.offset, &memory.span()[thread * step], range.length});
+         });
+}
+
+double disk_read_speed(const storage::OpenFile& file, std::uint64_t size) {
+  size = base::align_down(size, storage::block_size);
+  return static_cast<double>(size) / direct_seconds(file, size, ::pread);
+}
+
+double disk_write_speed(const storage::OpenFile& file, std::uint64_t size) {
+  size = base::align_down(size, storage::block_size);
+  ::fallocate(file.buffered().get(), 0, 0, static_cast<off_t>(size));
+  const double writing = direct_seconds(file, size, ::pwrite);
+  const auto start = base::Clock::now();
+  if (::fdatasync(file.buffered().get()) != 0) throw base::system_error(errno, "sync", file.path());
+  return static_cast<double>(size) / (writing + base::seconds_since(start));
+}
+
+}  // namespace headrace::bench
