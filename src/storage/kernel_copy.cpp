@@ -24,7 +24,8 @@ iovec as_iovec(const std::byte* memory, std::size_t length) {
 
 }  // namespace
 
-int copy_from_mapping(const std::byte* mapping, std::span<const Segment> segments) {
+int copy_from_mapping(const std::byte* mapping, std::uint64_t offset,
+ std::span<const Segment> segments) {
   const pid_t self = ::getpid();
   std::array<iovec, IOV_MAX> from;
   std::array<iovec, IOV_MAX> to;
@@ -34,7 +35,7 @@ int copy_from_mapping(const std::byte* mapping, std::span<const Segment> segment
     std::size_t bytes = 0;
     for (std::size_t i = 0; i < count; ++i) {
       const Segment& segment = segments[i];
-      from[i] = as_iovec(mapping + segment.offset, segment.length);
+      from[i] = as_iovec(mapping + (segment.offset - offset), segment.length);
       if (i > 0 && segments[i - 1].memory + segments[i - 1].length == segment.memory) {
         to[runs - 1].iov_len += segment.length;
       } else {

@@ -10,8 +10,9 @@
 // Each gives 0 or an errno.
 namespace headrace::storage {
 
-/// Fills the segments from a mapping that starts at the file's first byte.
-[[nodiscard]] int copy_from_mapping(const std::byte* mapping, std::span<const Segment> segments);
+/// Fills the segments from a mapping that starts at `offset` in the file.
+[[nodiscard]] int copy_from_mapping(const std::byte* mapping, std::uint64_t offset,
+                                    std::span<const Segment> segments);
 
 [[nodiscard]] int copy_to_mapping(std::byte* mapping, std::span<const std::byte> memory);
 

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cstring>
 #include <system_error>
+#include <utility>
 #include <vector>
 
 #include <fmt/core.h>
@@ -111,13 +112,22 @@ class BlockReads {
       page_cache::drop(*file_, {blocks.offset, blocks.length});
       io_->note("O_DIRECT was refused, so bytes passed through the page cache and were dropped");
     }
+    if (!served.empty() && !std::exchange(has_tried_memory_, true)) require_writable(served.front());
     for (const Segment& segment : served) {
       std::memcpy(segment.memory, blocks.memory + (segment.offset - blocks.offset), segment.length);
     }
   }
 
+  /// A read-only destination is an error on every other way, so memcpy must not meet it first.
+  void require_writable(const Segment& segment) const {
+    const std::byte any{};
+    if (copy_to_mapping(segment.memory, {&any, 1}) != EFAULT) return;
+    throw base::system_error(EFAULT, "read", file_->path(), segment.offset);
+  }
+
   const OpenFile* file_;
   bool is_direct_;
+  bool has_tried_memory_ = false;
   IoContext* io_;
   std::vector<ReadRequest> requests_;
   std::vector<Segments> served_;  // For each request, what is copied out of it.
@@ -156,7 +166,7 @@ void read_by_blocks(const OpenFile& file, Segments segments, ReadMode mode, IoCo
 bool read_from_mapping(const OpenFile& file, Segments segments, IoContext& io) {
   const std::span<std::byte> pages = file.mapping().pages();
   if (std::ranges::max(segments, {}, &Segment::end).end() > pages.size()) return false;
-  const int error = copy_from_mapping(pages.data(), segments);
+  const int error = copy_from_mapping(pages.data(), 0, segments);
   if (error == EPERM || error == ENOSYS) {
     io.note(fmt::format("process_vm_writev is unavailable ({}), so each row took a system call",
                         reason(error)));
@@ -198,8 +208,11 @@ void read_scattered_cold(const OpenFile& file, Segments segments, IoContext& io)
 void read_filling_cache(const OpenFile& file, Segments segments, IoContext& io) {
   const auto span = dense_span(segments, block_size);
   if (span && span->length >= bulk_size && page_cache::fills_in_bulk(file)) {
-    static_cast<void>(page_cache::map_present(file, *span));
-    read_cached(file, segments, io);
+    // A buffered read of these pages would set off the kernel's read-ahead, in small ones.
+    const base::Mapping pages = page_cache::map_present(file, *span);
+    if (!pages || copy_from_mapping(pages.data(), span->offset, segments) != 0) {
+      read_cached(file, segments, io);
+    }
   } else if (segments.size() == 1) {
     read_each(file, segments);
   } else if (span) {

@@ -17,11 +17,7 @@
 namespace headrace::storage {
 namespace {
 
-void require_room(const OpenFile& file, std::uint64_t bytes, std::uint64_t end) {
-  rlimit limit{};
-  if (::getrlimit(RLIMIT_FSIZE, &limit) == 0 && end > limit.rlim_cur) {
-    throw base::system_error(EFBIG, "write", file.path(), limit.rlim_cur);
-  }
+void require_room(const OpenFile& file, std::uint64_t bytes) {
   const FileSystem kind = file.file_system();
   struct statvfs volume {};
   if ((kind != FileSystem::disk && kind != FileSystem::memory) ||
@@ -49,6 +45,13 @@ void allocate(const OpenFile& file, Range range) {
 
 }  // namespace
 
+void FileWriter::require_allowed(std::uint64_t end) const {
+  rlimit limit{};
+  if (::getrlimit(RLIMIT_FSIZE, &limit) == 0 && end > limit.rlim_cur) {
+    throw base::system_error(EFBIG, "write", file_->path(), limit.rlim_cur);
+  }
+}
+
 void FileWriter::reserve(std::span<const Range> ranges, std::uint64_t end) const {
   const std::uint64_t size = file_->version().size;
   if (end <= size) return;
@@ -56,7 +59,7 @@ void FileWriter::reserve(std::span<const Range> ranges, std::uint64_t end) const
   for (const Range& range : ranges) {
     new_bytes += std::max(range.end(), size) - std::max(range.offset, size);
   }
-  require_room(*file_, new_bytes, end);
+  require_room(*file_, new_bytes);
   // In memory, allocating is the greater part of writing, and one thread would do it all.
   if (file_->file_system() != FileSystem::memory) {
     for (const Range& range : ranges) {

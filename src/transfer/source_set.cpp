@@ -48,9 +48,6 @@ void SourceSet::prepare(const ExtentList& extents, std::span<const Chunk> chunks
                         bool must_grow_now) {
   if (direction_ != Direction::write) return;
   is_whole_ = false;
-  constexpr std::uint64_t worth_reserving = base::mib;
-  if (extents.bytes() < worth_reserving && !must_grow_now) return;
-
   std::vector<std::uint64_t> ends(size());
   for (std::size_t index = 0; index < extents.size(); ++index) {
     const Piece extent = extents[index];
@@ -58,6 +55,12 @@ void SourceSet::prepare(const ExtentList& extents, std::span<const Chunk> chunks
     const std::uint64_t end = extent.rows(extent.count - 1, 1).offset + extent.length;
     ends[extent.source] = std::max(ends[extent.source], end);
   }
+  for (std::size_t index = 0; index < size(); ++index) {
+    (*this)[index].local()->writer().require_allowed(ends[index]);
+  }
+
+  constexpr std::uint64_t worth_reserving = base::mib;
+  if (extents.bytes() < worth_reserving && !must_grow_now) return;
   std::vector<std::vector<storage::Range>> ranges(size());
   for (const FileRun& run : file_runs(chunks)) {
     if (run.range.length >= worth_reserving) ranges[run.source].push_back(run.range);

@@ -1,0 +1,2 @@
+add_executable(headrace_benchmark_worker baselines.cpp worker.cpp)
+target_link_libraries(headrace_benchmark_worker PRIVATE headrace_bench)

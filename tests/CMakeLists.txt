@@ -1,0 +1,53 @@
+find_package(GTest 1.12 REQUIRED)
+find_package(rapidcheck REQUIRED)
+
+# Each in a folder of its own, so that a run can put either or both on its library path.
+function(headrace_add_fake name soversion)
+  add_library(fake_${name} SHARED ${ARGN})
+  target_include_directories(fake_${name} PRIVATE . ../src)
+  target_link_libraries(fake_${name} PRIVATE headrace_nvidia_headers Threads::Threads ${CMAKE_DL_LIBS})
+  set_target_properties(
+    fake_${name} PROPERTIES OUTPUT_NAME ${name} SOVERSION ${soversion}
+                            LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/fake/${name}")
+endfunction()
+
+headrace_add_fake(cuda 1 fake/kernels.cpp fake/memory.cpp fake/state.cpp fake/streams.cpp)
+headrace_add_fake(cufile 0 fake/cufile.cpp)
+
+add_executable(
+  headrace_tests
+  base/base_test.cpp
+  cuda/memory_test.cpp
+  main.cpp
+  platform/platform_test.cpp
+  storage/storage_test.cpp
+  support/checks.cpp
+  support/files.cpp
+  support/gpu.cpp
+  support/io_faults.cpp
+  transfer/engine_test.cpp
+  transfer/extents_test.cpp
+  transfer/fault_test.cpp
+  transfer/gds_test.cpp
+  transfer/plan_test.cpp
+  transfer/read_test.cpp
+  transfer/routes_test.cpp
+  transfer/stream_test.cpp
+  transfer/write_test.cpp)
+target_include_directories(headrace_tests PRIVATE .)
+target_link_libraries(headrace_tests PRIVATE headrace headrace_internal GTest::gtest rapidcheck)
+target_compile_options(headrace_tests PRIVATE $<$<CONFIG:Release>:-O1>)
+target_precompile_headers(headrace_tests PRIVATE <gtest/gtest.h> <filesystem> <future> <random>)
+foreach(call fallocate fdatasync fsync io_uring_queue_init io_uring_submit_and_wait pread
+             process_vm_readv process_vm_writev pwrite)
+  target_link_options(headrace_tests PRIVATE LINKER:--wrap=${call})
+endforeach()
+
+# Each public header must compile alone, with nothing but the standard library.
+file(GLOB headers RELATIVE "${PROJECT_SOURCE_DIR}/include" CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/include/headrace/*")
+foreach(header ${headers})
+  file(CONFIGURE OUTPUT "${header}.cpp" CONTENT "#include <${header}>\n")
+  list(APPEND header_sources "${CMAKE_CURRENT_BINARY_DIR}/${header}.cpp")
+endforeach()
+add_library(headers_alone OBJECT ${header_sources})
+target_include_directories(headers_alone PRIVATE ../include)

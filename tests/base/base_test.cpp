@@ -1,0 +1,91 @@
+#include <fcntl.h>
+
+#include "base/child_process.hpp"
+#include "base/crc32c.hpp"
+#include "base/system_error.hpp"
+#include "base/text.hpp"
+#include "support/test.hpp"
+
+namespace headrace::base {
+namespace {
+
+TEST(Size, ReadsAsPeopleTypeIt) {
+  const std::vector<std::pair<std::string_view, std::uint64_t>> cases{
+      {"0", 0},           {"4096", 4096},      {"4k", 4096},          {"4K", 4096},
+      {"4kB", 4000},      {"16MiB", 16777216}, {"16mib", 16777216},   {"16Mi", 16777216},
+      {"1.5 GB", 1500000000}, {"1.5G", 1610612736}, {" 2T\r\n", 2199023255552}, {"512 B", 512},
+      {".5k", 512},       {"0.1GB", 100000000}, {"1.0", 1}};
+  for (const auto& [text, bytes] : cases) EXPECT_EQ(parse_size(text), bytes) << text;
+}
+
+TEST(Size, WhatCannotBeReadIsAnErrorThatQuotesIt) {
+  for (const std::string text : {"", "big", "-1", "1.2.3k", "4 parsecs", "1,5G", "1e3", "0x10", "1.5",
+                                 "9000000P", "99999999999999999999999"}) {
+    EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, "'" + text + "'", [&] { (void)parse_size(text); }));
+  }
+}
+
+TEST(Size, PrintsThreeDigitsAndADecimalUnit) {
+  EXPECT_EQ(format_size(999), "999 B");
+  EXPECT_EQ(format_size(1000), "1.00 kB");
+  EXPECT_EQ(format_size(999999), "1.00 MB");
+  EXPECT_EQ(format_size(4294967296), "4.29 GB");
+  EXPECT_EQ(format_size(UINT64_MAX), "18.4 EB");
+}
+
+TEST(Text, ControlCharactersAndBrokenUtf8AreEscaped) {
+  EXPECT_EQ(printable("grüße/模型"), "grüße/模型");
+  EXPECT_EQ(printable("a\033[2J\nb"), R"(a\x1b[2J\x0ab)");
+  EXPECT_EQ(printable("\xff\xc2\x9b\xc0\xaf\xe2\x82"), R"(\xff\xc2\x9b\xc0\xaf\xe2\x82)");
+}
+
+TEST(Errors, AMessageHoldsTheOperationPathOffsetCauseAndHint) {
+  const Error error = system_error(ENOSPC, "write", "out.bin", 8192);
+  EXPECT_STREQ(error.what(),
+               "cannot write 'out.bin' at offset 8192: No space left on device. "
+               "Free some space, or choose another disk.");
+  EXPECT_EQ(error.code(), ErrorCode::no_space);
+  EXPECT_EQ(error.details().system_error, ENOSPC);
+}
+
+TEST(Crc32c, GivesThePublishedCheckValues) {
+  const auto checksum = [](std::span<const std::byte> data) {
+    return crc32c::finish(crc32c::remainder(data), data.size());
+  };
+  EXPECT_EQ(checksum(std::as_bytes(std::span{std::string_view{"123456789"}})), 0xe3069283U);
+  EXPECT_EQ(checksum(Bytes(32, std::byte{0})), 0x8a9136aaU);  // These two are from RFC 3720.
+  EXPECT_EQ(checksum(Bytes(32, std::byte{0xff})), 0x62a8ab43U);
+  EXPECT_EQ(checksum({}), 0U);
+}
+
+TEST(Crc32c, InstructionAndTableAgreeWithTheDefinitionAtAnyLength) {
+  const Bytes bytes = random_bytes(100000);
+  for (const std::size_t length : {1U, 7U, 8U, 9U, 24575U, 24576U, 24577U, 99997U}) {
+    const auto data = part(bytes, 3, length);
+    EXPECT_EQ(crc32c::remainder(data), crc_update(0, data)) << length;
+    EXPECT_EQ(crc32c::portable_remainder(data), crc_update(0, data)) << length;
+  }
+}
+
+TEST(Crc32c, PartsCombineIntoTheWhole) {
+  const Bytes bytes = random_bytes(5000);
+  const std::uint32_t head = crc32c::advance(crc32c::remainder(part(bytes, 0, 1234)), 3766);
+  EXPECT_EQ(crc32c::finish(head ^ crc32c::remainder(part(bytes, 1234, 3766)), 5000), reference_crc(bytes));
+}
+
+std::optional<std::string> run_shell(const std::string& script, std::chrono::milliseconds limit) {
+  const Folder folder;
+  const Descriptor input{::open(folder.write("input", "given\n").c_str(), O_RDONLY | O_CLOEXEC)};
+  return run_child(contents_of("/bin/sh"), {"sh", "-c", script}, input, limit);
+}
+
+TEST(ChildProcess, GetsItsInputAndGivesOnlyItsOutput) {
+  EXPECT_EQ(run_shell("read word <&3; echo noise; echo $word >&4", 60s), "given\n");
+}
+
+TEST(ChildProcess, IsKilledAtItsTimeLimit) {
+  EXPECT_EQ(run_shell("while :; do :; done", 50ms), std::nullopt);
+}
+
+}  // namespace
+}  // namespace headrace::base

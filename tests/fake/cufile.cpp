@@ -1,0 +1,209 @@
+// A stand-in for libcufile.so.0, on top of whichever driver is loaded. It gives the answers that
+// only GDS hardware would, and errors on demand. A word in HEADRACE_FAKE_CUFILE shapes it, in the
+// probe's child process too:
+//
+//   compat, compat-batches   statistics show the fall-back, for all calls or for batches
+//   silent                   statistics show nothing
+//   crash                    opening aborts the process
+//   refuse-file, no-bar      handles, or buffers, cannot be registered
+//   short                    calls move half of what they are asked to
+//   fail-code, fail-errno    calls past the first MiB of a file fail, with 5030 or with EIO
+
+#include <dlfcn.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cerrno>
+#include <cstdlib>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include <cufile.h>
+
+namespace {
+
+constexpr std::size_t block = 4096;
+constexpr CUfileError_t success{CU_FILE_SUCCESS, CUDA_SUCCESS};
+
+struct Library {
+  std::atomic<long> opens;
+  std::atomic<long> handles;
+  std::atomic<long> batches;
+  std::atomic<std::uint64_t> calls;
+  std::atomic<std::uint64_t> batch_submits;
+  std::mutex mutex;
+  std::map<const void*, std::size_t> buffers;
+};
+
+Library& library() {
+  static auto* const only = new Library{};
+  return *only;
+}
+
+bool is_set(const std::string& word) {
+  const char* const words = std::getenv("HEADRACE_FAKE_CUFILE");
+  return words != nullptr && word == words;
+}
+
+template <typename Function>
+Function driver_function(const char* name) {
+  static void* const driver = ::dlopen("libcuda.so.1", RTLD_LAZY);
+  return reinterpret_cast<Function>(::dlsym(driver, name));
+}
+
+/// On a stream of its own: like the real calls, it is ordered with nothing.
+bool copy(const void* to, const void* from, std::size_t size) {
+  static const auto create = driver_function<decltype(&cuStreamCreate)>("cuStreamCreate");
+  static const auto start = driver_function<decltype(&cuMemcpyAsync)>("cuMemcpyAsync");
+  static const auto wait = driver_function<decltype(&cuStreamSynchronize)>("cuStreamSynchronize");
+  static const auto destroy = driver_function<decltype(&cuStreamDestroy)>("cuStreamDestroy_v2");
+  CUstream stream = nullptr;
+  if (create(&stream, CU_STREAM_NON_BLOCKING) != CUDA_SUCCESS) return false;
+  const bool is_copied = start(reinterpret_cast<CUdeviceptr>(to), reinterpret_cast<CUdeviceptr>(from),
+                               size, stream) == CUDA_SUCCESS &&
+                         wait(stream) == CUDA_SUCCESS;
+  destroy(stream);
+  return is_copied;
+}
+
+bool leaves_registration(const void* base, std::size_t end) {
+  const std::scoped_lock lock{library().mutex};
+  const auto buffer = library().buffers.find(base);
+  return buffer != library().buffers.end() && end > buffer->second;
+}
+
+ssize_t move(CUfileOpcode_t way, CUfileHandle_t handle, const void* base, std::size_t size,
+             off_t file_offset, off_t base_offset) {
+  // Real hardware would take these through host memory, whatever the probe had found.
+  if (size % block != 0 || static_cast<std::size_t>(file_offset) % block != 0) std::abort();
+  if (leaves_registration(base, static_cast<std::size_t>(base_offset) + size)) {
+    return -CU_FILE_INVALID_MAPPING_RANGE;
+  }
+  if (file_offset >= 1 << 20 && is_set("fail-code")) return -CU_FILE_INTERNAL_ERROR;
+  if (file_offset >= 1 << 20 && is_set("fail-errno")) {
+    errno = EIO;
+    return -1;
+  }
+  if (is_set("short")) size = std::max(block, size / 2 / block * block);
+  ++library().calls;
+
+  const int descriptor = *static_cast<int*>(handle);
+  const char* const memory = static_cast<const char*>(base) + base_offset;
+  const std::unique_ptr<void, decltype(&std::free)> bounce{std::aligned_alloc(block, size), std::free};
+  if (way == CUFILE_WRITE) {
+    if (!copy(bounce.get(), memory, size)) return -CU_FILE_CUDA_DRIVER_ERROR;
+    return ::pwrite(descriptor, bounce.get(), size, file_offset);
+  }
+  const ssize_t count = ::pread(descriptor, bounce.get(), size, file_offset);
+  if (count <= 0) return count;
+  return copy(memory, bounce.get(), static_cast<std::size_t>(count)) ? count : -CU_FILE_CUDA_DRIVER_ERROR;
+}
+
+using Batch = std::vector<CUfileIOParams_t>;
+
+}  // namespace
+
+/// How many opens, handles, buffers and batches have not been given back.
+extern "C" __attribute__((visibility("default"))) long headrace_fake_cufile_resources() {
+  const std::scoped_lock lock{library().mutex};
+  return library().opens + library().handles + library().batches + std::ssize(library().buffers);
+}
+
+CUfileError_t cuFileDriverOpen() {
+  if (is_set("crash")) std::abort();
+  ++library().opens;
+  return success;
+}
+
+CUfileError_t cuFileDriverClose() {
+  --library().opens;
+  return success;
+}
+
+CUfileError_t cuFileHandleRegister(CUfileHandle_t* handle, CUfileDescr_t* description) {
+  if (is_set("refuse-file")) return {CU_FILE_HANDLE_NOT_REGISTERED, CUDA_SUCCESS};
+  *handle = new int{description->handle.fd};
+  ++library().handles;
+  return success;
+}
+
+void cuFileHandleDeregister(CUfileHandle_t handle) {
+  delete static_cast<int*>(handle);
+  --library().handles;
+}
+
+CUfileError_t cuFileBufRegister(const void* base, std::size_t size, int /*flags*/) {
+  if (is_set("no-bar")) return {CU_FILE_GPU_MEMORY_PINNING_FAILED, CUDA_SUCCESS};
+  const std::scoped_lock lock{library().mutex};
+  library().buffers.emplace(base, size);
+  return success;
+}
+
+CUfileError_t cuFileBufDeregister(const void* base) {
+  const std::scoped_lock lock{library().mutex};
+  if (library().buffers.erase(base) == 0) std::abort();
+  return success;
+}
+
+ssize_t cuFileRead(CUfileHandle_t handle, void* base, std::size_t size, off_t file_offset, off_t base_offset) {
+  return move(CUFILE_READ, handle, base, size, file_offset, base_offset);
+}
+
+ssize_t cuFileWrite(CUfileHandle_t handle, const void* base, std::size_t size, off_t file_offset,
+                    off_t base_offset) {
+  return move(CUFILE_WRITE, handle, base, size, file_offset, base_offset);
+}
+
+CUfileError_t cuFileBatchIOSetUp(CUfileBatchHandle_t* batch, unsigned /*entries*/) {
+  *batch = new Batch;
+  ++library().batches;
+  return success;
+}
+
+CUfileError_t cuFileBatchIOSubmit(CUfileBatchHandle_t batch, unsigned count, CUfileIOParams_t* entries,
+                                  unsigned /*flags*/) {
+  static_cast<Batch*>(batch)->assign(entries, entries + count);
+  ++library().batch_submits;
+  return success;
+}
+
+// Entries run only now, last first, and a few at a time.
+CUfileError_t cuFileBatchIOGetStatus(CUfileBatchHandle_t batch, unsigned /*least*/, unsigned* count,
+                                     CUfileIOEvents_t* events, timespec* /*timeout*/) {
+  Batch& entries = *static_cast<Batch*>(batch);
+  *count = std::min({*count, 5U, static_cast<unsigned>(entries.size())});
+  for (unsigned i = 0; i < *count; ++i, entries.pop_back()) {
+    const auto& [base, file_offset, base_offset, size] = entries.back().u.batch;
+    const ssize_t result = move(entries.back().opcode, entries.back().fh, base, size, file_offset, base_offset);
+    events[i] = {entries.back().cookie, result < 0 ? CUFILE_FAILED : CUFILE_COMPLETE,
+                 static_cast<std::size_t>(result)};
+  }
+  return success;
+}
+
+CUfileError_t cuFileBatchIOCancel(CUfileBatchHandle_t batch) {
+  static_cast<Batch*>(batch)->clear();
+  return success;
+}
+
+void cuFileBatchIODestroy(CUfileBatchHandle_t batch) {
+  delete static_cast<Batch*>(batch);
+  --library().batches;
+}
+
+CUfileError_t cuFileSetStatsLevel(int /*level*/) { return success; }
+CUfileError_t cuFileStatsStart() { return success; }
+
+CUfileError_t cuFileGetStatsL3(CUfileStatsLevel3_t* statistics) {
+  if (is_set("silent")) return success;
+  CUfilePerGpuStats_t& gpu = statistics->per_gpu_stats[0];
+  CUfileStatsLevel1_t& all = statistics->detailed.basic;
+  (is_set("compat") ? gpu.n_posix_reads : gpu.n_nvfs_reads) = library().calls;
+  (is_set("compat-batches") ? all.batch_posix_enqueued_ops : all.batch_nvfs_submit_ops).ok =
+      library().batch_submits;
+  return success;
+}

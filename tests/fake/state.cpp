@@ -1,0 +1,184 @@
+// The fake driver's shared state, its devices and contexts, and its controls.
+
+#include "fake/state.hpp"
+
+#include <array>
+#include <cstdio>
+#include <cstdlib>
+
+namespace fake {
+namespace {
+
+// With no destructor, since the driver is also called while a thread or the process ends.
+thread_local std::array<CUcontext, 16> context_stack{};
+thread_local std::size_t context_depth = 0;
+
+CUcontext current_context() { return context_depth == 0 ? nullptr : context_stack.at(context_depth - 1); }
+
+void set_failure(const char* function, Failure failure) {
+  const Lock lock{state().mutex};
+  state().failures.insert_or_assign(function, failure);
+}
+
+CUresult injected_error(const char* name) {
+  const auto failure = state().failures.find(name);
+  if (failure == state().failures.end() || failure->second.successes-- > 0) return CUDA_SUCCESS;
+  const CUresult result = failure->second.result;
+  if (failure->second.is_once) state().failures.erase(failure);
+  return result;
+}
+
+template <typename Value>
+CUresult answer(const char* name, Value* place, const std::function<Value()>& value) {
+  return call(name, Needs::nothing, [&](Lock&) {
+    *place = value();
+    return CUDA_SUCCESS;
+  });
+}
+
+}  // namespace
+
+State& state() {
+  static auto* const only = new State;
+  return *only;
+}
+
+long setting(const char* name, long fallback) {
+  const char* const text = std::getenv(name);
+  return text == nullptr ? fallback : std::strtol(text, nullptr, 10);
+}
+
+int current_device() { return context_depth == 0 ? -1 : current_context()->device; }
+
+void misuse(const char* what) {
+  std::fprintf(stderr, "fake driver: %s\n", what);
+  std::abort();
+}
+
+CUresult call(const char* name, Needs needs, const std::function<CUresult(Lock&)>& body) {
+  State& all = state();
+  if (all.process != ::getpid()) return CUDA_ERROR_NOT_INITIALIZED;
+  Lock lock{all.mutex};
+  all.changed.wait(lock, [&] { return !all.is_exclusive; });
+  ++all.calls[name];
+  if (needs == Needs::context && current_device() < 0) return CUDA_ERROR_INVALID_CONTEXT;
+  if (needs == Needs::context && all.has_crashed) return CUDA_ERROR_ILLEGAL_ADDRESS;
+  if (const CUresult error = injected_error(name)) return error;
+  return body(lock);
+}
+
+}  // namespace fake
+
+using fake::answer;
+using fake::Lock;
+using fake::state;
+
+extern "C" __attribute__((visibility("default"))) const fake::Control headrace_fake_control;
+
+const fake::Control headrace_fake_control{
+    .reseed =
+        [](std::uint64_t seed) {
+          const Lock lock{state().mutex};
+          state().random.seed(seed);
+        },
+    .fail = [](const char* function, long successes,
+               CUresult result) { fake::set_failure(function, {successes, result, false}); },
+    .fail_once = [](const char* function, long successes,
+                    CUresult result) { fake::set_failure(function, {successes, result, true}); },
+    .crash =
+        [] {
+          const Lock lock{state().mutex};
+          state().has_crashed = true;
+          for (const auto& queue : state().busy_queues) queue->operations.clear();
+          state().busy_queues.clear();
+          state().changed.notify_all();
+        },
+    .heal =
+        [] {
+          const Lock lock{state().mutex};
+          state().has_crashed = false;
+          state().failures.clear();
+        },
+    .calls =
+        [](const char* function) {
+          const Lock lock{state().mutex};
+          return state().calls[function];
+        },
+    .resources =
+        [] {
+          const Lock lock{state().mutex};
+          return state().resources;
+        }};
+
+CUresult cuDriverGetVersion(int* version) {
+  *version = static_cast<int>(fake::setting("HEADRACE_FAKE_VERSION", 12000));
+  return CUDA_SUCCESS;
+}
+
+CUresult cuInit(unsigned /*flags*/) {
+  const Lock lock{state().mutex};
+  if (state().process != 0) {
+    return state().process == ::getpid() ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
+  }
+  const long gpus = fake::setting("HEADRACE_FAKE_GPUS", 2);
+  if (gpus == 0) return CUDA_ERROR_NO_DEVICE;
+  for (int device = 0; device < gpus; ++device) state().contexts.push_back({device});
+  state().random.seed(static_cast<std::uint64_t>(fake::setting("HEADRACE_FAKE_SEED", 1)));
+  state().process = ::getpid();
+  fake::start_executor();
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGetErrorName(CUresult error, const char** text) {
+  *text = error == CUDA_ERROR_OUT_OF_MEMORY ? "CUDA_ERROR_OUT_OF_MEMORY" : "CUDA_ERROR_FAKE";
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGetErrorString(CUresult /*error*/, const char** text) {
+  *text = "from the fake driver";
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetCount(int* count) {
+  return answer<int>(__func__, count, [] { return static_cast<int>(state().contexts.size()); });
+}
+
+CUresult cuDeviceGet(CUdevice* device, int ordinal) {
+  return answer<CUdevice>(__func__, device, [&] { return ordinal; });
+}
+
+CUresult cuDeviceGetName(char* name, int size, CUdevice /*device*/) {
+  std::snprintf(name, static_cast<std::size_t>(size), "Fake GPU");
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetPCIBusId(char* address, int size, CUdevice device) {
+  std::snprintf(address, static_cast<std::size_t>(size), "FA4E:%02X:00.0", device);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice /*device*/) {
+  return answer<int>(__func__, value, [&] {
+    return attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 8 : 1;
+  });
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+  return answer<CUcontext>(__func__, context,
+                           [&] { return &state().contexts.at(static_cast<std::size_t>(device)); });
+}
+
+CUresult cuCtxPushCurrent(CUcontext context) {
+  fake::context_stack.at(fake::context_depth++) = context;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPopCurrent(CUcontext* context) {
+  *context = fake::context_stack.at(--fake::context_depth);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetCurrent(CUcontext* context) {
+  *context = fake::current_context();
+  return CUDA_SUCCESS;
+}

@@ -1,0 +1,104 @@
+#pragma once
+
+#include <unistd.h>
+
+#include <condition_variable>
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <random>
+#include <string>
+#include <vector>
+
+#pragma GCC visibility push(default)
+#include <cuda.h>
+#pragma GCC visibility pop
+
+#include "fake/control.hpp"
+
+struct CUctx_st {
+  int device;
+};
+
+namespace fake {
+
+/// One step of a stream. Both functions are called under the lock.
+struct Operation {
+  std::function<bool()> is_ready;
+  std::function<void()> run;
+};
+
+struct Queue {
+  int device = 0;
+  unsigned long long id = 0;
+  std::deque<Operation> operations{};
+};
+
+enum class Kind { device, pool, managed, pinned };
+
+struct Region {
+  Kind kind;
+  int device;
+  std::size_t size;
+  std::byte* bytes;  ///< For GPU memory, not the address that callers see: that one faults.
+  bool is_read_only = false;
+};
+
+struct Failure {
+  long successes;
+  CUresult result;
+  bool is_once;
+};
+
+struct State {
+  std::mutex mutex;
+  std::condition_variable changed;
+  pid_t process = 0;          // That which called cuInit.
+  bool is_exclusive = false;  // Someone waits for all streams, and holds up every other call.
+  bool has_crashed = false;
+  std::mt19937_64 random;
+  std::vector<CUctx_st> contexts;
+  std::map<std::uintptr_t, Region> regions;
+  std::map<const void*, std::shared_ptr<Queue>> queues;  // By handle; a default stream by context.
+  std::vector<std::shared_ptr<Queue>> busy_queues;
+  unsigned long long queues_made = 0;
+  std::map<std::string, Failure, std::less<>> failures;
+  std::map<std::string, long, std::less<>> calls;
+  Resources resources{};
+};
+
+State& state();
+long setting(const char* name, long fallback);
+
+/// The device of the thread's context, or -1.
+int current_device();
+
+/// A use of the driver that real hardware would punish with wrong bytes.
+[[noreturn]] void misuse(const char* what);
+
+using Lock = std::unique_lock<std::mutex>;
+
+enum class Needs { nothing, context };
+
+/// What every entry point does: takes the lock, checks the preconditions, injects errors.
+CUresult call(const char* name, Needs needs, const std::function<CUresult(Lock&)>& body);
+
+/// Null for a handle that is not a live stream's.
+std::shared_ptr<Queue> queue_of(CUstream stream);
+CUresult push(CUstream stream, Operation operation);
+void start_executor();
+
+/// As cudaFree and lazy loading do: waits for every stream, while no other thread gets in.
+void wait_for_all_exclusively(Lock& lock);
+
+/// The region that holds `address`, with its start, or null.
+const std::pair<const std::uintptr_t, Region>* region_at(std::uintptr_t address);
+
+/// The bytes behind a range that the GPU is about to touch.
+std::byte* resolve(std::uintptr_t address, std::size_t size);
+
+}  // namespace fake

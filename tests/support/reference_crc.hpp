@@ -1,0 +1,29 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+// CRC-32C from its definition, sharing nothing with the library's.
+namespace support {
+
+inline std::uint32_t crc_update(std::uint32_t state, std::span<const std::byte> data) {
+  static constexpr auto table = [] {
+    std::array<std::uint32_t, 256> entries{};
+    for (std::uint32_t byte = 0; byte < entries.size(); ++byte) {
+      std::uint32_t value = byte;
+      for (int bit = 0; bit < 8; ++bit) value = (value & 1U) != 0 ? (value >> 1) ^ 0x82f63b78U : value >> 1;
+      entries[byte] = value;
+    }
+    return entries;
+  }();
+  for (const std::byte byte : data) {
+    state = table[(state ^ std::to_integer<std::uint32_t>(byte)) & 0xffU] ^ (state >> 8);
+  }
+  return state;
+}
+
+inline std::uint32_t reference_crc(std::span<const std::byte> data) { return ~crc_update(~0U, data); }
+
+}  // namespace support

@@ -1,0 +1,307 @@
+#include <sys/wait.h>
+
+#include <cstdlib>
+#include <deque>
+#include <fstream>
+#include <map>
+#include <mutex>
+#include <numeric>
+#include <semaphore>
+#include <thread>
+
+#include "support/test.hpp"
+
+namespace headrace {
+namespace {
+
+using Engines = TargetTest;
+using Forked = TargetTest;
+INSTANTIATE_TEST_SUITE_P(On, Engines, TargetTest::targets(), TargetTest::name);
+INSTANTIATE_TEST_SUITE_P(On, Forked, TargetTest::targets(), TargetTest::name);
+
+const Bytes& bytes() {
+  static const Bytes shared = random_bytes(16 * mib, 8);
+  return shared;
+}
+
+/// Lets reads past the first MiB go ahead only one by one, as they are allowed.
+class Turnstile {
+ public:
+  void allow(std::ptrdiff_t reads = 1) { passes_.release(reads); }
+  void open() { allow(1 << 20); }
+  void await_arrival() { arrivals_.acquire(); }
+
+ private:
+  std::counting_semaphore<> passes_{0};
+  std::counting_semaphore<> arrivals_{0};
+  IoFaults faults_{[this](Call call, std::uint64_t offset) {
+    if (call == Call::read && offset >= mib) {
+      arrivals_.release();
+      // In steps, since this semaphore can miss a wake-up in some versions of libstdc++.
+      while (!passes_.try_acquire_for(5ms)) {
+      }
+    }
+    return Fault{};
+  }};
+};
+
+TEST_P(Engines, ServeManyThreadsAtOnce) {
+  const File file = file_with(bytes());
+  Buffer memory = poisoned(bytes().size(), target());
+  {
+    std::deque<std::jthread> threads;
+    for (std::size_t start = 0; start < memory.size(); start += 2 * mib) {
+      threads.emplace_back([&, start] {
+        std::deque<Transfer> reads;
+        for (std::size_t at = start; at < start + (2 * mib); at += 512 * kib) {
+          file.read(memory.span().subspan(at, 1000), at);
+          reads.push_back(file.read_async(memory.span().subspan(at + 1000, (512 * kib) - 1000), at + 1000));
+        }
+      });
+    }
+  }
+  EXPECT_TRUE(same_bytes(download(memory), bytes()));
+}
+
+TEST_P(Engines, LetASmallReadOvertakeALargeOneWhichCanThenBeCancelled) {
+  use_engine(Engine{{.threads = 1}});
+  const File file = file_with(bytes());
+  Buffer large{bytes().size(), target()};
+  Buffer small{100, target()};
+  Turnstile turnstile;
+  const Transfer slow = file.read_async(large);
+  turnstile.await_arrival();
+  const Transfer quick = file.read_async(small);
+  turnstile.allow();
+  EXPECT_EQ(quick.wait().bytes, 100);
+  EXPECT_FALSE(slow.done());
+  EXPECT_EQ(slow.progress().bytes, 4 * mib);
+  EXPECT_EQ(slow.progress().total_bytes, 16 * mib);
+
+  slow.cancel();
+  turnstile.open();
+  EXPECT_TRUE(fails_with(ErrorCode::cancelled, "cancelled", [&] { slow.wait(); }));
+  EXPECT_LE(slow.progress().bytes, 6 * mib);
+  quick.cancel();
+  EXPECT_EQ(quick.wait().bytes, 100);
+}
+
+TEST_P(Engines, AndFilesAreKeptAliveByTheirTransfers) {
+  Buffer memory{bytes().size(), target()};
+  const auto path = folder().write("file", bytes());
+  Turnstile turnstile;
+  const Transfer read = File{path, Mode::read, Engine{}}.read_async(memory);
+  std::filesystem::remove(path);
+  turnstile.open();
+  read.wait();
+  EXPECT_TRUE(same_bytes(download(memory), bytes()));
+}
+
+TEST_P(Engines, CallBackOnceBeforeTheWaitEnds) {
+  const File file = file_with(bytes());
+  Buffer memory{bytes().size(), target()};
+  std::vector<std::string> calls;
+  const TransferOptions options{.on_done = [&](const Report& report, const std::exception_ptr& error) {
+    calls.push_back(error ? "failed" : std::to_string(report.bytes));
+    if (!error) file.read(memory, 0);
+  }};
+  file.read(memory.span().first(5), 0, options);
+  file.read_async(memory, bytes().size(), options).wait();
+  const IoFaults faults{Call::read, EIO};
+  EXPECT_TRUE(fails_with(ErrorCode::io, "read", [&] { file.read(memory, 0, options); }));
+  EXPECT_EQ(calls, (std::vector<std::string>{"5", "0", "failed"}));
+}
+
+TEST_P(Engines, PassOnWhatACallbackThrows) {
+  Buffer memory{10, target()};
+  const auto throwing = [](const Report&, const std::exception_ptr&) { throw std::range_error{"mine"}; };
+  EXPECT_THROW(file_with(bytes()).read(memory, 0, {.on_done = throwing}), std::range_error);
+}
+
+TEST_P(Engines, MayBeLetGoOfInsideTheirOwnCallback) {
+  Buffer memory{bytes().size(), target()};
+  const auto path = folder().write("file", bytes());
+  std::optional<Transfer> read;
+  std::promise<std::uint64_t> result;
+  Turnstile turnstile;
+  read = File{path, Mode::read, Engine{}}.read_async(memory, 0, {.on_done = [&](const Report&, const std::exception_ptr&) {
+    const std::uint64_t size = read->wait().bytes;
+    read.reset();
+    result.set_value(size);
+  }});
+  auto future = result.get_future();
+  turnstile.open();
+  EXPECT_EQ(future.get(), bytes().size());
+}
+
+TEST_P(Engines, CountOperationsBytesAndErrorsByRoute) {
+  const File file = file_with(bytes(), Mode::update);
+  Buffer memory{4096, target()};
+  file.read(memory);
+  file.read(memory.span().first(100));
+  const IoFaults faults{Call::write, EIO};
+  EXPECT_THROW(file.write(memory), Error);
+
+  const std::vector<Counters> counters = engine().counters();
+  ASSERT_EQ(counters.size(), 2);
+  const Counters& reads = counters[0];
+  EXPECT_EQ(to_string(reads.route), route_or_host("staged"));
+  EXPECT_EQ(reads.device, target());
+  EXPECT_EQ(reads.operations, 2);
+  EXPECT_EQ(reads.bytes, 4196);
+  EXPECT_EQ(reads.size_bytes[12], 1);
+  EXPECT_EQ(reads.size_bytes[6], 1);
+  EXPECT_EQ(std::reduce(reads.latency_nanoseconds.begin(), reads.latency_nanoseconds.end()), 2);
+  EXPECT_EQ(counters[1].direction, Direction::write);
+  EXPECT_EQ(counters[1].errors, 1);
+  EXPECT_EQ(counters[1].bytes, 0);
+}
+
+std::uint64_t wakeups_of_engine_threads() {
+  std::uint64_t total = 0;
+  for (const auto& task : std::filesystem::directory_iterator{"/proc/self/task"}) {
+    std::ifstream status{task.path() / "status"};
+    std::string word;
+    status >> word >> word;
+    if (!word.starts_with("headrace-")) continue;
+    for (std::uint64_t count = 0; status >> word;) {
+      if (word.ends_with("ctxt_switches:") && status >> count) total += count;
+    }
+  }
+  return total;
+}
+
+TEST_P(Engines, SleepWhenIdle) {
+  const File file = file_with(bytes());
+  Buffer memory{bytes().size(), target()};
+  file.read(memory);
+  file.read(memory, 0, {.enqueue = true, .on_done = [](const Report&, const std::exception_ptr&) {}});
+  bool has_slept = false;
+  for (int tries = 0; tries < 50 && !has_slept; ++tries) {
+    const std::uint64_t before = wakeups_of_engine_threads();
+    std::this_thread::sleep_for(100ms);
+    has_slept = before > 0 && wakeups_of_engine_threads() == before;
+  }
+  EXPECT_TRUE(has_slept);
+}
+
+/// Hands out misaligned memory, and keeps the books.
+class Accountant : public Allocator {
+ public:
+  void* allocate(std::size_t size, Location location) override {
+    Buffer buffer{size + 256, location.device, {.kind = location.kind}};
+    std::byte* const memory = buffer.data() + 256;
+    const std::scoped_lock lock{mutex_};
+    totals_[location.kind] += size;
+    buffers_.emplace(memory, std::move(buffer));
+    return memory;
+  }
+
+  void deallocate(void* pointer, std::size_t /*size*/, Location /*location*/) noexcept override {
+    const std::scoped_lock lock{mutex_};
+    buffers_.erase(pointer);
+  }
+
+  std::size_t total(MemoryKind kind) { return totals_[kind]; }
+  [[nodiscard]] bool has_all_back() const { return buffers_.empty(); }
+
+ private:
+  std::mutex mutex_;
+  std::map<void*, Buffer> buffers_;
+  std::map<MemoryKind, std::size_t> totals_;
+};
+
+TEST_F(GpuTest, AllStagingComesFromTheProgramsAllocatorAndStaysWithinTheLimit) {
+  const auto accountant = std::make_shared<Accountant>();
+  const File plain = file_with(bytes());
+  Buffer memory = poisoned(2 * bytes().size(), gpu);
+  {
+    const Engine own{{.threads = 2, .staging_limit = 6 * mib, .allocator = accountant}};
+    const File file{plain.path(), Mode::read, own};
+    own.read({{Extent{&file, 0, 1024, memory.data(), bytes().size() / 1024, 1024, 2048}}});
+    file.read(memory, 0, {.enqueue = true});
+    file.read(memory.span().last(bytes().size()), 0, {.cache = Cache::bypass});
+  }
+  EXPECT_TRUE(same_bytes(download(memory.span().first(bytes().size())), bytes()));
+  EXPECT_TRUE(same_bytes(download(memory.span().last(bytes().size())), bytes()));
+  EXPECT_GT(accountant->total(MemoryKind::mapped), mib);
+  EXPECT_LE(accountant->total(MemoryKind::mapped), 6 * mib);
+  EXPECT_GT(accountant->total(MemoryKind::device), 0);
+  EXPECT_TRUE(accountant->has_all_back());
+}
+
+TEST(Environment, SetsOptionsAndNamesWhatItCannotRead) {
+  for (const auto& [name, value] : {std::pair{"HEADRACE_THREADS", "3"}, {"HEADRACE_ROUTE", "cufile-compat"},
+                                    {"HEADRACE_CACHE", "Bypass"}, {"HEADRACE_LOG", "1"}}) {
+    ::setenv(name, "16 or so", 1);
+    EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, std::string{"'16 or so' as "} + name,
+                           [] { (void)EngineOptions::from_environment(); }));
+    ::setenv(name, value, 1);
+  }
+  const EngineOptions options = EngineOptions::from_environment();
+  for (const char* name : {"HEADRACE_THREADS", "HEADRACE_ROUTE", "HEADRACE_CACHE", "HEADRACE_LOG"}) ::unsetenv(name);
+  EXPECT_EQ(options.threads, 3);
+  EXPECT_EQ(options.route, Route::cufile_compat);
+  EXPECT_EQ(options.cache, Cache::bypass);
+  EXPECT_TRUE(options.log);
+}
+
+TEST_P(Forked, AChildReadsToTheHostAndIsToldThatTheGpuIsNotItsOwn) {
+  const File file = file_with(bytes());
+  Buffer memory{bytes().size(), target()};
+  const std::vector<std::uint64_t> rows{900000, 0, 500000};
+  file.gather(memory, rows, 100U, {.cache = Cache::bypass});  // So that there is a ring to inherit.
+  Turnstile turnstile;
+  std::optional<Transfer> read = file.read_async(memory);
+  turnstile.await_arrival();
+
+  const pid_t child = ::fork();
+  if (child == 0) {
+    ::alarm(60);
+    Bytes host(mib);
+    EXPECT_TRUE(engine().counters().empty());
+    file.read(host);
+    EXPECT_TRUE(same_bytes(host, part(bytes(), 0, mib)));
+    file.gather(host, rows, 100U, {.cache = Cache::bypass});
+    EXPECT_TRUE(same_bytes(part(host, 0, 100), part(bytes(), rows[0], 100)));
+    EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, "forked", [&] { read->wait(); }));
+    if (!target().is_host()) {
+      EXPECT_TRUE(fails_with(ErrorCode::no_device, "forked", [&] { file.read(memory); }));
+      EXPECT_TRUE(fails_with(ErrorCode::no_device, "forked", [] { const Buffer more{1, gpu}; }));
+    }
+    read.reset();
+    memory = {};
+    std::fflush(stdout);
+    ::_exit(HasFailure() ? 1 : 0);
+  }
+  int status = -1;
+  ::waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
+  turnstile.open();
+  read->wait();
+  EXPECT_TRUE(same_bytes(download(memory), bytes()));
+}
+
+[[noreturn]] void exit_in_flight(const File& file, Device device) {
+  static Buffer memory{2 * bytes().size(), device};
+  static const IoFaults slow{[](Call, std::uint64_t) {
+    std::this_thread::sleep_for(20ms);
+    return Fault{};
+  }};
+  const Transfer read = file.read_async(memory.span().first(bytes().size()));
+  const Transfer queued = file.read_async(memory.span().last(bytes().size()), 0, {.enqueue = !device.is_host()});
+  std::exit(7);
+}
+
+TEST_P(Engines, LetTheProcessExitWithTransfersInFlight) {
+  EXPECT_EXIT(
+      {
+        const File file = file_with(bytes());
+        std::filesystem::remove_all(folder().path());
+        exit_in_flight(file, target());
+      },
+      testing::ExitedWithCode(7), "^$");
+}
+
+}  // namespace
+}  // namespace headrace

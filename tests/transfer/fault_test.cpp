@@ -1,0 +1,235 @@
+// Random mixes of transfers under random faults, held against a model. HEADRACE_SEED=N replays the
+// transfers, faults and cancels of one seed; HEADRACE_SEEDS=N runs that many.
+
+#include <algorithm>
+#include <cstdlib>
+#include <deque>
+#include <map>
+#include <mutex>
+#include <random>
+
+#include "base/text.hpp"
+#include "support/test.hpp"
+
+namespace headrace {
+namespace {
+
+constexpr std::size_t lanes = 4;
+constexpr std::size_t lane_size = (5 * mib / 2) + 1001;  // So that neighbours share a block.
+constexpr std::size_t memory_size = 2 * lane_size;
+
+class Dice {
+ public:
+  explicit Dice(std::uint64_t seed) : random_{seed} {}
+
+  std::uint64_t below(std::uint64_t limit) { return random_() % limit; }
+  bool one_in(std::uint64_t odds) { return below(odds) == 0; }
+
+  /// From 1 to `largest`, with small values as likely as large ones.
+  std::uint64_t size(std::uint64_t largest) { return 1 + below(std::max<std::uint64_t>(largest >> below(14), 1)); }
+
+  template <typename Value>
+  Value among(std::initializer_list<Value> values) {
+    return std::data(values)[below(values.size())];
+  }
+
+ private:
+  std::mt19937_64 random_;
+};
+
+/// A fault depends only on the seed, the call, its offset and how often that has been tried, so the
+/// order of threads does not change it.
+class Weather {
+ public:
+  Weather(std::uint64_t seed, bool is_harsh) : seed_{seed}, is_harsh_{is_harsh} {}
+
+ private:
+  Fault decide(Call call, std::uint64_t offset) {
+    const std::scoped_lock lock{mutex_};
+    const std::uint64_t place = (offset << 4) + static_cast<std::uint64_t>(call);
+    const std::uint64_t roll = ((seed_ + place + (++tries_[place] << 40)) * 0x9e3779b97f4a7c15U >> 32) % 400;
+    if (call == Call::ring_setup || call == Call::kernel_copy) return {.error = roll < 40 ? EPERM : 0};
+    if (roll < 4 && is_harsh_) return {.error = call == Call::write || call == Call::allocate ? ENOSPC : EIO};
+    return {.error = roll >= 360 ? EINTR : 0, .is_short = roll >= 320};
+  }
+
+  std::uint64_t seed_;
+  bool is_harsh_;
+  std::mutex mutex_;
+  std::map<std::uint64_t, std::uint64_t> tries_;
+  IoFaults faults_{[this](Call call, std::uint64_t offset) { return decide(call, offset); }};
+};
+
+struct Row {
+  std::uint64_t offset;
+  std::uint64_t position;
+  std::uint64_t length;
+};
+
+/// One transfer at a time, on its own part of the file and its own memory.
+struct Lane {
+  std::uint64_t start;
+  Buffer memory;
+  Stream stream;
+  Bytes in_memory{};  // The model.
+  std::vector<Row> rows{};
+  bool is_write = false;
+  bool is_cancelled = false;
+  std::optional<Transfer> transfer{};
+};
+
+class Trial {
+ public:
+  Trial(std::uint64_t seed, const Folder& folder, Device device)
+      : dice_{seed},
+        engine_{{.threads = 1 + static_cast<unsigned>(dice_.below(4)), .staging_limit = dice_.among({8 * mib, 256 * mib})}},
+        in_file_{random_bytes(lanes * lane_size, seed)},
+        file_{folder.write("file", in_file_), Mode::update, engine_} {
+    for (std::size_t i = 0; i < lanes; ++i) {
+      Bytes bytes = random_bytes(memory_size, seed + 1 + i);
+      Buffer memory = upload(bytes, dice_.one_in(3) ? Device::host() : device);
+      lanes_.push_back({i * lane_size, std::move(memory), Stream{device}, std::move(bytes)});
+    }
+  }
+
+  void run_round() {
+    if (dice_.one_in(3)) make_cold(file_.path());
+    const bool is_harsh = dice_.one_in(2);
+    {
+      const Weather weather{dice_.below(UINT32_MAX), is_harsh};
+      if (is_harsh && fake_driver() != nullptr && dice_.one_in(2)) {
+        fake_driver()->fail_once(dice_.among({"cuMemcpyAsync", "cuEventRecord", "cuEventQuery", "cuLaunchKernel",
+                                              "cuStreamWaitValue32", "cuStreamWriteValue32", "cuMemHostRegister"}),
+                                 static_cast<long>(dice_.below(6)), CUDA_ERROR_UNKNOWN);
+      }
+      for (Lane& lane : lanes_) start(lane);
+      for (const Lane& lane : lanes_) {
+        if (lane.is_cancelled) lane.transfer->cancel();
+      }
+      for (const Lane& lane : lanes_) ASSERT_TRUE(lane.transfer->wait_for(60s));
+      if (fake_driver() != nullptr) fake_driver()->heal();
+    }
+    const Bytes found = contents_of(file_.path());
+    for (Lane& lane : lanes_) check(lane, found, is_harsh);
+    ASSERT_TRUE(same_bytes(found, in_file_));
+  }
+
+  [[nodiscard]] int successes() const { return successes_; }
+  [[nodiscard]] int failures() const { return failures_; }
+
+ private:
+  void start(Lane& lane) {
+    lane.is_write = dice_.one_in(2);
+    lane.is_cancelled = dice_.one_in(8);
+    lane.rows.clear();
+    TransferOptions options{.stream = lane.stream,
+                            .enqueue = dice_.one_in(3),
+                            .cache = dice_.among({Cache::automatic, Cache::keep, Cache::bypass}),
+                            .durable = dice_.one_in(8)};
+    if (!lane.memory.location().device.is_host()) options.route = dice_.among({Route::automatic, Route::packed});
+    switch (dice_.below(3)) {
+      case 0: return start_range(lane, options);
+      case 1: return start_rows(lane, options);
+      default: return start_strided(lane, options);
+    }
+  }
+
+  void start_range(Lane& lane, TransferOptions options) {
+    const std::uint64_t length = dice_.one_in(2) ? lane_size - dice_.below(5000) : dice_.size(lane_size);
+    const Row row = lane.rows.emplace_back(Row{lane.start + dice_.below(lane_size - length + 1), dice_.below(5000), length});
+    if (options.route && !lane.is_write && options.cache != Cache::bypass && dice_.one_in(2)) options.route = Route::pinned;
+    options.checksum = dice_.one_in(4);
+    const auto memory = lane.memory.span().subspan(row.position, length);
+    lane.transfer = lane.is_write ? file_.write_async(memory, row.offset, options)
+                                  : file_.read_async(memory, row.offset, options);
+  }
+
+  void start_rows(Lane& lane, const TransferOptions& options) {
+    const std::uint64_t count = dice_.size(600);
+    const std::uint64_t room = lane_size / count;
+    const std::uint64_t turn = dice_.below(count);
+    std::vector<std::uint64_t> offsets;
+    std::vector<std::uint64_t> lengths;
+    for (std::uint64_t i = 0, position = 0; i < count; position += lengths[i++]) {
+      lengths.push_back(dice_.size(room) - 1);
+      offsets.push_back(lane.start + ((turn + count - i) % count * room) + dice_.below(room - lengths[i]));
+      lane.rows.push_back({offsets[i], position, lengths[i]});
+    }
+    lane.transfer = lane.is_write ? file_.scatter_async(lane.memory, offsets, lengths, options)
+                                  : file_.gather_async(lane.memory, offsets, lengths, options);
+  }
+
+  void start_strided(Lane& lane, const TransferOptions& options) {
+    const std::uint64_t count = dice_.size(600);
+    const std::uint64_t file_stride = dice_.size(lane_size / count);
+    const std::uint64_t length = 1 + dice_.below(file_stride);
+    const std::uint64_t memory_stride = length + dice_.below(length);
+    for (std::uint64_t i = 0; i < count; ++i) lane.rows.push_back({lane.start + (i * file_stride), i * memory_stride, length});
+    std::byte* const memory = lane.memory.data();
+    lane.transfer =
+        lane.is_write
+            ? engine_.write_async({{ConstExtent{&file_, lane.start, length, memory, count, file_stride, memory_stride}}}, options)
+            : engine_.read_async({{Extent{&file_, lane.start, length, memory, count, file_stride, memory_stride}}}, options);
+  }
+
+  /// A transfer that succeeded moved exactly its rows. One that failed had a reason, and changed
+  /// nothing but its rows.
+  void check(Lane& lane, const Bytes& found_in_file, bool is_harsh) {
+    const Bytes found_in_memory = download(lane.memory);
+    std::optional<Report> report;
+    try {
+      report = lane.transfer->wait();
+    } catch (const Error& error) {
+      EXPECT_TRUE(error.code() == ErrorCode::cancelled ? lane.is_cancelled : is_harsh) << error.what();
+    }
+    ++(report ? successes_ : failures_);
+    std::uint64_t bytes = 0;
+    for (const auto& [offset, position, length] : lane.rows) {
+      const auto written = report ? part(lane.in_memory, position, length) : part(found_in_file, offset, length);
+      const auto read = report ? part(in_file_, offset, length) : part(found_in_memory, position, length);
+      std::ranges::copy(lane.is_write ? written : read, lane.is_write ? &in_file_[offset] : &lane.in_memory[position]);
+      bytes += length;
+    }
+    EXPECT_TRUE(same_bytes(found_in_memory, lane.in_memory));
+    if (!report) return;
+    EXPECT_EQ(report->bytes, bytes);
+    if (report->crc32c) {
+      EXPECT_EQ(report->crc32c, reference_crc(part(lane.in_memory, lane.rows[0].position, bytes)));
+    }
+  }
+
+  Dice dice_;
+  Engine engine_;
+  Bytes in_file_;
+  File file_;
+  std::deque<Lane> lanes_;
+  int successes_ = 0;
+  int failures_ = 0;
+};
+
+std::optional<std::uint64_t> number_from(const char* variable) {
+  const char* const text = std::getenv(variable);
+  return text == nullptr ? std::nullopt : base::parse_integer<std::uint64_t>(text);
+}
+
+using Faults = EngineTest;
+
+TEST_F(Faults, NeverMakeAWrongByteOrAHang) {
+  const auto only = number_from("HEADRACE_SEED");
+  const std::uint64_t seeds = only ? 1 : number_from("HEADRACE_SEEDS").value_or(20);
+  int successes = 0;
+  int failures = 0;
+  for (std::uint64_t seed = only.value_or(0), end = seed + seeds; seed < end && !HasFailure(); ++seed) {
+    SCOPED_TRACE("HEADRACE_SEED=" + std::to_string(seed));
+    if (fake_driver() != nullptr) fake_driver()->reseed(seed);
+    Trial trial{seed, folder(), gpu_count() > 0 ? gpu : Device::host()};
+    for (int round = 0; round < 6 && !HasFailure(); ++round) trial.run_round();
+    successes += trial.successes();
+    failures += trial.failures();
+  }
+  EXPECT_GT(successes, 0);
+  EXPECT_TRUE(seeds < 5 || failures > 0) << "the faults had no effect";
+}
+
+}  // namespace
+}  // namespace headrace
