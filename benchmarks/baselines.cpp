@@ -12,8 +12,9 @@ namespace {
 constexpr std::size_t slot_size = 2 * base::mib;
 
 /// Reads the rows that make up `range` of the packed whole.
-std::span<std::byte> read_rows(const storage::OpenFile& file, std::span<const std::uint64_t> offsets,
-                               std::size_t length, storage::Range range, std::span<std::byte> buffer) {
+std::span<std::byte> read_rows(const storage::OpenFile& file,
+                               std::span<const std::uint64_t> offsets, std::size_t length,
+                               storage::Range range, std::span<std::byte> buffer) {
   for (std::size_t at = 0; at < range.length; at += length) {
     file.read_fully({offsets[(range.offset + at) / length], &buffer[at], length});
   }
@@ -41,21 +42,25 @@ PreadGather::PreadGather(Device device, unsigned threads) : threads_{threads} {
 void PreadGather::run(const storage::OpenFile& file, std::span<const std::uint64_t> offsets,
                       std::size_t length, std::span<std::byte> memory) {
   std::vector<std::size_t> turns(threads_);
-  bench::time_in_parallel(threads_, memory.size(), slot_size, [&](unsigned thread, storage::Range range) {
-    Slot& slot = slots_[(std::size_t{2} * thread) + (turns[thread]++ % 2)];
-    slot.stream.synchronize();
-    headrace::copy(memory.subspan(range.offset), read_rows(file, offsets, length, range, slot.buffer), slot.stream);
-  });
+  bench::time_in_parallel(
+      threads_, memory.size(), slot_size, [&](unsigned thread, storage::Range range) {
+        Slot& slot = slots_[(std::size_t{2} * thread) + (turns[thread]++ % 2)];
+        slot.stream.synchronize();
+        headrace::copy(memory.subspan(range.offset),
+                       read_rows(file, offsets, length, range, slot.buffer), slot.stream);
+      });
   for (const Slot& slot : slots_) slot.stream.synchronize();
 }
 
-std::uint32_t checksum_of_rows(const storage::OpenFile& file, std::span<const std::uint64_t> offsets,
-                               std::size_t length, unsigned threads) {
+std::uint32_t checksum_of_rows(const storage::OpenFile& file,
+                               std::span<const std::uint64_t> offsets, std::size_t length,
+                               unsigned threads) {
   const std::uint64_t size = offsets.size() * length;
   std::vector<std::byte> memory(threads * slot_size);
   std::atomic<std::uint32_t> remainder{0};
   bench::time_in_parallel(threads, size, slot_size, [&](unsigned thread, storage::Range range) {
-    const auto rows = read_rows(file, offsets, length, range, std::span{memory}.subspan(thread * slot_size));
+    const auto rows =
+        read_rows(file, offsets, length, range, std::span{memory}.subspan(thread * slot_size));
     remainder ^= base::crc32c::advance(base::crc32c::remainder(rows), size - range.end());
   });
   return base::crc32c::finish(remainder.load(), size);

@@ -19,8 +19,8 @@ void read_plus_copy(const storage::OpenFile& file, std::span<std::byte> memory);
 class PreadGather {
  public:
   PreadGather(Device device, unsigned threads);
-  void run(const storage::OpenFile& file, std::span<const std::uint64_t> offsets, std::size_t length,
-           std::span<std::byte> memory);
+  void run(const storage::OpenFile& file, std::span<const std::uint64_t> offsets,
+           std::size_t length, std::span<std::byte> memory);
 
  private:
   struct Slot {

@@ -42,7 +42,9 @@ class Request {
   [[nodiscard]] const std::string& name() const { return name_; }
   [[nodiscard]] bool has(const std::string& key) const { return settings_.contains(key); }
   [[nodiscard]] const std::string& text(const std::string& key) const { return settings_.at(key); }
-  [[nodiscard]] std::uint64_t number(const std::string& key) const { return base::parse_size(text(key)); }
+  [[nodiscard]] std::uint64_t number(const std::string& key) const {
+    return base::parse_size(text(key));
+  }
 
  private:
   std::string name_;
@@ -81,7 +83,8 @@ class Worker {
     if (name == "link") return {{"speed", bench::link_speed(device_, size())}};
     if (name == "page-cache") return {{"speed", bench::page_cache_speed(raw(), size(), cpus_)}};
     if (name == "disk-read") return {{"speed", bench::disk_read_speed(raw(), size())}};
-    if (name == "disk-write") return {{"speed", bench::disk_write_speed(bench::open_file_of(output()), size())}};
+    if (name == "disk-write")
+      return {{"speed", bench::disk_write_speed(bench::open_file_of(output()), size())}};
     if (name == "read") return read(request);
     if (name == "queued-read") return queued_read();
     if (name == "read-plus-copy") return checked([&] { read_plus_copy(raw(), memory_); });
@@ -135,7 +138,8 @@ class Worker {
     Values values = checked([&] { report = File{path_}.read(memory_, 0, options); });
     if (report.crc32c) require_equal(*report.crc32c, expected());
     values["cached_share"] = static_cast<double>(report.cached_bytes) / static_cast<double>(size());
-    values["pinned_share"] = static_cast<double>(report.routes["pinned"]) / static_cast<double>(size());
+    values["pinned_share"] =
+        static_cast<double>(report.routes["pinned"]) / static_cast<double>(size());
     return values;
   }
 
@@ -167,7 +171,8 @@ class Worker {
     const auto [entry, is_new] = rows_.try_emplace({length, count});
     auto& [offsets, checksum] = entry->second;
     if (!is_new) return entry->second;
-    for (std::uint64_t offset = 0; offset + length <= size(); offset += length) offsets.push_back(offset);
+    for (std::uint64_t offset = 0; offset + length <= size(); offset += length)
+      offsets.push_back(offset);
     std::ranges::shuffle(offsets, std::mt19937_64{count});
     offsets.resize(std::min(count, offsets.size()));
     checksum = checksum_of_rows(raw(), offsets, length, cpus_);
@@ -200,7 +205,8 @@ class Worker {
   [[nodiscard]] double free_device_memory() const {
     std::size_t free = 0;
     std::size_t total = 0;
-    if (!device_.is_host()) cuda::check(cuda::ContextScope{device_}->memory_info(&free, &total), "measure");
+    if (!device_.is_host())
+      cuda::check(cuda::ContextScope { device_ } -> memory_info(&free, &total), "measure");
     return static_cast<double>(free);
   }
 
@@ -229,9 +235,11 @@ class Worker {
     const double before = process_memory("VmRSS:");
     const auto start = base::Clock::now();
     const Transfer transfer = default_engine().read_async(extents);
-    Values values{{"seconds", base::seconds_since(start)}, {"host_bytes", process_memory("VmHWM:") - before}};
+    Values values{{"seconds", base::seconds_since(start)},
+                  {"host_bytes", process_memory("VmHWM:") - before}};
     transfer.wait();
-    require_equal(crc32c(memory_.span().first(count * length)), checksum_of_rows(raw(), offsets, length, cpus_));
+    require_equal(crc32c(memory_.span().first(count * length)),
+                  checksum_of_rows(raw(), offsets, length, cpus_));
     return values;
   }
 

@@ -34,9 +34,10 @@ void print_for_people(const std::string& path, const Target& target, const Surve
   }
   fmt::print("\nHeadrace\n");
   for (const Workload& workload : survey.workloads) {
-    fmt::print("  {:<11} {:>10}  {:>3.0f}% of its limit, the {}; route {}\n", in_words(workload.name),
-               format_speed(workload.bytes_per_second), 100 * share_of_limit(workload),
-               in_words(workload.limit.name), format_routes(workload.report));
+    fmt::print("  {:<11} {:>10}  {:>3.0f}% of its limit, the {}; route {}\n",
+               in_words(workload.name), format_speed(workload.bytes_per_second),
+               100 * share_of_limit(workload), in_words(workload.limit.name),
+               format_routes(workload.report));
   }
   if (!survey.notes.empty()) fmt::print("\n");
   print_notes(survey.notes);
@@ -61,12 +62,13 @@ void print_for_programs(const Target& target, const Survey& survey) {
 
 Survey measure(const BenchArguments& arguments, const Engine& engine, Device device) {
   StatusLine status;
-  return bench::survey(engine, {.path = arguments.path,
-                                .device = device,
-                                .size = arguments.size,
-                                .on_stage = [&](std::string_view stage) {
-                                  status.show(fmt::format("Measuring: {}", in_words(std::string{stage})));
-                                }});
+  return bench::survey(engine,
+                       {.path = arguments.path,
+                        .device = device,
+                        .size = arguments.size,
+                        .on_stage = [&](std::string_view stage) {
+                          status.show(fmt::format("Measuring: {}", in_words(std::string{stage})));
+                        }});
 }
 
 }  // namespace
@@ -80,7 +82,8 @@ void run_bench(const BenchArguments& arguments, const EngineArguments& shared) {
       survey.notes.push_back(fmt::format("{}: {}", in_words(workload.name), note));
     }
   }
-  shared.json ? print_for_programs(target, survey) : print_for_people(arguments.path, target, survey);
+  shared.json ? print_for_programs(target, survey)
+              : print_for_people(arguments.path, target, survey);
 }
 
 }  // namespace headrace::cli

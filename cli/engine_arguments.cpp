@@ -19,7 +19,8 @@ Target choose_target(std::optional<Device> device) {
             .notes = {}};
   } catch (const Error& error) {
     if (device || error.code() != ErrorCode::no_device) throw;
-    host.notes.push_back(fmt::format("no GPU can be used, so host memory was filled: {}", error.details().cause));
+    host.notes.push_back(
+        fmt::format("no GPU can be used, so host memory was filled: {}", error.details().cause));
     return host;
   }
 }

@@ -41,7 +41,8 @@ void print_for_people(const std::string& path, const Target& target, const Repor
   fmt::print("Loaded {} of {} into {}\n", base::format_size(report.bytes), base::quote(path),
              target.description);
   if (report.bytes > 0) {
-    fmt::print("  speed   {} ({})\n", format_speed(static_cast<double>(report.bytes) / report.seconds),
+    fmt::print("  speed   {} ({})\n",
+               format_speed(static_cast<double>(report.bytes) / report.seconds),
                format_time(report.seconds));
     fmt::print("  from    {}\n", format_source(report));
     fmt::print("  route   {}\n", format_routes(report));
@@ -70,7 +71,8 @@ void load(const LoadArguments& arguments, const EngineArguments& shared) {
   Buffer memory = bench::allocate_within_means(
       std::min(arguments.size, size - std::min(arguments.offset, size)), target.device);
 
-  Report report = watch(file.read_async(memory, arguments.offset, {.checksum = arguments.checksum}));
+  Report report =
+      watch(file.read_async(memory, arguments.offset, {.checksum = arguments.checksum}));
   if (report.bytes != memory.size()) {
     throw Error{{.code = ErrorCode::file_changed,
                  .operation = "load",
@@ -79,7 +81,8 @@ void load(const LoadArguments& arguments, const EngineArguments& shared) {
                  .hint = "Try again when nothing is writing to it"}};
   }
   report.notes.insert(report.notes.begin(), target.notes.begin(), target.notes.end());
-  shared.json ? print_for_programs(target, report) : print_for_people(arguments.path, target, report);
+  shared.json ? print_for_programs(target, report)
+              : print_for_people(arguments.path, target, report);
 }
 
 }  // namespace headrace::cli

@@ -32,7 +32,8 @@ void add_option(CLI::App& command, const char* name, const char* value, const ch
 }
 
 void add_size(CLI::App& command, const char* name, std::uint64_t& size, const char* help) {
-  add_option(command, name, "SIZE", help, [&size](const auto& text) { size = base::parse_size(text); });
+  add_option(command, name, "SIZE", help,
+             [&size](const auto& text) { size = base::parse_size(text); });
 }
 
 void add_shared(CLI::App& command, EngineArguments& shared) {
@@ -57,7 +58,8 @@ class CommandLine {
     shared_.engine = EngineOptions::from_environment();
     app_.set_version_flag("--version", "headrace " HEADRACE_VERSION);
     app_.require_subcommand(0, 1);
-    app_.footer("Sizes read like 4096, 4k, 16MiB or 1.5GB. Exit status: 0 done, 1 failed, 2 wrong usage.");
+    app_.footer(
+        "Sizes read like 4096, 4k, 16MiB or 1.5GB. Exit status: 0 done, 1 failed, 2 wrong usage.");
     add_load();
     add_bench();
   }
@@ -85,9 +87,11 @@ class CommandLine {
   }
 
   void add_load() {
-    CLI::App& command = *app_.add_subcommand("load", "Load a file into GPU memory, and report speed and routes");
+    CLI::App& command =
+        *app_.add_subcommand("load", "Load a file into GPU memory, and report speed and routes");
     command.add_option("PATH", load_.path, "The file")->required()->type_name("");
-    command.add_flag("--checksum", load_.checksum, "Compute the CRC-32C of the memory that was filled");
+    command.add_flag("--checksum", load_.checksum,
+                     "Compute the CRC-32C of the memory that was filled");
     command.add_flag("--raw")->description("Take the file as plain bytes, whatever it holds");
     add_size(command, "--offset", load_.offset, "Where to start in the file");
     add_size(command, "--size", load_.size, "The most to load");
@@ -98,14 +102,17 @@ class CommandLine {
   void add_bench() {
     CLI::App& command = *app_.add_subcommand(
         "bench", "Measure the link, the page cache and the disk, and the engine against them");
-    command.add_option("PATH", bench_.path, "A file to read, or a folder for a scratch file; by default this one")
+    command
+        .add_option("PATH", bench_.path,
+                    "A file to read, or a folder for a scratch file; by default this one")
         ->type_name("");
     add_size(command, "--size", bench_.size, "How much to read; by default 2GiB");
     add_shared(command, shared_);
     command.callback([this] { command_ = [this] { run_bench(bench_, shared_); }; });
   }
 
-  CLI::App app_{"Moves bytes between storage and GPU memory, and says which way they went.", "headrace"};
+  CLI::App app_{"Moves bytes between storage and GPU memory, and says which way they went.",
+                "headrace"};
   EngineArguments shared_;
   LoadArguments load_;
   BenchArguments bench_;

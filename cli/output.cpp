@@ -24,8 +24,9 @@ void print_error(const std::exception& error, bool as_json) {
   std::fputs(fmt::format("headrace: {}\n", message).c_str(), stderr);
   if (!as_json) return;
   const auto* const known = dynamic_cast<const Error*>(&error);
-  print_json({{"error", {{"code", known != nullptr ? to_string(known->code()) : "internal"},
-                         {"message", message}}}});
+  print_json({{"error",
+               {{"code", known != nullptr ? to_string(known->code()) : "internal"},
+                {"message", message}}}});
 }
 
 void print_notes(std::span<const std::string> notes) {
@@ -46,7 +47,8 @@ std::string format_routes(const Report& report) {
   if (report.routes.size() == 1) return report.routes.begin()->first;
   std::string text;
   for (const auto& [route, bytes] : report.routes) {
-    text += fmt::format("{}{} {}", text.empty() ? "" : ", ", route, format_share(bytes, report.bytes));
+    text +=
+        fmt::format("{}{} {}", text.empty() ? "" : ", ", route, format_share(bytes, report.bytes));
   }
   return text;
 }

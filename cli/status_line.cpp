@@ -36,7 +36,8 @@ void StatusLine::show(std::string_view text) {
 
 void StatusLine::show(Progress progress, double seconds) {
   constexpr std::size_t width = 30;
-  const std::size_t filled = width * progress.bytes / std::max<std::uint64_t>(progress.total_bytes, 1);
+  const std::size_t filled =
+      width * progress.bytes / std::max<std::uint64_t>(progress.total_bytes, 1);
   show(fmt::format("[{:#<{}}{:<{}}] {:>4}  {} of {}  {}", "", filled, "", width - filled,
                    format_share(progress.bytes, progress.total_bytes),
                    base::format_size(progress.bytes), base::format_size(progress.total_bytes),

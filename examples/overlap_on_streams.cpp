@@ -30,7 +30,8 @@ int main(int argc, char** argv) try {
                     Track{hr::Stream{device}, {part_size, device}}};
   const auto queue_read = [&](std::uint64_t part) {
     Track& track = tracks.at(part % 2);
-    track.read = file.read_async(track.memory, part * part_size, {.stream = track.stream, .enqueue = true});
+    track.read =
+        file.read_async(track.memory, part * part_size, {.stream = track.stream, .enqueue = true});
   };
 
   queue_read(0);

@@ -37,7 +37,6 @@ add_executable(
 target_include_directories(headrace_tests PRIVATE .)
 target_link_libraries(headrace_tests PRIVATE headrace headrace_internal GTest::gtest rapidcheck)
 target_compile_options(headrace_tests PRIVATE $<$<CONFIG:Release>:-O1>)
-target_precompile_headers(headrace_tests PRIVATE <gtest/gtest.h> <filesystem> <future> <random>)
 foreach(call fallocate fdatasync fsync io_uring_queue_init io_uring_submit_and_wait pread
              process_vm_readv process_vm_writev pwrite)
   target_link_options(headrace_tests PRIVATE LINKER:--wrap=${call})
@@ -51,3 +50,28 @@ foreach(header ${headers})
 endforeach()
 add_library(headers_alone OBJECT ${header_sources})
 target_include_directories(headers_alone PRIVATE ../include)
+
+set(fake "${PROJECT_BINARY_DIR}/fake")
+function(headrace_add_suite name library_path)
+  add_test(NAME ${name} COMMAND ${ARGN})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 900 ENVIRONMENT_MODIFICATION
+                                          "LD_LIBRARY_PATH=path_list_prepend:${library_path}")
+endfunction()
+
+if(HEADRACE_SANITIZERS STREQUAL "thread")
+  # ThreadSanitizer cannot follow a child that starts threads after a fork.
+  set(filter --gtest_filter=-*Forked*)
+endif()
+headrace_add_suite(fake_gpu "${fake}/cuda:${fake}/cufile" headrace_tests ${filter})
+
+if(NOT HEADRACE_SANITIZERS)
+  # Whatever this machine has: with no GPU, these skip all that needs one.
+  headrace_add_suite(real_gpu "${HEADRACE_CUFILE_INCLUDE}/../lib" headrace_tests)
+  headrace_add_suite(real_gpu_with_stand_in_cufile "${fake}/cufile" headrace_tests
+                     --gtest_filter=StandIn*)
+
+  find_program(HEADRACE_PYTEST pytest HINTS "${PROJECT_SOURCE_DIR}/build/venv/bin" REQUIRED)
+  add_test(NAME programs COMMAND "${HEADRACE_PYTEST}" -q -p no:cacheprovider
+                                 "${CMAKE_CURRENT_SOURCE_DIR}/programs")
+  set_tests_properties(programs PROPERTIES ENVIRONMENT "HEADRACE_BUILD=${PROJECT_BINARY_DIR}")
+endif()

@@ -74,7 +74,8 @@ std::string generate(const std::string& source, const std::string& include_folde
     const std::string name = fmt::format("{}_{}", is_ptx ? "ptx" : "cubin", architecture);
     arrays += fmt::format("alignas(16) static const unsigned char {}[] = {{{}}};\n", name,
                           as_literal(compile(source, include_folder, architecture, is_ptx)));
-    entries += fmt::format("{{{}, {}, {}, {}}},\n", architecture / 10, architecture % 10, is_ptx, name);
+    entries +=
+        fmt::format("{{{}, {}, {}, {}}},\n", architecture / 10, architecture % 10, is_ptx, name);
   };
   const std::vector<int> chosen = architectures();
   if (chosen.empty()) throw std::runtime_error{"this NVRTC knows none of the wanted GPUs"};

@@ -31,7 +31,8 @@ Descriptor executable_in_memory(std::span<const std::byte> image) {
   const Descriptor file{::memfd_create("headrace", MFD_CLOEXEC)};
   require(static_cast<bool>(file));
   while (!image.empty()) {
-    const ssize_t written = uninterrupted([&] { return ::write(file.get(), image.data(), image.size()); });
+    const ssize_t written =
+        uninterrupted([&] { return ::write(file.get(), image.data(), image.size()); });
     require(written > 0);
     image = image.subspan(static_cast<std::size_t>(written));
   }
@@ -54,7 +55,8 @@ pid_t spawn(const Descriptor& program, std::vector<std::string>& arguments, cons
     ::posix_spawn_file_actions_addopen(&actions, standard, "/dev/null", O_RDWR, 0);
   }
   pid_t child = 0;
-  const int error = ::posix_spawn(&child, path.c_str(), &actions, nullptr, pointers.data(), environ);
+  const int error =
+      ::posix_spawn(&child, path.c_str(), &actions, nullptr, pointers.data(), environ);
   ::posix_spawn_file_actions_destroy(&actions);
   errno = error;
   require(error == 0);
@@ -71,7 +73,8 @@ std::optional<std::string> read_until_end(const Descriptor& pipe, Clock::time_po
       return left.count() > 0 ? ::poll(&readable, 1, static_cast<int>(left.count())) : 0;
     });
     if (ready <= 0) return std::nullopt;
-    const ssize_t count = uninterrupted([&] { return ::read(pipe.get(), part.data(), part.size()); });
+    const ssize_t count =
+        uninterrupted([&] { return ::read(pipe.get(), part.data(), part.size()); });
     if (count <= 0) return text;
     text.append(part.data(), static_cast<std::size_t>(count));
   }

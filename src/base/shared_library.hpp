@@ -25,7 +25,8 @@ class SharedLibrary {
 
   [[nodiscard]] bool is_loaded() const noexcept { return handle_ != nullptr; }
 
-  /// Why the library did not load, or the first required symbol that it lacks. Empty if all is well.
+  /// Why the library did not load, or the first required symbol that it lacks. Empty if all is
+  /// well.
   [[nodiscard]] const std::string& problem() const noexcept { return problem_; }
 
   [[nodiscard]] Symbol required(const char* name);

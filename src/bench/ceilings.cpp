@@ -36,7 +36,8 @@ double direct_seconds(const storage::OpenFile& file, std::uint64_t size, const C
                   static_cast<off_t>(range.offset));
     });
     if (moved != static_cast<ssize_t>(range.length)) {
-      throw base::system_error(moved < 0 ? errno : EIO, "use O_DIRECT on", file.path(), range.offset);
+      throw base::system_error(moved < 0 ? errno : EIO, "use O_DIRECT on", file.path(),
+                               range.offset);
     }
   });
 }

@@ -40,7 +40,8 @@ void write_random(const File& file, std::uint64_t size) {
     fill_random(part, at);
     if (writing) writing->wait();
     writing = file.write_async(
-        part, at, {.route = Route::host, .cache = Cache::bypass, .durable = at + part_size >= size});
+        part, at,
+        {.route = Route::host, .cache = Cache::bypass, .durable = at + part_size >= size});
   }
   if (writing) writing->wait();
 }

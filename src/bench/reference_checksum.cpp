@@ -8,7 +8,8 @@
 
 namespace headrace::bench {
 
-std::uint32_t reference_checksum(const storage::OpenFile& file, std::uint64_t size, unsigned threads) {
+std::uint32_t reference_checksum(const storage::OpenFile& file, std::uint64_t size,
+                                 unsigned threads) {
   constexpr std::size_t step = base::mib;
   std::vector<std::byte> memory(threads * step);
   std::atomic<std::uint32_t> remainder{0};

@@ -49,17 +49,23 @@ double median_of(int repeats, const Measure& measure) {
 class Surveyor {
  public:
   Surveyor(const File& file, Buffer& memory, unsigned threads, const SurveyOptions& options)
-      : file_{&file}, raw_{&open_file_of(file)}, memory_{&memory}, threads_{threads}, options_{&options} {}
+      : file_{&file},
+        raw_{&open_file_of(file)},
+        memory_{&memory},
+        threads_{threads},
+        options_{&options} {}
 
   Survey run() && {
     result_.bytes = memory_->size();
     if (!options_->device.is_host()) {
-      link_ = add_ceiling("link", fast_repeats, [&] { return link_speed(options_->device, result_.bytes); });
+      link_ = add_ceiling("link", fast_repeats,
+                          [&] { return link_speed(options_->device, result_.bytes); });
     }
     measure_cold();
     measure_warm();
     const std::uint32_t expected = reference_checksum(*raw_, result_.bytes, threads_);
-    if (std::ranges::count(checksums_, expected) == std::ssize(checksums_)) return std::move(result_);
+    if (std::ranges::count(checksums_, expected) == std::ssize(checksums_))
+      return std::move(result_);
     throw Error{{.code = ErrorCode::file_changed,
                  .operation = "measure",
                  .path = raw_->path(),
@@ -70,20 +76,24 @@ class Surveyor {
  private:
   void measure_cold() {
     if (raw_->file_system() == storage::FileSystem::memory || !raw_->direct()) {
-      result_.notes.emplace_back("no disk was measured: the file lives in memory, or refuses O_DIRECT");
+      result_.notes.emplace_back(
+          "no disk was measured: the file lives in memory, or refuses O_DIRECT");
       return;
     }
     make_cold(*raw_);
-    const Ceiling disk = add_ceiling("disk", 1, [&] { return disk_read_speed(*raw_, result_.bytes); });
+    const Ceiling disk =
+        add_ceiling("disk", 1, [&] { return disk_read_speed(*raw_, result_.bytes); });
     if (add_workload("cold-read", 1, disk).report.cached_bytes > result_.bytes / 100) {
-      result_.notes.emplace_back("the cold read was partly warm: the kernel kept some of the file cached");
+      result_.notes.emplace_back(
+          "the cold read was partly warm: the kernel kept some of the file cached");
     }
   }
 
   void measure_warm() {
     if (!storage::page_cache::holds(*raw_, {0, result_.bytes})) file_->read(*memory_);
     if (!storage::page_cache::holds(*raw_, {0, result_.bytes})) {
-      result_.notes.emplace_back("no warm read was measured: the file does not stay in the page cache");
+      result_.notes.emplace_back(
+          "no warm read was measured: the file does not stay in the page cache");
       return;
     }
     add_workload("warm-read", fast_repeats, add_ceiling("page-cache", fast_repeats, [&] {
@@ -106,7 +116,8 @@ class Surveyor {
       checksums_.push_back(crc32c(*memory_));
       return static_cast<double>(report.bytes) / report.seconds;
     });
-    return result_.workloads.emplace_back(Workload{name, speed, std::move(report), limit_of(link_, supply)});
+    return result_.workloads.emplace_back(
+        Workload{name, speed, std::move(report), limit_of(link_, supply)});
   }
 
   const File* file_;
@@ -128,7 +139,8 @@ Ceiling limit_of(const std::optional<Ceiling>& link, const Ceiling& supply) {
 Survey survey(const Engine& engine, const SurveyOptions& options) {
   std::error_code ignored;
   const bool is_folder = std::filesystem::is_directory(options.path, ignored);
-  const File file = is_folder ? scratch_file(options.path, engine) : File{options.path, Mode::read, engine};
+  const File file =
+      is_folder ? scratch_file(options.path, engine) : File{options.path, Mode::read, engine};
   const std::uint64_t size = is_folder ? options.size : std::min(options.size, file.size());
   if (size < smallest_survey) {
     throw Error{{.code = ErrorCode::invalid_argument,

@@ -20,7 +20,7 @@ struct Ceiling {
 struct Workload {
   std::string name;  ///< "warm-read" or "cold-read".
   double bytes_per_second;
-  Report report;   ///< Of its last run.
+  Report report;  ///< Of its last run.
   Ceiling limit;  ///< The lowest on its way.
 };
 

@@ -7,7 +7,8 @@
 
 namespace headrace::cuda {
 
-/// The allocation that a pointer is in. For pageable memory, whose borders are unknown, `size` is 0.
+/// The allocation that a pointer is in. For pageable memory, whose borders are unknown, `size` is
+/// 0.
 struct Allocation {
   Location location{};
   std::uintptr_t start = 0;

@@ -31,7 +31,8 @@ CUdevice handle_of(Device device) {
 CUcontext primary_context(Device device) {
   static std::array<std::atomic<CUcontext>, max_devices> contexts{};
   const auto index = static_cast<std::size_t>(device.index());
-  CUcontext context = !device.is_host() && index < contexts.size() ? contexts[index].load() : nullptr;
+  CUcontext context =
+      !device.is_host() && index < contexts.size() ? contexts[index].load() : nullptr;
   if (context == nullptr) {
     check(driver().context_retain(&context, handle_of(device)),
           fmt::format("start a context on {}", to_string(device)));

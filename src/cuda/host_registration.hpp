@@ -15,9 +15,10 @@ class ReadOnlyRegistration {
   ReadOnlyRegistration() = default;
 
   ReadOnlyRegistration(std::span<std::byte> pages, Device device) : pages_{nullptr, {device}} {
-    check(ContextScope{device}->host_register(pages.data(), pages.size(),
-                                              CU_MEMHOSTREGISTER_READ_ONLY),
-          "pin the file's pages");
+    check(
+        ContextScope { device }
+        -> host_register(pages.data(), pages.size(), CU_MEMHOSTREGISTER_READ_ONLY),
+        "pin the file's pages");
     pages_.reset(pages.data());
   }
 

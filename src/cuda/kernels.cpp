@@ -33,10 +33,11 @@ Kernels load(Device device) {
                                     : candidate.is_ptx && candidate.major < major;
   });
   if (image == images.end()) {
-    throw Error{{.code = ErrorCode::unsupported,
-                 .operation = fmt::format("run a kernel on {}", to_string(device)),
-                 .cause = fmt::format("this build has none for compute capability {}.{}", major, minor),
-                 .hint = "Build with NVRTC 12, as scripts/build does"}};
+    throw Error{
+        {.code = ErrorCode::unsupported,
+         .operation = fmt::format("run a kernel on {}", to_string(device)),
+         .cause = fmt::format("this build has none for compute capability {}.{}", major, minor),
+         .hint = "Build with NVRTC 12, as scripts/build does"}};
   }
   const ContextScope cuda{device};
   CUmodule module = nullptr;
@@ -83,12 +84,13 @@ Tiling tile(std::span<const std::byte> memory, std::span<const std::byte> result
   const Address tail = std::max<Address>(begin, base::align_down(end, crc32c_word_size));
   const std::uint64_t rounds = base::divide_up(tail - begin, crc32c_round_size);
   const std::uint64_t rounds_per_tile = std::max(min_rounds, base::divide_up(rounds, max_tiles));
-  return {.parameters = {.begin = begin,
-                         .tail = tail,
-                         .end = end,
-                         .results = device_pointer(results.data()),
-                         .rounds_per_tile = rounds == 0 ? 0 : static_cast<unsigned>(rounds_per_tile)},
-          .tiles = std::max<std::size_t>(1, base::divide_up(rounds, rounds_per_tile))};
+  return {
+      .parameters = {.begin = begin,
+                     .tail = tail,
+                     .end = end,
+                     .results = device_pointer(results.data()),
+                     .rounds_per_tile = rounds == 0 ? 0 : static_cast<unsigned>(rounds_per_tile)},
+      .tiles = std::max<std::size_t>(1, base::divide_up(rounds, rounds_per_tile))};
 }
 
 }  // namespace
@@ -111,7 +113,8 @@ std::uint32_t collect_crc32c(std::span<const std::byte> memory,
   const std::uint32_t past_tile =
       crc::factor_for(std::uint64_t{parameters.rounds_per_tile} * crc32c_round_size);
   std::uint32_t remainder = 0;
-  for (std::size_t i = 0; i < tiles; ++i) remainder = crc::multiply(remainder, past_tile) ^ result(i);
+  for (std::size_t i = 0; i < tiles; ++i)
+    remainder = crc::multiply(remainder, past_tile) ^ result(i);
   return crc::advance(remainder, parameters.end - parameters.tail) ^ result(tiles);
 }
 

@@ -40,10 +40,11 @@ void copy(std::span<std::byte> destination, std::span<const std::byte> source,
     std::memmove(destination.data(), source.data(), source.size());
     return;
   }
-  cuda::check(cuda::ContextScope{queue.device()}->copy_async(
-                  cuda::device_pointer(destination.data()), cuda::device_pointer(source.data()),
-                  source.size(), cuda::handle(queue)),
-              "copy memory");
+  cuda::check(
+      cuda::ContextScope { queue.device() }
+      -> copy_async(cuda::device_pointer(destination.data()), cuda::device_pointer(source.data()),
+                    source.size(), cuda::handle(queue)),
+      "copy memory");
   if (!stream || stream->device().is_host()) queue.synchronize();
 }
 
@@ -56,9 +57,10 @@ void fill(std::span<std::byte> memory, std::uint8_t value, std::optional<StreamV
     std::memset(memory.data(), value, memory.size());
     return;
   }
-  cuda::check(cuda::ContextScope{queue.device()}->fill_async(
-                  cuda::device_pointer(memory.data()), value, memory.size(), cuda::handle(queue)),
-              "fill memory");
+  cuda::check(
+      cuda::ContextScope { queue.device() }
+      -> fill_async(cuda::device_pointer(memory.data()), value, memory.size(), cuda::handle(queue)),
+      "fill memory");
   if (!stream || stream->device().is_host()) queue.synchronize();
 }
 

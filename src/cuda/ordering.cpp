@@ -9,14 +9,15 @@ namespace headrace::cuda {
 
 bool is_capturing(StreamView stream) {
   CUstreamCaptureStatus status{};
-  check(ContextScope{stream.device()}->stream_is_capturing(handle(stream), &status),
-        "use the stream");
+  check(
+      ContextScope { stream.device() } -> stream_is_capturing(handle(stream), &status),
+      "use the stream");
   return status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
 unsigned long long stream_id(StreamView stream) {
   unsigned long long id = 0;
-  check(ContextScope{stream.device()}->stream_id(handle(stream), &id), "use the stream");
+  check(ContextScope { stream.device() } -> stream_id(handle(stream), &id), "use the stream");
   return id;
 }
 

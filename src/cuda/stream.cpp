@@ -12,12 +12,12 @@ using cuda::handle;
 
 bool StreamView::done() const {
   return device_.is_host() ||
-         check_done(ContextScope{device_}->stream_query(handle(*this)), "query a stream");
+         check_done(ContextScope { device_ } -> stream_query(handle(*this)), "query a stream");
 }
 
 void StreamView::synchronize() const {
   if (device_.is_host()) return;
-  check(ContextScope{device_}->stream_synchronize(handle(*this)), "wait for a stream");
+  check(ContextScope { device_ } -> stream_synchronize(handle(*this)), "wait for a stream");
 }
 
 void StreamView::wait(const Event& event) const {
@@ -25,14 +25,16 @@ void StreamView::wait(const Event& event) const {
     event.synchronize();
     return;
   }
-  check(ContextScope{device_}->stream_wait_event(handle(*this), handle(event), 0),
-        "make a stream wait");
+  check(
+      ContextScope { device_ } -> stream_wait_event(handle(*this), handle(event), 0),
+      "make a stream wait");
 }
 
 Stream::Stream(Device device) : handle_{nullptr, Destroy{device}} {
   if (device.is_host()) return;
   CUstream stream = nullptr;
-  check(ContextScope{device}->stream_create(&stream, CU_STREAM_NON_BLOCKING), "create a stream");
+  check(
+      ContextScope { device } -> stream_create(&stream, CU_STREAM_NON_BLOCKING), "create a stream");
   handle_.reset(stream);
 }
 
@@ -45,7 +47,7 @@ Event::Event(Device device, Timing timing) : handle_{nullptr, Destroy{device}} {
   if (device.is_host()) return;
   CUevent event = nullptr;
   const unsigned flags = timing == Timing::on ? CU_EVENT_DEFAULT : CU_EVENT_DISABLE_TIMING;
-  check(ContextScope{device}->event_create(&event, flags), "create an event");
+  check(ContextScope { device } -> event_create(&event, flags), "create an event");
   handle_.reset(event);
 }
 
@@ -55,17 +57,19 @@ void Event::record(StreamView stream) {
     host_time_ = std::chrono::steady_clock::now();
     return;
   }
-  check(ContextScope{device()}->event_record(handle(*this), handle(stream)), "record an event");
+  check(
+      ContextScope { device() } -> event_record(handle(*this), handle(stream)), "record an event");
 }
 
 bool Event::done() const {
   return device().is_host() ||
-         check_done(ContextScope{device()}->event_query(handle(*this)), "finish the GPU's work");
+         check_done(
+             ContextScope { device() } -> event_query(handle(*this)), "finish the GPU's work");
 }
 
 void Event::synchronize() const {
   if (device().is_host()) return;
-  check(ContextScope{device()}->event_synchronize(handle(*this)), "wait for an event");
+  check(ContextScope { device() } -> event_synchronize(handle(*this)), "wait for an event");
 }
 
 double Event::seconds_since(const Event& start) const {
@@ -75,8 +79,9 @@ double Event::seconds_since(const Event& start) const {
     return std::chrono::duration<double>{host_time_ - start.host_time_}.count();
   }
   float milliseconds = 0;
-  check(ContextScope{device()}->event_elapsed(&milliseconds, handle(start), handle(*this)),
-        "time two events");
+  check(
+      ContextScope { device() } -> event_elapsed(&milliseconds, handle(start), handle(*this)),
+      "time two events");
   return static_cast<double>(milliseconds) / 1000;
 }
 

@@ -30,7 +30,8 @@ std::optional<Range> dense_span(std::span<const Segment> segments, std::size_t s
     end = std::max(end, segment.end());
     bytes += segment.length;
   }
-  if (end - begin > std::max<std::uint64_t>(4 * bytes, spacing * segments.size())) return std::nullopt;
+  if (end - begin > std::max<std::uint64_t>(4 * bytes, spacing * segments.size()))
+    return std::nullopt;
   return Range{begin, end - begin};
 }
 

@@ -6,7 +6,7 @@
 namespace headrace::storage {
 
 FileSystem file_system_of(int descriptor) noexcept {
-  struct statfs facts {};
+  struct statfs facts{};
   if (::fstatfs(descriptor, &facts) != 0) return FileSystem::other;
   switch (facts.f_type) {
     case TMPFS_MAGIC:

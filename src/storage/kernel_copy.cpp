@@ -25,7 +25,7 @@ iovec as_iovec(const std::byte* memory, std::size_t length) {
 }  // namespace
 
 int copy_from_mapping(const std::byte* mapping, std::uint64_t offset,
- std::span<const Segment> segments) {
+                      std::span<const Segment> segments) {
   const pid_t self = ::getpid();
   std::array<iovec, IOV_MAX> from;
   std::array<iovec, IOV_MAX> to;

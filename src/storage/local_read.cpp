@@ -112,7 +112,8 @@ class BlockReads {
       page_cache::drop(*file_, {blocks.offset, blocks.length});
       io_->note("O_DIRECT was refused, so bytes passed through the page cache and were dropped");
     }
-    if (!served.empty() && !std::exchange(has_tried_memory_, true)) require_writable(served.front());
+    if (!served.empty() && !std::exchange(has_tried_memory_, true))
+      require_writable(served.front());
     for (const Segment& segment : served) {
       std::memcpy(segment.memory, blocks.memory + (segment.offset - blocks.offset), segment.length);
     }

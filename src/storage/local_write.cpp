@@ -19,16 +19,17 @@ namespace {
 
 void require_room(const OpenFile& file, std::uint64_t bytes) {
   const FileSystem kind = file.file_system();
-  struct statvfs volume {};
+  struct statvfs volume{};
   if ((kind != FileSystem::disk && kind != FileSystem::memory) ||
       ::fstatvfs(file.buffered().get(), &volume) != 0 || volume.f_blocks == 0) {
     return;
   }
-  const std::uint64_t free = volume.f_frsize * (::geteuid() == 0 ? volume.f_bfree : volume.f_bavail);
+  const std::uint64_t free =
+      volume.f_frsize * (::geteuid() == 0 ? volume.f_bfree : volume.f_bavail);
   if (bytes <= free) return;
   ErrorDetails details = base::system_error(ENOSPC, "write", file.path()).details();
-  details.cause = fmt::format("it needs {} more, and the disk has {} free", base::format_size(bytes),
-                              base::format_size(free));
+  details.cause = fmt::format("it needs {} more, and the disk has {} free",
+                              base::format_size(bytes), base::format_size(free));
   throw Error{std::move(details)};
 }
 
@@ -101,7 +102,8 @@ void FileWriter::write_direct(const Segment& segment, IoContext& io) const {
     if (moved <= 0) break;
     body = body.after(static_cast<std::size_t>(moved));
   }
-  if (body.length > 0) io.note("O_DIRECT was refused, so bytes were written through the page cache");
+  if (body.length > 0)
+    io.note("O_DIRECT was refused, so bytes were written through the page cache");
   for (const Segment& rest : {head, body, tail}) file_->write_fully(rest);
 }
 
@@ -152,7 +154,8 @@ void FileWriter::sync() {
 
 void sync_folder(const std::filesystem::path& folder) {
   const base::Descriptor entries{::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)};
-  const bool is_synced = entries && base::uninterrupted([&] { return ::fsync(entries.get()); }) == 0;
+  const bool is_synced =
+      entries && base::uninterrupted([&] { return ::fsync(entries.get()); }) == 0;
   if (!is_synced && errno != EACCES && errno != EINVAL && errno != ENOENT) {
     throw base::system_error(errno, "sync", folder.native());
   }

@@ -31,8 +31,8 @@ class FileWriter {
   /// Throws `no_space` if a write up to `end` would pass `ulimit -f`, and so raise SIGXFSZ.
   void require_allowed(std::uint64_t end) const;
 
-  /// Grows the file to `end`, and sets blocks aside for the `ranges`, so that threads can write them
-  /// side by side. Throws `no_space`, with the file unchanged, if they clearly cannot fit.
+  /// Grows the file to `end`, and sets blocks aside for the `ranges`, so that threads can write
+  /// them side by side. Throws `no_space`, with the file unchanged, if they clearly cannot fit.
   void reserve(std::span<const Range> ranges, std::uint64_t end) const;
 
   void write(std::span<const Segment> segments, WriteMode mode, IoContext& io);

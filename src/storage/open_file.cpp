@@ -71,7 +71,8 @@ void refuse_irregular(const std::string& path) {
   if (::stat(path.c_str(), &status) == 0) require_regular(status, path);
 }
 
-OpenFile::OpenFile(const std::string& path, int flags) : OpenFile{open_regular(path, flags), path} {}
+OpenFile::OpenFile(const std::string& path, int flags)
+    : OpenFile{open_regular(path, flags), path} {}
 
 OpenFile::OpenFile(Descriptor descriptor, std::string path)
     : descriptor_{std::move(descriptor)},

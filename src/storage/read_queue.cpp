@@ -51,7 +51,8 @@ bool ReadQueue::run(int descriptor, std::span<ReadRequest> requests) {
       entry->user_data = prepared;
     }
     // Waking for a quarter of the queue saves system calls, and leaves the disk enough to do.
-    const auto awaited = static_cast<unsigned>(std::min<std::size_t>(prepared - completed, depth / 4));
+    const auto awaited =
+        static_cast<unsigned>(std::min<std::size_t>(prepared - completed, depth / 4));
     const int result = ::io_uring_submit_and_wait(ring_.get(), awaited);
     if (result < 0 && !is_passing(-result)) refusal_ = -result;
     completed += reap(requests);

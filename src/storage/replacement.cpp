@@ -23,7 +23,7 @@ std::filesystem::path checked_target(const std::filesystem::path& path) {
   auto target = std::filesystem::absolute(path, error);
   if (error || !target.has_filename()) throw base::system_error(ENOENT, "replace", path.native());
   // What the final rename would refuse is better refused before the file is written.
-  struct stat status {};
+  struct stat status{};
   if (::lstat(target.c_str(), &status) != 0 && errno != ENOENT) {
     throw base::system_error(errno, "replace", path.native());
   }
@@ -60,7 +60,7 @@ base::Descriptor Replacement::create() {
 }
 
 void Replacement::take_permissions(const base::Descriptor& file) const {
-  struct stat old {};
+  struct stat old{};
   if (::stat(target_.c_str(), &old) != 0) return;
   // Only root may give a file away, but an owner may hand it to a group of its own.
   for (const uid_t owner : {old.st_uid, static_cast<uid_t>(-1)}) {

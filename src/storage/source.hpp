@@ -60,7 +60,8 @@ class Source {
   [[nodiscard]] virtual Identity identity() const noexcept = 0;
   [[nodiscard]] virtual Version version() const = 0;
 
-  /// Whether the segments can be had without waiting for storage. A guess, which affects only speed.
+  /// Whether the segments can be had without waiting for storage. A guess, which affects only
+  /// speed.
   [[nodiscard]] virtual bool is_cached(std::span<const Segment> segments) const = 0;
 
   /// Fills all the segments, with as many requests in flight as the medium wants. None is in flight

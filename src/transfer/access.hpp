@@ -44,11 +44,14 @@ namespace detail {
 
 struct Access {
   /// An engine that takes its facts about the machine from `system`.
-  [[nodiscard]] static Engine make_engine(EngineOptions options, const platform::SystemFiles& system);
+  [[nodiscard]] static Engine make_engine(EngineOptions options,
+                                          const platform::SystemFiles& system);
 
   [[nodiscard]] static transfer::Core& core(const Engine& engine) { return engine.state_->core(); }
 
-  [[nodiscard]] static const Engine& engine(const File& file) noexcept { return file.state_->engine; }
+  [[nodiscard]] static const Engine& engine(const File& file) noexcept {
+    return file.state_->engine;
+  }
 
   [[nodiscard]] static const std::shared_ptr<storage::Source>& source(const File& file) noexcept {
     return file.state_->source;
@@ -57,7 +60,8 @@ struct Access {
   [[nodiscard]] static Transfer start(const Engine& engine, transfer::Request request,
                                       const TransferOptions& options, transfer::Caller caller) {
     // Allocated first: once the job runs, nothing may throw until a handle can wait for it.
-    auto state = std::make_unique<Transfer::State>(Transfer::State{.engine = engine, .job = nullptr});
+    auto state =
+        std::make_unique<Transfer::State>(Transfer::State{.engine = engine, .job = nullptr});
     state->job = core(engine).start(std::move(request), options, caller);
     return Transfer{std::move(state)};
   }

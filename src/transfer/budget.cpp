@@ -20,7 +20,9 @@ constexpr unsigned most_default_threads = 16;
 constexpr std::size_t most_queued_slots = 256;
 
 /// A share is 3.25 chunks. The rest of the 3.5 is for alignment and for the queue's flags.
-constexpr std::size_t limit_per_chunk_byte(unsigned threads) { return std::size_t{7} * (threads + 1); }
+constexpr std::size_t limit_per_chunk_byte(unsigned threads) {
+  return std::size_t{7} * (threads + 1);
+}
 
 Error refusal(std::string cause, std::string hint) {
   return Error{{.code = ErrorCode::invalid_argument,
@@ -36,7 +38,9 @@ Budget divide_budget(const EngineOptions& options, unsigned usable_cpus) {
     throw refusal(fmt::format("{} threads are too many", options.threads),
                   fmt::format("Use at most {}", EngineOptions::max_threads));
   }
-  const auto needed = [](unsigned count) { return smallest_chunk_size * limit_per_chunk_byte(count); };
+  const auto needed = [](unsigned count) {
+    return smallest_chunk_size * limit_per_chunk_byte(count);
+  };
   unsigned threads = options.threads;
   if (threads == 0) {
     threads = std::clamp(usable_cpus, 1U, most_default_threads);
@@ -47,9 +51,9 @@ Budget divide_budget(const EngineOptions& options, unsigned usable_cpus) {
                               options.staging_limit, threads, threads == 1 ? "" : "s"),
                   fmt::format("Allow at least {} bytes", needed(threads)));
   }
-  const std::size_t chunk_size =
-      std::bit_floor(std::min({best_chunk_size, options.staging_limit / limit_per_chunk_byte(threads),
-                               Budget::device_limit / (threads + 1)}));
+  const std::size_t chunk_size = std::bit_floor(
+      std::min({best_chunk_size, options.staging_limit / limit_per_chunk_byte(threads),
+                Budget::device_limit / (threads + 1)}));
   return {.threads = threads,
           .chunk_size = chunk_size,
           .queued_slots = std::min(most_queued_slots, options.staging_limit / 2 / chunk_size)};

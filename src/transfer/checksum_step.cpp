@@ -37,8 +37,8 @@ class ChecksumStep final : public Step {
   }
 
   void add(std::span<const std::byte> part, std::uint32_t remainder) {
-    const auto bytes_after = static_cast<std::uint64_t>(std::to_address(memory_.end()) -
-                                                        std::to_address(part.end()));
+    const auto bytes_after =
+        static_cast<std::uint64_t>(std::to_address(memory_.end()) - std::to_address(part.end()));
     remainder_ ^= base::crc32c::advance(remainder, bytes_after);
   }
 

@@ -80,7 +80,9 @@ Transfer Engine::write_async(std::span<const ConstExtent> extents,
 
 const EngineOptions& Engine::options() const noexcept { return state_->settings().options; }
 
-std::vector<Counters> Engine::counters() const { return state_->core().services().counters.snapshot(); }
+std::vector<Counters> Engine::counters() const {
+  return state_->core().services().counters.snapshot();
+}
 
 const Engine& default_engine() {
   // Never destroyed, since a static destructor must not call CUDA.

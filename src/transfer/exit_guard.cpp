@@ -41,7 +41,8 @@ void enroll(const std::shared_ptr<Job>& job) {
   // Handlers run in reverse order, so ours must be registered again once the driver has its own.
   static std::atomic<bool> is_registered{false};
   static std::atomic<bool> is_registered_after_driver{false};
-  auto& flag = job->request().placement().user().is_host() ? is_registered : is_registered_after_driver;
+  auto& flag =
+      job->request().placement().user().is_host() ? is_registered : is_registered_after_driver;
   if (!flag.exchange(true)) std::atexit(stop_all);
 
   Roll& ours = roll();

@@ -31,9 +31,9 @@ std::string log_line(Direction direction, const Report& report, const std::excep
   } catch (const std::exception& cause) {
     return cause.what();
   }
-  std::string line = fmt::format("{} of {} with {} in {:.6f} s", verb(direction),
-                                 base::format_size(report.bytes), to_string(report.target),
-                                 report.seconds);
+  std::string line =
+      fmt::format("{} of {} with {} in {:.6f} s", verb(direction), base::format_size(report.bytes),
+                  to_string(report.target), report.seconds);
   for (const auto& [route, bytes] : report.routes) {
     line += fmt::format(", {} {}", route, base::format_size(bytes));
   }
@@ -156,8 +156,9 @@ void Job::end() noexcept {
   trace_.reset();
   exit_guard::withdraw(*this);
   if (callback_) {
-    services_->notifier.post(
-        [self = shared_from_this()] { self->outcome_.publish(std::exchange(self->callback_, {})); });
+    services_->notifier.post([self = shared_from_this()] {
+      self->outcome_.publish(std::exchange(self->callback_, {}));
+    });
   } else {
     outcome_.publish({});
   }

@@ -55,7 +55,8 @@ bool Mover::start(Slot& slot, Claim& claim, bool is_pinned) noexcept {
       return false;
     }
     if (Step* step = job.step()) {
-      step->launch(slot.pieces, mailbox_of(slot, job.target()).first(Step::mailbox_size), lane.stream());
+      step->launch(slot.pieces, mailbox_of(slot, job.target()).first(Step::mailbox_size),
+                   lane.stream());
     }
     slot.done->record(lane.stream());
     slot.claim = std::move(claim);

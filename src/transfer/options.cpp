@@ -14,7 +14,8 @@ namespace headrace {
 namespace {
 
 // In the order of the enumerators.
-constexpr std::array route_names{"auto", "host", "staged", "packed", "pinned", "gds", "cufile-compat"};
+constexpr std::array route_names{"auto",   "host", "staged",       "packed",
+                                 "pinned", "gds",  "cufile-compat"};
 constexpr std::array cache_names{"auto", "keep", "bypass"};
 
 Error unreadable(std::string_view what, std::string_view text, std::string hint) {
@@ -25,7 +26,8 @@ Error unreadable(std::string_view what, std::string_view text, std::string hint)
 }
 
 template <typename Enum, std::size_t Count>
-Enum parse(std::string_view what, std::string_view text, const std::array<const char*, Count>& names) {
+Enum parse(std::string_view what, std::string_view text,
+           const std::array<const char*, Count>& names) {
   const std::string wanted = base::lower_case(base::trim(text));
   std::string hint = "Use one of";
   for (std::size_t i = 0; i < Count; ++i) {
@@ -47,8 +49,12 @@ void log_to_standard_error(std::string_view line) {
 
 }  // namespace
 
-std::string_view to_string(Route route) noexcept { return route_names[static_cast<std::size_t>(route)]; }
-std::string_view to_string(Cache cache) noexcept { return cache_names[static_cast<std::size_t>(cache)]; }
+std::string_view to_string(Route route) noexcept {
+  return route_names[static_cast<std::size_t>(route)];
+}
+std::string_view to_string(Cache cache) noexcept {
+  return cache_names[static_cast<std::size_t>(cache)];
+}
 
 Route parse_route(std::string_view name) { return parse<Route>("a route", name, route_names); }
 Cache parse_cache(std::string_view name) { return parse<Cache>("a cache mode", name, cache_names); }
@@ -69,7 +75,8 @@ EngineOptions EngineOptions::from_environment() {
     options.threads = *threads;
   }
   if (const char* text = variable("HEADRACE_LOG")) {
-    if (parse<bool>("HEADRACE_LOG", text, std::array{"0", "1"})) options.log = log_to_standard_error;
+    if (parse<bool>("HEADRACE_LOG", text, std::array{"0", "1"}))
+      options.log = log_to_standard_error;
   }
   return options;
 }

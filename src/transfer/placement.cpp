@@ -76,9 +76,10 @@ std::uint32_t Placement::add(const std::byte* memory, std::uint64_t size, Direct
   const auto& [allocation, number] = look_up(memory, direction);
   const std::uint64_t room = allocation.start + allocation.size - address;
   if (!target_.is_host() && size > room) {
-    throw refusal(direction, memory, ErrorCode::out_of_range,
-                  fmt::format("the range has {} bytes, but its allocation only {} from there", size, room),
-                  "Give a larger buffer");
+    throw refusal(
+        direction, memory, ErrorCode::out_of_range,
+        fmt::format("the range has {} bytes, but its allocation only {} from there", size, room),
+        "Give a larger buffer");
   }
   return number;
 }

@@ -37,7 +37,9 @@ std::uint64_t span_of(const Piece& piece, std::uint64_t stride) {
 
 Request::Request(Direction direction, std::span<const std::shared_ptr<storage::Source>> sources,
                  WriteLedger& ledger, base::Clock::time_point start)
-    : start_{start}, direction_{direction}, sources_{std::make_unique<SourceSet>(sources, direction, ledger)} {}
+    : start_{start},
+      direction_{direction},
+      sources_{std::make_unique<SourceSet>(sources, direction, ledger)} {}
 
 void Request::set_range(std::span<std::byte> memory, std::uint64_t offset) {
   std::uint64_t length = memory.size();
@@ -66,9 +68,10 @@ void Request::set_ranges(std::span<std::byte> memory, std::span<const std::uint6
     total = add(total, length);
   }
   if (total > memory.size()) {
-    throw error(ErrorCode::out_of_range,
-                fmt::format("the ranges hold {} bytes, but the memory only {}", total, memory.size()),
-                "Give a larger buffer");
+    throw error(
+        ErrorCode::out_of_range,
+        fmt::format("the ranges hold {} bytes, but the memory only {}", total, memory.size()),
+        "Give a larger buffer");
   }
   placement_.add(memory.data(), memory.size(), direction_);
   extents_ = each == nullptr ? ExtentList::packed(memory.data(), offsets, common)
@@ -81,7 +84,8 @@ void Request::set_extents(std::vector<Piece> pieces) {
     if (piece.file_stride == 0) piece.file_stride = piece.length;
     if (piece.memory_stride == 0) piece.memory_stride = piece.length;
     check_in_file(piece.source, piece.offset, span_of(piece, piece.file_stride));
-    piece.allocation = placement_.add(piece.memory, span_of(piece, piece.memory_stride), direction_);
+    piece.allocation =
+        placement_.add(piece.memory, span_of(piece, piece.memory_stride), direction_);
   }
   check_memory_overlap(pieces);
   extents_ = ExtentList::sorted(std::move(pieces));
@@ -116,7 +120,8 @@ void Request::check_file_overlap() const {
   for (std::size_t index = 0; index < extents_.size(); ++index) {
     const Piece piece = extents_[index];
     if (piece.length == 0) continue;
-    stripes.push_back({spaces[piece.source], piece.offset, piece.length, piece.count, piece.file_stride});
+    stripes.push_back(
+        {spaces[piece.source], piece.offset, piece.length, piece.count, piece.file_stride});
   }
   if (const auto overlap = find_overlap(std::move(stripes))) {
     throw error_at(overlap->space, overlap->position, ErrorCode::invalid_argument,
@@ -130,7 +135,8 @@ void Request::check_memory_overlap(std::span<const Piece> pieces) const {
   std::vector<Stripe> stripes;
   stripes.reserve(pieces.size());
   for (const Piece& piece : pieces) {
-    stripes.push_back({0, base::address_of(piece.memory), piece.length, piece.count, piece.memory_stride});
+    stripes.push_back(
+        {0, base::address_of(piece.memory), piece.length, piece.count, piece.memory_stride});
   }
   if (const auto overlap = find_overlap(std::move(stripes))) {
     throw error(ErrorCode::invalid_argument,
@@ -147,8 +153,8 @@ Error Request::error(ErrorCode code, std::string cause, std::string hint) const 
                 .hint = std::move(hint)}};
 }
 
-Error Request::error_at(std::uint32_t source, std::uint64_t offset, ErrorCode code, std::string cause,
-                        std::string hint) const {
+Error Request::error_at(std::uint32_t source, std::uint64_t offset, ErrorCode code,
+                        std::string cause, std::string hint) const {
   return Error{{.code = code,
                 .operation = verb(direction_),
                 .path = sources()[source].name(),

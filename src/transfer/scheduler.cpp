@@ -88,7 +88,8 @@ void Scheduler::work() {
 void Scheduler::settle_near(Device device) const noexcept try {
   const auto allowed = platform::allowed_cpus();
   const auto near = platform::cpus_near(settings_->system, cuda::pci_address(device), allowed);
-  if (near.size() < allowed.size() && near.size() >= settings_->budget.threads) platform::run_on(near);
+  if (near.size() < allowed.size() && near.size() >= settings_->budget.threads)
+    platform::run_on(near);
 } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the place is only a preference.
 }
 

@@ -42,10 +42,14 @@ class SourceSet {
   ~SourceSet();
 
   [[nodiscard]] std::size_t size() const noexcept { return members_.size(); }
-  [[nodiscard]] storage::Source& operator[](std::size_t index) const { return *members_[index].source; }
+  [[nodiscard]] storage::Source& operator[](std::size_t index) const {
+    return *members_[index].source;
+  }
 
   /// The file's size when the transfer was asked for.
-  [[nodiscard]] std::uint64_t size_of(std::size_t index) const { return members_[index].version.size; }
+  [[nodiscard]] std::uint64_t size_of(std::size_t index) const {
+    return members_[index].version.size;
+  }
 
   /// For a write: makes room in the files. From here on, they count as damaged until `conclude`.
   void prepare(const ExtentList& extents, std::span<const Chunk> chunks, bool must_grow_now);

@@ -24,7 +24,9 @@ class StagingBuffer {
         size_{size} {}
 
   explicit operator bool() const noexcept { return buffer_.data() != nullptr; }
-  [[nodiscard]] std::span<std::byte> span() noexcept { return buffer_.span().subspan(start_, size_); }
+  [[nodiscard]] std::span<std::byte> span() noexcept {
+    return buffer_.span().subspan(start_, size_);
+  }
 
  private:
   Buffer buffer_;

@@ -10,18 +10,29 @@ namespace headrace::base {
 namespace {
 
 TEST(Size, ReadsAsPeopleTypeIt) {
-  const std::vector<std::pair<std::string_view, std::uint64_t>> cases{
-      {"0", 0},           {"4096", 4096},      {"4k", 4096},          {"4K", 4096},
-      {"4kB", 4000},      {"16MiB", 16777216}, {"16mib", 16777216},   {"16Mi", 16777216},
-      {"1.5 GB", 1500000000}, {"1.5G", 1610612736}, {" 2T\r\n", 2199023255552}, {"512 B", 512},
-      {".5k", 512},       {"0.1GB", 100000000}, {"1.0", 1}};
+  const std::vector<std::pair<std::string_view, std::uint64_t>> cases{{"0", 0},
+                                                                      {"4096", 4096},
+                                                                      {"4k", 4096},
+                                                                      {"4K", 4096},
+                                                                      {"4kB", 4000},
+                                                                      {"16MiB", 16777216},
+                                                                      {"16mib", 16777216},
+                                                                      {"16Mi", 16777216},
+                                                                      {"1.5 GB", 1500000000},
+                                                                      {"1.5G", 1610612736},
+                                                                      {" 2T\r\n", 2199023255552},
+                                                                      {"512 B", 512},
+                                                                      {".5k", 512},
+                                                                      {"0.1GB", 100000000},
+                                                                      {"1.0", 1}};
   for (const auto& [text, bytes] : cases) EXPECT_EQ(parse_size(text), bytes) << text;
 }
 
 TEST(Size, WhatCannotBeReadIsAnErrorThatQuotesIt) {
-  for (const std::string text : {"", "big", "-1", "1.2.3k", "4 parsecs", "1,5G", "1e3", "0x10", "1.5",
-                                 "9000000P", "99999999999999999999999"}) {
-    EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, "'" + text + "'", [&] { (void)parse_size(text); }));
+  for (const std::string text : {"", "big", "-1", "1.2.3k", "4 parsecs", "1,5G", "1e3", "0x10",
+                                 "1.5", "9000000P", "99999999999999999999999"}) {
+    EXPECT_TRUE(
+        fails_with(ErrorCode::invalid_argument, "'" + text + "'", [&] { (void)parse_size(text); }));
   }
 }
 
@@ -70,7 +81,8 @@ TEST(Crc32c, InstructionAndTableAgreeWithTheDefinitionAtAnyLength) {
 TEST(Crc32c, PartsCombineIntoTheWhole) {
   const Bytes bytes = random_bytes(5000);
   const std::uint32_t head = crc32c::advance(crc32c::remainder(part(bytes, 0, 1234)), 3766);
-  EXPECT_EQ(crc32c::finish(head ^ crc32c::remainder(part(bytes, 1234, 3766)), 5000), reference_crc(bytes));
+  EXPECT_EQ(crc32c::finish(head ^ crc32c::remainder(part(bytes, 1234, 3766)), 5000),
+            reference_crc(bytes));
 }
 
 std::optional<std::string> run_shell(const std::string& script, std::chrono::milliseconds limit) {

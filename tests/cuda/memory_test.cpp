@@ -14,19 +14,21 @@ TEST(Devices, HaveNamesThatRoundTrip) {
   EXPECT_EQ(to_string(Device::parse("CUDA:3")), "cuda:3");
   EXPECT_EQ(to_string(Device::parse("host")), "host");
   for (const char* name : {"", "gpu", "cuda:", "cuda:-1", "cuda:1x", "cuda:99999999999"}) {
-    EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, "cuda:N", [&] { (void)Device::parse(name); }));
+    EXPECT_TRUE(
+        fails_with(ErrorCode::invalid_argument, "cuda:N", [&] { (void)Device::parse(name); }));
   }
 }
 
 TEST(Devices, OneThatIsNotThereIsAnErrorAndNoFallback) {
   for (const int index : {-1, gpu_count(), 1000}) {
-    EXPECT_TRUE(fails_with(ErrorCode::no_device, "GPU", [&] { const Buffer buffer{1, Device::cuda(index)}; }));
+    EXPECT_TRUE(fails_with(ErrorCode::no_device, "GPU",
+                           [&] { const Buffer buffer{1, Device::cuda(index)}; }));
   }
 }
 
 TEST_F(Memory, ThePointerTellsItsKind) {
-  for (const MemoryKind kind : {MemoryKind::mapped, MemoryKind::device, MemoryKind::stream_ordered,
-                                MemoryKind::managed}) {
+  for (const MemoryKind kind :
+       {MemoryKind::mapped, MemoryKind::device, MemoryKind::stream_ordered, MemoryKind::managed}) {
     const Buffer buffer = poisoned(4096, gpu, {.kind = kind});
     EXPECT_EQ(locate(buffer.data() + 100).kind, kind);
     EXPECT_EQ(locate(buffer.data() + 100).device, gpu);
@@ -37,8 +39,10 @@ TEST_F(Memory, ThePointerTellsItsKind) {
 }
 
 TEST_F(Memory, TooMuchIsAnErrorThatSaysWhatIsFree) {
-  EXPECT_TRUE(fails_with(ErrorCode::out_of_memory, "are free", [] { const Buffer buffer{4096 * gib, gpu}; }));
-  EXPECT_TRUE(fails_with(ErrorCode::out_of_memory, "on host", [] { const Buffer buffer{SIZE_MAX, Device::host()}; }));
+  EXPECT_TRUE(fails_with(ErrorCode::out_of_memory, "are free",
+                         [] { const Buffer buffer{4096 * gib, gpu}; }));
+  EXPECT_TRUE(fails_with(ErrorCode::out_of_memory, "on host",
+                         [] { const Buffer buffer{SIZE_MAX, Device::host()}; }));
 }
 
 TEST_P(AnyMemory, CopiesAndFillsInStreamOrder) {
@@ -57,7 +61,8 @@ TEST_P(AnyMemory, CopiesAndFillsInStreamOrder) {
   Bytes expected = bytes;
   expected.resize(2000, std::byte{7});
   EXPECT_TRUE(same_bytes(download(memory), expected));
-  EXPECT_TRUE(fails_with(ErrorCode::out_of_range, "only 10", [&] { copy(memory.span().first(10), bytes); }));
+  EXPECT_TRUE(fails_with(ErrorCode::out_of_range, "only 10",
+                         [&] { copy(memory.span().first(10), bytes); }));
 }
 
 TEST_P(AnyMemory, AnEmptyOrMovedFromBufferHasNoBytes) {
@@ -73,8 +78,10 @@ TEST_P(AnyMemory, HasTheChecksumOfItsBytesAtAnyAddressAndLength) {
   const Bytes bytes = random_bytes(300 * kib);
   const Buffer memory = upload(bytes, target());
   for (const std::size_t start : {0U, 1U, 15U, 16U, 4099U}) {
-    for (const std::size_t length : {0U, 1U, 14U, 15U, 16U, 17U, 4096U, 65535U, 65536U, 65553U, 280001U}) {
-      EXPECT_EQ(crc32c(memory.span().subspan(start, length)), reference_crc(part(bytes, start, length)))
+    for (const std::size_t length :
+         {0U, 1U, 14U, 15U, 16U, 17U, 4096U, 65535U, 65536U, 65553U, 280001U}) {
+      EXPECT_EQ(crc32c(memory.span().subspan(start, length)),
+                reference_crc(part(bytes, start, length)))
           << start << " + " << length;
     }
   }
@@ -82,7 +89,8 @@ TEST_P(AnyMemory, HasTheChecksumOfItsBytesAtAnyAddressAndLength) {
 
 TEST_F(Memory, HasTheChecksumOfItsBytesWhenTilesGrow) {
   const Bytes bytes = random_bytes(70 * mib);
-  EXPECT_EQ(crc32c(upload(bytes, gpu).span().subspan(3)), reference_crc(std::span{bytes}.subspan(3)));
+  EXPECT_EQ(crc32c(upload(bytes, gpu).span().subspan(3)),
+            reference_crc(std::span{bytes}.subspan(3)));
 }
 
 TEST_F(Memory, OneStreamCanWaitForAnother) {

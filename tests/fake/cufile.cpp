@@ -63,8 +63,8 @@ bool copy(const void* to, const void* from, std::size_t size) {
   static const auto destroy = driver_function<decltype(&cuStreamDestroy)>("cuStreamDestroy_v2");
   CUstream stream = nullptr;
   if (create(&stream, CU_STREAM_NON_BLOCKING) != CUDA_SUCCESS) return false;
-  const bool is_copied = start(reinterpret_cast<CUdeviceptr>(to), reinterpret_cast<CUdeviceptr>(from),
-                               size, stream) == CUDA_SUCCESS &&
+  const bool is_copied = start(reinterpret_cast<CUdeviceptr>(to),
+                               reinterpret_cast<CUdeviceptr>(from), size, stream) == CUDA_SUCCESS &&
                          wait(stream) == CUDA_SUCCESS;
   destroy(stream);
   return is_copied;
@@ -93,14 +93,16 @@ ssize_t move(CUfileOpcode_t way, CUfileHandle_t handle, const void* base, std::s
 
   const int descriptor = *static_cast<int*>(handle);
   const char* const memory = static_cast<const char*>(base) + base_offset;
-  const std::unique_ptr<void, decltype(&std::free)> bounce{std::aligned_alloc(block, size), std::free};
+  const std::unique_ptr<void, decltype(&std::free)> bounce{std::aligned_alloc(block, size),
+                                                           std::free};
   if (way == CUFILE_WRITE) {
     if (!copy(bounce.get(), memory, size)) return -CU_FILE_CUDA_DRIVER_ERROR;
     return ::pwrite(descriptor, bounce.get(), size, file_offset);
   }
   const ssize_t count = ::pread(descriptor, bounce.get(), size, file_offset);
   if (count <= 0) return count;
-  return copy(memory, bounce.get(), static_cast<std::size_t>(count)) ? count : -CU_FILE_CUDA_DRIVER_ERROR;
+  return copy(memory, bounce.get(), static_cast<std::size_t>(count)) ? count
+                                                                     : -CU_FILE_CUDA_DRIVER_ERROR;
 }
 
 using Batch = std::vector<CUfileIOParams_t>;
@@ -149,7 +151,8 @@ CUfileError_t cuFileBufDeregister(const void* base) {
   return success;
 }
 
-ssize_t cuFileRead(CUfileHandle_t handle, void* base, std::size_t size, off_t file_offset, off_t base_offset) {
+ssize_t cuFileRead(CUfileHandle_t handle, void* base, std::size_t size, off_t file_offset,
+                   off_t base_offset) {
   return move(CUFILE_READ, handle, base, size, file_offset, base_offset);
 }
 
@@ -164,8 +167,8 @@ CUfileError_t cuFileBatchIOSetUp(CUfileBatchHandle_t* batch, unsigned /*entries*
   return success;
 }
 
-CUfileError_t cuFileBatchIOSubmit(CUfileBatchHandle_t batch, unsigned count, CUfileIOParams_t* entries,
-                                  unsigned /*flags*/) {
+CUfileError_t cuFileBatchIOSubmit(CUfileBatchHandle_t batch, unsigned count,
+                                  CUfileIOParams_t* entries, unsigned /*flags*/) {
   static_cast<Batch*>(batch)->assign(entries, entries + count);
   ++library().batch_submits;
   return success;
@@ -178,7 +181,8 @@ CUfileError_t cuFileBatchIOGetStatus(CUfileBatchHandle_t batch, unsigned /*least
   *count = std::min({*count, 5U, static_cast<unsigned>(entries.size())});
   for (unsigned i = 0; i < *count; ++i, entries.pop_back()) {
     const auto& [base, file_offset, base_offset, size] = entries.back().u.batch;
-    const ssize_t result = move(entries.back().opcode, entries.back().fh, base, size, file_offset, base_offset);
+    const ssize_t result =
+        move(entries.back().opcode, entries.back().fh, base, size, file_offset, base_offset);
     events[i] = {entries.back().cookie, result < 0 ? CUFILE_FAILED : CUFILE_COMPLETE,
                  static_cast<std::size_t>(result)};
   }

@@ -26,8 +26,8 @@ std::uint32_t remainder_of(Address begin, Address end) {
 }
 
 void run_crc32c(const Crc32cParameters& parameters, unsigned blocks) {
-  auto* const results =
-      reinterpret_cast<std::uint32_t*>(resolve(parameters.results, (blocks + 1) * sizeof(std::uint32_t)));
+  auto* const results = reinterpret_cast<std::uint32_t*>(
+      resolve(parameters.results, (blocks + 1) * sizeof(std::uint32_t)));
   const Address tile = Address{parameters.rounds_per_tile} * crc32c_round_size;
   for (unsigned block = 0; block < blocks; ++block) {
     const Address end = parameters.tail - ((blocks - 1 - block) * tile);
@@ -77,9 +77,10 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule /*module*/, const ch
   return *function == twins.end() ? CUDA_ERROR_NOT_FOUND : CUDA_SUCCESS;
 }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned /*grid_y*/, unsigned /*grid_z*/,
-                        unsigned /*threads*/, unsigned /*block_y*/, unsigned /*block_z*/,
-                        unsigned /*shared*/, CUstream stream, void** arguments, void** /*extra*/) {
+CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned /*grid_y*/,
+                        unsigned /*grid_z*/, unsigned /*threads*/, unsigned /*block_y*/,
+                        unsigned /*block_z*/, unsigned /*shared*/, CUstream stream,
+                        void** arguments, void** /*extra*/) {
   return call(__func__, Needs::context, [&](Lock&) {
     if (blocks == 0) return CUDA_ERROR_INVALID_VALUE;
     return push(stream, {{}, function->bind(arguments[0], blocks)});

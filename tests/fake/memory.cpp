@@ -38,7 +38,8 @@ std::uintptr_t new_address(std::size_t size) {
   size = (size + granule - 1) / granule * granule;
   if (next + size > end) {
     const std::size_t arena = size + (std::size_t{1} << 30);
-    next = (reinterpret_cast<std::uintptr_t>(map(arena + (2 * huge_page), PROT_NONE)) + huge_page) & -huge_page;
+    next = (reinterpret_cast<std::uintptr_t>(map(arena + (2 * huge_page), PROT_NONE)) + huge_page) &
+           -huge_page;
     end = next + arena;
   }
   return std::exchange(next, next + size);
@@ -75,8 +76,8 @@ CUresult free_memory(std::uintptr_t start) {
 CUresult pin(void* memory, std::size_t size, bool is_read_only) {
   const auto start = reinterpret_cast<std::uintptr_t>(memory);
   if (region_at(start) != nullptr) return CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED;
-  state().regions.emplace(
-      start, Region{Kind::pinned, current_device(), size, static_cast<std::byte*>(memory), is_read_only});
+  state().regions.emplace(start, Region{Kind::pinned, current_device(), size,
+                                        static_cast<std::byte*>(memory), is_read_only});
   state().resources.pinned_bytes += static_cast<long>(size);
   return CUDA_SUCCESS;
 }
@@ -163,8 +164,9 @@ CUresult cuMemHostAlloc(void** memory, std::size_t size, unsigned /*flags*/) {
 CUresult cuMemFreeHost(void* memory) { return cuMemFree(reinterpret_cast<CUdeviceptr>(memory)); }
 
 CUresult cuMemHostRegister(void* memory, std::size_t size, unsigned flags) {
-  return call("cuMemHostRegister", Needs::context,
-              [&](Lock&) { return pin(memory, size, (flags & CU_MEMHOSTREGISTER_READ_ONLY) != 0); });
+  return call("cuMemHostRegister", Needs::context, [&](Lock&) {
+    return pin(memory, size, (flags & CU_MEMHOSTREGISTER_READ_ONLY) != 0);
+  });
 }
 
 CUresult cuMemHostUnregister(void* memory) {
@@ -201,13 +203,15 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* attributes,
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, std::size_t size, CUstream stream) {
   bool is_blocking = false;
   const CUresult result = call(__func__, Needs::context, [&](Lock&) {
-    if (leaves_its_region(to, size) || leaves_its_region(from, size)) return CUDA_ERROR_INVALID_VALUE;
+    if (leaves_its_region(to, size) || leaves_its_region(from, size))
+      return CUDA_ERROR_INVALID_VALUE;
     const bool is_to_pageable = is_pageable(to);
     const bool is_from_pageable = is_pageable(from);
     is_blocking = is_to_pageable || is_from_pageable;
     // NOLINTBEGIN(performance-no-int-to-ptr)
     return push(stream, {{}, [=] {
-                           auto* bytes = is_to_pageable ? reinterpret_cast<std::byte*>(to) : resolve(to, size);
+                           auto* bytes = is_to_pageable ? reinterpret_cast<std::byte*>(to)
+                                                        : resolve(to, size);
                            if (is_from_pageable) {
                              std::memmove(bytes, reinterpret_cast<std::byte*>(from), size);
                            } else {

@@ -13,7 +13,9 @@ namespace {
 thread_local std::array<CUcontext, 16> context_stack{};
 thread_local std::size_t context_depth = 0;
 
-CUcontext current_context() { return context_depth == 0 ? nullptr : context_stack.at(context_depth - 1); }
+CUcontext current_context() {
+  return context_depth == 0 ? nullptr : context_stack.at(context_depth - 1);
+}
 
 void set_failure(const char* function, Failure failure) {
   const Lock lock{state().mutex};

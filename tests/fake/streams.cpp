@@ -61,7 +61,8 @@ CUresult wait_until(Lock& lock, const std::function<bool()>& is_done) {
   return has_crashed ? CUDA_ERROR_ILLEGAL_ADDRESS : CUDA_SUCCESS;
 }
 
-CUresult on_queue(const char* name, CUstream stream, const std::function<CUresult(Lock&, Queue&)>& body) {
+CUresult on_queue(const char* name, CUstream stream,
+                  const std::function<CUresult(Lock&, Queue&)>& body) {
   return call(name, Needs::context, [&](Lock& lock) {
     const auto queue = queue_of(stream);
     return queue ? body(lock, *queue) : CUDA_ERROR_INVALID_HANDLE;
@@ -69,7 +70,8 @@ CUresult on_queue(const char* name, CUstream stream, const std::function<CUresul
 }
 
 std::atomic_ref<std::uint32_t> flag_at(CUdeviceptr address) {
-  return std::atomic_ref{*reinterpret_cast<std::uint32_t*>(resolve(address, sizeof(std::uint32_t)))};
+  return std::atomic_ref{
+      *reinterpret_cast<std::uint32_t*>(resolve(address, sizeof(std::uint32_t)))};
 }
 
 }  // namespace
@@ -112,7 +114,8 @@ CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
   return call(__func__, Needs::context, [&](Lock&) {
     if (flags != CU_STREAM_NON_BLOCKING) misuse("a stream would wait for the default stream");
     *stream = new CUstream_st;
-    state().queues[*stream] = std::make_shared<Queue>(Queue{current_device(), ++state().queues_made});
+    state().queues[*stream] =
+        std::make_shared<Queue>(Queue{current_device(), ++state().queues_made});
     ++state().resources.streams;
     return CUDA_SUCCESS;
   });
@@ -160,13 +163,15 @@ CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned /*flags*/) {
   });
 }
 
-CUresult cuStreamWaitValue32(CUstream stream, CUdeviceptr address, cuuint32_t value, unsigned /*flags*/) {
+CUresult cuStreamWaitValue32(CUstream stream, CUdeviceptr address, cuuint32_t value,
+                             unsigned /*flags*/) {
   return call("cuStreamWaitValue32", Needs::context, [&](Lock&) {
     return push(stream, {[=] { return flag_at(address).load() >= value; }, {}});
   });
 }
 
-CUresult cuStreamWriteValue32(CUstream stream, CUdeviceptr address, cuuint32_t value, unsigned /*flags*/) {
+CUresult cuStreamWriteValue32(CUstream stream, CUdeviceptr address, cuuint32_t value,
+                              unsigned /*flags*/) {
   return call("cuStreamWriteValue32", Needs::context,
               [&](Lock&) { return push(stream, {{}, [=] { flag_at(address).store(value); }}); });
 }
@@ -191,7 +196,8 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
   return on_queue(__func__, stream, [&](Lock&, Queue& queue) {
     if (queue.device != event->device) return CUDA_ERROR_INVALID_HANDLE;
     event->mark = std::make_shared<CUevent_st::Mark>(CUevent_st::Mark{false, {}});
-    return push(stream, {{}, [mark = event->mark] { *mark = {true, std::chrono::steady_clock::now()}; }});
+    return push(stream,
+                {{}, [mark = event->mark] { *mark = {true, std::chrono::steady_clock::now()}; }});
   });
 }
 
@@ -209,11 +215,13 @@ CUresult cuEventSynchronize(CUevent event) {
 // Under the name that driver 525 has, which newer headers turn into another.
 #undef cuEventElapsedTime
 extern "C" __attribute__((visibility("default"))) CUresult cuEventElapsedTime(float* milliseconds,
-                                                                              CUevent start, CUevent end) {
+                                                                              CUevent start,
+                                                                              CUevent end) {
   return call(__func__, Needs::context, [&](Lock&) {
     if (!start->has_timing || !end->has_timing) return CUDA_ERROR_INVALID_HANDLE;
     if (!start->mark->is_reached || !end->mark->is_reached) return CUDA_ERROR_NOT_READY;
-    *milliseconds = std::chrono::duration<float, std::milli>{end->mark->time - start->mark->time}.count();
+    *milliseconds =
+        std::chrono::duration<float, std::milli>{end->mark->time - start->mark->time}.count();
     return CUDA_SUCCESS;
   });
 }

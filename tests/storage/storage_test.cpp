@@ -20,7 +20,8 @@ TEST(Blocks, ASegmentIsCutAtItsFirstAndLastBorder) {
 }
 
 TEST(Blocks, AWindowGrowsOverNeighboursWhileItFits) {
-  const std::vector<Segment> segments{{100, nullptr, 10}, {5000, nullptr, 10}, {50000, nullptr, 10}};
+  const std::vector<Segment> segments{
+      {100, nullptr, 10}, {5000, nullptr, 10}, {50000, nullptr, 10}};
   EXPECT_EQ(window_over(segments, 65536).range, (Range{0, 8192}));
   EXPECT_EQ(window_over(segments, 65536).count, 2);
   EXPECT_EQ(window_over(segments, 4096).count, 1);
@@ -72,7 +73,8 @@ TEST(Opening, WhatIsNotARegularFileIsNamed) {
     EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, "a directory", opening(folder.path())));
     EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, "a pipe", opening(folder / "pipe")));
     EXPECT_TRUE(fails_with(ErrorCode::not_found, "no/such'", opening(folder / "no/such")));
-    EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, "null byte", opening(folder / std::string_view{"a\0b", 3})));
+    EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, "null byte",
+                           opening(folder / std::string_view{"a\0b", 3})));
   }
 }
 

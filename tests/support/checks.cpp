@@ -18,7 +18,8 @@ AssertionResult same_bytes(std::span<const std::byte> actual, std::span<const st
   }
   const auto [is, should] = std::ranges::mismatch(actual, expected);
   return AssertionFailure() << "byte " << is - actual.begin() << " of " << actual.size() << " is "
-                            << std::to_integer<int>(*is) << " instead of " << std::to_integer<int>(*should);
+                            << std::to_integer<int>(*is) << " instead of "
+                            << std::to_integer<int>(*should);
 }
 
 AssertionResult fails_with(headrace::ErrorCode code, std::string_view words,
@@ -27,7 +28,8 @@ AssertionResult fails_with(headrace::ErrorCode code, std::string_view words,
     action();
   } catch (const headrace::Error& error) {
     const std::string_view message = error.what();
-    if (error.code() == code && message.find(words) != std::string_view::npos) return AssertionSuccess();
+    if (error.code() == code && message.find(words) != std::string_view::npos)
+      return AssertionSuccess();
     return AssertionFailure() << to_string(error.code()) << ": " << message;
   }
   return AssertionFailure() << "nothing was thrown";

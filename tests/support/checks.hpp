@@ -11,7 +11,8 @@
 namespace support {
 
 /// Names the first byte that differs, instead of printing megabytes.
-testing::AssertionResult same_bytes(std::span<const std::byte> actual, std::span<const std::byte> expected);
+testing::AssertionResult same_bytes(std::span<const std::byte> actual,
+                                    std::span<const std::byte> expected);
 
 /// Whether `action` throws a `headrace::Error` with this code and with `words` in its message.
 testing::AssertionResult fails_with(headrace::ErrorCode code, std::string_view words,

@@ -33,7 +33,8 @@ Bytes contents_of(const fs::path& path) {
 
 void make_cold(const fs::path& path) {
   const int file = ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
-  ::sync_file_range(file, 0, 0, SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER);
+  ::sync_file_range(
+      file, 0, 0, SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER);
   ::posix_fadvise(file, 0, 0, POSIX_FADV_DONTNEED);
   ::close(file);
 }
@@ -47,7 +48,8 @@ double cached_share(const fs::path& path) {
   ::mincore(view, size, pages.data());
   ::munmap(view, size);
   ::close(file);
-  const auto cached = std::ranges::count_if(pages, [](unsigned flags) { return (flags & 1U) != 0; });
+  const auto cached =
+      std::ranges::count_if(pages, [](unsigned flags) { return (flags & 1U) != 0; });
   return static_cast<double>(cached) / static_cast<double>(pages.size());
 }
 
@@ -69,7 +71,8 @@ fs::path Folder::write(std::string_view name, std::span<const std::byte> bytes) 
 fs::path Folder::write(std::string_view name, std::string_view text) const {
   fs::path path = path_ / name;
   fs::create_directories(path.parent_path());
-  if (!(std::ofstream{path} << text << std::flush)) throw std::runtime_error{"cannot write a test file"};
+  if (!(std::ofstream{path} << text << std::flush))
+    throw std::runtime_error{"cannot write a test file"};
   return path;
 }
 

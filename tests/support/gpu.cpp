@@ -54,7 +54,9 @@ bool soon(const Check& check) {
 
 const fake::Control* fake_driver() {
   static void* const driver = ::dlopen("libcuda.so.1", RTLD_LAZY);
-  return driver == nullptr ? nullptr : static_cast<const fake::Control*>(::dlsym(driver, "headrace_fake_control"));
+  return driver == nullptr
+             ? nullptr
+             : static_cast<const fake::Control*>(::dlsym(driver, "headrace_fake_control"));
 }
 
 void skip_for_hardware(const char* reason) {
@@ -86,11 +88,13 @@ Gate::Gate(StreamView stream) : stream_{stream} {
   static std::size_t gates_made = 0;
   std::atomic<std::uint32_t>& flag = gate_flags()[gates_made++ % gate_flags().size()];
   flag.store(0);
-  cuda::check(cuda::ContextScope{stream.device()}->stream_wait_value(
-                  cuda::handle(stream), cuda::device_pointer(&flag), 1, CU_STREAM_WAIT_VALUE_GEQ),
-              "close a gate");
+  cuda::check(
+      cuda::ContextScope { stream.device() } -> stream_wait_value(
+          cuda::handle(stream), cuda::device_pointer(&flag), 1, CU_STREAM_WAIT_VALUE_GEQ),
+      "close a gate");
   keeper_ = std::async(std::launch::async, [&flag, opened = opened_.get_future()] {
-    EXPECT_EQ(opened.wait_for(10s), std::future_status::ready) << "something waited for a held stream";
+    EXPECT_EQ(opened.wait_for(10s), std::future_status::ready)
+        << "something waited for a held stream";
     flag.store(1);
   });
 }

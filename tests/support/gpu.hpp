@@ -61,7 +61,8 @@ class EngineTest : public testing::Test {
   ~EngineTest() override;
 
   /// Opens a new file that holds `bytes`.
-  headrace::File file_with(std::span<const std::byte> bytes, headrace::Mode mode = headrace::Mode::read);
+  headrace::File file_with(std::span<const std::byte> bytes,
+                           headrace::Mode mode = headrace::Mode::read);
 
   [[nodiscard]] const headrace::Engine& engine() const { return engine_; }
   void use_engine(headrace::Engine engine) { engine_ = std::move(engine); }
@@ -99,7 +100,9 @@ class TargetTest : public EngineTest, public testing::WithParamInterface<headrac
   static headrace::Device target() { return GetParam(); }
 
   /// The route that `gpu_route` becomes for this target.
-  static const char* route_or_host(const char* gpu_route) { return target().is_host() ? "host" : gpu_route; }
+  static const char* route_or_host(const char* gpu_route) {
+    return target().is_host() ? "host" : gpu_route;
+  }
 };
 
 }  // namespace support

@@ -33,7 +33,8 @@ auto attempt(Call call, off_t offset, std::size_t size, const Real& real) -> dec
 IoFaults::IoFaults(Decide decide) : decide_{std::move(decide)} { active.store(&decide_); }
 
 IoFaults::IoFaults(Call call, int error)
-    : IoFaults{[=](Call made, std::uint64_t) { return Fault{.error = made == call ? error : 0}; }} {}
+    : IoFaults{[=](Call made, std::uint64_t) { return Fault{.error = made == call ? error : 0}; }} {
+}
 
 IoFaults::~IoFaults() { active.store(nullptr); }
 
@@ -56,15 +57,18 @@ decltype(io_uring_queue_init) __real_io_uring_queue_init;
 decltype(io_uring_submit_and_wait) __real_io_uring_submit_and_wait;
 
 ssize_t __wrap_pread(int file, void* memory, size_t size, off_t offset) {
-  return attempt(Call::read, offset, size, [&](size_t part) { return __real_pread(file, memory, part, offset); });
+  return attempt(Call::read, offset, size,
+                 [&](size_t part) { return __real_pread(file, memory, part, offset); });
 }
 
 ssize_t __wrap_pwrite(int file, const void* memory, size_t size, off_t offset) {
-  return attempt(Call::write, offset, size, [&](size_t part) { return __real_pwrite(file, memory, part, offset); });
+  return attempt(Call::write, offset, size,
+                 [&](size_t part) { return __real_pwrite(file, memory, part, offset); });
 }
 
 int __wrap_fallocate(int file, int mode, off_t offset, off_t size) {
-  return attempt(Call::allocate, offset, 0, [&](size_t) { return __real_fallocate(file, mode, offset, size); });
+  return attempt(Call::allocate, offset, 0,
+                 [&](size_t) { return __real_fallocate(file, mode, offset, size); });
 }
 
 int __wrap_fdatasync(int file) {
@@ -75,15 +79,15 @@ int __wrap_fsync(int file) {
   return attempt(Call::sync, 0, 0, [&](size_t) { return __real_fsync(file); });
 }
 
-ssize_t __wrap_process_vm_readv(pid_t process, const iovec* local, size_t locals, const iovec* remote,
-                                size_t remotes, size_t flags) {
+ssize_t __wrap_process_vm_readv(pid_t process, const iovec* local, size_t locals,
+                                const iovec* remote, size_t remotes, size_t flags) {
   return attempt(Call::kernel_copy, 0, locals, [&](size_t part) {
     return __real_process_vm_readv(process, local, part, remote, remotes, flags);
   });
 }
 
-ssize_t __wrap_process_vm_writev(pid_t process, const iovec* local, size_t locals, const iovec* remote,
-                                 size_t remotes, size_t flags) {
+ssize_t __wrap_process_vm_writev(pid_t process, const iovec* local, size_t locals,
+                                 const iovec* remote, size_t remotes, size_t flags) {
   return attempt(Call::kernel_copy, 0, locals, [&](size_t part) {
     return __real_process_vm_writev(process, local, part, remote, remotes, flags);
   });

@@ -13,7 +13,8 @@ inline std::uint32_t crc_update(std::uint32_t state, std::span<const std::byte> 
     std::array<std::uint32_t, 256> entries{};
     for (std::uint32_t byte = 0; byte < entries.size(); ++byte) {
       std::uint32_t value = byte;
-      for (int bit = 0; bit < 8; ++bit) value = (value & 1U) != 0 ? (value >> 1) ^ 0x82f63b78U : value >> 1;
+      for (int bit = 0; bit < 8; ++bit)
+        value = (value & 1U) != 0 ? (value >> 1) ^ 0x82f63b78U : value >> 1;
       entries[byte] = value;
     }
     return entries;
@@ -24,6 +25,8 @@ inline std::uint32_t crc_update(std::uint32_t state, std::span<const std::byte> 
   return state;
 }
 
-inline std::uint32_t reference_crc(std::span<const std::byte> data) { return ~crc_update(~0U, data); }
+inline std::uint32_t reference_crc(std::span<const std::byte> data) {
+  return ~crc_update(~0U, data);
+}
 
 }  // namespace support

@@ -55,7 +55,8 @@ TEST_P(Engines, ServeManyThreadsAtOnce) {
         std::deque<Transfer> reads;
         for (std::size_t at = start; at < start + (2 * mib); at += 512 * kib) {
           file.read(memory.span().subspan(at, 1000), at);
-          reads.push_back(file.read_async(memory.span().subspan(at + 1000, (512 * kib) - 1000), at + 1000));
+          reads.push_back(
+              file.read_async(memory.span().subspan(at + 1000, (512 * kib) - 1000), at + 1000));
         }
       });
     }
@@ -101,10 +102,11 @@ TEST_P(Engines, CallBackOnceBeforeTheWaitEnds) {
   const File file = file_with(bytes());
   Buffer memory{bytes().size(), target()};
   std::vector<std::string> calls;
-  const TransferOptions options{.on_done = [&](const Report& report, const std::exception_ptr& error) {
-    calls.push_back(error ? "failed" : std::to_string(report.bytes));
-    if (!error) file.read(memory, 0);
-  }};
+  const TransferOptions options{
+      .on_done = [&](const Report& report, const std::exception_ptr& error) {
+        calls.push_back(error ? "failed" : std::to_string(report.bytes));
+        if (!error) file.read(memory, 0);
+      }};
   file.read(memory.span().first(5), 0, options);
   file.read_async(memory, bytes().size(), options).wait();
   const IoFaults faults{Call::read, EIO};
@@ -114,7 +116,9 @@ TEST_P(Engines, CallBackOnceBeforeTheWaitEnds) {
 
 TEST_P(Engines, PassOnWhatACallbackThrows) {
   Buffer memory{10, target()};
-  const auto throwing = [](const Report&, const std::exception_ptr&) { throw std::range_error{"mine"}; };
+  const auto throwing = [](const Report&, const std::exception_ptr&) {
+    throw std::range_error{"mine"};
+  };
   EXPECT_THROW(file_with(bytes()).read(memory, 0, {.on_done = throwing}), std::range_error);
 }
 
@@ -124,11 +128,12 @@ TEST_P(Engines, MayBeLetGoOfInsideTheirOwnCallback) {
   std::optional<Transfer> read;
   std::promise<std::uint64_t> result;
   Turnstile turnstile;
-  read = File{path, Mode::read, Engine{}}.read_async(memory, 0, {.on_done = [&](const Report&, const std::exception_ptr&) {
-    const std::uint64_t size = read->wait().bytes;
-    read.reset();
-    result.set_value(size);
-  }});
+  read = File{path, Mode::read, Engine{}}.read_async(
+      memory, 0, {.on_done = [&](const Report&, const std::exception_ptr&) {
+        const std::uint64_t size = read->wait().bytes;
+        read.reset();
+        result.set_value(size);
+      }});
   auto future = result.get_future();
   turnstile.open();
   EXPECT_EQ(future.get(), bytes().size());
@@ -175,7 +180,8 @@ TEST_P(Engines, SleepWhenIdle) {
   const File file = file_with(bytes());
   Buffer memory{bytes().size(), target()};
   file.read(memory);
-  file.read(memory, 0, {.enqueue = true, .on_done = [](const Report&, const std::exception_ptr&) {}});
+  file.read(memory, 0,
+            {.enqueue = true, .on_done = [](const Report&, const std::exception_ptr&) {}});
   bool has_slept = false;
   for (int tries = 0; tries < 50 && !has_slept; ++tries) {
     const std::uint64_t before = wakeups_of_engine_threads();
@@ -231,15 +237,18 @@ TEST_F(GpuTest, AllStagingComesFromTheProgramsAllocatorAndStaysWithinTheLimit) {
 }
 
 TEST(Environment, SetsOptionsAndNamesWhatItCannotRead) {
-  for (const auto& [name, value] : {std::pair{"HEADRACE_THREADS", "3"}, {"HEADRACE_ROUTE", "cufile-compat"},
-                                    {"HEADRACE_CACHE", "Bypass"}, {"HEADRACE_LOG", "1"}}) {
+  for (const auto& [name, value] : {std::pair{"HEADRACE_THREADS", "3"},
+                                    {"HEADRACE_ROUTE", "cufile-compat"},
+                                    {"HEADRACE_CACHE", "Bypass"},
+                                    {"HEADRACE_LOG", "1"}}) {
     ::setenv(name, "16 or so", 1);
     EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, std::string{"'16 or so' as "} + name,
                            [] { (void)EngineOptions::from_environment(); }));
     ::setenv(name, value, 1);
   }
   const EngineOptions options = EngineOptions::from_environment();
-  for (const char* name : {"HEADRACE_THREADS", "HEADRACE_ROUTE", "HEADRACE_CACHE", "HEADRACE_LOG"}) ::unsetenv(name);
+  for (const char* name : {"HEADRACE_THREADS", "HEADRACE_ROUTE", "HEADRACE_CACHE", "HEADRACE_LOG"})
+    ::unsetenv(name);
   EXPECT_EQ(options.threads, 3);
   EXPECT_EQ(options.route, Route::cufile_compat);
   EXPECT_EQ(options.cache, Cache::bypass);
@@ -289,7 +298,8 @@ TEST_P(Forked, AChildReadsToTheHostAndIsToldThatTheGpuIsNotItsOwn) {
     return Fault{};
   }};
   const Transfer read = file.read_async(memory.span().first(bytes().size()));
-  const Transfer queued = file.read_async(memory.span().last(bytes().size()), 0, {.enqueue = !device.is_host()});
+  const Transfer queued =
+      file.read_async(memory.span().last(bytes().size()), 0, {.enqueue = !device.is_host()});
   std::exit(7);
 }
 

@@ -17,7 +17,8 @@ const Bytes& bytes() {
 Numbers random_offsets(std::size_t count, std::uint64_t length, std::uint64_t alignment = 1) {
   std::mt19937_64 random{count};
   Numbers offsets(count);
-  for (auto& offset : offsets) offset = random() % (bytes().size() - length + 1) / alignment * alignment;
+  for (auto& offset : offsets)
+    offset = random() % (bytes().size() - length + 1) / alignment * alignment;
   return offsets;
 }
 
@@ -33,7 +34,8 @@ class Extents : public TargetTest {
     const std::size_t total = expected.size();
     expected.resize(total + 10, std::byte{poison});
     Buffer memory = poisoned(expected.size(), target());
-    Report report = file.gather(memory, offsets, lengths.size() == 1 ? Lengths{lengths[0]} : lengths, options);
+    Report report =
+        file.gather(memory, offsets, lengths.size() == 1 ? Lengths{lengths[0]} : lengths, options);
     EXPECT_TRUE(same_bytes(download(memory), expected));
     EXPECT_EQ(report.bytes, total);
     if (options.checksum) {
@@ -60,7 +62,8 @@ TEST_P(Extents, GatherPacksRowsInOrderWarmColdOrDirect) {
 
 TEST_P(Extents, GatherTakesRepeatsOverlapsAndEmptyRanges) {
   const File file = file_with(bytes());
-  check_gather(file, {10, 10, 5, bytes().size(), 0, bytes().size() - 1, 7}, {20, 20, 3 * mib, 0, 0, 1, 100});
+  check_gather(file, {10, 10, 5, bytes().size(), 0, bytes().size() - 1, 7},
+               {20, 20, 3 * mib, 0, 0, 1, 100});
   check_gather(file, {}, {8});
 }
 
@@ -95,7 +98,8 @@ TEST_P(Extents, ColdRowsComeThroughThreadsWhereIoUringIsBlocked) {
 TEST_P(Extents, WarmRowsComeOneByOneWhereKernelCopiesAreBlocked) {
   const File file = file_with(bytes());
   const IoFaults faults{Call::kernel_copy, EPERM};
-  EXPECT_TRUE(has_note(check_gather(file, random_offsets(300, 100), {100}), "process_vm_writev is unavailable"));
+  EXPECT_TRUE(has_note(check_gather(file, random_offsets(300, 100), {100}),
+                       "process_vm_writev is unavailable"));
 }
 
 TEST_P(Extents, RowsOfAFileThatIsCutMeanwhileAreAnErrorAndNoSignal) {
@@ -106,7 +110,8 @@ TEST_P(Extents, RowsOfAFileThatIsCutMeanwhileAreAnErrorAndNoSignal) {
     if (call == Call::kernel_copy) std::filesystem::resize_file(file.path(), 4 * mib);
     return Fault{};
   }};
-  EXPECT_TRUE(fails_with(ErrorCode::file_changed, "shrank", [&] { file.gather(memory, offsets, 100U); }));
+  EXPECT_TRUE(
+      fails_with(ErrorCode::file_changed, "shrank", [&] { file.gather(memory, offsets, 100U); }));
 }
 
 TEST_P(Extents, ScatterPutsRowsInTheirPlaces) {
@@ -115,11 +120,13 @@ TEST_P(Extents, ScatterPutsRowsInTheirPlaces) {
   for (std::size_t i = 0; i < offsets.size(); ++i) offsets[i] = (i * 1777 % offsets.size()) * 1000;
   Bytes expected((offsets.size() * 1000) - 300);
   for (std::size_t i = 0; i < offsets.size(); ++i) {
-    std::ranges::copy(part(bytes(), i * length, length), std::span{expected}.subspan(offsets[i]).begin());
+    std::ranges::copy(part(bytes(), i * length, length),
+                      std::span{expected}.subspan(offsets[i]).begin());
   }
   const Buffer memory = upload(bytes(), target());
   const File file{folder() / "new", Mode::write, engine()};
-  EXPECT_EQ(file.scatter(memory, offsets, length, {.durable = true}).bytes, offsets.size() * length);
+  EXPECT_EQ(file.scatter(memory, offsets, length, {.durable = true}).bytes,
+            offsets.size() * length);
   EXPECT_TRUE(same_bytes(contents_of(file.path()), expected));
 }
 
@@ -130,9 +137,9 @@ struct Shape {
 TEST_P(Extents, StridedRowsMoveBothWaysAndLeaveTheGapsAlone) {
   const File file = file_with(bytes());
   for (const auto& [offset, length, lead, count, file_stride, memory_stride] :
-       {Shape{0, 1024, 0, 2000, 4096, 2048}, Shape{4, 4, 4, 20000, 64, 12}, Shape{3, 77, 1, 9000, 77, 80},
-        Shape{1, 40001, 2, 100, 50000, 40001}, Shape{9, 20000, 0, 50, 20001, 30000},
-        Shape{5, 3 * mib, 7, 2, 4 * mib, (3 * mib) + 1}}) {
+       {Shape{0, 1024, 0, 2000, 4096, 2048}, Shape{4, 4, 4, 20000, 64, 12},
+        Shape{3, 77, 1, 9000, 77, 80}, Shape{1, 40001, 2, 100, 50000, 40001},
+        Shape{9, 20000, 0, 50, 20001, 30000}, Shape{5, 3 * mib, 7, 2, 4 * mib, (3 * mib) + 1}}) {
     Bytes in_memory(lead + (count * memory_stride), std::byte{poison});
     Bytes in_file(offset + ((count - 1) * file_stride) + length);
     for (std::size_t row = 0; row < count; ++row) {
@@ -141,11 +148,13 @@ TEST_P(Extents, StridedRowsMoveBothWaysAndLeaveTheGapsAlone) {
       std::ranges::copy(source, &in_file[offset + (row * file_stride)]);
     }
     Buffer memory = poisoned(in_memory.size(), target());
-    engine().read({{Extent{&file, offset, length, memory.data() + lead, count, file_stride, memory_stride}}});
+    engine().read(
+        {{Extent{&file, offset, length, memory.data() + lead, count, file_stride, memory_stride}}});
     EXPECT_TRUE(same_bytes(download(memory), in_memory)) << length;
 
     const File out{folder() / "out", Mode::write, engine()};
-    engine().write({{ConstExtent{&out, offset, length, memory.data() + lead, count, file_stride, memory_stride}}});
+    engine().write({{ConstExtent{&out, offset, length, memory.data() + lead, count, file_stride,
+                                 memory_stride}}});
     EXPECT_TRUE(same_bytes(contents_of(out.path()), in_file)) << length;
   }
 }
@@ -157,7 +166,8 @@ TEST_P(Extents, ManyFilesFillManyAllocationsByEveryRoute) {
   std::uint64_t offset = 3;
   for (std::size_t i = 0; i < 200; ++i) {
     const std::size_t length = i % 50 == 0 ? 600 * kib : 512 * (i % 7);
-    extents.push_back({&files.at(i / 100), offset, length, tensors.emplace_back(length, target()).data()});
+    extents.push_back(
+        {&files.at(i / 100), offset, length, tensors.emplace_back(length, target()).data()});
     offset += length;
   }
   std::ranges::reverse(extents);
@@ -180,15 +190,22 @@ TEST_P(Extents, ThatMakeNoSenseAreRefusedBeforeAnyByteMoves) {
   const auto gathering = [&](const Numbers& offsets, Lengths lengths) {
     return [=, &file, &memory] { file.gather(memory, offsets, lengths); };
   };
-  const auto reading = [&](const std::vector<Extent>& extents) { return [=, this] { engine().read(extents); }; };
+  const auto reading = [&](const std::vector<Extent>& extents) {
+    return [=, this] { engine().read(extents); };
+  };
   EXPECT_TRUE(fails_with(ErrorCode::out_of_range, "only 1000 bytes", gathering({0, 991}, 10U)));
   EXPECT_TRUE(fails_with(ErrorCode::out_of_range, "overflow", gathering({0, UINT64_MAX - 5}, 10U)));
   EXPECT_TRUE(fails_with(ErrorCode::out_of_range, "memory only 100", gathering({0, 1}, 51U)));
-  EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, "2 offsets but 1", gathering({0, 1}, Numbers{1})));
-  EXPECT_TRUE(fails_with(ErrorCode::out_of_range, "overflow", reading({{&file, 0, 1, start, 1UL << 62, 16}})));
-  EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, "address space", reading({{&file, 0, 1, start, 3, 1, 1UL << 63}})));
-  EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, "both fill", reading({{&file, 0, 10, start}, {&file, 50, 10, start + 9}})));
-  EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, "extent 1 names no", reading({{&file, 0, 1, start}, {nullptr, 0, 1, start}})));
+  EXPECT_TRUE(
+      fails_with(ErrorCode::invalid_argument, "2 offsets but 1", gathering({0, 1}, Numbers{1})));
+  EXPECT_TRUE(fails_with(ErrorCode::out_of_range, "overflow",
+                         reading({{&file, 0, 1, start, 1UL << 62, 16}})));
+  EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, "address space",
+                         reading({{&file, 0, 1, start, 3, 1, 1UL << 63}})));
+  EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, "both fill",
+                         reading({{&file, 0, 10, start}, {&file, 50, 10, start + 9}})));
+  EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, "extent 1 names no",
+                         reading({{&file, 0, 1, start}, {nullptr, 0, 1, start}})));
   EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, "null", reading({{&file, 0, 1, nullptr}})));
   EXPECT_TRUE(same_bytes(download(memory), Bytes(100, std::byte{poison})));
 }
@@ -197,9 +214,11 @@ TEST_F(GpuTest, AnExtentMustStayInItsAllocationAndOnOneDevice) {
   const File file = file_with(bytes());
   Buffer memory{mib, gpu};
   Bytes host(10);
-  EXPECT_TRUE(fails_with(ErrorCode::out_of_range, "allocation", [&] { file.read({memory.data() + 1, 4 * mib}); }));
+  EXPECT_TRUE(fails_with(ErrorCode::out_of_range, "allocation",
+                         [&] { file.read({memory.data() + 1, 4 * mib}); }));
   const std::vector<Extent> mixed{{&file, 0, 10, memory.data()}, {&file, 0, 10, host.data()}};
-  EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, "each device", [&] { engine().read(mixed); }));
+  EXPECT_TRUE(
+      fails_with(ErrorCode::invalid_argument, "each device", [&] { engine().read(mixed); }));
 }
 
 }  // namespace

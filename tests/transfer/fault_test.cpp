@@ -26,7 +26,9 @@ class Dice {
   bool one_in(std::uint64_t odds) { return below(odds) == 0; }
 
   /// From 1 to `largest`, with small values as likely as large ones.
-  std::uint64_t size(std::uint64_t largest) { return 1 + below(std::max<std::uint64_t>(largest >> below(14), 1)); }
+  std::uint64_t size(std::uint64_t largest) {
+    return 1 + below(std::max<std::uint64_t>(largest >> below(14), 1));
+  }
 
   template <typename Value>
   Value among(std::initializer_list<Value> values) {
@@ -47,9 +49,12 @@ class Weather {
   Fault decide(Call call, std::uint64_t offset) {
     const std::scoped_lock lock{mutex_};
     const std::uint64_t place = (offset << 4) + static_cast<std::uint64_t>(call);
-    const std::uint64_t roll = ((seed_ + place + (++tries_[place] << 40)) * 0x9e3779b97f4a7c15U >> 32) % 400;
-    if (call == Call::ring_setup || call == Call::kernel_copy) return {.error = roll < 40 ? EPERM : 0};
-    if (roll < 4 && is_harsh_) return {.error = call == Call::write || call == Call::allocate ? ENOSPC : EIO};
+    const std::uint64_t roll =
+        ((seed_ + place + (++tries_[place] << 40)) * 0x9e3779b97f4a7c15U >> 32) % 400;
+    if (call == Call::ring_setup || call == Call::kernel_copy)
+      return {.error = roll < 40 ? EPERM : 0};
+    if (roll < 4 && is_harsh_)
+      return {.error = call == Call::write || call == Call::allocate ? ENOSPC : EIO};
     return {.error = roll >= 360 ? EINTR : 0, .is_short = roll >= 320};
   }
 
@@ -82,7 +87,8 @@ class Trial {
  public:
   Trial(std::uint64_t seed, const Folder& folder, Device device)
       : dice_{seed},
-        engine_{{.threads = 1 + static_cast<unsigned>(dice_.below(4)), .staging_limit = dice_.among({8 * mib, 256 * mib})}},
+        engine_{{.threads = 1 + static_cast<unsigned>(dice_.below(4)),
+                 .staging_limit = dice_.among({8 * mib, 256 * mib})}},
         in_file_{random_bytes(lanes * lane_size, seed)},
         file_{folder.write("file", in_file_), Mode::update, engine_} {
     for (std::size_t i = 0; i < lanes; ++i) {
@@ -98,9 +104,10 @@ class Trial {
     {
       const Weather weather{dice_.below(UINT32_MAX), is_harsh};
       if (is_harsh && fake_driver() != nullptr && dice_.one_in(2)) {
-        fake_driver()->fail_once(dice_.among({"cuMemcpyAsync", "cuEventRecord", "cuEventQuery", "cuLaunchKernel",
-                                              "cuStreamWaitValue32", "cuStreamWriteValue32", "cuMemHostRegister"}),
-                                 static_cast<long>(dice_.below(6)), CUDA_ERROR_UNKNOWN);
+        fake_driver()->fail_once(
+            dice_.among({"cuMemcpyAsync", "cuEventRecord", "cuEventQuery", "cuLaunchKernel",
+                         "cuStreamWaitValue32", "cuStreamWriteValue32", "cuMemHostRegister"}),
+            static_cast<long>(dice_.below(6)), CUDA_ERROR_UNKNOWN);
       }
       for (Lane& lane : lanes_) start(lane);
       for (const Lane& lane : lanes_) {
@@ -126,7 +133,8 @@ class Trial {
                             .enqueue = dice_.one_in(3),
                             .cache = dice_.among({Cache::automatic, Cache::keep, Cache::bypass}),
                             .durable = dice_.one_in(8)};
-    if (!lane.memory.location().device.is_host()) options.route = dice_.among({Route::automatic, Route::packed});
+    if (!lane.memory.location().device.is_host())
+      options.route = dice_.among({Route::automatic, Route::packed});
     switch (dice_.below(3)) {
       case 0: return start_range(lane, options);
       case 1: return start_rows(lane, options);
@@ -135,9 +143,12 @@ class Trial {
   }
 
   void start_range(Lane& lane, TransferOptions options) {
-    const std::uint64_t length = dice_.one_in(2) ? lane_size - dice_.below(5000) : dice_.size(lane_size);
-    const Row row = lane.rows.emplace_back(Row{lane.start + dice_.below(lane_size - length + 1), dice_.below(5000), length});
-    if (options.route && !lane.is_write && options.cache != Cache::bypass && dice_.one_in(2)) options.route = Route::pinned;
+    const std::uint64_t length =
+        dice_.one_in(2) ? lane_size - dice_.below(5000) : dice_.size(lane_size);
+    const Row row = lane.rows.emplace_back(
+        Row{lane.start + dice_.below(lane_size - length + 1), dice_.below(5000), length});
+    if (options.route && !lane.is_write && options.cache != Cache::bypass && dice_.one_in(2))
+      options.route = Route::pinned;
     options.checksum = dice_.one_in(4);
     const auto memory = lane.memory.span().subspan(row.position, length);
     lane.transfer = lane.is_write ? file_.write_async(memory, row.offset, options)
@@ -152,7 +163,8 @@ class Trial {
     std::vector<std::uint64_t> lengths;
     for (std::uint64_t i = 0, position = 0; i < count; position += lengths[i++]) {
       lengths.push_back(dice_.size(room) - 1);
-      offsets.push_back(lane.start + ((turn + count - i) % count * room) + dice_.below(room - lengths[i]));
+      offsets.push_back(lane.start + ((turn + count - i) % count * room) +
+                        dice_.below(room - lengths[i]));
       lane.rows.push_back({offsets[i], position, lengths[i]});
     }
     lane.transfer = lane.is_write ? file_.scatter_async(lane.memory, offsets, lengths, options)
@@ -164,12 +176,17 @@ class Trial {
     const std::uint64_t file_stride = dice_.size(lane_size / count);
     const std::uint64_t length = 1 + dice_.below(file_stride);
     const std::uint64_t memory_stride = length + dice_.below(length);
-    for (std::uint64_t i = 0; i < count; ++i) lane.rows.push_back({lane.start + (i * file_stride), i * memory_stride, length});
+    for (std::uint64_t i = 0; i < count; ++i)
+      lane.rows.push_back({lane.start + (i * file_stride), i * memory_stride, length});
     std::byte* const memory = lane.memory.data();
     lane.transfer =
         lane.is_write
-            ? engine_.write_async({{ConstExtent{&file_, lane.start, length, memory, count, file_stride, memory_stride}}}, options)
-            : engine_.read_async({{Extent{&file_, lane.start, length, memory, count, file_stride, memory_stride}}}, options);
+            ? engine_.write_async({{ConstExtent{&file_, lane.start, length, memory, count,
+                                                file_stride, memory_stride}}},
+                                  options)
+            : engine_.read_async(
+                  {{Extent{&file_, lane.start, length, memory, count, file_stride, memory_stride}}},
+                  options);
   }
 
   /// A transfer that succeeded moved exactly its rows. One that failed had a reason, and changed
@@ -180,14 +197,18 @@ class Trial {
     try {
       report = lane.transfer->wait();
     } catch (const Error& error) {
-      EXPECT_TRUE(error.code() == ErrorCode::cancelled ? lane.is_cancelled : is_harsh) << error.what();
+      EXPECT_TRUE(error.code() == ErrorCode::cancelled ? lane.is_cancelled : is_harsh)
+          << error.what();
     }
     ++(report ? successes_ : failures_);
     std::uint64_t bytes = 0;
     for (const auto& [offset, position, length] : lane.rows) {
-      const auto written = report ? part(lane.in_memory, position, length) : part(found_in_file, offset, length);
-      const auto read = report ? part(in_file_, offset, length) : part(found_in_memory, position, length);
-      std::ranges::copy(lane.is_write ? written : read, lane.is_write ? &in_file_[offset] : &lane.in_memory[position]);
+      const auto written =
+          report ? part(lane.in_memory, position, length) : part(found_in_file, offset, length);
+      const auto read =
+          report ? part(in_file_, offset, length) : part(found_in_memory, position, length);
+      std::ranges::copy(lane.is_write ? written : read,
+                        lane.is_write ? &in_file_[offset] : &lane.in_memory[position]);
       bytes += length;
     }
     EXPECT_TRUE(same_bytes(found_in_memory, lane.in_memory));
@@ -219,7 +240,8 @@ TEST_F(Faults, NeverMakeAWrongByteOrAHang) {
   const std::uint64_t seeds = only ? 1 : number_from("HEADRACE_SEEDS").value_or(20);
   int successes = 0;
   int failures = 0;
-  for (std::uint64_t seed = only.value_or(0), end = seed + seeds; seed < end && !HasFailure(); ++seed) {
+  for (std::uint64_t seed = only.value_or(0), end = seed + seeds; seed < end && !HasFailure();
+       ++seed) {
     SCOPED_TRACE("HEADRACE_SEED=" + std::to_string(seed));
     if (fake_driver() != nullptr) fake_driver()->reseed(seed);
     Trial trial{seed, folder(), gpu_count() > 0 ? gpu : Device::host()};

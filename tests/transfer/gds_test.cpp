@@ -18,7 +18,9 @@ const Bytes& bytes() {
 bool has_cufile() { return base::SharedLibrary{"libcufile.so.0"}.is_loaded(); }
 
 /// Null for the real library.
-Count stand_in_resources() { return cuda::cufile().library.optional("headrace_fake_cufile_resources"); }
+Count stand_in_resources() {
+  return cuda::cufile().library.optional("headrace_fake_cufile_resources");
+}
 
 /// On a machine that looks fit for GDS.
 class CuFileTest : public GpuTest {
@@ -58,8 +60,10 @@ class CuFileTest : public GpuTest {
       std::ranges::copy(part(bytes(), offsets[i], length), &in_file[offsets[i]]);
     }
     Buffer memory = poisoned(offsets.size() * length, gpu);
-    const Report read = File{path, Mode::read, engine()}.gather(memory, offsets, length, {.route = route});
-    const Report written = File{path, Mode::write, engine()}.scatter(memory, offsets, length, {.route = route});
+    const Report read =
+        File{path, Mode::read, engine()}.gather(memory, offsets, length, {.route = route});
+    const Report written =
+        File{path, Mode::write, engine()}.scatter(memory, offsets, length, {.route = route});
     for (const Report& report : {read, written}) {
       EXPECT_EQ(report.routes.at(std::string{to_string(route)}), offsets.size() * 4096);
     }
@@ -126,7 +130,8 @@ TEST_F(StandInCuFile, MovesRowsInBatchesOrWithoutThem) {
 TEST_F(StandInCuFile, FillsManagedAndStreamOrderedMemory) {
   behave("short");
   for (const MemoryKind kind : {MemoryKind::managed, MemoryKind::stream_ordered}) {
-    EXPECT_EQ(check_read(file_with(bytes()), 0, {.route = Route::gds}, kind).routes.at("gds"), 6 * mib);
+    EXPECT_EQ(check_read(file_with(bytes()), 0, {.route = Route::gds}, kind).routes.at("gds"),
+              6 * mib);
   }
 }
 
@@ -142,17 +147,21 @@ TEST_F(StandInCuFile, IsNotOpenedWhereItCannotHelp) {
   EXPECT_TRUE(has_note(check_read(file, 0, {.cache = Cache::bypass}), "too little"));
   const Folder bare;
   use_machine(bare);
-  EXPECT_TRUE(has_note(check_read(file_with(bytes()), 0, {.cache = Cache::bypass}), "nvidia-fs is not loaded"));
+  EXPECT_TRUE(has_note(check_read(file_with(bytes()), 0, {.cache = Cache::bypass}),
+                       "nvidia-fs is not loaded"));
   EXPECT_EQ(stand_in_resources()(), 0);
 }
 
 TEST_F(StandInCuFile, IsNeverCalledGdsWithoutProof) {
-  for (const auto& [words, reason] : {std::pair{"compat", "compat mode"}, {"silent", "no direct transfer"},
-                                      {"crash", "crashed"}, {"refuse-file", "5027"}}) {
+  for (const auto& [words, reason] : {std::pair{"compat", "compat mode"},
+                                      {"silent", "no direct transfer"},
+                                      {"crash", "crashed"},
+                                      {"refuse-file", "5027"}}) {
     behave(words);
     use_machine(machine());
     const File file = file_with(bytes());
-    EXPECT_TRUE(fails_with(ErrorCode::unsupported, reason, [&] { check_read(file, 0, {.route = Route::gds}); }));
+    EXPECT_TRUE(fails_with(ErrorCode::unsupported, reason,
+                           [&] { check_read(file, 0, {.route = Route::gds}); }));
     const Report report = check_read(file, 0, {.cache = Cache::bypass});
     EXPECT_TRUE(went_by(report, "staged"));
     EXPECT_TRUE(has_note(report, reason));
@@ -164,11 +173,13 @@ TEST_F(StandInCuFile, FallsBackForOneFileAndSaysWhy) {
   const File refused = file_with(bytes());
   behave("refuse-file");
   Buffer memory{2 * mib, gpu};
-  const std::vector<Extent> extents{{&accepted, 0, mib, memory.data()}, {&refused, mib, mib, memory.data() + mib}};
+  const std::vector<Extent> extents{{&accepted, 0, mib, memory.data()},
+                                    {&refused, mib, mib, memory.data() + mib}};
   const Report report = engine().read(extents, {.cache = Cache::bypass});
   EXPECT_EQ(report.routes.at("gds"), mib);
   EXPECT_EQ(report.routes.at("staged"), mib);
-  EXPECT_TRUE(has_note(report, refused.path().filename().native() + "' cannot be opened with cuFile: cuFile error 5027"));
+  EXPECT_TRUE(has_note(report, refused.path().filename().native() +
+                                   "' cannot be opened with cuFile: cuFile error 5027"));
   EXPECT_TRUE(same_bytes(download(memory), part(bytes(), 0, 2 * mib)));
 }
 
@@ -176,9 +187,11 @@ TEST_F(StandInCuFile, AnErrorMidwayFallsBackUnlessTheRouteWasForced) {
   const File file = proved_file();
   behave("fail-code");
   EXPECT_TRUE(has_note(check_read(file, 0, {}), "given up"));
-  EXPECT_TRUE(fails_with(ErrorCode::device, "5030", [&] { check_read(file, 0, {.route = Route::gds}); }));
+  EXPECT_TRUE(
+      fails_with(ErrorCode::device, "5030", [&] { check_read(file, 0, {.route = Route::gds}); }));
   behave("fail-errno");
-  EXPECT_TRUE(fails_with(ErrorCode::io, "Input/output", [&] { check_rows(file.path(), Route::gds); }));
+  EXPECT_TRUE(
+      fails_with(ErrorCode::io, "Input/output", [&] { check_rows(file.path(), Route::gds); }));
 }
 
 /// Without GDS hardware, the real library takes only tmpfs, from 1.17 on, and only in compat mode.
@@ -187,10 +200,13 @@ class RealCuFile : public CuFileTest {
   void SetUp() override {
     CuFileTest::SetUp();
     if (has_ended()) return;
-    if (stand_in_resources() != nullptr || fake_driver() != nullptr) GTEST_SKIP() << "this needs the real libraries";
+    if (stand_in_resources() != nullptr || fake_driver() != nullptr)
+      GTEST_SKIP() << "this needs the real libraries";
   }
 
-  [[nodiscard]] std::filesystem::path file_in_memory() const { return in_memory_.write("file", bytes()); }
+  [[nodiscard]] std::filesystem::path file_in_memory() const {
+    return in_memory_.write("file", bytes());
+  }
 
  private:
   Folder in_memory_{"/dev/shm"};
@@ -205,7 +221,8 @@ TEST_F(RealCuFile, MovesBytesInCompatModeAndIsReportedAsThat) {
 
   const Bytes other = random_bytes(bytes().size());
   const Buffer memory = upload(other, gpu);
-  EXPECT_EQ(file.write(memory, 0, {.route = Route::cufile_compat}).routes.at("cufile-compat"), 6 * mib);
+  EXPECT_EQ(file.write(memory, 0, {.route = Route::cufile_compat}).routes.at("cufile-compat"),
+            6 * mib);
   EXPECT_TRUE(same_bytes(contents_of(file.path()), other));
   EXPECT_FALSE(std::filesystem::exists("cufile.log"));
 }
@@ -215,8 +232,10 @@ TEST_F(RealCuFile, MovesRowsInBatches) { check_rows(file_in_memory(), Route::cuf
 TEST_F(RealCuFile, ShowsItsCompatModeToTheProbe) {
   const File file{file_in_memory(), Mode::update, engine()};
   Buffer memory = poisoned(mib, gpu);
-  EXPECT_TRUE(fails_with(ErrorCode::unsupported, "compat mode", [&] { file.read(memory, 0, {.route = Route::gds}); }));
-  EXPECT_TRUE(fails_with(ErrorCode::unsupported, "compat mode", [&] { file.write(memory, 0, {.route = Route::gds}); }));
+  EXPECT_TRUE(fails_with(ErrorCode::unsupported, "compat mode",
+                         [&] { file.read(memory, 0, {.route = Route::gds}); }));
+  EXPECT_TRUE(fails_with(ErrorCode::unsupported, "compat mode",
+                         [&] { file.write(memory, 0, {.route = Route::gds}); }));
   EXPECT_TRUE(same_bytes(contents_of(file.path()), bytes()));
 }
 

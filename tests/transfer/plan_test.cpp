@@ -40,7 +40,8 @@ Piece any_piece(const Piece& previous) {
 std::vector<Piece> any_pieces() {
   std::vector<Piece> pieces;
   Piece previous{.memory = memory_at(0)};
-  for (std::uint64_t left = any(0, 20); left > 0; --left) pieces.push_back(previous = any_piece(previous));
+  for (std::uint64_t left = any(0, 20); left > 0; --left)
+    pieces.push_back(previous = any_piece(previous));
   return pieces;
 }
 
@@ -60,7 +61,8 @@ std::vector<Move> moves_of(std::span<const Piece> pieces) {
     for (std::uint64_t row = 0; row < piece.count; ++row) {
       for (std::uint64_t i = 0; i < piece.length; ++i) {
         moves.push_back({piece.source, piece.offset + (row * piece.file_stride) + i,
-                         base::address_of(piece.memory) + (row * piece.memory_stride) + i, piece.allocation});
+                         base::address_of(piece.memory) + (row * piece.memory_stride) + i,
+                         piece.allocation});
       }
     }
   }
@@ -110,9 +112,12 @@ RC_GTEST_PROP(Plan, KeepsAPackedListInOrder, ()) {
   for (const Piece& piece : any_pieces()) {
     offsets.push_back(piece.offset);
     lengths.push_back(any(0, 4) == 0 ? 0 : piece.length);
-    pieces.push_back({.offset = piece.offset, .memory = memory_at(count_bytes(pieces)), .length = lengths.back()});
+    pieces.push_back({.offset = piece.offset,
+                      .memory = memory_at(count_bytes(pieces)),
+                      .length = lengths.back()});
   }
-  RC_ASSERT(std::ranges::equal(planned_moves(ExtentList::packed(memory_at(0), offsets, lengths)), moves_of(pieces)));
+  RC_ASSERT(std::ranges::equal(planned_moves(ExtentList::packed(memory_at(0), offsets, lengths)),
+                               moves_of(pieces)));
 }
 
 TEST(Plan, CutsARunAtMultiplesOfTheChunkSizeWhateverItsExtents) {
@@ -131,8 +136,11 @@ TEST(Plan, CutsARunAtMultiplesOfTheChunkSizeWhateverItsExtents) {
 }
 
 TEST(Plan, KeepsStridedRowsCompact) {
-  const ExtentList list = ExtentList::sorted(
-      {{.memory = memory_at(0), .length = 1, .count = 1000000, .file_stride = 64, .memory_stride = 1}});
+  const ExtentList list = ExtentList::sorted({{.memory = memory_at(0),
+                                               .length = 1,
+                                               .count = 1000000,
+                                               .file_stride = 64,
+                                               .memory_stride = 1}});
   const std::vector<Chunk> chunks = plan(list, {.size = 2 * mib, .rows = 4096});
   EXPECT_LE(chunks.size(), 250);
   std::vector<Piece> pieces;
@@ -145,10 +153,12 @@ RC_GTEST_PROP(Overlap, IsFoundExactlyWhenTwoRowsShareAByte, ()) {
   std::vector<Stripe> stripes;
   std::multiset<std::pair<std::uint32_t, std::uint64_t>> bytes;
   for (std::uint64_t left = any(0, 5); left > 0; --left) {
-    const Stripe stripe{static_cast<std::uint32_t>(any(0, 1)), any(0, 150), any(1, 4), any(1, 6), any(1, 40)};
+    const Stripe stripe{static_cast<std::uint32_t>(any(0, 1)), any(0, 150), any(1, 4), any(1, 6),
+                        any(1, 40)};
     stripes.push_back(stripe);
     for (std::uint64_t i = 0; i < stripe.count * stripe.length; ++i) {
-      bytes.emplace(stripe.space, stripe.start + (i / stripe.length * stripe.stride) + (i % stripe.length));
+      bytes.emplace(stripe.space,
+                    stripe.start + (i / stripe.length * stripe.stride) + (i % stripe.length));
     }
   }
   const auto overlap = find_overlap(stripes);
@@ -159,7 +169,8 @@ RC_GTEST_PROP(Overlap, IsFoundExactlyWhenTwoRowsShareAByte, ()) {
 TEST(Budget, StaysWithinBothLimitsForAnyNumberOfThreads) {
   for (unsigned threads = 1; threads <= EngineOptions::max_threads; ++threads) {
     const Budget budget = divide_budget({.threads = threads}, 1);
-    const std::size_t share = 2 * (budget.chunk_size + budget.mailbox_size() + budget.bounce_size());
+    const std::size_t share =
+        2 * (budget.chunk_size + budget.mailbox_size() + budget.bounce_size());
     EXPECT_LE(((threads + 1) * share) + (budget.queued_slots * budget.chunk_size), 256 * mib);
     EXPECT_LE((threads + 1) * budget.chunk_size, 64 * mib);
   }
@@ -169,8 +180,10 @@ TEST(Budget, FollowsTheCpusAndShedsThreadsForASmallLimit) {
   EXPECT_EQ(divide_budget({}, 3).threads, 3);
   EXPECT_EQ(divide_budget({}, 200).threads, 16);
   EXPECT_EQ(divide_budget({.staging_limit = 2 * mib}, 200).threads, 1);
-  EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, "at least", [] { const Engine engine{{.staging_limit = 16}}; }));
-  EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, "too many", [] { const Engine engine{{.threads = 1000}}; }));
+  EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, "at least",
+                         [] { const Engine engine{{.staging_limit = 16}}; }));
+  EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, "too many",
+                         [] { const Engine engine{{.threads = 1000}}; }));
 }
 
 TEST(Choice, AHostDestinationCountsAgainstTheCache) {

@@ -21,7 +21,8 @@ class Read : public TargetTest {
     Report report = file.read(memory.span().subspan(lead, length), offset, options);
     Bytes expected(memory.size(), std::byte{poison});
     std::ranges::copy(part(bytes(), offset, length), std::span{expected}.subspan(lead).begin());
-    EXPECT_TRUE(same_bytes(download(memory), expected)) << offset << " + " << length << " to " << lead;
+    EXPECT_TRUE(same_bytes(download(memory), expected))
+        << offset << " + " << length << " to " << lead;
     EXPECT_EQ(report.bytes, length);
     return report;
   }
@@ -80,10 +81,12 @@ TEST_P(Read, IsExactAtAnyOffsetLengthAndAddress) {
   for (const Cache cache : {Cache::keep, Cache::bypass}) {
     for (const std::size_t offset : {0UL, 1UL, 4095UL, (2 * mib) - 1}) {
       for (const std::size_t length : {1UL, 4096UL, 4097UL, (3 * mib) + 5}) {
-        for (const std::size_t lead : {0U, 1U, 4095U}) check_read(file, offset, length, lead, {.cache = cache});
+        for (const std::size_t lead : {0U, 1U, 4095U})
+          check_read(file, offset, length, lead, {.cache = cache});
       }
     }
-    const Report report = check_read(file, 7, bytes().size() - 7, 3, {.cache = cache, .checksum = true});
+    const Report report =
+        check_read(file, 7, bytes().size() - 7, 3, {.cache = cache, .checksum = true});
     EXPECT_EQ(report.crc32c, reference_crc(std::span{bytes()}.subspan(7)));
   }
 }
@@ -96,7 +99,8 @@ TEST_P(Read, StopsShortAtTheEnd) {
   EXPECT_EQ(file.read(memory, 1UL << 60).bytes, 0);
   EXPECT_TRUE(same_bytes(part(download(memory), 0, 100), part(bytes(), 900, 100)));
   EXPECT_EQ(download(memory)[100], std::byte{poison});
-  EXPECT_TRUE(fails_with(ErrorCode::out_of_range, "overflow", [&] { file.read(memory, UINT64_MAX); }));
+  EXPECT_TRUE(
+      fails_with(ErrorCode::out_of_range, "overflow", [&] { file.read(memory, UINT64_MAX); }));
 }
 
 TEST_P(Read, OfAnEmptyFileIsZeroBytes) {
@@ -118,9 +122,11 @@ TEST_P(Read, ReachesOffsetsBeyondFourGibibytes) {
 }
 
 TEST_P(Read, IsExactAboveTwoGibibytes) {
-  if (fake_driver() != nullptr || gpu_count() == 0) GTEST_SKIP() << "left to machines with a real GPU";
+  if (fake_driver() != nullptr || gpu_count() == 0)
+    GTEST_SKIP() << "left to machines with a real GPU";
   const File file = file_with(bytes());
-  std::ofstream{file.path(), std::ios::in}.seekp(4 * gib).write(reinterpret_cast<const char*>(bytes().data()), 5000);
+  std::ofstream{file.path(), std::ios::in}.seekp(4 * gib).write(
+      reinterpret_cast<const char*>(bytes().data()), 5000);
   Buffer memory = poisoned(file.size(), target());
   const Report report = file.read(memory, 0, {.cache = Cache::bypass, .checksum = true});
   EXPECT_EQ(report.bytes, (4 * gib) + 5000);
@@ -150,7 +156,8 @@ TEST_P(Read, OutlastsInterruptedAndShortCalls) {
 TEST_P(Read, ThatFailsGivesTheRealErrnoOnceAllChunksHaveStopped) {
   const File file = file_with(bytes());
   Buffer memory{bytes().size(), target()};
-  const IoFaults faults{[](Call, std::uint64_t offset) { return Fault{.error = offset == 4 * mib ? EIO : 0}; }};
+  const IoFaults faults{
+      [](Call, std::uint64_t offset) { return Fault{.error = offset == 4 * mib ? EIO : 0}; }};
   try {
     file.read(memory);
     FAIL() << "the read succeeded";
@@ -231,7 +238,8 @@ TEST_P(ColdRead, WorksWhereDirectReadsAreRefused) {
     if (call == Call::read) is_second_try = !is_second_try;
     return Fault{.error = call == Call::read && !is_second_try ? EINVAL : 0};
   }};
-  EXPECT_TRUE(has_note(check_read(file, 0, 8 * mib, 0, {.cache = Cache::bypass}), "O_DIRECT was refused"));
+  EXPECT_TRUE(
+      has_note(check_read(file, 0, 8 * mib, 0, {.cache = Cache::bypass}), "O_DIRECT was refused"));
 }
 
 TEST_F(EngineTest, MemoryThatCannotBeWrittenIsAnErrorAndNoSignal) {
@@ -241,8 +249,10 @@ TEST_F(EngineTest, MemoryThatCannotBeWrittenIsAnErrorAndNoSignal) {
   std::vector<std::uint64_t> offsets(1000);
   for (std::size_t i = 0; i < offsets.size(); ++i) offsets[i] = i * 16;
   for (const Cache cache : {Cache::keep, Cache::bypass}) {
-    EXPECT_TRUE(fails_with(ErrorCode::io, "read-only", [&] { file.read(memory.pages(), 1, {.cache = cache}); }));
-    EXPECT_TRUE(fails_with(ErrorCode::io, "read-only", [&] { file.gather(memory.pages(), offsets, 8U, {.cache = cache}); }));
+    EXPECT_TRUE(fails_with(ErrorCode::io, "read-only",
+                           [&] { file.read(memory.pages(), 1, {.cache = cache}); }));
+    EXPECT_TRUE(fails_with(ErrorCode::io, "read-only",
+                           [&] { file.gather(memory.pages(), offsets, 8U, {.cache = cache}); }));
   }
 }
 

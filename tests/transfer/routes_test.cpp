@@ -27,7 +27,8 @@ CUcontext current_context() {
   return context;
 }
 
-void check_round_trip(const File& file, std::span<std::byte> memory, const std::filesystem::path& out) {
+void check_round_trip(const File& file, std::span<std::byte> memory,
+                      const std::filesystem::path& out) {
   fill(memory, poison);
   EXPECT_EQ(file.read(memory, 0, {.checksum = true}).crc32c, reference_crc(bytes()));
   File{out, Mode::write, detail::Access::engine(file)}.write(memory, 0, {.durable = true});
@@ -36,8 +37,9 @@ void check_round_trip(const File& file, std::span<std::byte> memory, const std::
 
 TEST_F(Routes, EveryKindOfMemoryMovesBothWays) {
   const File file = file_with(bytes());
-  for (const MemoryKind kind : {MemoryKind::pageable, MemoryKind::pinned, MemoryKind::mapped, MemoryKind::device,
-                                MemoryKind::stream_ordered, MemoryKind::managed}) {
+  for (const MemoryKind kind :
+       {MemoryKind::pageable, MemoryKind::pinned, MemoryKind::mapped, MemoryKind::device,
+        MemoryKind::stream_ordered, MemoryKind::managed}) {
     Buffer memory{bytes().size(), gpu, {.kind = kind}};
     check_round_trip(file, memory, folder() / "out");
     EXPECT_TRUE(went_by(file.read(memory), kind <= MemoryKind::mapped ? "host" : "staged"));
@@ -48,7 +50,8 @@ TEST_F(Routes, TheDriversOwnPinnedMemoryMovesBothWays) {
   const cuda::ContextScope cuda{gpu};
   void* memory = nullptr;
   ASSERT_EQ(cuda->host_allocate(&memory, bytes().size(), 0), CUDA_SUCCESS);
-  check_round_trip(file_with(bytes()), {static_cast<std::byte*>(memory), bytes().size()}, folder() / "out");
+  check_round_trip(file_with(bytes()), {static_cast<std::byte*>(memory), bytes().size()},
+                   folder() / "out");
   cuda->host_free(memory);
 }
 
@@ -65,13 +68,17 @@ TEST_F(Routes, MemoryMappedFromSeveralVirtualAllocationsIsOneRange) {
   ASSERT_EQ(reserve(&start, size, 0, 0, 0), CUDA_SUCCESS);
   for (std::size_t at = 0; at < size; at += step) {
     CUmemGenericAllocationHandle block{};
-    ASSERT_EQ(driver_function<decltype(&cuMemCreate)>("cuMemCreate")(&block, step, &properties, 0), CUDA_SUCCESS);
-    ASSERT_EQ(driver_function<decltype(&cuMemMap)>("cuMemMap")(start + at, step, 0, block, 0), CUDA_SUCCESS);
+    ASSERT_EQ(driver_function<decltype(&cuMemCreate)>("cuMemCreate")(&block, step, &properties, 0),
+              CUDA_SUCCESS);
+    ASSERT_EQ(driver_function<decltype(&cuMemMap)>("cuMemMap")(start + at, step, 0, block, 0),
+              CUDA_SUCCESS);
     driver_function<decltype(&cuMemRelease)>("cuMemRelease")(block);
   }
   const CUmemAccessDesc access{properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-  ASSERT_EQ(driver_function<decltype(&cuMemSetAccess)>("cuMemSetAccess")(start, size, &access, 1), CUDA_SUCCESS);
-  check_round_trip(file_with(bytes()), {cuda::as_pointer(start + 100), bytes().size()}, folder() / "out");
+  ASSERT_EQ(driver_function<decltype(&cuMemSetAccess)>("cuMemSetAccess")(start, size, &access, 1),
+            CUDA_SUCCESS);
+  check_round_trip(file_with(bytes()), {cuda::as_pointer(start + 100), bytes().size()},
+                   folder() / "out");
   driver_function<decltype(&cuMemUnmap)>("cuMemUnmap")(start, size);
   driver_function<decltype(&cuMemAddressFree)>("cuMemAddressFree")(start, size);
 }
@@ -103,7 +110,8 @@ TEST_F(Routes, PinnedIsExactAtAnyOffsetWarmOrCold) {
   for (const std::size_t offset : {0UL, 4097UL, bytes().size() - 1}) {
     if (offset == 4097) make_cold(file.path());
     Buffer memory = poisoned(bytes().size() - offset + 1, gpu);
-    const Report report = file.read(memory.span().subspan(1), offset, {.route = Route::pinned, .checksum = true});
+    const Report report =
+        file.read(memory.span().subspan(1), offset, {.route = Route::pinned, .checksum = true});
     EXPECT_TRUE(went_by(report, "pinned"));
     EXPECT_EQ(report.crc32c, reference_crc(std::span{bytes()}.subspan(offset)));
     EXPECT_TRUE(same_bytes(download(memory.span().subspan(1)), std::span{bytes()}.subspan(offset)));
@@ -118,13 +126,15 @@ TEST_F(Routes, PinnedIsPickedOnFewCpusAndGivenUpIfTheDriverRefuses) {
   Buffer memory{large.size(), gpu};
   make_cold(file.path());
   EXPECT_TRUE(went_by(file.read(memory), "staged"));
-  if (!storage::page_cache::is_on_huge_pages(detail::Access::source(file)->local()->file(), 64 * mib)) {
+  if (!storage::page_cache::is_on_huge_pages(detail::Access::source(file)->local()->file(),
+                                             64 * mib)) {
     GTEST_SKIP() << "this file system does not cache on huge pages";
   }
   fill(memory, poison);
   EXPECT_TRUE(file.read(memory).routes.contains("pinned"));
   EXPECT_TRUE(same_bytes(download(memory), large));
-  EXPECT_TRUE(went_by(File{file.path(), Mode::read, Engine{{.threads = 16}}}.read(memory), "staged"));
+  EXPECT_TRUE(
+      went_by(File{file.path(), Mode::read, Engine{{.threads = 16}}}.read(memory), "staged"));
 
   if (fake_driver() == nullptr) return;
   fill(memory, poison);
@@ -146,8 +156,10 @@ TEST_F(Routes, OneThatIsForcedAndCannotWorkIsRefusedWithTheCause) {
   EXPECT_TRUE(is_refused("on a GPU", [&] { file.read(memory, 0, {.route = Route::host}); }));
   EXPECT_TRUE(is_refused("on the host", [&] { file.read(host, 0, {.route = Route::staged}); }));
   EXPECT_TRUE(is_refused("only reads", [&] { file.write(memory, 0, {.route = Route::pinned}); }));
-  EXPECT_TRUE(is_refused("scattered", [&] { file.gather(memory, rows, 10U, {.route = Route::pinned}); }));
-  EXPECT_TRUE(is_refused("bypass", [&] { file.read(memory, 0, {.route = Route::pinned, .cache = Cache::bypass}); }));
+  EXPECT_TRUE(
+      is_refused("scattered", [&] { file.gather(memory, rows, 10U, {.route = Route::pinned}); }));
+  EXPECT_TRUE(is_refused(
+      "bypass", [&] { file.read(memory, 0, {.route = Route::pinned, .cache = Cache::bypass}); }));
   EXPECT_TRUE(same_bytes(download(memory), Bytes(mib, std::byte{poison})));
   EXPECT_TRUE(same_bytes(contents_of(file.path()), bytes()));
 }
@@ -159,8 +171,9 @@ TEST_F(FakeRoutes, ADriverErrorAtAnyCallReachesTheCallerAndTheEngineGoesOn) {
                                "cuEventRecord", "cuEventQuery"}) {
     const File again{file.path(), Mode::read, Engine{}};
     fake_driver()->fail_once(function, 0, CUDA_ERROR_UNKNOWN);
-    EXPECT_TRUE(fails_with(ErrorCode::device, "CUDA_ERROR", [&] { again.read(memory, 0, {.checksum = true}); }))
-        << function;
+    EXPECT_TRUE(fails_with(ErrorCode::device, "CUDA_ERROR", [&] {
+      again.read(memory, 0, {.checksum = true});
+    })) << function;
     check_round_trip(again, memory, folder() / "out");
   }
 }

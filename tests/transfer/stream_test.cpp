@@ -26,7 +26,9 @@ class StreamOrder : public GpuTest {
   /// Small, so that every transfer goes round its slots several times.
   void use_small_staging() { use_engine(Engine{{.threads = 3, .staging_limit = 8 * mib}}); }
 
-  static TransferOptions queued_on(const Stream& stream) { return {.stream = stream, .enqueue = true}; }
+  static TransferOptions queued_on(const Stream& stream) {
+    return {.stream = stream, .enqueue = true};
+  }
 
   /// Does `next` while a queued read is held up by slow storage, and another transfer keeps the
   /// workers in the driver. This is what deadlocks if a stream waits for a thread that needs CUDA.
@@ -55,7 +57,8 @@ TEST_F(StreamOrder, AReadStartsAfterTheEarlierWork) {
     const StreamView stream = is_default ? cuda::default_stream(gpu) : track.stream.view();
     Gate gate{stream};
     fill(track.memory, 1, stream);
-    const Transfer read = file.read_async(track.memory, 0, is_default ? TransferOptions{} : TransferOptions{.stream = stream});
+    const Transfer read = file.read_async(
+        track.memory, 0, is_default ? TransferOptions{} : TransferOptions{.stream = stream});
     EXPECT_FALSE(read.wait_for(30ms));
     gate.open();
     read.wait();
@@ -90,7 +93,8 @@ TEST_F(StreamOrder, ReadsOnThreeStreamsWaitNeitherForAHeldStreamNorForTheDefault
   {
     std::vector<std::jthread> threads;
     threads.reserve(tracks.size());
-    for (Track& track : tracks) threads.emplace_back([&] { file.read(track.memory, 0, {.stream = track.stream}); });
+    for (Track& track : tracks)
+      threads.emplace_back([&] { file.read(track.memory, 0, {.stream = track.stream}); });
   }
   EXPECT_FALSE(waiting.done());
   gate.open();
@@ -123,7 +127,8 @@ TEST_F(StreamOrder, LaterWorkSeesAQueuedReadAndTheHostDoesNotWait) {
     EXPECT_EQ(read.progress().bytes, 0);
     gate.open();
     track.stream.synchronize();
-    EXPECT_TRUE(same_bytes(download(track.memory.span().first(first.size())), std::span{bytes()}.subspan(5)));
+    EXPECT_TRUE(same_bytes(download(track.memory.span().first(first.size())),
+                           std::span{bytes()}.subspan(5)));
     EXPECT_TRUE(read.wait().notes.empty());
   }
 }
@@ -144,14 +149,16 @@ TEST_F(StreamOrder, QueuedWritesAndReadsOfOneFileRunInOrder) {
   track.stream.synchronize();
   EXPECT_TRUE(same_bytes(contents_of(file.path()), Bytes(bytes().size() + 3)));
   EXPECT_TRUE(same_bytes(download(track.memory), bytes()));
-  for (const Transfer* transfer : {&write, &read, &overwrite}) EXPECT_TRUE(went_by(transfer->wait(), "staged"));
+  for (const Transfer* transfer : {&write, &read, &overwrite})
+    EXPECT_TRUE(went_by(transfer->wait(), "staged"));
 }
 
 TEST_F(StreamOrder, AGatherCanBeQueued) {
   const File file = file_with(bytes());
   Track track;
   Gate gate{track.stream};
-  const Transfer read = file.gather_async(track.memory, std::vector<std::uint64_t>(50000, 8), 1U, queued_on(track.stream));
+  const Transfer read = file.gather_async(track.memory, std::vector<std::uint64_t>(50000, 8), 1U,
+                                          queued_on(track.stream));
   gate.open();
   EXPECT_TRUE(went_by(read.wait(), "packed"));
   EXPECT_TRUE(same_bytes(download(track.memory.span().first(50000)), Bytes(50000, bytes()[8])));
@@ -172,10 +179,13 @@ TEST_F(StreamOrder, WhereQueuingIsNotSafeTheCallWaitsAndSaysWhy) {
   const File file = file_with(bytes());
   Track track;
   const auto has_waited = [](const Transfer& transfer, const char* reason) {
-    return transfer.done() ? has_note(transfer.wait(), reason) : testing::AssertionFailure() << "it is in flight";
+    return transfer.done() ? has_note(transfer.wait(), reason)
+                           : testing::AssertionFailure() << "it is in flight";
   };
   TransferOptions options = queued_on(track.stream);
-  EXPECT_TRUE(has_waited(engine().read_async({{Extent{&file, 0, 8, track.memory.data(), 5000, 8, 16}}}, options), "scattered"));
+  EXPECT_TRUE(has_waited(
+      engine().read_async({{Extent{&file, 0, 8, track.memory.data(), 5000, 8, 16}}}, options),
+      "scattered"));
   options.checksum = true;
   EXPECT_TRUE(has_waited(file.read_async(track.memory, 0, options), "checksum"));
   Bytes host(10);
@@ -186,11 +196,13 @@ TEST_F(StreamOrder, ALateFailureFreesTheStreamAndReachesTheCaller) {
   use_small_staging();
   const File file = file_with(bytes(), Mode::update);
   Track track;
-  const IoFaults faults{[](Call, std::uint64_t offset) { return Fault{.error = offset >= 6 * mib ? EIO : 0}; }};
+  const IoFaults faults{
+      [](Call, std::uint64_t offset) { return Fault{.error = offset >= 6 * mib ? EIO : 0}; }};
   const Transfer read = file.read_async(track.memory, 0, queued_on(track.stream));
   track.stream.synchronize();
   EXPECT_TRUE(fails_with(ErrorCode::io, "Input/output", [&] { read.wait(); }));
-  EXPECT_TRUE(same_bytes(download(track.memory.span().last(6 * mib)), Bytes(6 * mib))) << "stale bytes were delivered";
+  EXPECT_TRUE(same_bytes(download(track.memory.span().last(6 * mib)), Bytes(6 * mib)))
+      << "stale bytes were delivered";
 
   const Transfer write = file.write_async(track.memory, 0, queued_on(track.stream));
   track.stream.synchronize();
@@ -225,7 +237,8 @@ TEST_F(StreamOrder, AQueuedReadSurvivesTheFirstLaunchOfAKernel) {
     ASSERT_EQ(cuda->module_function(&kernel, module, "headrace_crc32c"), CUDA_SUCCESS);
     cuda::Crc32cParameters nothing{0, 0, 0, cuda::device_pointer(results.data()), 0};
     std::array<void*, 1> arguments{&nothing};
-    EXPECT_EQ(cuda->launch(kernel, 1, 1, 1, cuda::crc32c_threads, 1, 1, 0, cuda::handle(stream), arguments.data(), nullptr),
+    EXPECT_EQ(cuda->launch(kernel, 1, 1, 1, cuda::crc32c_threads, 1, 1, 0, cuda::handle(stream),
+                           arguments.data(), nullptr),
               CUDA_SUCCESS);
   });
 }
@@ -265,7 +278,8 @@ TEST_F(StreamOrder, SixtyFourStreamsQueueAtOnceEvenWithTooFewSlots) {
     std::deque<Stream> streams;
     std::deque<Transfer> reads;
     for (std::size_t at = 0; at < memory.size(); at += share) {
-      reads.push_back(file.read_async(memory.span().subspan(at, share), at, queued_on(streams.emplace_back(gpu))));
+      reads.push_back(file.read_async(memory.span().subspan(at, share), at,
+                                      queued_on(streams.emplace_back(gpu))));
     }
     for (const Stream& stream : streams) stream.synchronize();
     EXPECT_TRUE(same_bytes(download(memory), part(bytes(), 0, memory.size())));

@@ -62,8 +62,9 @@ TEST_P(Write, LeavesAnotherWritersPartOfTheSameBlock) {
   std::vector<Transfer> writes;
   writes.reserve(parts);
   for (std::size_t i = 0; i < parts; ++i) {
-    writes.push_back((i % 2 == 0 ? ours : theirs)
-                         .write_async(memory.span().subspan(i * length, length), i * length, {.durable = true}));
+    writes.push_back(
+        (i % 2 == 0 ? ours : theirs)
+            .write_async(memory.span().subspan(i * length, length), i * length, {.durable = true}));
   }
   for (const Transfer& write : writes) write.wait();
   EXPECT_TRUE(same_bytes(contents_of(ours.path()), part(bytes(), 0, parts * length)));
@@ -85,7 +86,8 @@ TEST_P(Write, OntoADiskThatFillsIsAnError) {
   }};
   for (const bool durable : {false, true}) {
     const File file{folder() / "new", Mode::write, engine()};
-    EXPECT_TRUE(fails_with(ErrorCode::no_space, "No space", [&] { file.write(memory, 0, {.durable = durable}); }));
+    EXPECT_TRUE(fails_with(ErrorCode::no_space, "No space",
+                           [&] { file.write(memory, 0, {.durable = durable}); }));
   }
 }
 
@@ -105,12 +107,16 @@ TEST_P(Write, ThatMakesNoSenseIsRefusedWithTheFileUnchanged) {
   const Bytes before = random_bytes(100);
   const File file = file_with(before, Mode::update);
   const Buffer memory = upload(part(bytes(), 0, 100), target());
-  EXPECT_TRUE(fails_with(ErrorCode::permission_denied, "reading only", [&] { File{file.path()}.write(memory); }));
-  EXPECT_TRUE(fails_with(ErrorCode::out_of_range, "overflow", [&] { file.write(memory, INT64_MAX - 50); }));
+  EXPECT_TRUE(fails_with(ErrorCode::permission_denied, "reading only",
+                         [&] { File{file.path()}.write(memory); }));
+  EXPECT_TRUE(
+      fails_with(ErrorCode::out_of_range, "overflow", [&] { file.write(memory, INT64_MAX - 50); }));
   const std::vector<std::uint64_t> offsets{500, 0, 509};
-  EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, "offset 509: two ranges", [&] { file.scatter(memory, offsets, 10U); }));
+  EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, "offset 509: two ranges",
+                         [&] { file.scatter(memory, offsets, 10U); }));
   const File again{file.path(), Mode::update, engine()};
-  const std::vector<ConstExtent> twice{{&file, 0, 10, memory.data()}, {&again, 5, 10, memory.data()}};
+  const std::vector<ConstExtent> twice{{&file, 0, 10, memory.data()},
+                                       {&again, 5, 10, memory.data()}};
   EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, "overlap", [&] { engine().write(twice); }));
   EXPECT_TRUE(same_bytes(contents_of(file.path()), before));
 }
@@ -121,7 +127,8 @@ TEST_F(EngineTest, AWriteLargerThanTheDiskIsRefusedWithTheFileUnchanged) {
   const std::uint64_t size = fs::space(in_memory.path()).capacity + gib;
   const Buffer memory{gib, Device::host()};
   std::vector<ConstExtent> extents;
-  for (std::uint64_t at = 0; at < size; at += gib) extents.push_back({&file, at, gib, memory.data()});
+  for (std::uint64_t at = 0; at < size; at += gib)
+    extents.push_back({&file, at, gib, memory.data()});
   EXPECT_TRUE(fails_with(ErrorCode::no_space, "the disk has", [&] { engine().write(extents); }));
   EXPECT_EQ(file.size(), 0);
 }
@@ -133,7 +140,8 @@ TEST_F(EngineTest, AWritePastTheFileSizeLimitIsAnErrorAndNoSignal) {
   const rlimit small{.rlim_cur = mib, .rlim_max = before.rlim_max};
   ::setrlimit(RLIMIT_FSIZE, &small);
   EXPECT_TRUE(fails_with(ErrorCode::no_space, "ulimit -f", [&] { file.write(bytes()); }));
-  EXPECT_TRUE(fails_with(ErrorCode::no_space, "ulimit -f", [&] { file.write(part(bytes(), 0, 10), 2 * mib); }));
+  EXPECT_TRUE(fails_with(ErrorCode::no_space, "ulimit -f",
+                         [&] { file.write(part(bytes(), 0, 10), 2 * mib); }));
   ::setrlimit(RLIMIT_FSIZE, &before);
 }
 

@@ -9,7 +9,8 @@ __device__ void move_rows(const RowGroup& group, Address packed, bool is_unpacki
   const unsigned row_words = group.length / sizeof(Word);
   auto* const dense = reinterpret_cast<Word*>(packed);
   for (unsigned i = threadIdx.x; i < row_words * group.count; i += repack_threads) {
-    Word& apart = reinterpret_cast<Word*>(group.memory + i / row_words * group.stride)[i % row_words];
+    Word& apart =
+        reinterpret_cast<Word*>(group.memory + i / row_words * group.stride)[i % row_words];
     if (is_unpacking) {
       apart = dense[i];
     } else {

@@ -35,7 +35,9 @@ class Sweep {
 
  private:
   struct StartsAfter {
-    bool operator()(const Stripe& one, const Stripe& other) const { return starts_before(other, one); }
+    bool operator()(const Stripe& one, const Stripe& other) const {
+      return starts_before(other, one);
+    }
   };
 
   [[nodiscard]] bool is_begun_next() const {
@@ -60,7 +62,9 @@ std::optional<Overlap> find_overlap(std::vector<Stripe> stripes) {
     if (next == nullptr || next->space != stripe.space) continue;
     // Of the rows that start at or before the next stripe, only the last can reach it.
     const std::uint64_t passed =
-        stripe.count == 1 ? 1 : std::min(stripe.count, ((next->start - stripe.start) / stripe.stride) + 1);
+        stripe.count == 1
+            ? 1
+            : std::min(stripe.count, ((next->start - stripe.start) / stripe.stride) + 1);
     if (stripe.start + ((passed - 1) * stripe.stride) + stripe.length > next->start) {
       return Overlap{stripe.space, next->start};
     }

@@ -49,7 +49,9 @@ struct Piece {
            memory + bytes() == next.memory;
   }
 
-  [[nodiscard]] bool is_dense_in_file() const noexcept { return count == 1 || file_stride == length; }
+  [[nodiscard]] bool is_dense_in_file() const noexcept {
+    return count == 1 || file_stride == length;
+  }
   [[nodiscard]] bool is_dense_in_memory() const noexcept {
     return count == 1 || memory_stride == length;
   }

@@ -43,7 +43,8 @@ class Planner {
   /// Whether the open chunk takes at least some of `row`. Only a run of the file is worth cutting
   /// a row for. Anything else may use the whole buffer, since it has no alignment to keep.
   bool accepts(const Piece& row) {
-    if (chunks_.empty() || row.source != chunk().source || chunk().rows == limits_.rows) return false;
+    if (chunks_.empty() || row.source != chunk().source || chunk().rows == limits_.rows)
+      return false;
     if (chunk().is_dense_in_file && last_.meets_in_file(row)) return room_ > 0;
     room_ = limits_.size - (chunk().offset % storage::block_size) - chunk().bytes;
     return row.length <= room_;
@@ -74,7 +75,8 @@ class Planner {
 };
 
 void append(std::vector<Piece>& pieces, const Piece& piece) {
-  if (!pieces.empty() && pieces.back().meets_in_file(piece) && pieces.back().meets_in_memory(piece)) {
+  if (!pieces.empty() && pieces.back().meets_in_file(piece) &&
+      pieces.back().meets_in_memory(piece)) {
     pieces.back() = pieces.back().within(0, 0, pieces.back().bytes() + piece.bytes());
   } else {
     pieces.push_back(piece);
@@ -113,7 +115,8 @@ std::size_t chunk_size_for(std::uint64_t bytes, unsigned threads, std::size_t la
   return std::min<std::uint64_t>(largest, std::bit_floor(std::max(smallest, bytes / threads)));
 }
 
-void pieces_of(const ExtentList& extents, std::span<const Chunk> chunks, std::vector<Piece>& pieces) {
+void pieces_of(const ExtentList& extents, std::span<const Chunk> chunks,
+               std::vector<Piece>& pieces) {
   pieces.clear();
   std::uint64_t left = 0;
   for (const Chunk& chunk : chunks) left += chunk.bytes;

@@ -21,9 +21,9 @@ struct ChunkLimits {
 
 /// What one route moves at once: consecutive bytes of the extent list, all from one source.
 struct Chunk {
-  std::size_t extent = 0;      ///< The extent that it starts in,
-  std::uint64_t skipped = 0;   ///< and the bytes of that extent which earlier chunks hold.
-  std::uint64_t offset = 0;    ///< Its first byte in the file.
+  std::size_t extent = 0;     ///< The extent that it starts in,
+  std::uint64_t skipped = 0;  ///< and the bytes of that extent which earlier chunks hold.
+  std::uint64_t offset = 0;   ///< Its first byte in the file.
   std::uint32_t source = 0;
   std::uint32_t bytes = 0;
   std::uint32_t rows = 0;
@@ -36,15 +36,17 @@ struct Chunk {
   }
 };
 
-/// Cuts the list into chunks that ignore the extents' borders. A run of the file is cut at multiples
-/// of the chunk size, so that its chunks are whole blocks and whole huge pages.
+/// Cuts the list into chunks that ignore the extents' borders. A run of the file is cut at
+/// multiples of the chunk size, so that its chunks are whole blocks and whole huge pages.
 [[nodiscard]] std::vector<Chunk> plan(const ExtentList& extents, ChunkLimits limits);
 
 /// The chunk size for a transfer: smaller than `largest` where that gives more threads a share.
-[[nodiscard]] std::size_t chunk_size_for(std::uint64_t bytes, unsigned threads, std::size_t largest);
+[[nodiscard]] std::size_t chunk_size_for(std::uint64_t bytes, unsigned threads,
+                                         std::size_t largest);
 
 /// Replaces `pieces` with those of some consecutive chunks, merging what meets on both sides.
-void pieces_of(const ExtentList& extents, std::span<const Chunk> chunks, std::vector<Piece>& pieces);
+void pieces_of(const ExtentList& extents, std::span<const Chunk> chunks,
+               std::vector<Piece>& pieces);
 
 struct FileRun {
   std::uint32_t source = 0;

@@ -18,7 +18,8 @@ void append(std::vector<storage::Segment>& segments, const storage::Segment& nex
 
 void segments_in_place(std::span<const Piece> pieces, std::vector<storage::Segment>& segments) {
   segments.clear();
-  for_each_row(pieces, [&](const Piece& row) { append(segments, {row.offset, row.memory, row.length}); });
+  for_each_row(pieces,
+               [&](const Piece& row) { append(segments, {row.offset, row.memory, row.length}); });
 }
 
 std::byte* segments_packed(std::span<const Piece> pieces, std::byte* buffer,

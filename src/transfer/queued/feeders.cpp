@@ -62,7 +62,8 @@ void Feeders::break_off(Feed& feed) noexcept {
   std::unique_lock lock{mutex_};
   feed.is_broken = true;
   changed_.notify_all();
-  feed_ended_.wait(lock, [&] { return feed.lease->flags().served.load() == feed.is_served.size(); });
+  feed_ended_.wait(lock,
+                   [&] { return feed.lease->flags().served.load() == feed.is_served.size(); });
 }
 
 /// A stream cannot wake a thread, so one of those that wait looks at the flags for all.

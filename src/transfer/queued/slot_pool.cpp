@@ -14,7 +14,8 @@ constexpr std::size_t slots_per_block = 8;
 }  // namespace
 
 SlotPool::SlotPool(const Settings& settings)
-    : settings_{&settings}, blocks_(base::divide_up(settings.budget.queued_slots, slots_per_block)) {
+    : settings_{&settings},
+      blocks_(base::divide_up(settings.budget.queued_slots, slots_per_block)) {
   for (std::size_t slot = settings.budget.queued_slots; slot-- > 0;) free_slots_.push_back(slot);
 }
 
@@ -59,10 +60,13 @@ SlotPool::Slot SlotPool::slot_at(std::size_t index, Device device) {
   const Budget& budget = settings_->budget;
   const std::size_t block = index / slots_per_block;
   if (!blocks_[block]) {
-    const std::size_t slots = std::min(slots_per_block, budget.queued_slots - (block * slots_per_block));
-    blocks_[block] = {slots * budget.chunk_size, {MemoryKind::mapped, device}, settings_->options.allocator};
+    const std::size_t slots =
+        std::min(slots_per_block, budget.queued_slots - (block * slots_per_block));
+    blocks_[block] = {
+        slots * budget.chunk_size, {MemoryKind::mapped, device}, settings_->options.allocator};
   }
-  return {.memory = &blocks_[block].span()[index % slots_per_block * budget.chunk_size], .block = block};
+  return {.memory = &blocks_[block].span()[index % slots_per_block * budget.chunk_size],
+          .block = block};
 }
 
 SlotPool::Lease::~Lease() {

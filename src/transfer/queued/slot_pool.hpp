@@ -58,7 +58,8 @@ class SlotPool {
 
   explicit SlotPool(const Settings& settings);
 
-  /// Flags at zero and up to `wanted` slots. Null if there are no flags, or no slot of those wanted.
+  /// Flags at zero and up to `wanted` slots. Null if there are no flags, or no slot of those
+  /// wanted.
   [[nodiscard]] std::unique_ptr<Lease> lease(StreamView stream, std::size_t wanted);
 
  private:
@@ -73,13 +74,14 @@ class SlotPool {
 
   const Settings* settings_;
 
-  std::mutex allocating_;  // Held across driver calls, and so never by a thread that feeds a stream.
+  std::mutex
+      allocating_;  // Held across driver calls, and so never by a thread that feeds a stream.
   StagingBuffer flag_memory_;
   std::vector<StagingBuffer> blocks_;
 
   std::mutex mutex_;
   std::vector<Flags*> free_flags_;
-  std::vector<std::size_t> free_slots_;           // Descending, so that the lowest go first.
+  std::vector<std::size_t> free_slots_;         // Descending, so that the lowest go first.
   std::map<unsigned long long, Share> shares_;  // By stream.
 };
 

@@ -13,7 +13,8 @@ namespace {
 
 const char* obstacle_to_queuing(Job& job, StreamView stream) {
   if (stream.device().is_host()) return "there is no GPU stream";
-  if (!job.target().is_host() && job.target() != stream.device()) return "the stream is on another GPU";
+  if (!job.target().is_host() && job.target() != stream.device())
+    return "the stream is on another GPU";
   if (job.step() != nullptr) return "a checksum was asked for";
   const Route forced = job.forced_route();
   if (forced == Route::pinned || forced == Route::gds || forced == Route::cufile_compat) {
@@ -23,7 +24,8 @@ const char* obstacle_to_queuing(Job& job, StreamView stream) {
   std::uint64_t copies = 0;
   for (const Chunk& chunk : job.chunks()) copies += chunk.is_dense_in_memory ? 1 : chunk.rows;
   // Beyond this, queuing the copies would take longer than the transfer.
-  return copies > 256 + (16 * job.chunks().size()) ? "its rows lie scattered in GPU memory" : nullptr;
+  return copies > 256 + (16 * job.chunks().size()) ? "its rows lie scattered in GPU memory"
+                                                   : nullptr;
 }
 
 /// The stream's side of one queued transfer.
@@ -56,9 +58,9 @@ class Script {
 
  private:
   void signal_copied(std::size_t chunks) {
-    cuda::check(cuda_->stream_write_value(cuda::handle(stream_),
-                                          cuda::device_pointer(&lease_->flags().copied),
-                                          static_cast<cuuint32_t>(1 + chunks), CU_STREAM_WRITE_VALUE_DEFAULT),
+    cuda::check(cuda_->stream_write_value(
+                    cuda::handle(stream_), cuda::device_pointer(&lease_->flags().copied),
+                    static_cast<cuuint32_t>(1 + chunks), CU_STREAM_WRITE_VALUE_DEFAULT),
                 "queue a transfer on the stream");
   }
 

@@ -43,7 +43,8 @@ std::vector<cuda::CuFileRange> ranges_in(std::byte* scratch, std::span<const Pie
   return ranges;
 }
 
-void move_ranges(const CuFilePath& path, CUfileOpcode_t way, std::span<const cuda::CuFileRange> ranges) {
+void move_ranges(const CuFilePath& path, CUfileOpcode_t way,
+                 std::span<const cuda::CuFileRange> ranges) {
   const auto is_too_large = [](const cuda::CuFileRange& range) {
     return range.size > cuda::CuFileHandle::max_batch_entry_size;
   };
@@ -70,12 +71,14 @@ std::vector<Piece> move_by_cufile(const CuFilePath& path, const Request& request
 
   // The proof covers only plain device memory, and many rows gain from a registered buffer.
   if (bodies.empty() || (bodies.size() <= 8 && request.placement().is_plain_device_memory())) {
-    for (const Piece& body : bodies) path.handle->move(way, {body.offset, body.memory, 0, body.length});
+    for (const Piece& body : bodies)
+      path.handle->move(way, {body.offset, body.memory, 0, body.length});
     return std::move(edges);
   }
   std::byte* const scratch = lane.registered_scratch();
   if (!is_read) repack(cuda::Repack::pack, bodies, scratch, mailbox, lane.stream());
-  lane.stream().synchronize();  // cuFile heeds no stream, and an earlier chunk may hold the scratch.
+  lane.stream()
+      .synchronize();  // cuFile heeds no stream, and an earlier chunk may hold the scratch.
   move_ranges(path, way, ranges_in(scratch, bodies));
   if (is_read) {
     repack(cuda::Repack::unpack, bodies, scratch, mailbox, lane.stream());

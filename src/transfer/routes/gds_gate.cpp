@@ -43,8 +43,8 @@ GdsGate::Answer GdsGate::open(storage::Source& source, Device device, Direction 
     path.handle = &local->cufile(device);
     return {.path = path};
   } catch (const Error& error) {
-    return {.refusal = fmt::format("{} cannot be opened with cuFile: {}", base::quote(source.name()),
-                                   error.details().cause)};
+    return {.refusal = fmt::format("{} cannot be opened with cuFile: {}",
+                                   base::quote(source.name()), error.details().cause)};
   }
 }
 

@@ -35,9 +35,10 @@ class GdsGate {
 
   explicit GdsGate(const platform::SystemFiles& system) : system_{&system} {}
 
-  /// `forced` is `gds`, `cufile_compat` or `automatic`. With the last, `bytes` are about to be moved.
-  [[nodiscard]] Answer open(storage::Source& source, Device device, Direction direction, Route forced,
-                            std::uint64_t bytes);
+  /// `forced` is `gds`, `cufile_compat` or `automatic`. With the last, `bytes` are about to be
+  /// moved.
+  [[nodiscard]] Answer open(storage::Source& source, Device device, Direction direction,
+                            Route forced, std::uint64_t bytes);
 
  private:
   [[nodiscard]] Proof prove(const storage::OpenFile& file, Device device, Direction direction,

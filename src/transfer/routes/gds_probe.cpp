@@ -60,10 +60,13 @@ Proof probe_gds(const storage::OpenFile& file, Device device, Direction directio
   if (!output) return {.refusal = fmt::format("cuFile hung for {} seconds", time_limit.count())};
   const std::string_view verdict = base::trim(*output);
   if (verdict == probe_says_direct) return {.is_direct = true};
-  if (verdict == probe_says_direct_with_batches) return {.is_direct = true, .are_batches_direct = true};
-  return {.refusal = verdict.empty() ? "cuFile crashed when it was tried" : base::printable(verdict)};
+  if (verdict == probe_says_direct_with_batches)
+    return {.is_direct = true, .are_batches_direct = true};
+  return {.refusal =
+              verdict.empty() ? "cuFile crashed when it was tried" : base::printable(verdict)};
 } catch (const Error& error) {
-  return {.refusal = fmt::format("cannot {}: {}", error.details().operation, error.details().cause)};
+  return {.refusal =
+              fmt::format("cannot {}: {}", error.details().operation, error.details().cause)};
 }
 
 }  // namespace headrace::transfer

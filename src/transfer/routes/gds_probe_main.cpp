@@ -46,7 +46,7 @@ Tally take_tally() {
 }
 
 std::size_t size_to_try(CUfileOpcode_t way) {
-  struct stat status {};
+  struct stat status{};
   if (way == CUFILE_WRITE || ::fstat(base::child_input, &status) != 0) return base::mib;
   const auto size = static_cast<std::uint64_t>(status.st_size);
   return std::min(base::mib, base::align_down(size, storage::block_size));
@@ -70,7 +70,8 @@ bool are_batches_direct(const cuda::CuFileHandle& file, CUfileOpcode_t way, Buff
   const cuda::ContextScope scope{device};
   const base::SharedLibrary same_as_parents{library};
   const cuda::CuFileTable& api = cuda::cufile();
-  if (api.statistics == nullptr || api.statistics_level == nullptr || api.statistics_start == nullptr) {
+  if (api.statistics == nullptr || api.statistics_level == nullptr ||
+      api.statistics_start == nullptr) {
     conclude("cuFile before 1.15 cannot show which way a transfer went");
   }
   const cuda::CuFileHandle file{device, base::Descriptor{base::child_input}, ""};
@@ -81,9 +82,11 @@ bool are_batches_direct(const cuda::CuFileHandle& file, CUfileOpcode_t way, Buff
   fill(memory, 0);
   file.move(way, {0, memory.data(), 0, memory.size()});
   const Tally tally = take_tally();
-  if (tally.through_host > 0) conclude("cuFile falls back to compat mode here, through host memory");
+  if (tally.through_host > 0)
+    conclude("cuFile falls back to compat mode here, through host memory");
   if (tally.direct == 0) conclude("cuFile's statistics show no direct transfer");
-  conclude(are_batches_direct(file, way, memory) ? probe_says_direct_with_batches : probe_says_direct);
+  conclude(are_batches_direct(file, way, memory) ? probe_says_direct_with_batches
+                                                 : probe_says_direct);
 }
 
 }  // namespace

@@ -19,7 +19,8 @@ std::span<cuda::RowGroup> describe(std::span<const Piece> pieces, std::span<std:
   std::size_t count = 0;
   unsigned packed_offset = 0;
   const auto add = [&](const Piece& part) {
-    if (count == groups.size()) throw std::logic_error{"a chunk has more rows than its mailbox holds"};
+    if (count == groups.size())
+      throw std::logic_error{"a chunk has more rows than its mailbox holds"};
     groups[count++] = {.memory = cuda::device_pointer(part.memory),
                        .stride = part.count == 1 ? 0 : part.memory_stride,
                        .packed_offset = packed_offset,
@@ -29,7 +30,8 @@ std::span<cuda::RowGroup> describe(std::span<const Piece> pieces, std::span<std:
   };
   for (const Piece& piece : pieces) {
     const std::uint64_t rows_per_group = group_size / piece.length;
-    for (std::uint64_t row = 0; row < piece.count; row += std::max<std::uint64_t>(rows_per_group, 1)) {
+    for (std::uint64_t row = 0; row < piece.count;
+         row += std::max<std::uint64_t>(rows_per_group, 1)) {
       if (rows_per_group > 0) {
         add(piece.rows(row, std::min(rows_per_group, piece.count - row)));
         continue;
@@ -45,8 +47,11 @@ std::span<cuda::RowGroup> describe(std::span<const Piece> pieces, std::span<std:
 }  // namespace
 
 bool is_one_run_of_memory(std::span<const Piece> pieces) noexcept {
-  const auto is_gap = [](const Piece& piece, const Piece& next) { return !piece.meets_in_memory(next); };
-  return pieces.front().is_dense_in_memory() && std::ranges::adjacent_find(pieces, is_gap) == pieces.end();
+  const auto is_gap = [](const Piece& piece, const Piece& next) {
+    return !piece.meets_in_memory(next);
+  };
+  return pieces.front().is_dense_in_memory() &&
+         std::ranges::adjacent_find(pieces, is_gap) == pieces.end();
 }
 
 void repack(cuda::Repack way, std::span<const Piece> pieces, std::byte* packed,

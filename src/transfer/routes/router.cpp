@@ -30,14 +30,15 @@ const char* obstacle_to(Route route, Cache cache, const Request& request,
   if (request.direction() == Direction::write) return "it only reads";
   if (cache == Cache::bypass) return "it cannot bypass the page cache";
   if (!is_dense_in_file(chunks)) return "it needs long runs of the file, not scattered rows";
-  if (!cuda::ReadOnlyRegistration::is_supported(target)) return "this GPU cannot pin read-only pages";
+  if (!cuda::ReadOnlyRegistration::is_supported(target))
+    return "this GPU cannot pin read-only pages";
   return nullptr;
 }
 
 }  // namespace
 
-Router::Router(const Request& request, std::span<const Chunk> chunks, const TransferOptions& options,
-               Services& services, Outcome& outcome)
+Router::Router(const Request& request, std::span<const Chunk> chunks,
+               const TransferOptions& options, Services& services, Outcome& outcome)
     : request_{&request},
       services_{&services},
       outcome_{&outcome},
@@ -64,11 +65,13 @@ void Router::check_forced(std::span<const Chunk> chunks) {
         fmt::format("the route {} was forced, but {}", to_string(forced_), obstacle),
         "Leave the route on auto");
   };
-  if (const char* obstacle = obstacle_to(forced_, cache_, *request_, chunks)) throw refuse(obstacle);
+  if (const char* obstacle = obstacle_to(forced_, cache_, *request_, chunks))
+    throw refuse(obstacle);
   if (!is_cufile(forced_)) return;
   for (std::size_t source = 0; source < request_->sources().size(); ++source) {
-    const auto answer = services_->gds.open(request_->sources()[source], request_->placement().target(),
-                                            request_->direction(), forced_, 0);
+    const auto answer =
+        services_->gds.open(request_->sources()[source], request_->placement().target(),
+                            request_->direction(), forced_, 0);
     if (!answer.path) throw refuse(answer.refusal);
     cufile_.push_back({.is_decided = true, .path = answer.path});
   }
@@ -116,8 +119,9 @@ storage::ReadMode Router::cold_read_mode() {
   if (!available || fits_in_cache(bytes, request_->placement().target().is_host(), *available)) {
     return cold_read_mode_.emplace(ReadMode::fill_cache);
   }
-  outcome_->note(fmt::format("the page cache was bypassed: {} would not fit, with {} of memory available",
-                             base::format_size(bytes), base::format_size(*available)));
+  outcome_->note(
+      fmt::format("the page cache was bypassed: {} would not fit, with {} of memory available",
+                  base::format_size(bytes), base::format_size(*available)));
   return cold_read_mode_.emplace(ReadMode::direct);
 }
 
@@ -139,20 +143,23 @@ std::optional<CuFilePath> Router::cufile_path(std::uint32_t source) {
   const std::scoped_lock lock{cufile_mutex_};
   CuFileState& state = cufile_[source];
   if (state.is_decided) return state.path;
-  const auto answer = services_->gds.open(request_->sources()[source], request_->placement().target(),
-                                          request_->direction(), Route::automatic,
-                                          request_->extents().bytes() / cufile_.size());
+  const auto answer = services_->gds.open(
+      request_->sources()[source], request_->placement().target(), request_->direction(),
+      Route::automatic, request_->extents().bytes() / cufile_.size());
   state = {.is_decided = true, .path = answer.path};
-  if (!answer.path) outcome_->note(fmt::format("GPUDirect Storage was not used: {}", answer.refusal));
+  if (!answer.path)
+    outcome_->note(fmt::format("GPUDirect Storage was not used: {}", answer.refusal));
   return state.path;
 }
 
 void Router::give_up_cufile(std::uint32_t source, const Error& error) {
   // What a write has met on the disk, it must not hide by trying again.
-  const bool is_disks = request_->direction() == Direction::write && error.details().system_error != 0;
+  const bool is_disks =
+      request_->direction() == Direction::write && error.details().system_error != 0;
   if (is_cufile(forced_) || is_disks) throw error;
   outcome_->note(fmt::format("GPUDirect Storage was given up for {}: {}",
-                             base::quote(request_->sources()[source].name()), error.details().cause));
+                             base::quote(request_->sources()[source].name()),
+                             error.details().cause));
   const std::scoped_lock lock{cufile_mutex_};
   cufile_[source].path.reset();
 }

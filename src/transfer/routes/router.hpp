@@ -35,7 +35,8 @@ class Router {
   [[nodiscard]] bool is_cached(std::uint32_t source, Segments segments) const;
 
   /// Reads or writes the segments, using the page cache as the transfer's settings say.
-  void move_on_host(std::uint32_t source, Segments segments, bool is_cached, storage::IoContext& io);
+  void move_on_host(std::uint32_t source, Segments segments, bool is_cached,
+                    storage::IoContext& io);
 
   /// The way through cuFile for a chunk that is not cached, if it should take one.
   [[nodiscard]] std::optional<CuFilePath> cufile_path(std::uint32_t source);

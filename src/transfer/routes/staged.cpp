@@ -33,8 +33,10 @@ void StagedCopies::flush() {
   CUdeviceptr to = cuda::device_pointer(run_.memory);
   CUdeviceptr from = cuda::device_pointer(staging_);
   if (direction_ == Direction::write) std::swap(to, from);
-  cuda::check(cuda::ContextScope{stream_.device()}->copy_async(to, from, length, cuda::handle(stream_)),
-              direction_ == Direction::read ? "copy to the GPU" : "copy from the GPU");
+  cuda::check(
+      cuda::ContextScope { stream_.device() }
+      -> copy_async(to, from, length, cuda::handle(stream_)),
+      direction_ == Direction::read ? "copy to the GPU" : "copy from the GPU");
 }
 
 void copy_staged(Direction direction, std::span<const Piece> pieces, std::byte* staging,
