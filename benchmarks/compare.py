@@ -104,7 +104,7 @@ def first_read(bench: Bench) -> Results:
 
 
 def few_cpus(bench: Bench) -> Results:
-    results = {}
+    results: Results = {}
     for cpus in (2, 4):
         with Worker(bench.command(), cpus) as worker:
             routes = ("auto", "staged", "pinned") if bench.has_gpu else ("auto",)

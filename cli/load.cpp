@@ -80,6 +80,10 @@ void load(const LoadArguments& arguments, const EngineArguments& shared) {
                  .cause = "the file shrank while it was being loaded",
                  .hint = "Try again when nothing is writing to it"}};
   }
+  if (size <= arguments.offset) {
+    report.notes.push_back(
+        fmt::format("there was nothing to load: the file's size is {} bytes", size));
+  }
   report.notes.insert(report.notes.begin(), target.notes.begin(), target.notes.end());
   shared.json ? print_for_programs(target, report)
               : print_for_people(arguments.path, target, report);

@@ -14,6 +14,7 @@
 #include "base/system_error.hpp"
 #include "base/text.hpp"
 #include "bench.hpp"
+#include "bench/survey.hpp"
 #include "load.hpp"
 #include "output.hpp"
 
@@ -108,7 +109,10 @@ class CommandLine {
         ->type_name("");
     add_size(command, "--size", bench_.size, "How much to read; by default 2GiB");
     add_shared(command, shared_);
-    command.callback([this] { command_ = [this] { run_bench(bench_, shared_); }; });
+    command.callback([this] {
+      if (bench_.size < bench::smallest_survey) throw usage_error("--size must be at least 1MiB");
+      command_ = [this] { run_bench(bench_, shared_); };
+    });
   }
 
   CLI::App app_{"Moves bytes between storage and GPU memory, and says which way they went.",

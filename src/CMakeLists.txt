@@ -25,6 +25,7 @@ add_library(
   base/mapping.cpp
   base/shared_library.cpp
   base/size.cpp
+  base/streaming_copy.cpp
   base/system_error.cpp
   base/text.cpp
   base/thread.cpp

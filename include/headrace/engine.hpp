@@ -24,7 +24,8 @@ class Engine {
   /// on one GPU or all on the host. The list is copied, and empty extents are skipped.
   ///
   /// Before any byte moves, these throw `out_of_range` for an extent that leaves its allocation or,
-  /// in a read, its file, and `invalid_argument` for destinations that overlap.
+  /// in a read, its file, and `invalid_argument` for destinations that overlap. The borders of
+  /// pageable memory are unknown, and so unchecked.
   // NOLINTBEGIN(modernize-use-nodiscard): the report is optional reading.
   Report read(std::span<const Extent> extents, const TransferOptions& options = {}) const;
   Report write(std::span<const ConstExtent> extents, const TransferOptions& options = {}) const;

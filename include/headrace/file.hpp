@@ -1,11 +1,12 @@
 #pragma once
 
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <span>
-#include <variant>
 
 #include <headrace/engine.hpp>
 #include <headrace/options.hpp>
@@ -22,7 +23,25 @@ enum class Mode {
 };
 
 /// The lengths of a gather or scatter: one for all ranges, or one for each.
-using Lengths = std::variant<std::uint64_t, std::span<const std::uint64_t>>;
+class Lengths {
+ public:
+  using List = std::span<const std::uint64_t>;
+
+  // NOLINTBEGIN(*-explicit-*)
+  Lengths(std::uint64_t common) noexcept : common_{common} {}
+
+  template <std::convertible_to<List> Range>
+  Lengths(const Range& each) noexcept : each_{each} {}
+  // NOLINTEND(*-explicit-*)
+
+  /// Of every range, unless there is a list.
+  [[nodiscard]] std::uint64_t common() const noexcept { return common_; }
+  [[nodiscard]] std::optional<List> each() const noexcept { return each_; }
+
+ private:
+  std::uint64_t common_ = 0;
+  std::optional<List> each_;
+};
 
 /// An open regular file. Memory may be of any kind and alignment; the pointer tells which.
 ///

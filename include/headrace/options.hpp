@@ -28,7 +28,7 @@ enum class Route {
 enum class Cache {
   automatic,  ///< Uses it. Cold data takes GDS where that is proved, else stays cached if it fits.
   keep,       ///< Uses it, and leaves all the data in it.
-  bypass,     ///< Neither uses nor fills it.
+  bypass,     ///< Neither uses nor fills it, but for partial blocks and writes under 64 KiB.
 };
 
 /// The names used in reports and on the command line: "auto", "cufile-compat", "keep".
@@ -44,7 +44,8 @@ struct EngineOptions {
 
   /// 0 is one per CPU that the process may use, up to 16.
   unsigned threads = 0;
-  /// The most host memory that staging may take, whatever is moved.
+  /// The most host memory that staging may take, whatever is moved. The route `pinned` takes
+  /// none of it, but locks up to 256 MiB of the page cache for each transfer.
   std::size_t staging_limit = std::size_t{256} << 20;
   /// Defaults for transfers that set none.
   Route route = Route::automatic;

@@ -28,9 +28,8 @@ template <std::integral Integer>
 [[nodiscard]] std::optional<Integer> parse_integer(std::string_view text) noexcept {
   text = trim(text);
   Integer value{};
-  const char* const end = text.data() + text.size();
-  const auto [stop, error] = std::from_chars(text.data(), end, value);
-  if (error != std::errc{} || stop != end) return std::nullopt;
+  const auto [stop, error] = std::from_chars(text.begin(), text.end(), value);
+  if (error != std::errc{} || stop != text.end()) return std::nullopt;
   return value;
 }
 

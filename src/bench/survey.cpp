@@ -1,43 +1,24 @@
 #include "bench/survey.hpp"
 
-#include <fcntl.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <cstdlib>
 
 #include <fmt/core.h>
 
 #include <headrace/buffer.hpp>
 #include <headrace/error.hpp>
 
-#include "base/system_error.hpp"
 #include "bench/ceilings.hpp"
 #include "bench/destination.hpp"
 #include "bench/random_data.hpp"
 #include "bench/reference_checksum.hpp"
 #include "bench/statistics.hpp"
 #include "storage/page_cache.hpp"
+#include "storage/scratch_name.hpp"
 
 namespace headrace::bench {
 namespace {
 
 constexpr int fast_repeats = 5;
-
-/// It loses its name at once, so that nothing is left however the process ends.
-File scratch_file(const std::filesystem::path& folder, const Engine& engine) {
-  std::string name = folder / ".headrace-bench-XXXXXX";
-  const base::Descriptor made{::mkostemp(name.data(), O_CLOEXEC)};
-  if (!made) throw base::system_error(errno, "make a scratch file in", folder.native());
-  try {
-    File file{name, Mode::update, engine};
-    ::unlink(name.c_str());
-    return file;
-  } catch (...) {
-    ::unlink(name.c_str());
-    throw;
-  }
-}
 
 template <typename Measure>
 double median_of(int repeats, const Measure& measure) {
@@ -48,11 +29,13 @@ double median_of(int repeats, const Measure& measure) {
 
 class Surveyor {
  public:
-  Surveyor(const File& file, Buffer& memory, unsigned threads, const SurveyOptions& options)
+  Surveyor(const File& file, Buffer& memory, const EngineOptions& engine,
+           const SurveyOptions& options)
       : file_{&file},
         raw_{&open_file_of(file)},
         memory_{&memory},
-        threads_{threads},
+        threads_{engine.threads},
+        is_bypassing_{engine.cache == Cache::bypass},
         options_{&options} {}
 
   Survey run() && {
@@ -62,7 +45,11 @@ class Surveyor {
                           [&] { return link_speed(options_->device, result_.bytes); });
     }
     measure_cold();
-    measure_warm();
+    if (is_bypassing_) {
+      result_.notes.emplace_back("no warm read was measured: the page cache is being bypassed");
+    } else {
+      measure_warm();
+    }
     const std::uint32_t expected = reference_checksum(*raw_, result_.bytes, threads_);
     if (std::ranges::count(checksums_, expected) == std::ssize(checksums_))
       return std::move(result_);
@@ -124,6 +111,7 @@ class Surveyor {
   const storage::OpenFile* raw_;
   Buffer* memory_;
   unsigned threads_;
+  bool is_bypassing_;
   const SurveyOptions* options_;
   Survey result_;
   std::optional<Ceiling> link_;
@@ -139,8 +127,9 @@ Ceiling limit_of(const std::optional<Ceiling>& link, const Ceiling& supply) {
 Survey survey(const Engine& engine, const SurveyOptions& options) {
   std::error_code ignored;
   const bool is_folder = std::filesystem::is_directory(options.path, ignored);
-  const File file =
-      is_folder ? scratch_file(options.path, engine) : File{options.path, Mode::read, engine};
+  const File file = is_folder
+                        ? File{storage::ScratchName{options.path}.path(), Mode::update, engine}
+                        : File{options.path, Mode::read, engine};
   const std::uint64_t size = is_folder ? options.size : std::min(options.size, file.size());
   if (size < smallest_survey) {
     throw Error{{.code = ErrorCode::invalid_argument,
@@ -154,7 +143,7 @@ Survey survey(const Engine& engine, const SurveyOptions& options) {
     options.on_stage("scratch file");
     write_random(file, size);
   }
-  return Surveyor{file, memory, engine.options().threads, options}.run();
+  return Surveyor{file, memory, engine.options(), options}.run();
 }
 
 }  // namespace headrace::bench

@@ -1,10 +1,28 @@
 #include "cuda/allocation.hpp"
 
+#include <sys/uio.h>
+#include <unistd.h>
+
 #include <array>
+#include <cerrno>
+
+#include <fmt/core.h>
+
+#include <headrace/error.hpp>
 
 #include "cuda/driver.hpp"
 
 namespace headrace::cuda {
+namespace {
+
+bool is_unreadable(const void* pointer) noexcept {
+  std::byte copy{};
+  const iovec from{.iov_base = const_cast<void*>(pointer), .iov_len = 1};
+  const iovec to{.iov_base = &copy, .iov_len = 1};
+  return ::process_vm_writev(::getpid(), &from, 1, &to, 1, 0) < 0 && errno == EFAULT;
+}
+
+}  // namespace
 
 Allocation allocation_of(const void* pointer) {
   const Driver* const api = running_driver();
@@ -37,6 +55,17 @@ Allocation allocation_of(const void* pointer) {
     kind = is_same ? MemoryKind::mapped : MemoryKind::pinned;
   }
   return {.location = {kind, Device::cuda(ordinal)}, .start = start, .size = size};
+}
+
+Allocation allocation_to_use(const void* pointer) {
+  if (running_driver() != nullptr || !driver_is_installed() || !is_unreadable(pointer)) {
+    return allocation_of(pointer);
+  }
+  throw Error{
+      {.code = ErrorCode::no_device,
+       .operation = fmt::format("use the memory at {:#x}", base::address_of(pointer)),
+       .cause = "it is not host memory, and CUDA is not running in this process",
+       .hint = "A process forked after CUDA had started cannot use the GPU; start it by spawn"}};
 }
 
 }  // namespace headrace::cuda

@@ -32,8 +32,8 @@ void copy(std::span<std::byte> destination, std::span<const std::byte> source,
                  .cause = fmt::format("the destination holds only {}", destination.size())}};
   }
   if (source.empty()) return;
-  const Location to = locate(destination.data());
-  const Location from = locate(source.data());
+  const Location to = cuda::allocation_to_use(destination.data()).location;
+  const Location from = cuda::allocation_to_use(source.data()).location;
   const bool is_download = to.device.is_host() || !cuda::is_host_memory(from.kind);
   const StreamView queue = stream_for(stream, is_download ? from.device : to.device);
   if (queue.device().is_host()) {
@@ -50,7 +50,7 @@ void copy(std::span<std::byte> destination, std::span<const std::byte> source,
 
 void fill(std::span<std::byte> memory, std::uint8_t value, std::optional<StreamView> stream) {
   if (memory.empty()) return;
-  const Location location = locate(memory.data());
+  const Location location = cuda::allocation_to_use(memory.data()).location;
   const StreamView queue = stream_for(stream, location.device);
   if (cuda::is_host_memory(location.kind)) {
     queue.synchronize();
@@ -65,7 +65,8 @@ void fill(std::span<std::byte> memory, std::uint8_t value, std::optional<StreamV
 }
 
 std::uint32_t crc32c(std::span<const std::byte> memory, std::optional<StreamView> stream) {
-  const Location location = memory.empty() ? Location{} : locate(memory.data());
+  const Location location =
+      memory.empty() ? Location{} : cuda::allocation_to_use(memory.data()).location;
   StreamView queue = stream_for(stream, location.device);
   if (cuda::is_host_memory(location.kind)) {
     queue.synchronize();

@@ -56,11 +56,4 @@ int copy_to_mapping(std::byte* mapping, std::span<const std::byte> memory) {
   return outcome(::process_vm_readv(::getpid(), &to, 1, &from, 1, 0), memory.size());
 }
 
-bool is_unreadable(const std::byte* address) noexcept {
-  std::byte copy{};
-  const iovec from = as_iovec(address, 1);
-  const iovec to = as_iovec(&copy, 1);
-  return outcome(::process_vm_writev(::getpid(), &from, 1, &to, 1, 0), 1) == EFAULT;
-}
-
 }  // namespace headrace::storage

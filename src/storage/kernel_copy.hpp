@@ -16,7 +16,4 @@ namespace headrace::storage {
 
 [[nodiscard]] int copy_to_mapping(std::byte* mapping, std::span<const std::byte> memory);
 
-/// Whether the CPU is known to fault on reading this byte.
-[[nodiscard]] bool is_unreadable(const std::byte* address) noexcept;
-
 }  // namespace headrace::storage

@@ -12,6 +12,7 @@
 
 #include <fmt/core.h>
 
+#include "base/streaming_copy.hpp"
 #include "storage/blocks.hpp"
 #include "storage/kernel_copy.hpp"
 #include "storage/page_cache.hpp"
@@ -110,7 +111,7 @@ class BlockReads {
         served.empty() ? blocks.end() : std::ranges::max(served, {}, &Segment::end).end();
     if (complete(*file_, request, end - blocks.offset) && is_direct_) {
       page_cache::drop(*file_, {blocks.offset, blocks.length});
-      io_->note("O_DIRECT was refused, so bytes passed through the page cache and were dropped");
+      io_->note("O_DIRECT was refused or fell short, so bytes passed through the page cache");
     }
     if (!served.empty() && !std::exchange(has_tried_memory_, true))
       require_writable(served.front());
@@ -182,12 +183,31 @@ bool read_from_mapping(const OpenFile& file, Segments segments, IoContext& io) {
 
 void read_cached(const OpenFile& file, Segments segments, IoContext& io) {
   const std::uint64_t mean_length = total_length(segments) / segments.size();
-  if (segments.size() <= few_segments || mean_length >= 64 * base::kib) {
-    read_each(file, segments);
-  } else if (mean_length < close_spacing && dense_span(segments, close_spacing)) {
-    read_by_blocks(file, segments, ReadMode::cached, io);
-  } else if (file.file_system() == FileSystem::other || !read_from_mapping(file, segments, io)) {
-    read_each(file, segments);
+  const bool is_many_and_small = segments.size() > few_segments && mean_length < 64 * base::kib;
+  if (is_many_and_small) {
+    if (mean_length < close_spacing && dense_span(segments, close_spacing)) {
+      return read_by_blocks(file, segments, ReadMode::cached, io);
+    }
+    if (file.file_system() != FileSystem::other && read_from_mapping(file, segments, io)) return;
+  }
+  read_each(file, segments);
+}
+
+/// Stores that miss the CPU's cache, as all do in a staging ring, slow the kernel's copy by more
+/// than a second copy costs, if the first stays in the cache and the second passes it by.
+void read_for_dma(const OpenFile& file, Segments segments, IoContext& io) {
+  static const std::size_t step =
+      std::getenv("HR_NT") ? std::atoi(std::getenv("HR_NT")) * base::kib : 128 * base::kib;
+  if (step == 0 || total_length(segments) / segments.size() < 2 * step)
+    return read_cached(file, segments, io);
+  const auto bounce = io.bounce().first(std::min(step, io.bounce_size()));
+  for (Segment rest : segments) {
+    while (rest.length > 0) {
+      const auto part = bounce.first(std::min(bounce.size(), rest.length));
+      file.read_fully({rest.offset, part.data(), part.size()});
+      base::streaming_copy(rest.memory, part);
+      rest = rest.after(part.size());
+    }
   }
 }
 
@@ -210,7 +230,7 @@ void read_filling_cache(const OpenFile& file, Segments segments, IoContext& io) 
   const auto span = dense_span(segments, block_size);
   if (span && span->length >= bulk_size && page_cache::fills_in_bulk(file)) {
     // A buffered read of these pages would set off the kernel's read-ahead, in small ones.
-    const base::Mapping pages = page_cache::map_present(file, *span);
+    const page_cache::BulkView pages{file, *span};
     if (!pages || copy_from_mapping(pages.data(), span->offset, segments) != 0) {
       read_cached(file, segments, io);
     }
@@ -242,6 +262,7 @@ void read(const OpenFile& file, Segments segments, ReadMode mode, IoContext& io)
   }
   switch (mode) {
     case ReadMode::cached: read_cached(file, segments, io); break;
+    case ReadMode::for_dma: read_for_dma(file, segments, io); break;
     case ReadMode::fill_cache: read_filling_cache(file, segments, io); break;
     case ReadMode::direct: read_by_blocks(file, segments, mode, io); break;
   }

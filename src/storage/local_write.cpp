@@ -1,7 +1,6 @@
 #include "storage/local_write.hpp"
 
 #include <fcntl.h>
-#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
@@ -33,7 +32,7 @@ void require_room(const OpenFile& file, std::uint64_t bytes) {
   throw Error{std::move(details)};
 }
 
-void allocate(const OpenFile& file, Range range) {
+bool allocate(const OpenFile& file, Range range) {
   const int result = base::uninterrupted([&] {
     return ::fallocate(file.buffered().get(), 0, static_cast<off_t>(range.offset),
                        static_cast<off_t>(range.length));
@@ -42,6 +41,7 @@ void allocate(const OpenFile& file, Range range) {
   if (result != 0 && (errno == ENOSPC || errno == EDQUOT || errno == EFBIG)) {
     throw base::system_error(errno, "write", file.path(), range.offset);
   }
+  return result == 0;
 }
 
 }  // namespace
@@ -67,19 +67,24 @@ void FileWriter::reserve(std::span<const Range> ranges, std::uint64_t end) const
       if (range.end() > size) allocate(*file_, range);
     }
   }
-  // Unlike ftruncate, this cannot cut off what another process has appended meanwhile.
-  allocate(*file_, {end - 1, 1});
+  // Unlike ftruncate, neither can cut off what another process has appended meanwhile.
+  std::byte last{};
+  if (!allocate(*file_, {end - 1, 1})) file_->write_fully({end - 1, &last, 1});
 }
 
 void FileWriter::write(std::span<const Segment> segments, WriteMode mode, IoContext& io) {
   for (const Segment& segment : segments) {
     // A direct write waits for the disk, which small ones cannot afford one by one.
     const bool is_large = segment.length >= 64 * base::kib;
-    if (mode.is_direct && is_large && file_->file_system() != FileSystem::memory) {
+    const bool is_direct = mode.is_direct && file_->file_system() != FileSystem::memory;
+    if (is_direct && is_large) {
       write_direct(segment, io);
-    } else {
-      write_cached(segment, mode.fresh_from);
+      continue;
     }
+    if (is_direct && segment.length >= block_size && segments.size() > 1) {
+      io.note("ranges under 64 KiB were written through the page cache");
+    }
+    write_cached(segment, mode.fresh_from);
   }
 }
 
@@ -90,7 +95,9 @@ void FileWriter::write_direct(const Segment& segment, IoContext& io) const {
     Segment part = body;
     if (base::address_of(body.memory) % block_size != 0) {
       part = {body.offset, io.bounce().data(), std::min(body.length, io.bounce_size())};
-      std::memcpy(part.memory, body.memory, part.length);
+      const int error = copy_from_mapping(body.memory, part.offset, {&part, 1});
+      if (error == EFAULT) break;
+      if (error != 0) std::memcpy(part.memory, body.memory, part.length);
     }
     const ssize_t moved = base::uninterrupted([&] {
       return ::pwrite(descriptor, part.memory, part.length, static_cast<off_t>(part.offset));
@@ -126,9 +133,8 @@ void FileWriter::write_cached(const Segment& segment, std::uint64_t fresh_from) 
 // on huge pages: on small ones the faults cost three times what the lock does.
 bool FileWriter::write_mapped(const Segment& segment) {
   if (file_->version().size < segment.end()) return false;
-  const auto mapping = base::Mapping::of_file(file_->buffered().get(), segment.offset,
-                                              segment.length, base::Mapping::Access::write);
-  if (!mapping || !mapping.advise(MADV_HUGEPAGE) || !mapping.advise(MADV_RANDOM)) return false;
+  const page_cache::BulkView mapping{*file_, {segment.offset, segment.length}};
+  if (!mapping) return false;
   // Only a first small part is counted, since the rest may fault on the caller's memory too.
   constexpr std::size_t sample = 256 * base::kib;
   const std::span<const std::byte> memory{segment.memory, segment.length};

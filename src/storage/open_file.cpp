@@ -17,6 +17,8 @@ namespace {
 using base::Descriptor;
 using Status = struct stat;
 
+constexpr std::uint64_t room_to_grow = base::gib;  // In a mapping. Address space is cheap.
+
 void require_regular(const Status& status, const std::string& path) {
   if (S_ISREG(status.st_mode)) return;
   const char* kind = "a device";
@@ -115,12 +117,25 @@ const Descriptor& OpenFile::scattered() const {
 
 const base::Mapping& OpenFile::mapping() const {
   return mapping_.get([&] {
-    // Address space is cheap, and the spare room serves a file that grows.
-    const std::uint64_t size = version().size + base::gib;
+    const std::uint64_t size = version().size + room_to_grow;
     auto mapping = base::Mapping::of_file(descriptor_.get(), 0, size, base::Mapping::Access::read);
     if (mapping) mapping.advise(MADV_RANDOM);
     return mapping;
   });
+}
+
+base::Mapping OpenFile::map_in_bulk(std::uint64_t offset, std::uint64_t size) const {
+  using Access = base::Mapping::Access;
+  auto mapping = base::Mapping::of_file(descriptor_.get(), offset, size,
+                                        is_writable_ ? Access::write : Access::read);
+  // Without the second advice a fault reads ahead, and threads collide.
+  return mapping && mapping.advise(MADV_HUGEPAGE) && mapping.advise(MADV_RANDOM)
+             ? std::move(mapping)
+             : base::Mapping{};
+}
+
+const base::Mapping& OpenFile::bulk_mapping() const {
+  return bulk_mapping_.get([&] { return map_in_bulk(0, version().size + room_to_grow); });
 }
 
 void OpenFile::read_fully(Segment segment) const {

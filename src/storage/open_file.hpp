@@ -41,9 +41,15 @@ class OpenFile {
   /// Another descriptor of this very file, with `flags` added. Empty if there is none to be had.
   [[nodiscard]] base::Descriptor reopen(int flags) const;
 
+  /// A mapping of its own for a range, like `bulk_mapping`. Empty on failure.
+  [[nodiscard]] base::Mapping map_in_bulk(std::uint64_t offset, std::uint64_t size) const;
+
   /// A read-only mapping from the first byte to beyond the end that the file had when this was
   /// first asked for. Empty where mapping fails.
   [[nodiscard]] const base::Mapping& mapping() const;
+
+  /// The same, but writable if the file is, and such that each fault brings in one huge page.
+  [[nodiscard]] const base::Mapping& bulk_mapping() const;
 
   /// Buffered calls that go on until all is moved. A read that meets the end is `file_changed`.
   void read_fully(Segment segment) const;
@@ -58,6 +64,7 @@ class OpenFile {
   base::Lazy<base::Descriptor> direct_;
   base::Lazy<base::Descriptor> scattered_;
   base::Lazy<base::Mapping> mapping_;
+  base::Lazy<base::Mapping> bulk_mapping_;
 };
 
 }  // namespace headrace::storage

@@ -92,6 +92,22 @@ bool fills_in_bulk(const OpenFile& file) {
   return kernel_can && file.file_system() != FileSystem::other;
 }
 
+BulkView::BulkView(const OpenFile& file, Range range) {
+  const std::span<std::byte> whole = file.bulk_mapping().pages();
+  if (range.end() <= whole.size()) {
+    const std::uint64_t first = base::align_down(range.offset, base::page_size());
+    borrowed_ = whole.subspan(first, range.end() - first);
+    data_ = &whole[range.offset];
+  } else {
+    own_ = file.map_in_bulk(range.offset, range.length);
+    data_ = own_.data();
+  }
+}
+
+BulkView::~BulkView() {
+  if (!borrowed_.empty()) ::madvise(borrowed_.data(), borrowed_.size(), MADV_DONTNEED);
+}
+
 base::Mapping map_present(const OpenFile& file, Range range) {
   auto mapping = base::Mapping::of_file(file.buffered().get(), range.offset, range.length,
                                         base::Mapping::Access::read);

@@ -12,13 +12,33 @@ namespace headrace::storage::page_cache {
 /// Whether all of `range` is cached. Where the kernel will not tell, one byte is sampled.
 [[nodiscard]] bool holds(const OpenFile& file, Range range);
 
-/// Maps `range` with every page present, reading what is missing. It reads into huge pages where it
-/// can, which is faster than buffered reads, and makes later warm reads faster too.
-/// The mapping is empty on failure.
-[[nodiscard]] base::Mapping map_present(const OpenFile& file, Range range);
-
-/// Whether `map_present` reads in large requests, and not page by page.
+/// Whether faults can bring the file in by huge pages. That is faster than buffered reads, and
+/// makes later warm reads faster too.
 [[nodiscard]] bool fills_in_bulk(const OpenFile& file);
+
+/// A range of a file that `fills_in_bulk`, for the kernel to copy from or to. Its pages are
+/// unmapped at the end. Empty on failure.
+///
+/// It is a part of the file's one mapping where it can be: making a mapping must wait for the
+/// faults of all other threads, and holds up their next ones.
+class BulkView {
+ public:
+  BulkView(const OpenFile& file, Range range);
+  BulkView(const BulkView&) = delete;
+  BulkView& operator=(const BulkView&) = delete;
+  ~BulkView();
+
+  explicit operator bool() const noexcept { return data_ != nullptr; }
+  [[nodiscard]] std::byte* data() const noexcept { return data_; }
+
+ private:
+  base::Mapping own_;
+  std::span<std::byte> borrowed_;
+  std::byte* data_ = nullptr;
+};
+
+/// A read-only mapping of `range` with every page present, read if need be. Empty on failure.
+[[nodiscard]] base::Mapping map_present(const OpenFile& file, Range range);
 
 /// Whether the cache holds the file on huge pages around `offset`.
 [[nodiscard]] bool is_on_huge_pages(const OpenFile& file, std::uint64_t offset);

@@ -43,7 +43,7 @@ std::shared_ptr<Job> Core::start(Request request, const TransferOptions& options
   }
   if (job->chunks().empty()) job->conclude();
   job->release();
-  if (must_wait) job->outcome().wait();
+  if (must_wait) job->outcome().wait_for_bytes();
   return job;
 }
 

@@ -34,13 +34,14 @@ Transfer start(const Engine& engine, std::span<const BasicExtent<Memory>> extent
     }
     const auto [entry, is_new] = numbers.try_emplace(extent.file, sources.size());
     if (is_new) sources.push_back(Access::source(*extent.file));
-    pieces.push_back({.offset = extent.offset,
-                      .memory = static_cast<std::byte*>(const_cast<void*>(extent.memory)),
-                      .length = extent.length,
-                      .count = extent.count,
-                      .file_stride = extent.file_stride,
-                      .memory_stride = extent.memory_stride,
-                      .source = entry->second});
+    pieces.push_back(
+        {.offset = extent.offset,
+         .memory = const_cast<std::byte*>(static_cast<const std::byte*>(extent.memory)),
+         .length = extent.length,
+         .count = extent.count,
+         .file_stride = extent.file_stride,
+         .memory_stride = extent.memory_stride,
+         .source = entry->second});
   }
   transfer::Request request{direction, sources, Access::core(engine).services().ledger, asked_at};
   request.set_extents(std::move(pieces));

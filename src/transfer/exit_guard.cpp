@@ -23,14 +23,22 @@ Roll& roll() {
 }
 
 void stop_all() noexcept {
-  // Bounded, since a transfer may be queued on a stream that will never move again.
-  const auto deadline = base::Clock::now() + std::chrono::seconds{5};
   std::unique_lock lock{roll().mutex};
   const auto jobs = roll().jobs;
   lock.unlock();
-  for (const auto& [key, job] : jobs) job->cancel();
   for (const auto& [key, job] : jobs) {
-    static_cast<void>(job->outcome().wait_for(deadline - base::Clock::now()));
+    if (job->direction() == Direction::read) job->cancel();
+  }
+  // Only while bytes still move, since a transfer may be behind a stream that never will.
+  constexpr std::chrono::seconds patience{10};
+  auto deadline = base::Clock::now() + patience;
+  for (const auto& [key, job] : jobs) {
+    const Outcome& outcome = job->outcome();
+    std::uint64_t bytes = outcome.bytes();
+    while (!outcome.wait_for(deadline - base::Clock::now()) && outcome.bytes() != bytes) {
+      bytes = outcome.bytes();
+      deadline = base::Clock::now() + patience;
+    }
   }
   cuda::retire_driver();
 }

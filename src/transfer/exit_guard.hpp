@@ -6,8 +6,8 @@ namespace headrace::transfer {
 
 class Job;
 
-/// Lets a process exit with transfers in flight: they are cancelled and awaited before the driver
-/// shuts down, and after that nothing calls the driver.
+/// Lets a process exit with transfers in flight: reads are cancelled and writes finished before the
+/// driver shuts down, and after that nothing calls the driver.
 namespace exit_guard {
 
 void enroll(const std::shared_ptr<Job>& job);

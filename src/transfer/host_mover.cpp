@@ -37,6 +37,7 @@ void HostMover::move_segments(const Claim& claim, Route route, base::Clock::time
   const Chunk& chunk = claim.chunks().front();
   const TraceRange trace{"storage", chunk.bytes};
   const bool is_cached = job.router().is_cached(chunk.source, segments_);
+  if (!is_cached) job.router().pass_over_cufile();
   job.router().move_on_host(chunk.source, segments_, is_cached, io_);
   job.count(route, chunk.bytes, is_cached, start);
 }

@@ -156,6 +156,7 @@ void Job::end() noexcept {
   trace_.reset();
   exit_guard::withdraw(*this);
   if (callback_) {
+    outcome_.announce();
     services_->notifier.post([self = shared_from_this()] {
       self->outcome_.publish(std::exchange(self->callback_, {}));
     });

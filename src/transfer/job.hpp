@@ -58,7 +58,6 @@ class Job : public std::enable_shared_from_this<Job> {
   [[nodiscard]] Device target() const noexcept { return target_; }
   [[nodiscard]] std::uint64_t total_bytes() const noexcept { return total_bytes_; }
   [[nodiscard]] std::span<const Chunk> chunks() const noexcept { return chunks_; }
-  /// Whether the job starts on the route `pinned`, and whether that was forced.
   [[nodiscard]] bool starts_pinned() const noexcept { return starts_pinned_; }
   [[nodiscard]] Route forced_route() const noexcept { return forced_route_; }
   [[nodiscard]] Step* step() const noexcept { return step_.get(); }

@@ -56,6 +56,17 @@ void Outcome::publish(Callback callback) noexcept {
   published_.notify_all();
 }
 
+void Outcome::announce() noexcept {
+  const std::scoped_lock lock{mutex_};
+  is_announced_ = true;
+  published_.notify_all();
+}
+
+void Outcome::wait_for_bytes() const {
+  std::unique_lock lock{mutex_};
+  published_.wait(lock, [&] { return is_announced_ || is_published_; });
+}
+
 bool Outcome::is_visible() const noexcept {
   return is_published_ || callback_thread_ == std::this_thread::get_id();
 }

@@ -36,6 +36,12 @@ class Outcome {
   /// After `seal`: calls and destroys `callback`, if there is one, then wakes the waiters.
   void publish(Callback callback) noexcept;
 
+  /// For an outcome whose callback has to wait its turn: says that the memory is no longer in use.
+  void announce() noexcept;
+
+  /// Waits until it is announced or published, and so never for a callback.
+  void wait_for_bytes() const;
+
   /// Inside the callback, these see the outcome as published.
   void wait() const;
   [[nodiscard]] bool wait_for(base::Clock::duration timeout) const;
@@ -51,6 +57,7 @@ class Outcome {
   Report report_;
   std::exception_ptr error_;
   bool is_sealed_ = false;
+  bool is_announced_ = false;
   bool is_published_ = false;
   std::thread::id callback_thread_;
   std::atomic<bool> has_failed_{false};

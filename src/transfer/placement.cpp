@@ -8,8 +8,6 @@
 #include <headrace/error.hpp>
 
 #include "base/mapping.hpp"
-#include "cuda/driver.hpp"
-#include "storage/kernel_copy.hpp"
 
 namespace headrace::transfer {
 namespace {
@@ -24,15 +22,6 @@ Error refusal(Direction direction, const std::byte* memory, ErrorCode code, std:
                 .hint = std::move(hint)}};
 }
 
-/// In a forked child the driver cannot be asked, and a GPU pointer would pass for a host pointer.
-void require_host_access(const std::byte* memory, Direction direction) {
-  if (!cuda::driver_is_installed() || cuda::running_driver() != nullptr) return;
-  if (!storage::is_unreadable(memory)) return;
-  throw refusal(direction, memory, ErrorCode::no_device,
-                "it is not host memory, and CUDA is not running in this process",
-                "A process forked after CUDA had started cannot use the GPU; start it by spawn");
-}
-
 }  // namespace
 
 const Placement::Known& Placement::look_up(const std::byte* memory, Direction direction) {
@@ -40,7 +29,7 @@ const Placement::Known& Placement::look_up(const std::byte* memory, Direction di
   const auto after = known_.upper_bound(address);
   if (after != known_.end() && after->second.allocation.start <= address) return after->second;
 
-  cuda::Allocation allocation = cuda::allocation_of(memory);
+  cuda::Allocation allocation = cuda::allocation_to_use(memory);
   const Location location = allocation.location;
   const bool is_host = cuda::is_host_memory(location.kind);
   const Device device = is_host ? Device::host() : location.device;
@@ -53,8 +42,7 @@ const Placement::Known& Placement::look_up(const std::byte* memory, Direction di
   target_ = device;
   if (user_.is_host()) user_ = location.device;
   is_plain_ = is_plain_ && location.kind == MemoryKind::device;
-  if (is_host) {
-    if (known_.empty()) require_host_access(memory, direction);
+  if (location.kind == MemoryKind::pageable) {
     // GPU memory is reserved in whole huge pages, so none lies in this one.
     allocation.start = base::align_down(address, base::huge_page_size);
     allocation.size = base::huge_page_size;
@@ -75,7 +63,7 @@ std::uint32_t Placement::add(const std::byte* memory, std::uint64_t size, Direct
   }
   const auto& [allocation, number] = look_up(memory, direction);
   const std::uint64_t room = allocation.start + allocation.size - address;
-  if (!target_.is_host() && size > room) {
+  if (allocation.location.kind != MemoryKind::pageable && size > room) {
     throw refusal(
         direction, memory, ErrorCode::out_of_range,
         fmt::format("the range has {} bytes, but its allocation only {} from there", size, room),

@@ -54,16 +54,16 @@ void Request::set_range(std::span<std::byte> memory, std::uint64_t offset) {
 
 void Request::set_ranges(std::span<std::byte> memory, std::span<const std::uint64_t> offsets,
                          const Lengths& lengths) {
-  const auto* const each = std::get_if<std::span<const std::uint64_t>>(&lengths);
-  if (each != nullptr && each->size() != offsets.size()) {
+  const auto each = lengths.each();
+  if (each && each->size() != offsets.size()) {
     throw error(ErrorCode::invalid_argument,
                 fmt::format("there are {} offsets but {} lengths", offsets.size(), each->size()),
                 "Give one length for each offset, or a single number");
   }
-  const std::uint64_t common = each == nullptr ? std::get<std::uint64_t>(lengths) : 0;
+  const std::uint64_t common = lengths.common();
   std::uint64_t total = 0;
   for (std::size_t i = 0; i < offsets.size(); ++i) {
-    const std::uint64_t length = each == nullptr ? common : (*each)[i];
+    const std::uint64_t length = !each ? common : (*each)[i];
     if (length > 0) check_in_file(0, offsets[i], length);
     total = add(total, length);
   }
@@ -74,8 +74,8 @@ void Request::set_ranges(std::span<std::byte> memory, std::span<const std::uint6
         "Give a larger buffer");
   }
   placement_.add(memory.data(), memory.size(), direction_);
-  extents_ = each == nullptr ? ExtentList::packed(memory.data(), offsets, common)
-                             : ExtentList::packed(memory.data(), offsets, *each);
+  extents_ = !each ? ExtentList::packed(memory.data(), offsets, common)
+                   : ExtentList::packed(memory.data(), offsets, *each);
   check_file_overlap();
 }
 

@@ -20,16 +20,17 @@ Scheduler::~Scheduler() {
 
 void Scheduler::submit(const std::shared_ptr<Job>& job) noexcept try {
   const std::size_t threads = settings_->budget.threads;
-  std::size_t count = std::min(threads, job->chunks().size());
-  // The driver pins one range at a time. A second thread hides the page faults; more add nothing.
-  const std::size_t pinning = job->starts_pinned() ? std::min<std::size_t>(count, 2) : 0;
-  if (job->forced_route() == Route::pinned) count = pinning;
+  // The driver pins under a lock that copies need too. A second thread hides the page faults; more,
+  // even staging ones, slow it down.
+  const std::size_t count =
+      std::min({threads, job->chunks().size(), job->starts_pinned() ? 2 : threads});
 
   const std::scoped_lock lock{mutex_};
   const std::size_t busy = workers_.size() - idle_workers_;
   base::grow_threads(workers_, std::min(threads, busy + turns_.size() + count), "headrace-worker",
                      [this] { work(); });
-  for (std::size_t i = 0; i < count; ++i) turns_.push_back({.job = job, .pins = i < pinning});
+  for (std::size_t i = 0; i < count; ++i)
+    turns_.push_back({.job = job, .pins = job->starts_pinned()});
   count == 1 ? changed_.notify_one() : changed_.notify_all();
 } catch (...) {
   job->fail(std::current_exception());

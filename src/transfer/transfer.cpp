@@ -36,7 +36,7 @@ Transfer::~Transfer() {
   if (state_->process == ::getpid()) {
     state_->job->outcome().wait();
   } else {
-    static_cast<void>(state_.release());  // The parent's to clean up.
+    [[maybe_unused]] const State* const parents_to_clean_up = state_.release();
   }
 }
 

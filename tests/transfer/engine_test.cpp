@@ -24,7 +24,7 @@ const Bytes& bytes() {
   return shared;
 }
 
-/// Lets reads past the first MiB go ahead only one by one, as they are allowed.
+/// Lets the reads of all chunks but the first go ahead only one by one, as they are allowed.
 class Turnstile {
  public:
   void allow(std::ptrdiff_t reads = 1) { passes_.release(reads); }
@@ -35,7 +35,7 @@ class Turnstile {
   std::counting_semaphore<> passes_{0};
   std::counting_semaphore<> arrivals_{0};
   IoFaults faults_{[this](Call call, std::uint64_t offset) {
-    if (call == Call::read && offset >= mib) {
+    if (call == Call::read && offset > 0 && offset % (2 * mib) == 0) {
       arrivals_.release();
       // In steps, since this semaphore can miss a wake-up in some versions of libstdc++.
       while (!passes_.try_acquire_for(5ms)) {
@@ -112,6 +112,18 @@ TEST_P(Engines, CallBackOnceBeforeTheWaitEnds) {
   const IoFaults faults{Call::read, EIO};
   EXPECT_TRUE(fails_with(ErrorCode::io, "read", [&] { file.read(memory, 0, options); }));
   EXPECT_EQ(calls, (std::vector<std::string>{"5", "0", "failed"}));
+}
+
+TEST_P(Engines, LetACallbackQueueATransferThatMustWait) {
+  const File file = file_with(bytes());
+  Buffer memory{100, target()};
+  std::optional<Transfer> next;
+  const auto start_next = [&](const Report&, const std::exception_ptr&) {
+    next = file.read_async(memory, 0,
+                           {.enqueue = true, .checksum = true, .on_done = [](const auto&...) {}});
+  };
+  file.read(memory, 0, {.on_done = start_next});
+  EXPECT_TRUE(has_note(next->wait(), "the call waited"));
 }
 
 TEST_P(Engines, PassOnWhatACallbackThrows) {
@@ -276,6 +288,9 @@ TEST_P(Forked, AChildReadsToTheHostAndIsToldThatTheGpuIsNotItsOwn) {
     EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, "forked", [&] { read->wait(); }));
     if (!target().is_host()) {
       EXPECT_TRUE(fails_with(ErrorCode::no_device, "forked", [&] { file.read(memory); }));
+      EXPECT_TRUE(fails_with(ErrorCode::no_device, "forked", [&] { fill(memory, 0); }));
+      EXPECT_TRUE(fails_with(ErrorCode::no_device, "forked", [&] { download(memory); }));
+      EXPECT_TRUE(fails_with(ErrorCode::no_device, "forked", [&] { (void)crc32c(memory); }));
       EXPECT_TRUE(fails_with(ErrorCode::no_device, "forked", [] { const Buffer more{1, gpu}; }));
     }
     read.reset();
@@ -289,6 +304,19 @@ TEST_P(Forked, AChildReadsToTheHostAndIsToldThatTheGpuIsNotItsOwn) {
   turnstile.open();
   read->wait();
   EXPECT_TRUE(same_bytes(download(memory), bytes()));
+}
+
+TEST_F(EngineTest, ForkedChildThatExitsFinishesItsWrites) {
+  const Bytes& whole = bytes();
+  std::fflush(stdout);
+  const pid_t child = ::fork();
+  if (child == 0) {
+    const Transfer write =
+        File{folder() / "out", Mode::write, engine()}.write_async(whole, 0, {.durable = true});
+    std::exit(0);
+  }
+  ::waitpid(child, nullptr, 0);
+  EXPECT_TRUE(same_bytes(contents_of(folder() / "out"), whole));
 }
 
 [[noreturn]] void exit_in_flight(const File& file, Device device) {

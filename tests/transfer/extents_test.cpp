@@ -111,7 +111,7 @@ TEST_P(Extents, RowsOfAFileThatIsCutMeanwhileAreAnErrorAndNoSignal) {
     return Fault{};
   }};
   EXPECT_TRUE(
-      fails_with(ErrorCode::file_changed, "shrank", [&] { file.gather(memory, offsets, 100U); }));
+      fails_with(ErrorCode::file_changed, "shrank", [&] { file.gather(memory, offsets, 100); }));
 }
 
 TEST_P(Extents, ScatterPutsRowsInTheirPlaces) {
@@ -213,6 +213,9 @@ TEST_P(Extents, ThatMakeNoSenseAreRefusedBeforeAnyByteMoves) {
 TEST_F(GpuTest, AnExtentMustStayInItsAllocationAndOnOneDevice) {
   const File file = file_with(bytes());
   Buffer memory{mib, gpu};
+  Buffer pinned{4096, gpu, {.kind = MemoryKind::pinned}};
+  EXPECT_TRUE(fails_with(ErrorCode::out_of_range, "allocation",
+                         [&] { file.read({pinned.data(), 4 * mib}); }));
   Bytes host(10);
   EXPECT_TRUE(fails_with(ErrorCode::out_of_range, "allocation",
                          [&] { file.read({memory.data() + 1, 4 * mib}); }));

@@ -138,6 +138,7 @@ TEST_F(StreamOrder, QueuedWritesAndReadsOfOneFileRunInOrder) {
   const File file{folder() / "out", Mode::write, engine()};
   Buffer source = upload(bytes(), gpu);
   Track track;
+  const IoFaults as_on_nfs{Call::allocate, EOPNOTSUPP};
   Gate gate{track.stream};
   TransferOptions durably = queued_on(track.stream);
   durably.durable = true;

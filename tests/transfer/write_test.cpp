@@ -1,9 +1,11 @@
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 
 #include <csignal>
 
+#include "base/mapping.hpp"
 #include "support/test.hpp"
 
 namespace headrace {
@@ -145,6 +147,17 @@ TEST_F(EngineTest, AWritePastTheFileSizeLimitIsAnErrorAndNoSignal) {
   ::setrlimit(RLIMIT_FSIZE, &before);
 }
 
+TEST_F(EngineTest, AWriteFromMemoryThatCannotBeReadIsAnErrorAndNoSignal) {
+  const File file{folder() / "new", Mode::write, engine()};
+  const base::Mapping memory = base::Mapping::anonymous(mib);
+  ASSERT_EQ(::mprotect(memory.data() + (mib / 2), mib / 2, PROT_NONE), 0);
+  for (const bool durable : {false, true}) {
+    EXPECT_TRUE(fails_with(ErrorCode::io, "Bad address", [&] {
+      file.write(memory.pages().subspan(1), 0, {.durable = durable});
+    }));
+  }
+}
+
 class Replace : public EngineTest {
  protected:
   [[nodiscard]] fs::path path() const { return folder() / "model"; }
@@ -228,7 +241,9 @@ TEST_F(ForkedReplace, KilledAtAnyMomentLeavesTheOldFileOrTheNew) {
   const Bytes& whole = bytes();
   for (auto delay = 0ms; delay < 100ms; delay += 1ms + delay / 2) {
     const pid_t child = ::fork();
-    while (child == 0) written().commit();
+    if (child == 0) {
+ for (;;) written().commit();
+ }
     std::this_thread::sleep_for(delay);
     ::kill(child, SIGKILL);
     int status = 0;

@@ -1,18 +1,16 @@
 #include "transfer/routes/gds_probe.hpp"
 
 #include <fcntl.h>
-#include <unistd.h>
 
-#include <cstdlib>
 #include <filesystem>
 #include <span>
 
 #include <fmt/core.h>
 
 #include "base/child_process.hpp"
-#include "base/system_error.hpp"
 #include "base/text.hpp"
 #include "cuda/cufile.hpp"
+#include "storage/scratch_name.hpp"
 
 // The program built from gds_probe_main.cpp travels inside the library, so that nothing has to be
 // installed beside it.
@@ -33,30 +31,19 @@ namespace {
 
 constexpr std::chrono::seconds time_limit{20};
 
-/// Named for a moment, since cuFile refuses O_TMPFILE.
-base::Descriptor scratch_beside(const std::string& path) {
+std::filesystem::path folder_of(const std::string& path) {
   std::error_code error;
-  auto folder = std::filesystem::canonical(path, error).parent_path();
-  if (error) folder = std::filesystem::absolute(path, error).parent_path();
-  std::string name = folder / ".headrace-XXXXXX";
-  base::Descriptor scratch{::mkostemp(name.data(), O_CLOEXEC)};
-  if (!scratch || ::unlink(name.c_str()) != 0 || ::fcntl(scratch.get(), F_SETFL, O_DIRECT) != 0) {
-    throw base::system_error(errno, "make a scratch file in", folder.native());
-  }
-  return scratch;
+  const auto real = std::filesystem::canonical(path, error);
+  return (error ? std::filesystem::absolute(path, error) : real).parent_path();
 }
 
-}  // namespace
-
-Proof probe_gds(const storage::OpenFile& file, Device device, Direction direction) try {
-  const bool is_read = direction == Direction::read;
-  const base::Descriptor scratch = is_read ? base::Descriptor{} : scratch_beside(file.path());
+Proof probe_on(const storage::OpenFile& file, Device device, Direction direction) {
   const std::size_t size =
       base::address_of(&headrace_gds_probe_end) - base::address_of(&headrace_gds_probe_begin);
-  const auto output = base::run_child(
-      {&headrace_gds_probe_begin, size},
-      {"headrace-gds-probe", cuda::cufile_path(), to_string(device), is_read ? "read" : "write"},
-      is_read ? file.direct() : scratch, time_limit);
+  const auto output = base::run_child({&headrace_gds_probe_begin, size},
+                                      {"headrace-gds-probe", cuda::cufile_path(), to_string(device),
+                                       direction == Direction::read ? "read" : "write"},
+                                      file.direct(), time_limit);
   if (!output) return {.refusal = fmt::format("cuFile hung for {} seconds", time_limit.count())};
   const std::string_view verdict = base::trim(*output);
   if (verdict == probe_says_direct) return {.is_direct = true};
@@ -64,6 +51,14 @@ Proof probe_gds(const storage::OpenFile& file, Device device, Direction directio
     return {.is_direct = true, .are_batches_direct = true};
   return {.refusal =
               verdict.empty() ? "cuFile crashed when it was tried" : base::printable(verdict)};
+}
+
+}  // namespace
+
+Proof probe_gds(const storage::OpenFile& file, Device device, Direction direction) try {
+  if (direction == Direction::read) return probe_on(file, device, direction);
+  const storage::ScratchName scratch{folder_of(file.path())};  // cuFile opens a file again by name.
+  return probe_on({scratch.path(), O_RDWR}, device, direction);
 } catch (const Error& error) {
   return {.refusal =
               fmt::format("cannot {}: {}", error.details().operation, error.details().cause)};

@@ -16,7 +16,7 @@ struct Proof {
 
 /// Makes a small real transfer in a child process, and asks cuFile's statistics which way it went.
 /// A child, because those statistics are process-wide, and because cuFile has hung or crashed on
-/// machines that it does not support. A write is tried on a nameless file beside `file`.
+/// machines that it does not support. A write is tried on a scratch file beside `file`.
 [[nodiscard]] Proof probe_gds(const storage::OpenFile& file, Device device, Direction direction);
 
 /// What the child prints, in one line, if it has proof. Any other line is the reason why not.

@@ -129,7 +129,9 @@ void Router::move_on_host(std::uint32_t source, Segments segments, bool is_cache
                           storage::IoContext& io) {
   const SourceSet& sources = request_->sources();
   if (request_->direction() == Direction::read) {
-    sources[source].read(segments, is_cached ? storage::ReadMode::cached : cold_read_mode(), io);
+    const bool is_staged = !request_->placement().target().is_host();
+    const auto warm_mode = is_staged ? storage::ReadMode::for_dma : storage::ReadMode::cached;
+    sources[source].read(segments, is_cached ? warm_mode : cold_read_mode(), io);
   } else {
     const storage::WriteMode mode{.is_direct = writes_direct(cache_, is_durable_),
                                   .fresh_from = sources.size_of(source)};
@@ -150,6 +152,10 @@ std::optional<CuFilePath> Router::cufile_path(std::uint32_t source) {
   if (!answer.path)
     outcome_->note(fmt::format("GPUDirect Storage was not used: {}", answer.refusal));
   return state.path;
+}
+
+void Router::pass_over_cufile() {
+  if (!cufile_.empty()) outcome_->note("GPUDirect Storage was not used: the transfer was queued");
 }
 
 void Router::give_up_cufile(std::uint32_t source, const Error& error) {

@@ -41,6 +41,9 @@ class Router {
   /// The way through cuFile for a chunk that is not cached, if it should take one.
   [[nodiscard]] std::optional<CuFilePath> cufile_path(std::uint32_t source);
 
+  /// For a chunk that is not cached and is queued on a stream, which cuFile cannot serve.
+  void pass_over_cufile();
+
   /// Sends the rest of the file by other routes. Throws `error` if the route was forced.
   void give_up_cufile(std::uint32_t source, const Error& error);
 

@@ -1,0 +1,138 @@
+import json
+import os
+import pty
+import signal
+import subprocess
+
+import pytest
+from conftest import BUILD
+
+
+def assert_fails(result, status, *words):
+    assert result.returncode == status
+    assert result.stdout == ""
+    assert result.stderr.count("\n") == 1
+    for word in words:
+        assert word in result.stderr
+
+
+def test_load_reports_what_it_did(machine, target, data, crc32c):
+    report = machine.json("load", data, "--checksum", "--raw")
+    assert report["target"] == target
+    assert report["bytes"] == data.stat().st_size
+    assert report["routes"] == {"host" if target == "host" else "staged": report["bytes"]}
+    assert report["crc32c"] == f"{crc32c(data.read_bytes()):08x}"
+    assert report["seconds"] > 0
+    assert any("no GPU" in note for note in report["notes"]) == (target == "host")
+
+
+def test_load_takes_a_part(machine, data, crc32c):
+    report = machine.json("load", data, "--checksum", "--offset", "1k", "--size", "1.5 kB")
+    assert report["crc32c"] == f"{crc32c(data.read_bytes()[1024:2524]):08x}"
+    assert "nothing to load" in machine.json("load", data, "--offset", "1G")["notes"][-1]
+
+
+def test_an_empty_file_loads_as_zero_bytes(machine, target, tmp_path):
+    (tmp_path / "empty").touch()
+    report = machine.json("load", tmp_path / "empty", "--checksum")
+    assert (report["bytes"], report["crc32c"], report["target"]) == (0, "00000000", target)
+
+
+def test_a_files_name_stays_text(fake, data):
+    odd = data.rename(data.with_name(os.fsdecode(b"{0}\x1b[2J\xff.bin")))
+    lines = fake.headrace("load", odd).stdout.splitlines()
+    assert lines[0].endswith(r"{0}\x1b[2J\xff.bin' into cuda:0 (Fake GPU)")
+    assert "  route   staged" in lines
+
+
+def test_flags_win_over_variables(fake, data):
+    forced = fake.having(HEADRACE_ROUTE="pinned")
+    assert list(forced.json("load", data)["routes"]) == ["pinned"]
+    assert list(forced.json("load", data, "--route", "packed")["routes"]) == ["packed"]
+    assert "staged 1.30 MB" in fake.having(HEADRACE_LOG="1").headrace("load", data).stderr
+
+
+def test_what_is_not_a_readable_file_is_named(no_gpu, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    assert_fails(no_gpu.headrace("load", tmp_path / "gone"), 1, "gone'", "No such file")
+    assert_fails(no_gpu.headrace("load", tmp_path), 1, "a directory")
+    assert_fails(no_gpu.headrace("load", tmp_path / "pipe"), 1, "a pipe")
+    # Not even root may read this one.
+    assert_fails(no_gpu.headrace("load", "/proc/sys/vm/drop_caches"), 1, "Permission denied")
+
+
+@pytest.mark.parametrize(
+    ("variables", "device", "words"),
+    [
+        ({"HEADRACE_FAKE_MEMORY": "1000000"}, "auto", "only 1.00 MB of its"),
+        ({"HEADRACE_FAKE_VERSION": "11080"}, "cuda:0", "too old: it supports CUDA 11.8"),
+        ({"HEADRACE_FAKE_GPUS": "0"}, "cuda:0", "sees no GPU"),
+        ({}, "cuda:7", "cuda:0 to cuda:1"),
+    ],
+)
+def test_a_gpu_that_cannot_serve_is_an_error(fake, data, variables, device, words):
+    assert_fails(fake.having(**variables).headrace("load", data, "--device", device), 1, words)
+
+
+def test_only_auto_falls_back_to_the_host(no_gpu, data):
+    assert_fails(no_gpu.headrace("load", data, "--device", "cuda"), 1, "cannot use a GPU")
+    assert no_gpu.json("load", data, "--device", "cpu")["notes"] == []
+
+
+def test_more_than_the_host_has_is_refused(no_gpu, data):
+    os.truncate(data, 1 << 43)
+    assert_fails(no_gpu.headrace("load", data), 1, "are available")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ([], "a command is needed"),
+        (["load"], "PATH"),
+        (["load", "x", "--frob"], "--frob"),
+        (["load", "x", "--device", "gpu"], "'gpu'"),
+        (["load", "x", "--route", "fast"], "staged"),
+        (["load", "x", "--threads", "-1"], "--threads"),
+        (["bench", "--size", "4 parsecs"], "'4 parsecs'"),
+        (["bench", "--size", "0"], "at least 1MiB"),
+    ],
+)
+def test_wrong_usage_exits_with_2(no_gpu, arguments, words):
+    assert_fails(no_gpu.headrace(*arguments), 2, words)
+
+
+def test_an_error_is_one_json_document_too(no_gpu, tmp_path):
+    result = no_gpu.headrace("load", tmp_path / "gone", "--json")
+    assert (result.returncode, json.loads(result.stdout)["error"]["code"]) == (1, "not_found")
+
+
+def test_a_terminal_gets_a_progress_bar_and_ctrl_c_stops_the_load(fake, data):
+    os.truncate(data, 1 << 30)
+    screen, terminal = pty.openpty()
+    with subprocess.Popen(
+        [BUILD / "bin/headrace", "load", data, "--checksum", "--threads", "1"],
+        env=fake.having(HEADRACE_FAKE_MEMORY=str(2 << 30)).environment,
+        stderr=terminal,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        os.close(terminal)
+        assert b"of 1.07 GB" in os.read(screen, 200)
+        process.send_signal(signal.SIGINT)
+    os.close(screen)
+    assert process.returncode == -signal.SIGINT
+
+
+def test_bench_names_the_lowest_ceiling_and_leaves_nothing(machine, target, tmp_path):
+    survey = machine.json("bench", tmp_path, "--size", "8MiB")
+    speeds = {name: entry["bytes_per_second"] for name, entry in survey["ceilings"].items()}
+    assert ("link" in speeds) == (target != "host")
+    warm = survey["workloads"]["warm-read"]
+    assert warm["limit"] == min({"link", "page-cache"} & set(speeds), key=speeds.get)
+    assert warm["share_of_limit"] == pytest.approx(warm["bytes_per_second"] / speeds[warm["limit"]])
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_bench_only_reads_a_users_file(no_gpu, data):
+    before = data.read_bytes(), data.stat().st_mtime_ns
+    assert "of its limit, the page cache" in no_gpu.headrace("bench", data).stdout
+    assert (data.read_bytes(), data.stat().st_mtime_ns) == before
