@@ -34,6 +34,7 @@ add_executable(
   transfer/routes_test.cpp
   transfer/stream_test.cpp
   transfer/write_test.cpp)
+add_dependencies(headrace_tests fake_cuda fake_cufile)
 target_include_directories(headrace_tests PRIVATE .)
 target_link_libraries(headrace_tests PRIVATE headrace headrace_internal GTest::gtest rapidcheck)
 target_compile_options(headrace_tests PRIVATE $<$<CONFIG:Release>:-O1>)
