@@ -37,7 +37,7 @@ add_executable(
 add_dependencies(headrace_tests fake_cuda fake_cufile)
 target_include_directories(headrace_tests PRIVATE .)
 target_link_libraries(headrace_tests PRIVATE headrace headrace_internal GTest::gtest rapidcheck)
-target_compile_options(headrace_tests PRIVATE $<$<CONFIG:Release>:-O1>)
+target_compile_options(headrace_tests PRIVATE -O1)
 foreach(call fallocate fdatasync fsync io_uring_queue_init io_uring_submit_and_wait pread
              process_vm_readv process_vm_writev pwrite)
   target_link_options(headrace_tests PRIVATE LINKER:--wrap=${call})

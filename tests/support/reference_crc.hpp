@@ -8,7 +8,8 @@
 // CRC-32C from its definition, sharing nothing with the library's.
 namespace support {
 
-inline std::uint32_t crc_update(std::uint32_t state, std::span<const std::byte> data) {
+__attribute__((no_sanitize("address", "thread", "undefined"))) inline std::uint32_t crc_update(
+    std::uint32_t state, std::span<const std::byte> data) {
   static constexpr auto table = [] {
     std::array<std::uint32_t, 256> entries{};
     for (std::uint32_t byte = 0; byte < entries.size(); ++byte) {
@@ -19,8 +20,10 @@ inline std::uint32_t crc_update(std::uint32_t state, std::span<const std::byte> 
     }
     return entries;
   }();
-  for (const std::byte byte : data) {
-    state = table[(state ^ std::to_integer<std::uint32_t>(byte)) & 0xffU] ^ (state >> 8);
+  const std::uint32_t* const entries = table.data();
+  const auto* next = reinterpret_cast<const unsigned char*>(data.data());
+  for (const auto* const end = next + data.size(); next != end; ++next) {
+    state = entries[(state ^ *next) & 0xffU] ^ (state >> 8);
   }
   return state;
 }

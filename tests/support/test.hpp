@@ -2,6 +2,8 @@
 
 // What a test of the engine needs, by short names.
 
+#include <cstring>
+
 #include <gtest/gtest.h>
 
 #include <headrace/headrace.hpp>
@@ -23,6 +25,11 @@ using base::mib;
 
 inline std::span<const std::byte> part(const Bytes& bytes, std::size_t offset, std::size_t length) {
   return std::span{bytes}.subspan(offset, length);
+}
+
+/// Under a sanitizer, std::ranges::copy takes one check per byte.
+inline void put(std::span<const std::byte> source, std::byte* destination) {
+  std::memmove(destination, source.data(), source.size());
 }
 
 }  // namespace headrace

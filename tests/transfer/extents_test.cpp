@@ -120,8 +120,7 @@ TEST_P(Extents, ScatterPutsRowsInTheirPlaces) {
   for (std::size_t i = 0; i < offsets.size(); ++i) offsets[i] = (i * 1777 % offsets.size()) * 1000;
   Bytes expected((offsets.size() * 1000) - 300);
   for (std::size_t i = 0; i < offsets.size(); ++i) {
-    std::ranges::copy(part(bytes(), i * length, length),
-                      std::span{expected}.subspan(offsets[i]).begin());
+    put(part(bytes(), i * length, length), &expected[offsets[i]]);
   }
   const Buffer memory = upload(bytes(), target());
   const File file{folder() / "new", Mode::write, engine()};
@@ -144,8 +143,8 @@ TEST_P(Extents, StridedRowsMoveBothWaysAndLeaveTheGapsAlone) {
     Bytes in_file(offset + ((count - 1) * file_stride) + length);
     for (std::size_t row = 0; row < count; ++row) {
       const auto source = part(bytes(), offset + (row * file_stride), length);
-      std::ranges::copy(source, &in_memory[lead + (row * memory_stride)]);
-      std::ranges::copy(source, &in_file[offset + (row * file_stride)]);
+      put(source, &in_memory[lead + (row * memory_stride)]);
+      put(source, &in_file[offset + (row * file_stride)]);
     }
     Buffer memory = poisoned(in_memory.size(), target());
     engine().read(

@@ -207,8 +207,8 @@ class Trial {
           report ? part(lane.in_memory, position, length) : part(found_in_file, offset, length);
       const auto read =
           report ? part(in_file_, offset, length) : part(found_in_memory, position, length);
-      std::ranges::copy(lane.is_write ? written : read,
-                        lane.is_write ? &in_file_[offset] : &lane.in_memory[position]);
+      put(lane.is_write ? written : read,
+          lane.is_write ? &in_file_[offset] : &lane.in_memory[position]);
       bytes += length;
     }
     EXPECT_TRUE(same_bytes(found_in_memory, lane.in_memory));

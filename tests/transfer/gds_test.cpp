@@ -57,7 +57,7 @@ class CuFileTest : public GpuTest {
     Bytes in_file((offsets.size() * 16384) - 16384 + length);
     for (std::size_t i = 0; i < offsets.size(); ++i) {
       offsets[i] = i * 7 % offsets.size() * 16384;
-      std::ranges::copy(part(bytes(), offsets[i], length), &in_file[offsets[i]]);
+      put(part(bytes(), offsets[i], length), &in_file[offsets[i]]);
     }
     Buffer memory = poisoned(offsets.size() * length, gpu);
     const Report read =
@@ -112,7 +112,7 @@ TEST_F(StandInCuFile, WritesAtAnyOffsetAndLeavesNoScratchFile) {
   const File file = file_with(expected, Mode::update);
   const Buffer memory = upload(bytes(), gpu);
   EXPECT_EQ(file.write(memory, 100, {.route = Route::gds}).routes.at("gds"), (6 * mib) - 4096);
-  std::ranges::copy(bytes(), &expected[100]);
+  put(bytes(), &expected[100]);
   EXPECT_TRUE(same_bytes(contents_of(file.path()), expected));
   EXPECT_EQ(folder().names().size(), 1);
   EXPECT_TRUE(file.write(memory, 0, {.durable = true}).routes.contains("gds"));

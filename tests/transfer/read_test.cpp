@@ -20,7 +20,7 @@ class Read : public TargetTest {
     Buffer memory = poisoned(lead + length + 100, target());
     Report report = file.read(memory.span().subspan(lead, length), offset, options);
     Bytes expected(memory.size(), std::byte{poison});
-    std::ranges::copy(part(bytes(), offset, length), std::span{expected}.subspan(lead).begin());
+    put(part(bytes(), offset, length), &expected[lead]);
     EXPECT_TRUE(same_bytes(download(memory), expected))
         << offset << " + " << length << " to " << lead;
     EXPECT_EQ(report.bytes, length);

@@ -48,7 +48,7 @@ TEST_P(Write, TouchesNoNeighbourAtAnyOffsetLengthAndAddress) {
         lead = (lead + 1365) % 4096;
         file.write(memory.span().subspan(lead, length), offset, {.cache = cache});
         expected.resize(std::max(expected.size(), offset + length));
-        std::ranges::copy(part(bytes(), lead, length), std::span{expected}.subspan(offset).begin());
+        put(part(bytes(), lead, length), &expected[offset]);
         ASSERT_TRUE(same_bytes(contents_of(file.path()), expected)) << offset << " + " << length;
       }
     }
@@ -242,8 +242,8 @@ TEST_F(ForkedReplace, KilledAtAnyMomentLeavesTheOldFileOrTheNew) {
   for (auto delay = 0ms; delay < 100ms; delay += 1ms + delay / 2) {
     const pid_t child = ::fork();
     if (child == 0) {
- for (;;) written().commit();
- }
+      for (;;) written().commit();
+    }
     std::this_thread::sleep_for(delay);
     ::kill(child, SIGKILL);
     int status = 0;
