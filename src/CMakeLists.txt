@@ -25,7 +25,6 @@ add_library(
   base/mapping.cpp
   base/shared_library.cpp
   base/size.cpp
-  base/streaming_copy.cpp
   base/system_error.cpp
   base/text.cpp
   base/thread.cpp

@@ -12,7 +12,6 @@
 
 #include <fmt/core.h>
 
-#include "base/streaming_copy.hpp"
 #include "storage/blocks.hpp"
 #include "storage/kernel_copy.hpp"
 #include "storage/page_cache.hpp"
@@ -193,24 +192,6 @@ void read_cached(const OpenFile& file, Segments segments, IoContext& io) {
   read_each(file, segments);
 }
 
-/// Stores that miss the CPU's cache, as all do in a staging ring, slow the kernel's copy by more
-/// than a second copy costs, if the first stays in the cache and the second passes it by.
-void read_for_dma(const OpenFile& file, Segments segments, IoContext& io) {
-  static const std::size_t step =
-      std::getenv("HR_NT") ? std::atoi(std::getenv("HR_NT")) * base::kib : 128 * base::kib;
-  if (step == 0 || total_length(segments) / segments.size() < 2 * step)
-    return read_cached(file, segments, io);
-  const auto bounce = io.bounce().first(std::min(step, io.bounce_size()));
-  for (Segment rest : segments) {
-    while (rest.length > 0) {
-      const auto part = bounce.first(std::min(bounce.size(), rest.length));
-      file.read_fully({rest.offset, part.data(), part.size()});
-      base::streaming_copy(rest.memory, part);
-      rest = rest.after(part.size());
-    }
-  }
-}
-
 void read_scattered_cold(const OpenFile& file, Segments segments, IoContext& io) {
   const int descriptor = file.scattered().get();
   std::vector<ReadRequest> requests;
@@ -262,7 +243,6 @@ void read(const OpenFile& file, Segments segments, ReadMode mode, IoContext& io)
   }
   switch (mode) {
     case ReadMode::cached: read_cached(file, segments, io); break;
-    case ReadMode::for_dma: read_for_dma(file, segments, io); break;
     case ReadMode::fill_cache: read_filling_cache(file, segments, io); break;
     case ReadMode::direct: read_by_blocks(file, segments, mode, io); break;
   }

@@ -43,7 +43,6 @@ struct Version {
 
 enum class ReadMode {
   cached,      ///< The bytes are expected in the page cache.
-  for_dma,     ///< The same, into the engine's own memory, which only DMA will read.
   fill_cache,  ///< They are not, and should be afterwards.
   direct,      ///< They should pass the page cache by.
 };

@@ -129,9 +129,7 @@ void Router::move_on_host(std::uint32_t source, Segments segments, bool is_cache
                           storage::IoContext& io) {
   const SourceSet& sources = request_->sources();
   if (request_->direction() == Direction::read) {
-    const bool is_staged = !request_->placement().target().is_host();
-    const auto warm_mode = is_staged ? storage::ReadMode::for_dma : storage::ReadMode::cached;
-    sources[source].read(segments, is_cached ? warm_mode : cold_read_mode(), io);
+    sources[source].read(segments, is_cached ? storage::ReadMode::cached : cold_read_mode(), io);
   } else {
     const storage::WriteMode mode{.is_direct = writes_direct(cache_, is_durable_),
                                   .fresh_from = sources.size_of(source)};
