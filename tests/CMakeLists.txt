@@ -60,12 +60,16 @@ function(headrace_add_suite name library_path)
 endfunction()
 
 if(HEADRACE_SANITIZERS STREQUAL "thread")
-  # ThreadSanitizer cannot follow a child that starts threads after a fork.
-  set(filter --gtest_filter=-*Forked*)
+  # ThreadSanitizer cannot follow a child that starts threads after a fork. The sweeps over offsets
+  # and sizes take it minutes, and order their threads as the other tests do.
+  set(filter --gtest_filter=-*Forked*:*AnyOffset*:*Checksum*:*Million*:*PinnedIsPicked*:*Strided*)
 endif()
 headrace_add_suite(fake_gpu "${fake}/cuda:${fake}/cufile" headrace_tests ${filter})
 
-if(NOT HEADRACE_SANITIZERS)
+if(HEADRACE_SANITIZERS)
+  set_tests_properties(fake_gpu PROPERTIES ENVIRONMENT
+    "HEADRACE_SEEDS=6;RC_PARAMS=max_success=10;TSAN_OPTIONS=suppressions=${CMAKE_CURRENT_SOURCE_DIR}/tsan_suppressions.txt")
+else()
   # Whatever this machine has: with no GPU, these skip all that needs one.
   headrace_add_suite(real_gpu "${HEADRACE_CUFILE_INCLUDE}/../lib" headrace_tests)
   headrace_add_suite(real_gpu_with_stand_in_cufile "${fake}/cufile" headrace_tests

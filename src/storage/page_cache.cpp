@@ -58,13 +58,22 @@ std::optional<bool> by_mincore(const OpenFile& file, Range range) {
   return true;
 }
 
+rusage thread_usage() noexcept {
+  rusage usage{};
+  ::getrusage(RUSAGE_THREAD, &usage);
+  return usage;
+}
+
 bool by_sample(const OpenFile& file, Range range) {
   // A miss may bring its page in, so the next sample of this range must fall elsewhere.
   const auto noise = static_cast<std::uint64_t>(base::Clock::now().time_since_epoch().count());
   const std::uint64_t offset = range.offset + (noise * 0x9e3779b1U % range.length);
   std::byte byte{};
   const iovec into{.iov_base = &byte, .iov_len = 1};
-  return ::preadv2(file.scattered().get(), &into, 1, static_cast<off_t>(offset), RWF_NOWAIT) == 1;
+  // A miss starts a read, which a fast disk can finish before the call looks again.
+  const long blocks_read = thread_usage().ru_inblock;
+  return ::preadv2(file.scattered().get(), &into, 1, static_cast<off_t>(offset), RWF_NOWAIT) == 1 &&
+         thread_usage().ru_inblock == blocks_read;
 }
 
 /// Linux reads a huge page per fault from 5.18, if it was built with transparent huge pages.
@@ -137,8 +146,7 @@ bool FaultCounter::saw_huge_pages(std::size_t bytes) const noexcept {
 }
 
 long FaultCounter::now() noexcept {
-  rusage usage{};
-  ::getrusage(RUSAGE_THREAD, &usage);
+  const rusage usage = thread_usage();
   return usage.ru_minflt + usage.ru_majflt;
 }
 
