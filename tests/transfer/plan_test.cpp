@@ -52,7 +52,7 @@ struct Move {
   std::uintptr_t address;
   std::uint32_t allocation;
 
-  friend auto operator<=>(const Move&, const Move&) = default;
+  auto operator<=>(const Move&) const = default;
 };
 
 /// The meaning of some pieces, byte by byte.
