@@ -1,0 +1,74 @@
+# Gets a library that is not installed into the build folder, without root.
+
+# Unpacks this system's own package, if apt has it in the minimum version, and moves its usr/ to
+# `folder`. Leaves `folder` missing otherwise.
+function(headrace_fetch_with_apt folder package minimum)
+  find_program(HEADRACE_APT_GET apt-get)
+  if(NOT HEADRACE_APT_GET)
+    return()
+  endif()
+  set(scratch "${folder}.partial")
+  set(quietly WORKING_DIRECTORY "${scratch}" TIMEOUT 300 OUTPUT_QUIET ERROR_QUIET)
+  execute_process(COMMAND "${HEADRACE_APT_GET}" download ${package} ${quietly}
+                  RESULT_VARIABLE failed)
+  if(failed)
+    # The system's package lists are empty or stale, and only root may refresh them.
+    cmake_path(REPLACE_FILENAME folder apt OUTPUT_VARIABLE state)
+    file(MAKE_DIRECTORY "${state}/lists/partial")
+    file(WRITE "${state}/apt.conf"
+         "Dir::State::Lists \"${state}/lists\";\n"
+         "Dir::Cache \"${state}\";\n"
+         "Acquire::Languages none;\n"
+         "#clear APT::Update;\n") # Its hooks write to the system.
+    set(private_apt "${HEADRACE_APT_GET}" -c "${state}/apt.conf")
+    execute_process(COMMAND ${private_apt} update ${quietly})
+    execute_process(COMMAND ${private_apt} download ${package} ${quietly} RESULT_VARIABLE failed)
+  endif()
+  if(failed)
+    return()
+  endif()
+
+  file(GLOB archive "${scratch}/*.deb")
+  execute_process(COMMAND dpkg-deb --field "${archive}" Version OUTPUT_VARIABLE version)
+  string(REGEX REPLACE "^[0-9]+:|\n" "" version "${version}")
+  execute_process(COMMAND dpkg-deb --extract "${archive}" . ${quietly} RESULT_VARIABLE failed)
+  if(NOT failed AND version VERSION_GREATER_EQUAL minimum)
+    file(RENAME "${scratch}/usr" "${folder}")
+    message(STATUS "Fetched ${package} ${version} with apt into ${folder}")
+  endif()
+endfunction()
+
+# Unpacks a release's sources as `folder`, or stops with what to install.
+function(headrace_fetch_release folder package minimum url sha256)
+  set(scratch "${folder}.partial")
+  file(DOWNLOAD "${url}" "${scratch}/archive" TLS_VERIFY ON INACTIVITY_TIMEOUT 60 STATUS status)
+  list(POP_FRONT status failed reason)
+  if(NOT failed)
+    file(SHA256 "${scratch}/archive" actual)
+    set(reason "its SHA-256 is ${actual}, not ${sha256}")
+  endif()
+  if(failed OR NOT actual STREQUAL sha256)
+    message(FATAL_ERROR "Please install ${package} (by its Debian name), ${minimum} or later. "
+                        "apt did not supply it, and ${url} failed: ${reason}")
+  endif()
+  file(ARCHIVE_EXTRACT INPUT "${scratch}/archive" DESTINATION "${scratch}/release")
+  file(GLOB top "${scratch}/release/*")
+  file(RENAME "${top}" "${folder}")
+  message(STATUS "Fetched ${url} into ${folder}")
+endfunction()
+
+# Sets `variable` to a folder that holds the package's usr/, or else the release's sources.
+# A build folder fetches each once.
+function(headrace_fetch variable package minimum url sha256)
+  set(folder "${PROJECT_BINARY_DIR}/dependencies/${package}")
+  if(NOT EXISTS "${folder}")
+    file(REMOVE_RECURSE "${folder}.partial")
+    file(MAKE_DIRECTORY "${folder}.partial")
+    headrace_fetch_with_apt("${folder}" ${package} ${minimum})
+    if(NOT EXISTS "${folder}")
+      headrace_fetch_release("${folder}" ${package} ${minimum} ${url} ${sha256})
+    endif()
+    file(REMOVE_RECURSE "${folder}.partial")
+  endif()
+  set(${variable} "${folder}" PARENT_SCOPE)
+endfunction()
