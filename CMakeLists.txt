@@ -6,6 +6,7 @@ project(
   LANGUAGES CXX)
 
 option(HEADRACE_BUILD_TESTS "Build the tests, the examples and the benchmarks" OFF)
+option(HEADRACE_BUILD_PYTHON "Build the Python package" OFF)
 option(HEADRACE_WARNINGS_AS_ERRORS "Fail the build on a warning" OFF)
 set(HEADRACE_SANITIZERS "" CACHE STRING "What to pass to -fsanitize=, such as address,undefined")
 
@@ -38,6 +39,9 @@ endif()
 
 add_subdirectory(src)
 add_subdirectory(cli)
+if(HEADRACE_BUILD_PYTHON)
+  add_subdirectory(python)
+endif()
 
 if(HEADRACE_BUILD_TESTS)
   enable_testing()

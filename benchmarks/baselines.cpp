@@ -1,10 +1,9 @@
 #include "baselines.hpp"
 
 #include <algorithm>
-#include <atomic>
 
-#include "base/crc32c.hpp"
 #include "bench/parallel.hpp"
+#include "bench/reference_checksum.hpp"
 
 namespace headrace::benchmarks {
 namespace {
@@ -55,15 +54,10 @@ void PreadGather::run(const storage::OpenFile& file, std::span<const std::uint64
 std::uint32_t checksum_of_rows(const storage::OpenFile& file,
                                std::span<const std::uint64_t> offsets, std::size_t length,
                                unsigned threads) {
-  const std::uint64_t size = offsets.size() * length;
-  std::vector<std::byte> memory(threads * slot_size);
-  std::atomic<std::uint32_t> remainder{0};
-  bench::time_in_parallel(threads, size, slot_size, [&](unsigned thread, storage::Range range) {
-    const auto rows =
-        read_rows(file, offsets, length, range, std::span{memory}.subspan(thread * slot_size));
-    remainder ^= base::crc32c::advance(base::crc32c::remainder(rows), size - range.end());
-  });
-  return base::crc32c::finish(remainder.load(), size);
+  const auto fetch = [&](storage::Range range, std::span<std::byte> buffer) {
+    read_rows(file, offsets, length, range, buffer);
+  };
+  return bench::reference_checksum(fetch, offsets.size() * length, slot_size, threads);
 }
 
 }  // namespace headrace::benchmarks

@@ -1,6 +1,9 @@
 #include "load.hpp"
 
 #include <algorithm>
+#include <array>
+#include <tuple>
+#include <vector>
 
 #include <fmt/core.h>
 #include <nlohmann/json.hpp>
@@ -37,9 +40,17 @@ std::string format_source(const Report& report) {
                      format_share(report.cached_bytes, report.bytes));
 }
 
-void print_for_people(const std::string& path, const Target& target, const Report& report) {
-  fmt::print("Loaded {} of {} into {}\n", base::format_size(report.bytes), base::quote(path),
-             target.description);
+struct Loaded {
+  Target target;
+  Report report;
+  std::optional<std::size_t> tensors{};  ///< For a model.
+};
+
+void print_for_people(const std::string& path, const Loaded& loaded) {
+  const auto& [target, report, tensors] = loaded;
+  const std::string count = tensors ? fmt::format(" in {}", format_count(*tensors, "tensor")) : "";
+  fmt::print("Loaded {}{} of {} into {}\n", base::format_size(report.bytes), count,
+             base::quote(path), target.description);
   if (report.bytes > 0) {
     fmt::print("  speed   {} ({})\n",
                format_speed(static_cast<double>(report.bytes) / report.seconds),
@@ -47,32 +58,39 @@ void print_for_people(const std::string& path, const Target& target, const Repor
     fmt::print("  from    {}\n", format_source(report));
     fmt::print("  route   {}\n", format_routes(report));
   }
+  if (report.verified_bytes > 0) {
+    fmt::print("  checked {} against the stored checksums\n",
+               format_share(report.verified_bytes, report.bytes));
+  }
   if (report.crc32c) fmt::print("  crc32c  {:08x}\n", *report.crc32c);
   print_notes(report.notes);
 }
 
-void print_for_programs(const Target& target, const Report& report) {
+void print_for_programs(const Loaded& loaded) {
+  const auto& [target, report, tensors] = loaded;
   Json document{{"bytes", report.bytes},
                 {"seconds", report.seconds},
                 {"target", to_string(target.device)},
                 {"routes", report.routes},
                 {"cached_bytes", report.cached_bytes},
                 {"notes", report.notes}};
+  if (tensors) {
+    document["tensors"] = *tensors;
+    document["verified_bytes"] = report.verified_bytes;
+  }
   if (report.crc32c) document["crc32c"] = fmt::format("{:08x}", *report.crc32c);
   print_json(document);
 }
 
-}  // namespace
-
-void load(const LoadArguments& arguments, const EngineArguments& shared) {
+Loaded load_bytes(const LoadArguments& arguments, const EngineArguments& shared) {
   const File file{arguments.path, Mode::read, Engine{shared.engine}};
   const Target target = choose_target(shared.device);
   const std::uint64_t size = file.size();
+  const std::uint64_t offset = arguments.offset.value_or(0);
   Buffer memory = bench::allocate_within_means(
-      std::min(arguments.size, size - std::min(arguments.offset, size)), target.device);
+      std::min(arguments.size.value_or(size), size - std::min(offset, size)), target.device);
 
-  Report report =
-      watch(file.read_async(memory, arguments.offset, {.checksum = arguments.checksum}));
+  Report report = watch(file.read_async(memory, offset, {.checksum = arguments.checksum}));
   if (report.bytes != memory.size()) {
     throw Error{{.code = ErrorCode::file_changed,
                  .operation = "load",
@@ -80,13 +98,55 @@ void load(const LoadArguments& arguments, const EngineArguments& shared) {
                  .cause = "the file shrank while it was being loaded",
                  .hint = "Try again when nothing is writing to it"}};
   }
-  if (size <= arguments.offset) {
+  if (size <= offset) {
     report.notes.push_back(
         fmt::format("there was nothing to load: the file's size is {} bytes", size));
   }
-  report.notes.insert(report.notes.begin(), target.notes.begin(), target.notes.end());
-  shared.json ? print_for_programs(target, report)
-              : print_for_people(arguments.path, target, report);
+  return {target, report};
+}
+
+/// The tensors lie back to back, in the order of their files.
+Loaded load_model(const LoadArguments& arguments, const EngineArguments& shared) {
+  const Model model{arguments.path, Engine{shared.engine}};
+  const Target target = choose_target(shared.device);
+  std::vector<const TensorInfo*> tensors;
+  std::uint64_t bytes = 0;
+  for (const TensorInfo& tensor : model.tensors()) {
+    tensors.push_back(&tensor);
+    bytes += tensor.bytes;
+  }
+  std::ranges::sort(tensors, {}, [&](const TensorInfo* tensor) {
+    return std::tie(model.files()[tensor->file].native(), tensor->offset);
+  });
+
+  Buffer memory = bench::allocate_within_means(bytes, target.device);
+  std::vector<TensorRead> reads;
+  std::span rest = memory.span();
+  for (const TensorInfo* tensor : tensors) {
+    reads.push_back({tensor->name, rest.first(tensor->bytes)});
+    rest = rest.subspan(tensor->bytes);
+  }
+  Report report = watch(model.load_async(reads, {.verify = !arguments.no_verify}));
+  if (arguments.checksum) report.crc32c = crc32c(memory);
+  return {target, report, tensors.size()};
+}
+
+}  // namespace
+
+bool LoadArguments::names_model() const {
+  constexpr std::array suffixes{".safetensors", ".index.json", ".npy", ".npz"};
+  const std::string name = base::lower_case(path);
+  std::error_code ignored;
+  return !raw &&
+         (std::filesystem::is_directory(path, ignored) ||
+          std::ranges::any_of(suffixes, [&](auto suffix) { return name.ends_with(suffix); }));
+}
+
+void load(const LoadArguments& arguments, const EngineArguments& shared) {
+  Loaded loaded = (arguments.names_model() ? load_model : load_bytes)(arguments, shared);
+  auto& notes = loaded.report.notes;
+  notes.insert(notes.begin(), loaded.target.notes.begin(), loaded.target.notes.end());
+  shared.json ? print_for_programs(loaded) : print_for_people(arguments.path, loaded);
 }
 
 }  // namespace headrace::cli

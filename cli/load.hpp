@@ -1,7 +1,7 @@
 #pragma once
 
 #include <cstdint>
-#include <limits>
+#include <optional>
 #include <string>
 
 #include "engine_arguments.hpp"
@@ -10,9 +10,14 @@ namespace headrace::cli {
 
 struct LoadArguments {
   std::string path;
-  std::uint64_t offset = 0;
-  std::uint64_t size = std::numeric_limits<std::uint64_t>::max();
+  std::optional<std::uint64_t> offset;
+  std::optional<std::uint64_t> size;
   bool checksum = false;
+  bool raw = false;
+  bool no_verify = false;
+
+  /// A folder is a model, and so is a file with a format's suffix.
+  [[nodiscard]] bool names_model() const;
 };
 
 /// `headrace load`.

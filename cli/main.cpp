@@ -15,6 +15,7 @@
 #include "base/text.hpp"
 #include "bench.hpp"
 #include "bench/survey.hpp"
+#include "inspect.hpp"
 #include "load.hpp"
 #include "output.hpp"
 
@@ -32,9 +33,14 @@ void add_option(CLI::App& command, const char* name, const char* value, const ch
   command.add_option_function<std::string>(name, take, help)->type_name(value);
 }
 
-void add_size(CLI::App& command, const char* name, std::uint64_t& size, const char* help) {
+template <typename Size>
+void add_size(CLI::App& command, const char* name, Size& size, const char* help) {
   add_option(command, name, "SIZE", help,
              [&size](const auto& text) { size = base::parse_size(text); });
+}
+
+void add_json(CLI::App& command, EngineArguments& shared) {
+  command.add_flag("--json", shared.json, "Print one JSON document");
 }
 
 void add_shared(CLI::App& command, EngineArguments& shared) {
@@ -50,7 +56,7 @@ void add_shared(CLI::App& command, EngineArguments& shared) {
   command.add_option("--threads", shared.engine.threads, "By default one per usable CPU, up to 16")
       ->check(CLI::Range(0U, EngineOptions::max_threads).description(""))
       ->type_name("N");
-  command.add_flag("--json", shared.json, "Print one JSON document");
+  add_json(command, shared);
 }
 
 class CommandLine {
@@ -62,6 +68,7 @@ class CommandLine {
     app_.footer(
         "Sizes read like 4096, 4k, 16MiB or 1.5GB. Exit status: 0 done, 1 failed, 2 wrong usage.");
     add_load();
+    add_inspect();
     add_bench();
   }
 
@@ -88,16 +95,35 @@ class CommandLine {
   }
 
   void add_load() {
-    CLI::App& command =
-        *app_.add_subcommand("load", "Load a file into GPU memory, and report speed and routes");
-    command.add_option("PATH", load_.path, "The file")->required()->type_name("");
+    CLI::App& command = *app_.add_subcommand(
+        "load", "Load a file or a model into GPU memory, and report speed and routes");
+    command.add_option("PATH", load_.path, "A file, or a model's folder")
+        ->required()
+        ->type_name("");
     command.add_flag("--checksum", load_.checksum,
                      "Compute the CRC-32C of the memory that was filled");
-    command.add_flag("--raw")->description("Take the file as plain bytes, whatever it holds");
+    command.add_flag("--raw", load_.raw, "Take the file as plain bytes, whatever it holds");
+    command.add_flag("--no-verify", load_.no_verify, "Do not check a model's stored checksums");
     add_size(command, "--offset", load_.offset, "Where to start in the file");
     add_size(command, "--size", load_.size, "The most to load");
     add_shared(command, shared_);
-    command.callback([this] { command_ = [this] { load(load_, shared_); }; });
+    command.callback([this] {
+      if ((load_.offset || load_.size) && load_.names_model()) {
+        throw usage_error(
+            "--offset and --size count bytes, so a model's file needs --raw with them");
+      }
+      command_ = [this] { load(load_, shared_); };
+    });
+  }
+
+  void add_inspect() {
+    CLI::App& command =
+        *app_.add_subcommand("inspect", "List a model's tensors, types, shapes and metadata");
+    command.add_option("PATH", inspected_, "A safetensors, .npy or .npz file, or a model's folder")
+        ->required()
+        ->type_name("");
+    add_json(command, shared_);
+    command.callback([this] { command_ = [this] { inspect(inspected_, shared_.json); }; });
   }
 
   void add_bench() {
@@ -119,6 +145,7 @@ class CommandLine {
                 "headrace"};
   EngineArguments shared_;
   LoadArguments load_;
+  std::string inspected_;
   BenchArguments bench_;
   Command command_;
 };

@@ -33,6 +33,10 @@ void print_notes(std::span<const std::string> notes) {
   for (const std::string& note : notes) fmt::print("  note    {}\n", note);
 }
 
+std::string format_count(std::uint64_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
 std::string format_speed(double bytes_per_second) {
   return base::format_size(static_cast<std::uint64_t>(bytes_per_second)) + "/s";
 }

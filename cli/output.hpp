@@ -21,6 +21,9 @@ void print_error(const std::exception& error, bool as_json);
 
 void print_notes(std::span<const std::string> notes);
 
+/// "1 tensor", "2 tensors".
+[[nodiscard]] std::string format_count(std::uint64_t count, std::string_view noun);
+
 /// "52.1 GB/s".
 [[nodiscard]] std::string format_speed(double bytes_per_second);
 

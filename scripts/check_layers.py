@@ -7,9 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 # From the bottom up.
-LAYERS = ("base", "platform", "cuda", "storage", "transfer", "bench")
+LAYERS = ("base", "platform", "cuda", "storage", "transfer", "tensors", "bench")
 # The layer that implements each public header. Any other is the transfer layer's.
-PUBLIC = {"error": "base"} | dict.fromkeys(("buffer", "device", "memory", "stream"), "cuda")
+PUBLIC = (
+    {"error": "base"}
+    | dict.fromkeys(("buffer", "device", "memory", "stream"), "cuda")
+    | dict.fromkeys(("dtype", "headrace", "model", "save", "tensor"), "tensors")
+)
 INCLUDE = re.compile(r'^#include [<"]([^>"]+)[>"]', re.MULTILINE)
 
 

@@ -1,17 +1,19 @@
 # What code behind the public headers needs.
 add_library(headrace_internal INTERFACE)
 target_include_directories(headrace_internal INTERFACE . ../include)
-target_link_libraries(headrace_internal INTERFACE headrace_nvidia_headers headrace_uring fmt::fmt
-                                                  Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(headrace_internal INTERFACE headrace_fmt headrace_nvidia_headers headrace_uring
+                                                  headrace_zlib Threads::Threads ${CMAKE_DL_LIBS})
 
 add_custom_command(
   OUTPUT kernel_images.cpp
   COMMAND compile_kernels "${CMAKE_CURRENT_SOURCE_DIR}/cuda/kernels/built_in.cu"
           "${CMAKE_CURRENT_SOURCE_DIR}" kernel_images.cpp
   DEPENDS compile_kernels
-          base/crc32c_polynomial.hpp
+          base/crc_polynomial.hpp
           cuda/kernels/built_in.cu
-          cuda/kernels/crc32c.cuh
+          cuda/kernels/convert.cuh
+          cuda/kernels/crc.cuh
+          cuda/kernels/number.hpp
           cuda/kernels/parameters.hpp
           cuda/kernels/repack.cuh
   COMMENT "Compiling the built-in kernels")
@@ -20,7 +22,7 @@ add_custom_command(
 add_library(
   headrace_lower OBJECT
   base/child_process.cpp
-  base/crc32c.cpp
+  base/crc.cpp
   base/error.cpp
   base/mapping.cpp
   base/shared_library.cpp
@@ -31,6 +33,7 @@ add_library(
   cuda/allocation.cpp
   cuda/buffer.cpp
   cuda/context.cpp
+  cuda/crc_batch.cpp
   cuda/cufile.cpp
   cuda/device.cpp
   cuda/driver.cpp
@@ -51,8 +54,25 @@ set_source_files_properties(
   transfer/routes/gds_probe.cpp PROPERTIES COMPILE_DEFINITIONS "HEADRACE_GDS_PROBE=\"${probe}\""
                                            OBJECT_DEPENDS "${probe}")
 
+# The parsers, which the fuzzers are built from too.
+add_library(
+  headrace_formats OBJECT
+  tensors/dtype_table.cpp
+  tensors/formats/entry.cpp
+  tensors/formats/identify.cpp
+  tensors/formats/json.cpp
+  tensors/formats/npy.cpp
+  tensors/formats/python_literal.cpp
+  tensors/formats/safetensors_read.cpp
+  tensors/formats/safetensors_write.cpp
+  tensors/formats/shard_index.cpp
+  tensors/formats/zip_read.cpp
+  tensors/formats/zip_write.cpp)
+target_link_libraries(headrace_formats PUBLIC headrace_internal PRIVATE nlohmann_json::nlohmann_json)
+
 add_library(
   headrace STATIC
+  $<TARGET_OBJECTS:headrace_formats>
   $<TARGET_OBJECTS:headrace_lower>
   platform/gds_support.cpp
   platform/limits.cpp
@@ -60,14 +80,27 @@ add_library(
   platform/topology.cpp
   storage/blocks.cpp
   storage/file_system.cpp
+  storage/inflated_source.cpp
   storage/kernel_copy.cpp
   storage/local_file.cpp
   storage/local_read.cpp
   storage/local_write.cpp
+  storage/locked_folder.cpp
   storage/open_file.cpp
   storage/page_cache.cpp
   storage/read_queue.cpp
   storage/replacement.cpp
+  tensors/catalog.cpp
+  tensors/folder_save.cpp
+  tensors/host_conversion.cpp
+  tensors/indexing.cpp
+  tensors/listing.cpp
+  tensors/load_step.cpp
+  tensors/model.cpp
+  tensors/model_folder.cpp
+  tensors/new_files.cpp
+  tensors/save.cpp
+  tensors/selection.cpp
   transfer/budget.cpp
   transfer/checksum_step.cpp
   transfer/core.cpp
@@ -100,6 +133,7 @@ add_library(
   transfer/routes/staged.cpp
   transfer/scheduler.cpp
   transfer/source_set.cpp
+  transfer/step.cpp
   transfer/trace.cpp
   transfer/transfer.cpp)
 add_library(headrace::headrace ALIAS headrace)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+
 from synthetic import Model
 
 Pairs = Iterable[tuple[str, torch.Tensor]]

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 
 import torch
+
 from trials import Values
 
 Trial = Callable[[], Values]

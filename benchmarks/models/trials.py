@@ -14,6 +14,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+
 from contenders import HEADRACE, Contender
 from synthetic import Model, Tensors
 

@@ -21,8 +21,11 @@ enum class ErrorCode {
   file_changed,       ///< Someone else changed the file while it was being read.
   no_device,          ///< The GPU that was asked for cannot be used.
   device,             ///< The CUDA driver or cuFile failed.
-  unsupported,        ///< A forced route cannot work here.
+  unsupported,        ///< A forced route, a type or a cast cannot work here.
   cancelled,          ///< The transfer was cancelled.
+  bad_format,         ///< The file is not what it should be, is damaged, or passes a limit.
+  no_tensor,          ///< The model has no tensor of that name.
+  bad_checksum,       ///< A tensor's bytes are not those that were saved.
 };
 
 /// The enumerator's name, such as "not_found".

@@ -5,12 +5,16 @@
 #include <headrace/buffer.hpp>
 #include <headrace/counters.hpp>
 #include <headrace/device.hpp>
+#include <headrace/dtype.hpp>
 #include <headrace/engine.hpp>
 #include <headrace/error.hpp>
 #include <headrace/extent.hpp>
 #include <headrace/file.hpp>
 #include <headrace/memory.hpp>
+#include <headrace/model.hpp>
 #include <headrace/options.hpp>
 #include <headrace/report.hpp>
+#include <headrace/save.hpp>
 #include <headrace/stream.hpp>
+#include <headrace/tensor.hpp>
 #include <headrace/transfer.hpp>

@@ -76,6 +76,8 @@ struct TransferOptions {
   bool durable = false;
   /// Computes `Report::crc32c` from the caller's memory as the chunks pass. Not for extent lists.
   bool checksum = false;
+  /// For loads of a model: checks each whole tensor against its stored checksum, if it has one.
+  bool verify = true;
 
   /// Called once when the transfer has ended, before `wait` returns, with the error if it failed.
   /// It is not called if the request is refused. It runs on an engine thread that makes one such

@@ -34,6 +34,9 @@ std::string_view to_string(ErrorCode code) noexcept {
     case ErrorCode::device: return "device";
     case ErrorCode::unsupported: return "unsupported";
     case ErrorCode::cancelled: return "cancelled";
+    case ErrorCode::bad_format: return "bad_format";
+    case ErrorCode::no_tensor: return "no_tensor";
+    case ErrorCode::bad_checksum: return "bad_checksum";
   }
   return "unknown";
 }

@@ -8,10 +8,10 @@
 namespace headrace::base {
 namespace {
 
-/// The length of the printable character that `text` starts with, or 0.
-std::size_t printable_length(std::string_view text) {
+/// The length of the UTF-8 character that `text` starts with, or 0.
+std::size_t character_length(std::string_view text) {
   const auto lead = static_cast<unsigned char>(text.front());
-  if (lead < 0x80) return lead >= ' ' && lead != 0x7f ? 1 : 0;
+  if (lead < 0x80) return 1;
   const auto length = static_cast<std::size_t>(std::countl_one(lead));
   if (length < 2 || length > 4 || length > text.size()) return 0;
   char32_t code = lead & (0x7fU >> length);
@@ -20,24 +20,38 @@ std::size_t printable_length(std::string_view text) {
     if (std::countl_one(byte) != 1) return 0;
     code = code << 6 | (byte & 0x3fU);
   }
-  // Below 0xa0 lie the C1 controls; below the others, overlong forms.
-  const char32_t smallest = length == 2 ? 0xa0 : length == 3 ? 0x800 : 0x10000;
+  // Below these lie overlong forms.
+  const char32_t smallest = length == 2 ? 0x80 : length == 3 ? 0x800 : 0x10000;
   const bool is_surrogate = code >= 0xd800 && code <= 0xdfff;
   return code >= smallest && code <= 0x10ffff && !is_surrogate ? length : 0;
 }
 
+bool is_control(std::string_view character) {
+  return character < " " || (character >= "\x7f" && character < "\xc2\xa0");
+}
+
 }  // namespace
+
+bool is_utf8(std::string_view text) noexcept {
+  while (!text.empty()) {
+    const std::size_t length = character_length(text);
+    if (length == 0) return false;
+    text.remove_prefix(length);
+  }
+  return true;
+}
 
 std::string printable(std::string_view text) {
   std::string result;
   while (!text.empty()) {
-    const std::size_t length = printable_length(text);
-    if (length == 0) {
+    std::size_t length = character_length(text);
+    if (length == 0 || is_control(text.substr(0, length))) {
       result += fmt::format("\\x{:02x}", static_cast<unsigned char>(text.front()));
+      length = 1;
     } else {
       result += text.substr(0, length);
     }
-    text.remove_prefix(std::max<std::size_t>(length, 1));
+    text.remove_prefix(length);
   }
   return result;
 }

@@ -15,6 +15,8 @@ namespace headrace::base {
 /// `printable(text)` in single quotes.
 [[nodiscard]] std::string quote(std::string_view text);
 
+[[nodiscard]] bool is_utf8(std::string_view text) noexcept;
+
 [[nodiscard]] std::string_view trim(std::string_view text) noexcept;
 
 /// Changes ASCII letters only, whatever the locale.

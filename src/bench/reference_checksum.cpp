@@ -3,22 +3,31 @@
 #include <atomic>
 #include <vector>
 
-#include "base/crc32c.hpp"
+#include "base/crc.hpp"
 #include "bench/parallel.hpp"
 
 namespace headrace::bench {
 
-std::uint32_t reference_checksum(const storage::OpenFile& file, std::uint64_t size,
+std::uint32_t reference_checksum(const Fetch& fetch, std::uint64_t size, std::size_t step,
                                  unsigned threads) {
-  constexpr std::size_t step = base::mib;
+  namespace crc = base::crc;
+  constexpr auto polynomial = crc::Polynomial::castagnoli;
   std::vector<std::byte> memory(threads * step);
   std::atomic<std::uint32_t> remainder{0};
   time_in_parallel(threads, size, step, [&](unsigned thread, storage::Range range) {
     const auto part = std::span{memory}.subspan(thread * step, range.length);
-    file.read_fully({range.offset, part.data(), part.size()});
-    remainder ^= base::crc32c::advance(base::crc32c::remainder(part), size - range.end());
+    fetch(range, part);
+    remainder ^= crc::advance(polynomial, crc::remainder(polynomial, part), size - range.end());
   });
-  return base::crc32c::finish(remainder.load(), size);
+  return crc::finish(polynomial, remainder.load(), size);
+}
+
+std::uint32_t reference_checksum(const storage::OpenFile& file, std::uint64_t size,
+                                 unsigned threads) {
+  const auto fetch = [&](storage::Range range, std::span<std::byte> part) {
+    file.read_fully({range.offset, part.data(), part.size()});
+  };
+  return reference_checksum(fetch, size, base::mib, threads);
 }
 
 }  // namespace headrace::bench

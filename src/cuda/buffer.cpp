@@ -1,4 +1,5 @@
 #include <cstring>
+#include <new>
 
 #include <fmt/core.h>
 
@@ -45,6 +46,14 @@ Owner pageable(std::size_t size) {
   *mapping = base::Mapping::anonymous(size);
   if (!*mapping) throw base::system_error(ENOMEM, allocating(size, {}));
   return {mapping->data(), [mapping](std::byte*) { *mapping = {}; }};
+}
+
+/// A mapping for each of a model's small tensors would waste pages, and run into the system's
+/// limit.
+Owner from_heap(std::size_t size) {
+  static constexpr std::align_val_t alignment{64};
+  return {static_cast<std::byte*>(::operator new(size, alignment)),
+          [](std::byte* pointer) { ::operator delete(pointer, alignment); }};
 }
 
 /// Registering huge pages is several times faster than the driver's own allocation. Gives nothing
@@ -131,7 +140,7 @@ Buffer::Buffer(std::size_t size, Device device, const BufferOptions& options)
   if (options.allocator) {
     memory_ = from_allocator(size, location_, options.allocator);
   } else if (location_.kind == MemoryKind::pageable) {
-    memory_ = pageable(size);
+    memory_ = size < 128 * base::kib ? from_heap(size) : pageable(size);
   } else if (location_.kind == MemoryKind::pinned || location_.kind == MemoryKind::mapped) {
     memory_ = pinned(size, location_);
   } else {

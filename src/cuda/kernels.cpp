@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 #include <mutex>
 #include <optional>
 
@@ -10,8 +9,6 @@
 
 #include <headrace/error.hpp>
 
-#include "base/crc32c.hpp"
-#include "base/crc32c_polynomial.hpp"
 #include "cuda/context.hpp"
 #include "cuda/kernel_images.hpp"
 #include "cuda/ordering.hpp"
@@ -20,7 +17,8 @@ namespace headrace::cuda {
 namespace {
 
 struct Kernels {
-  CUfunction crc32c = nullptr;
+  CUfunction convert = nullptr;
+  CUfunction crc = nullptr;
   CUfunction repack = nullptr;
 };
 
@@ -43,7 +41,8 @@ Kernels load(Device device) {
   CUmodule module = nullptr;
   Kernels kernels;
   check(cuda->module_load(&module, image->data), "load the built-in kernels");
-  check(cuda->module_function(&kernels.crc32c, module, "headrace_crc32c"), "find a kernel");
+  check(cuda->module_function(&kernels.convert, module, "headrace_convert"), "find a kernel");
+  check(cuda->module_function(&kernels.crc, module, "headrace_crc"), "find a kernel");
   check(cuda->module_function(&kernels.repack, module, "headrace_repack"), "find a kernel");
   return kernels;
 }
@@ -64,6 +63,7 @@ Kernels kernels_on(Device device) {
 template <typename Parameters>
 void launch(CUfunction Kernels::* kernel, std::size_t blocks, unsigned threads,
             Parameters parameters, StreamView stream) {
+  if (blocks == 0) return;
   const ContextScope cuda{stream.device()};
   std::array<void*, 1> arguments{&parameters};
   check(cuda->launch(kernels_on(stream.device()).*kernel, static_cast<unsigned>(blocks), 1, 1,
@@ -71,56 +71,20 @@ void launch(CUfunction Kernels::* kernel, std::size_t blocks, unsigned threads,
         "launch a built-in kernel");
 }
 
-struct Tiling {
-  Crc32cParameters parameters;
-  std::size_t tiles;
-};
-
-Tiling tile(std::span<const std::byte> memory, std::span<const std::byte> results) {
-  constexpr std::size_t max_tiles = (crc32c_result_size / sizeof(std::uint32_t)) - 1;
-  constexpr std::uint64_t min_rounds = 16;  // Fewer would not repay a block's table.
-  const Address begin = device_pointer(memory.data());
-  const Address end = begin + memory.size();
-  const Address tail = std::max<Address>(begin, base::align_down(end, crc32c_word_size));
-  const std::uint64_t rounds = base::divide_up(tail - begin, crc32c_round_size);
-  const std::uint64_t rounds_per_tile = std::max(min_rounds, base::divide_up(rounds, max_tiles));
-  return {
-      .parameters = {.begin = begin,
-                     .tail = tail,
-                     .end = end,
-                     .results = device_pointer(results.data()),
-                     .rounds_per_tile = rounds == 0 ? 0 : static_cast<unsigned>(rounds_per_tile)},
-      .tiles = std::max<std::size_t>(1, base::divide_up(rounds, rounds_per_tile))};
-}
-
 }  // namespace
 
-void launch_crc32c(std::span<const std::byte> memory, std::span<std::byte> results,
-                   StreamView stream) {
-  const Tiling tiling = tile(memory, results);
-  launch(&Kernels::crc32c, tiling.tiles, crc32c_threads, tiling.parameters, stream);
+void launch_crc(base::crc::Polynomial polynomial, std::span<CrcTile> tiles, StreamView stream) {
+  const CrcParameters parameters{.tiles = device_pointer(tiles.data()), .polynomial = polynomial};
+  launch(&Kernels::crc, tiles.size(), crc_threads, parameters, stream);
 }
 
-std::uint32_t collect_crc32c(std::span<const std::byte> memory,
-                             std::span<const std::byte> results) {
-  namespace crc = base::crc32c;
-  const auto result = [&](std::size_t index) {
-    std::uint32_t value = 0;
-    std::memcpy(&value, &results[index * sizeof value], sizeof value);
-    return value;
-  };
-  const auto [parameters, tiles] = tile(memory, results);
-  const std::uint32_t past_tile =
-      crc::factor_for(std::uint64_t{parameters.rounds_per_tile} * crc32c_round_size);
-  std::uint32_t remainder = 0;
-  for (std::size_t i = 0; i < tiles; ++i)
-    remainder = crc::multiply(remainder, past_tile) ^ result(i);
-  return crc::advance(remainder, parameters.end - parameters.tail) ^ result(tiles);
+void launch_convert(std::span<const NumberRun> runs, const Order& order, StreamView stream) {
+  const ConvertParameters parameters{.runs = device_pointer(runs.data()), .order = order};
+  launch(&Kernels::convert, runs.size(), convert_threads, parameters, stream);
 }
 
 void launch_repack(Repack way, std::span<const RowGroup> groups, std::byte* packed,
                    StreamView stream) {
-  if (groups.empty()) return;
   const RepackParameters parameters{.groups = device_pointer(groups.data()),
                                     .packed = device_pointer(packed),
                                     .is_unpacking = way == Repack::unpack};

@@ -11,15 +11,12 @@
 // Launchers of the built-in kernels. The first use on a GPU loads them there.
 namespace headrace::cuda {
 
-inline constexpr std::size_t crc32c_result_size = 4096;
+/// Queues the tiles' remainders. They are in mapped memory, and name GPU memory.
+void launch_crc(base::crc::Polynomial polynomial, std::span<CrcTile> tiles, StreamView stream);
 
-/// Queues the checksum of GPU `memory`. `results` is mapped memory of `crc32c_result_size` bytes.
-void launch_crc32c(std::span<const std::byte> memory, std::span<std::byte> results,
-                   StreamView stream);
-
-/// The remainder of `memory`, once its kernel has run.
-[[nodiscard]] std::uint32_t collect_crc32c(std::span<const std::byte> memory,
-                                           std::span<const std::byte> results);
+/// Queues the conversion of runs that share an order. They are in mapped memory, and must not
+/// change until the kernel has run.
+void launch_convert(std::span<const NumberRun> runs, const Order& order, StreamView stream);
 
 enum class Repack { unpack, pack };
 

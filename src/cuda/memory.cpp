@@ -6,10 +6,10 @@
 #include <headrace/error.hpp>
 #include <headrace/memory.hpp>
 
-#include "base/crc32c.hpp"
+#include "base/crc.hpp"
 #include "cuda/allocation.hpp"
 #include "cuda/context.hpp"
-#include "cuda/kernels.hpp"
+#include "cuda/crc_batch.hpp"
 #include "cuda/ordering.hpp"
 
 namespace headrace {
@@ -65,21 +65,23 @@ void fill(std::span<std::byte> memory, std::uint8_t value, std::optional<StreamV
 }
 
 std::uint32_t crc32c(std::span<const std::byte> memory, std::optional<StreamView> stream) {
+  constexpr auto polynomial = base::crc::Polynomial::castagnoli;
   const Location location =
       memory.empty() ? Location{} : cuda::allocation_to_use(memory.data()).location;
   StreamView queue = stream_for(stream, location.device);
   if (cuda::is_host_memory(location.kind)) {
     queue.synchronize();
-    return base::crc32c::finish(base::crc32c::remainder(memory), memory.size());
+    return base::crc::checksum(polynomial, memory);
   }
   if (queue.device() != location.device) {
     queue.synchronize();
     queue = cuda::default_stream(location.device);
   }
-  Buffer partials{cuda::crc32c_result_size, location.device, {.kind = MemoryKind::mapped}};
-  cuda::launch_crc32c(memory, partials, queue);
+  Buffer mailbox{16 * base::kib, location.device, {.kind = MemoryKind::mapped}};
+  cuda::CrcBatch{mailbox}.launch(polynomial, {&memory, 1}, queue);
   queue.synchronize();
-  return base::crc32c::finish(cuda::collect_crc32c(memory, partials), memory.size());
+  const std::uint32_t remainder = cuda::CrcBatch{mailbox}.collect(polynomial, memory.size());
+  return base::crc::finish(polynomial, remainder, memory.size());
 }
 
 }  // namespace headrace

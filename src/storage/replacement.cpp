@@ -55,13 +55,13 @@ base::Descriptor Replacement::create() {
   if (number < 0) throw base::system_error(errno, "replace", target_.native());
   file = base::Descriptor{number};
   temporary_ = std::move(name);
-  take_permissions(file);  // At once, so that private data is never open to others.
+  copy_permissions(target_, file);  // At once, so that private data is never open to others.
   return file;
 }
 
-void Replacement::take_permissions(const base::Descriptor& file) const {
+void copy_permissions(const std::filesystem::path& path, const base::Descriptor& file) {
   struct stat old{};
-  if (::stat(target_.c_str(), &old) != 0) return;
+  if (::stat(path.c_str(), &old) != 0) return;
   // Only root may give a file away, but an owner may hand it to a group of its own.
   for (const uid_t owner : {old.st_uid, static_cast<uid_t>(-1)}) {
     if (::fchown(file.get(), owner, old.st_gid) == 0) break;
@@ -73,7 +73,7 @@ void Replacement::publish(const base::Descriptor& file) {
   const auto check = [&](int result) {
     if (result != 0) throw base::system_error(errno, "replace", target_.native());
   };
-  take_permissions(file);
+  copy_permissions(target_, file);
   check(base::uninterrupted([&] { return ::fsync(file.get()); }));
   if (temporary_.empty()) {
     auto name = unused_name();

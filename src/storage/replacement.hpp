@@ -8,6 +8,9 @@
 
 namespace headrace::storage {
 
+/// Gives `file` the owner and mode of what is at `path`, as far as that exists and is allowed.
+void copy_permissions(const std::filesystem::path& path, const base::Descriptor& file);
+
 /// A new file that is to take a path's place in one step. Where the file system allows, it has no
 /// name until then, so that not even a crash leaves it behind.
 class Replacement {
@@ -25,7 +28,6 @@ class Replacement {
 
  private:
   [[nodiscard]] std::filesystem::path unused_name() const;
-  void take_permissions(const base::Descriptor& file) const;
 
   std::filesystem::path target_;
   std::filesystem::path temporary_;  // The file's name while it has one that is not the target.

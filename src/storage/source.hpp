@@ -68,6 +68,10 @@ class Source {
   /// when it returns or throws.
   virtual void read(std::span<const Segment> segments, ReadMode mode, IoContext& io) const = 0;
 
+  /// Whether reads are cheap only in ascending order, so that one thread at a time should make
+  /// them.
+  [[nodiscard]] virtual bool is_sequential() const noexcept { return false; }
+
   /// For writes, and for the routes that need a descriptor. Null unless this is a local file.
   [[nodiscard]] virtual LocalFile* local() noexcept { return nullptr; }
 };

@@ -21,6 +21,9 @@ struct Budget {
   [[nodiscard]] std::size_t chunk_rows() const noexcept { return chunk_size / 512; }
   [[nodiscard]] std::size_t bounce_size() const noexcept { return chunk_size / 2; }
   [[nodiscard]] std::size_t mailbox_size() const noexcept { return chunk_size / 8; }
+
+  /// Of a mailbox, the part for a step that leaves the rest to the route.
+  [[nodiscard]] std::size_t step_mailbox_size() const noexcept { return mailbox_size() / 8 * 3; }
 };
 
 /// Throws `invalid_argument` if the options cannot work.

@@ -1,55 +1,64 @@
 #include "transfer/checksum_step.hpp"
 
-#include <atomic>
+#include <utility>
 
-#include "base/crc32c.hpp"
-#include "cuda/kernels.hpp"
+#include "cuda/crc_batch.hpp"
 
 namespace headrace::transfer {
 namespace {
 
-static_assert(cuda::crc32c_result_size <= Step::mailbox_size);
-
-class ChecksumStep final : public Step {
+class ReportedChecksum final : public ChecksumStep {
  public:
-  explicit ChecksumStep(std::span<const std::byte> memory) : memory_{memory} {}
+  explicit ReportedChecksum(std::span<const std::byte> memory)
+      : ChecksumStep{base::crc::Polynomial::castagnoli, {memory}} {}
 
-  void run(std::span<const Piece> pieces) override {
-    add(part_for(pieces), base::crc32c::remainder(part_for(pieces)));
-  }
-
-  void launch(std::span<const Piece> pieces, std::span<std::byte> mailbox,
-              StreamView stream) override {
-    cuda::launch_crc32c(part_for(pieces), mailbox, stream);
-  }
-
-  void collect(std::span<const Piece> pieces, std::span<const std::byte> mailbox) override {
-    add(part_for(pieces), cuda::collect_crc32c(part_for(pieces), mailbox));
-  }
-
-  void add_to(Report& report) const override {
-    report.crc32c = base::crc32c::finish(remainder_.load(), memory_.size());
-  }
-
- private:
-  static std::span<const std::byte> part_for(std::span<const Piece> pieces) {
-    return {pieces.front().memory, pieces.back().memory + pieces.back().length};
-  }
-
-  void add(std::span<const std::byte> part, std::uint32_t remainder) {
-    const auto bytes_after =
-        static_cast<std::uint64_t>(std::to_address(memory_.end()) - std::to_address(part.end()));
-    remainder_ ^= base::crc32c::advance(remainder, bytes_after);
-  }
-
-  std::span<const std::byte> memory_;
-  std::atomic<std::uint32_t> remainder_{0};
+  void add_to(Report& report) const override { report.crc32c = checksum_of(0); }
 };
 
 }  // namespace
 
-std::unique_ptr<Step> checksum_step(std::span<const std::byte> memory) {
-  return std::make_unique<ChecksumStep>(memory);
+ChecksumStep::ChecksumStep(base::crc::Polynomial polynomial,
+                           std::vector<std::span<const std::byte>> wholes)
+    : polynomial_{polynomial}, wholes_{std::move(wholes)}, checksums_(wholes_.size()) {}
+
+void ChecksumStep::run(std::span<const Part> parts) {
+  for (const Part& part : parts) {
+    if (wants(part)) add(part, base::crc::remainder(polynomial_, part.bytes));
+  }
+}
+
+void ChecksumStep::launch(std::span<const Part> parts, std::span<std::byte> mailbox,
+                          StreamView stream) {
+  std::vector<std::span<const std::byte>> ranges;
+  ranges.reserve(parts.size());
+  for (const Part& part : parts) {
+    if (wants(part)) ranges.push_back(part.bytes);
+  }
+  cuda::CrcBatch{mailbox}.launch(polynomial_, ranges, stream);
+}
+
+void ChecksumStep::collect(std::span<const Part> parts, std::span<std::byte> mailbox) {
+  cuda::CrcBatch batch{mailbox};
+  for (const Part& part : parts) {
+    if (wants(part)) add(part, batch.collect(polynomial_, part.bytes.size()));
+  }
+}
+
+std::uint32_t ChecksumStep::checksum_of(std::size_t tag) const noexcept {
+  return checksums_[tag].load();
+}
+
+// The inversions go with the first part, so that the workers share that work too.
+void ChecksumStep::add(const Part& part, std::uint32_t remainder) noexcept {
+  const std::span whole = wholes_[part.tag];
+  const auto before = static_cast<std::uint64_t>(part.place - whole.data());
+  const std::uint32_t share =
+      base::crc::advance(polynomial_, remainder, whole.size() - before - part.bytes.size());
+  checksums_[part.tag] ^= before == 0 ? base::crc::finish(polynomial_, share, whole.size()) : share;
+}
+
+std::shared_ptr<Step> checksum_step(std::span<const std::byte> memory) {
+  return std::make_shared<ReportedChecksum>(memory);
 }
 
 }  // namespace headrace::transfer

@@ -5,14 +5,21 @@
 
 namespace headrace::transfer {
 
-void HostMover::move(const Claim& claim) noexcept {
+void HostMover::move(const Claim& claim, std::byte* landing) noexcept {
   Job& job = claim.job();
   const auto start = base::Clock::now();
   try {
     pieces_of(job.request().extents(), claim.chunks(), pieces_);
-    segments_in_place(pieces_, segments_);
+    if (landing == nullptr) {
+      segments_in_place(pieces_, segments_);
+    } else {
+      landing = segments_packed(pieces_, landing, segments_);
+    }
     move_segments(claim, Route::host, start);
-    if (Step* step = job.step()) step->run(pieces_);
+    if (Step* step = job.request().chunk_step()) {
+      parts_of(pieces_, landing, parts_);
+      step->run(parts_);
+    }
   } catch (...) {
     job.fail(std::current_exception(), Route::host);
   }

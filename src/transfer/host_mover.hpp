@@ -14,8 +14,9 @@ class HostMover {
  public:
   explicit HostMover(const Budget& budget) : io_{budget.bounce_size()} {}
 
-  /// The `host` route: to or from the caller's own memory.
-  void move(const Claim& claim) noexcept;
+  /// The `host` route: to or from the caller's own memory. For a step that delivers, the chunk
+  /// goes to `landing` instead, which has a chunk's size.
+  void move(const Claim& claim, std::byte* landing) noexcept;
 
   /// To or from a staging slot that someone else connects to the GPU.
   void move_staged(const Claim& claim, std::byte* slot) noexcept;
@@ -27,6 +28,7 @@ class HostMover {
 
   storage::IoContext io_;
   std::vector<Piece> pieces_;
+  std::vector<Part> parts_;
   std::vector<storage::Segment> segments_;
 };
 

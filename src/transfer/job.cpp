@@ -18,11 +18,14 @@ std::vector<Chunk> plan_within(const ExtentList& extents, const Budget& budget) 
                         .rows = budget.chunk_rows()});
 }
 
-std::unique_ptr<Step> step_for(const Request& request, const TransferOptions& options) {
-  if (!options.checksum) return nullptr;
-  if (request.extents().is_packed()) return checksum_step(request.extents().memory());
-  throw request.error(ErrorCode::invalid_argument, "an extent list has no one checksum",
-                      "Call crc32c on each extent's memory");
+Request with_checksum(Request request, const TransferOptions& options) {
+  if (!options.checksum) return request;
+  if (!request.extents().is_packed()) {
+    throw request.error(ErrorCode::invalid_argument, "an extent list has no one checksum",
+                        "Call crc32c on each extent's memory");
+  }
+  request.set_step(checksum_step(request.extents().memory()));
+  return request;
 }
 
 std::string log_line(Direction direction, const Report& report, const std::exception_ptr& error) {
@@ -66,13 +69,14 @@ Job::Job(Request request, const TransferOptions& options, Services& services)
       total_bytes_{request.extents().bytes()},
       start_{request.start()},
       is_durable_{options.durable},
+      most_rows_{services.settings.budget.chunk_rows()},
       callback_{options.on_done},
       chunks_{plan_within(request.extents(), services.settings.budget)},
-      request_{std::make_unique<Request>(std::move(request))},
+      request_{std::make_unique<Request>(with_checksum(std::move(request), options))},
       router_{std::make_unique<Router>(*request_, chunks_, options, services, outcome_)},
       starts_pinned_{router_->pins()},
       forced_route_{router_->forced()},
-      step_{step_for(*request_, options)},
+      is_sequential_{request_->sources().has_sequential()},
       unsettled_chunks_{chunks_.size()} {
   if (callback_) services.notifier.start();
   // A read queued behind this write measures the file when it is asked for.
@@ -85,9 +89,13 @@ Claim Job::claim(std::uint64_t bytes) noexcept {
   do {
     if (first == chunks_.size()) return {};
     std::uint64_t total = chunks_[first].bytes;
+    std::uint64_t rows = chunks_[first].rows;
     for (last = first + 1; last < chunks_.size(); ++last) {
       total += chunks_[last].bytes;
-      if (total > bytes || !chunks_[last - 1].meets_in_file(chunks_[last])) break;
+      rows += chunks_[last].rows;
+      if (total > bytes || rows > most_rows_ || !chunks_[last - 1].meets_in_file(chunks_[last])) {
+        break;
+      }
     }
   } while (!next_chunk_.compare_exchange_weak(first, last));
   return {shared_from_this(), chunks().subspan(first, last - first)};
@@ -127,7 +135,10 @@ void Job::settle(std::size_t chunks) noexcept {
 
 void Job::conclude() noexcept {
   try {
-    if (!outcome_.has_failed()) request_->sources().conclude(is_durable_);
+    if (!outcome_.has_failed()) {
+      request_->sources().conclude(is_durable_);
+      if (const Step* step = request_->step()) step->verify();
+    }
   } catch (...) {
     outcome_.fail(std::current_exception());
   }
@@ -141,7 +152,7 @@ void Job::release() noexcept {
 void Job::complete_report(Report& report, const std::exception_ptr& error) const {
   report.seconds = base::seconds_since(start_);
   report.target = target_;
-  if (step_ && !error) step_->add_to(report);
+  if (request_->step() != nullptr && !error) request_->step()->add_to(report);
   if (const auto& log = services_->settings.options.log) log(log_line(direction_, report, error));
 }
 

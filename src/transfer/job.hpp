@@ -15,7 +15,6 @@
 #include "transfer/request.hpp"
 #include "transfer/routes/router.hpp"
 #include "transfer/services.hpp"
-#include "transfer/step.hpp"
 #include "transfer/trace.hpp"
 
 namespace headrace::transfer {
@@ -60,7 +59,7 @@ class Job : public std::enable_shared_from_this<Job> {
   [[nodiscard]] std::span<const Chunk> chunks() const noexcept { return chunks_; }
   [[nodiscard]] bool starts_pinned() const noexcept { return starts_pinned_; }
   [[nodiscard]] Route forced_route() const noexcept { return forced_route_; }
-  [[nodiscard]] Step* step() const noexcept { return step_.get(); }
+  [[nodiscard]] bool is_sequential() const noexcept { return is_sequential_; }
   [[nodiscard]] Outcome& outcome() noexcept { return outcome_; }
 
   /// These last only while a claim or a hold does.
@@ -100,6 +99,7 @@ class Job : public std::enable_shared_from_this<Job> {
   std::uint64_t total_bytes_;
   base::Clock::time_point start_;
   bool is_durable_;
+  std::size_t most_rows_;  // In one claim: what a step's mailbox has room for.
   Outcome outcome_;
   Outcome::Callback callback_;
   std::vector<Chunk> chunks_;
@@ -107,7 +107,7 @@ class Job : public std::enable_shared_from_this<Job> {
   std::unique_ptr<Router> router_;
   bool starts_pinned_;
   Route forced_route_;
-  std::unique_ptr<Step> step_;
+  bool is_sequential_;
   std::atomic<std::size_t> next_chunk_{0};
   std::atomic<std::size_t> unsettled_chunks_;
   std::atomic<int> holds_{2};  // The starter's, and one for all the chunks.

@@ -13,7 +13,7 @@ namespace headrace::transfer {
 
 void Mover::move(Claim claim) noexcept {
   Job& job = claim.job();
-  if (job.target().is_host()) return host_.move(claim);
+  if (job.target().is_host()) return move_on_host(claim);
   const bool is_run = claim.chunks().size() > 1 || job.forced_route() == Route::pinned;
   if (is_run && start(next_slot(), claim, true)) return;
   while (claim && !job.outcome().has_failed()) {
@@ -31,6 +31,15 @@ const Job* Mover::job_in_flight() const noexcept {
     if (slot.claim) return &slot.claim.job();
   }
   return nullptr;
+}
+
+void Mover::move_on_host(const Claim& claim) noexcept try {
+  if (!claim.job().request().is_indirect()) return host_.move(claim, nullptr);
+  drain();
+  if (!memory_ && !landing_) landing_ = {settings_->budget.chunk_size, {}, nullptr};
+  host_.move(claim, (memory_ ? memory_ : landing_).span().data());
+} catch (...) {
+  claim.job().fail(std::current_exception(), Route::host);
 }
 
 Mover::Slot& Mover::next_slot() noexcept {
@@ -54,9 +63,9 @@ bool Mover::start(Slot& slot, Claim& claim, bool is_pinned) noexcept {
     } else if (!start_pinned(slot, claim, lane)) {
       return false;
     }
-    if (Step* step = job.step()) {
-      step->launch(slot.pieces, mailbox_of(slot, job.target()).first(Step::mailbox_size),
-                   lane.stream());
+    if (Step* step = job.request().chunk_step()) {
+      parts_of(slot.pieces, step->delivers() ? lane.scratch() : nullptr, slot.parts);
+      step->launch(slot.parts, step_mailbox(slot, job), lane.stream());
     }
     slot.done->record(lane.stream());
     slot.claim = std::move(claim);
@@ -107,9 +116,11 @@ void Mover::start_staged(Slot& slot, const Claim& claim, Lane& lane) {
     const TraceRange trace{"storage", slot.bytes};
     router.move_on_host(source, slot.segments, slot.is_cached, host_.io());
   }
-  if (slot.route == Route::packed && !is_one_run_of_memory(pieces)) {
-    copy_packed(job.direction(), pieces, staging,
-                mailbox_of(slot, job.target()).subspan(Step::mailbox_size), lane);
+  if (job.request().is_indirect()) {
+    const Piece whole{.memory = lane.scratch(), .length = slot.bytes};
+    copy_staged(Direction::read, {&whole, 1}, staging, lane.stream());
+  } else if (slot.route == Route::packed && !is_one_run_of_memory(pieces)) {
+    copy_packed(job.direction(), pieces, staging, route_mailbox(slot, job), lane);
   } else {
     copy_staged(job.direction(), pieces, staging, lane.stream());
   }
@@ -124,8 +135,7 @@ std::optional<std::vector<Piece>> Mover::try_cufile(Slot& slot, const Claim& cla
   slot.route = path->route;
   try {
     const TraceRange trace{"cufile", chunk.bytes};
-    auto edges = move_by_cufile(*path, job.request(), slot.pieces,
-                                mailbox_of(slot, job.target()).subspan(Step::mailbox_size), lane);
+    auto edges = move_by_cufile(*path, job.request(), slot.pieces, route_mailbox(slot, job), lane);
     job.count(path->route, chunk.bytes - count_bytes(edges), false, slot.start);
     return edges;
   } catch (const Error& error) {
@@ -147,7 +157,7 @@ void Mover::finish(Slot& slot) noexcept {
       const TraceRange trace{"storage", slot.bytes};
       job.router().move_on_host(claim.chunks().front().source, slot.segments, false, host_.io());
     }
-    if (Step* step = job.step()) step->collect(slot.pieces, mailbox_of(slot, job.target()));
+    if (Step* step = job.request().chunk_step()) step->collect(slot.parts, step_mailbox(slot, job));
     job.count(slot.route, slot.bytes, slot.is_cached, slot.start);
   } catch (...) {
     abort(slot, job);
@@ -170,18 +180,28 @@ Lane& Mover::lane_on(Device device) {
 std::byte* Mover::memory_of(const Slot& slot, Device device) {
   const std::size_t size = settings_->budget.chunk_size;
   if (!memory_) {
+    landing_ = {};
     memory_ = {slots_.size() * size, {MemoryKind::mapped, device}, settings_->options.allocator};
   }
   return &memory_.span()[slot.index * size];
 }
 
-/// The step's part comes first, then the repack kernel's.
 std::span<std::byte> Mover::mailbox_of(const Slot& slot, Device device) {
   const std::size_t size = settings_->budget.mailbox_size();
   if (!mailboxes_) {
     mailboxes_ = {slots_.size() * size, {MemoryKind::mapped, device}, settings_->options.allocator};
   }
   return mailboxes_.span().subspan(slot.index * size, size);
+}
+
+/// A step that delivers has no route's kernel before it, and gets the whole mailbox.
+std::span<std::byte> Mover::step_mailbox(const Slot& slot, const Job& job) {
+  const auto whole = mailbox_of(slot, job.target());
+  return job.request().is_indirect() ? whole : whole.first(settings_->budget.step_mailbox_size());
+}
+
+std::span<std::byte> Mover::route_mailbox(const Slot& slot, const Job& job) {
+  return mailbox_of(slot, job.target()).subspan(settings_->budget.step_mailbox_size());
 }
 
 }  // namespace headrace::transfer

@@ -39,6 +39,7 @@ class Mover {
     std::size_t index = 0;
     base::Clock::time_point start{};
     std::vector<Piece> pieces{};
+    std::vector<Part> parts{};
     std::vector<storage::Segment> segments{};  // What passes through the slot's own memory.
     Route route = Route::staged;
     std::uint64_t bytes = 0;  // On that route: the rest went through cuFile.
@@ -47,6 +48,7 @@ class Mover {
     std::optional<Event> done{};
   };
 
+  void move_on_host(const Claim& claim) noexcept;
   Slot& next_slot() noexcept;
   bool start(Slot& slot, Claim& claim, bool is_pinned) noexcept;
   bool start_pinned(Slot& slot, const Claim& claim, Lane& lane);
@@ -58,10 +60,13 @@ class Mover {
   Lane& lane_on(Device device);
   std::byte* memory_of(const Slot& slot, Device device);
   std::span<std::byte> mailbox_of(const Slot& slot, Device device);
+  std::span<std::byte> step_mailbox(const Slot& slot, const Job& job);
+  std::span<std::byte> route_mailbox(const Slot& slot, const Job& job);
 
   const Settings* settings_;
   HostMover host_;
   StagingBuffer memory_;
+  StagingBuffer landing_;  // Stands in for `memory_` until there is a GPU to pin that for.
   StagingBuffer mailboxes_;
   std::map<Device, Lane> lanes_;
   std::array<Slot, 2> slots_{Slot{.claim{}, .index = 0}, Slot{.claim{}, .index = 1}};

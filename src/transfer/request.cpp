@@ -9,8 +9,6 @@
 
 #include <headrace/error.hpp>
 
-#include "transfer/plan/overlap.hpp"
-
 namespace headrace::transfer {
 namespace {
 
@@ -80,14 +78,43 @@ void Request::set_ranges(std::span<std::byte> memory, std::span<const std::uint6
 }
 
 void Request::set_extents(std::vector<Piece> pieces) {
+  std::vector<Stripe> stripes;
+  if (direction_ == Direction::read) stripes.reserve(pieces.size());
   for (Piece& piece : pieces) {
-    if (piece.file_stride == 0) piece.file_stride = piece.length;
     if (piece.memory_stride == 0) piece.memory_stride = piece.length;
-    check_in_file(piece.source, piece.offset, span_of(piece, piece.file_stride));
     piece.allocation =
         placement_.add(piece.memory, span_of(piece, piece.memory_stride), direction_);
+    if (direction_ != Direction::read) continue;
+    stripes.push_back(
+        {0, base::address_of(piece.memory), piece.length, piece.count, piece.memory_stride});
   }
-  check_memory_overlap(pieces);
+  check_memory_overlap(std::move(stripes));
+  take(std::move(pieces));
+}
+
+void Request::set_extents(std::vector<Piece> pieces, std::span<const std::span<std::byte>> targets,
+                          std::shared_ptr<Step> step) {
+  step_ = std::move(step);
+  std::vector<Stripe> stripes;
+  std::vector<std::uint32_t> allocations;
+  for (const std::span<std::byte> target : targets) {
+    allocations.push_back(placement_.add(target.data(), target.size(), direction_));
+    if (direction_ != Direction::read || target.empty()) continue;
+    stripes.push_back({0, base::address_of(target.data()), target.size(), 1, target.size()});
+  }
+  check_memory_overlap(std::move(stripes));
+  for (Piece& piece : pieces) {
+    piece.memory_stride = piece.length;
+    piece.allocation = allocations[piece.tag];
+  }
+  take(std::move(pieces));
+}
+
+void Request::take(std::vector<Piece> pieces) {
+  for (Piece& piece : pieces) {
+    if (piece.file_stride == 0) piece.file_stride = piece.length;
+    check_in_file(piece.source, piece.offset, span_of(piece, piece.file_stride));
+  }
   extents_ = ExtentList::sorted(std::move(pieces));
   check_file_overlap();
 }
@@ -130,14 +157,7 @@ void Request::check_file_overlap() const {
   }
 }
 
-void Request::check_memory_overlap(std::span<const Piece> pieces) const {
-  if (direction_ != Direction::read) return;
-  std::vector<Stripe> stripes;
-  stripes.reserve(pieces.size());
-  for (const Piece& piece : pieces) {
-    stripes.push_back(
-        {0, base::address_of(piece.memory), piece.length, piece.count, piece.memory_stride});
-  }
+void Request::check_memory_overlap(std::vector<Stripe> stripes) const {
   if (const auto overlap = find_overlap(std::move(stripes))) {
     throw error(ErrorCode::invalid_argument,
                 fmt::format("two ranges would both fill the memory at {:#x}", overlap->position),

@@ -14,7 +14,9 @@
 #include "base/clock.hpp"
 #include "transfer/placement.hpp"
 #include "transfer/plan/extent_list.hpp"
+#include "transfer/plan/overlap.hpp"
 #include "transfer/source_set.hpp"
+#include "transfer/step.hpp"
 
 namespace headrace::transfer {
 
@@ -34,12 +36,28 @@ class Request {
   /// None may be empty. A stride may be 0, as in the public extent.
   void set_extents(std::vector<Piece> pieces);
 
+  /// Extents that a step works on. They are dense in memory, and `targets` is the memory of each
+  /// tag. If the step delivers, a piece's `memory` is only the step's to interpret.
+  void set_extents(std::vector<Piece> pieces, std::span<const std::span<std::byte>> targets,
+                   std::shared_ptr<Step> step);
+
+  void set_step(std::shared_ptr<Step> step) noexcept { step_ = std::move(step); }
+
   [[nodiscard]] Direction direction() const noexcept { return direction_; }
   [[nodiscard]] base::Clock::time_point start() const noexcept { return start_; }
   [[nodiscard]] const Placement& placement() const noexcept { return placement_; }
   [[nodiscard]] const ExtentList& extents() const noexcept { return extents_; }
   [[nodiscard]] ExtentList& extents() noexcept { return extents_; }
   [[nodiscard]] SourceSet& sources() const noexcept { return *sources_; }
+  [[nodiscard]] Step* step() const noexcept { return step_.get(); }
+
+  /// The step, unless it is idle.
+  [[nodiscard]] Step* chunk_step() const noexcept {
+    return step_ && !step_->is_idle() ? step_.get() : nullptr;
+  }
+
+  /// Whether the bytes reach the caller's memory only through the step.
+  [[nodiscard]] bool is_indirect() const noexcept { return step_ && step_->delivers(); }
 
   /// An error about this request, which names its file if it has just one.
   [[nodiscard]] Error error(ErrorCode code, std::string cause, std::string hint) const;
@@ -49,13 +67,15 @@ class Request {
                                std::string cause, std::string hint) const;
   void check_in_file(std::uint32_t source, std::uint64_t offset, std::uint64_t span) const;
   void check_file_overlap() const;
-  void check_memory_overlap(std::span<const Piece> pieces) const;
+  void check_memory_overlap(std::vector<Stripe> stripes) const;
+  void take(std::vector<Piece> pieces);
 
   base::Clock::time_point start_;
   Direction direction_;
   std::unique_ptr<SourceSet> sources_;
   ExtentList extents_;
   Placement placement_;
+  std::shared_ptr<Step> step_;
 };
 
 [[nodiscard]] constexpr const char* verb(Direction direction) noexcept {

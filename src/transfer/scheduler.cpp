@@ -22,8 +22,8 @@ void Scheduler::submit(const std::shared_ptr<Job>& job) noexcept try {
   const std::size_t threads = settings_->budget.threads;
   // The driver pins under a lock that copies need too. A second thread hides the page faults; more,
   // even staging ones, slow it down.
-  const std::size_t count =
-      std::min({threads, job->chunks().size(), job->starts_pinned() ? 2 : threads});
+  const std::size_t useful = job->is_sequential() ? 1 : job->starts_pinned() ? 2 : threads;
+  const std::size_t count = std::min({threads, job->chunks().size(), useful});
 
   const std::scoped_lock lock{mutex_};
   const std::size_t busy = workers_.size() - idle_workers_;

@@ -44,6 +44,11 @@ SourceSet::~SourceSet() {
   }
 }
 
+bool SourceSet::has_sequential() const noexcept {
+  return std::ranges::any_of(members_,
+                             [](const Member& member) { return member.source->is_sequential(); });
+}
+
 void SourceSet::prepare(const ExtentList& extents, std::span<const Chunk> chunks,
                         bool must_grow_now) {
   if (direction_ != Direction::write) return;

@@ -46,6 +46,8 @@ class SourceSet {
     return *members_[index].source;
   }
 
+  [[nodiscard]] bool has_sequential() const noexcept;
+
   /// The file's size when the transfer was asked for.
   [[nodiscard]] std::uint64_t size_of(std::size_t index) const {
     return members_[index].version.size;

@@ -1,7 +1,7 @@
 #include <fcntl.h>
 
 #include "base/child_process.hpp"
-#include "base/crc32c.hpp"
+#include "base/crc.hpp"
 #include "base/system_error.hpp"
 #include "base/text.hpp"
 #include "support/test.hpp"
@@ -59,30 +59,37 @@ TEST(Errors, AMessageHoldsTheOperationPathOffsetCauseAndHint) {
   EXPECT_EQ(error.details().system_error, ENOSPC);
 }
 
-TEST(Crc32c, GivesThePublishedCheckValues) {
+using enum crc::Polynomial;
+
+TEST(Crc, GivesThePublishedCheckValues) {
   const auto checksum = [](std::span<const std::byte> data) {
-    return crc32c::finish(crc32c::remainder(data), data.size());
+    return crc::checksum(castagnoli, data);
   };
   EXPECT_EQ(checksum(std::as_bytes(std::span{std::string_view{"123456789"}})), 0xe3069283U);
   EXPECT_EQ(checksum(Bytes(32, std::byte{0})), 0x8a9136aaU);  // These two are from RFC 3720.
   EXPECT_EQ(checksum(Bytes(32, std::byte{0xff})), 0x62a8ab43U);
   EXPECT_EQ(checksum({}), 0U);
+  EXPECT_EQ(crc::checksum(zip, std::as_bytes(std::span{std::string_view{"123456789"}})),
+            0xcbf43926U);
 }
 
-TEST(Crc32c, InstructionAndTableAgreeWithTheDefinitionAtAnyLength) {
+TEST(Crc, InstructionAndTableAgreeWithTheDefinitionAtAnyLength) {
   const Bytes bytes = random_bytes(100000);
   for (const std::size_t length : {1U, 7U, 8U, 9U, 24575U, 24576U, 24577U, 99997U}) {
     const auto data = part(bytes, 3, length);
-    EXPECT_EQ(crc32c::remainder(data), crc_update(0, data)) << length;
-    EXPECT_EQ(crc32c::portable_remainder(data), crc_update(0, data)) << length;
+    EXPECT_EQ(crc::remainder(castagnoli, data), crc_update(0, data)) << length;
+    EXPECT_EQ(crc::portable_remainder(data), crc_update(0, data)) << length;
   }
 }
 
-TEST(Crc32c, PartsCombineIntoTheWhole) {
+TEST(Crc, PartsCombineIntoTheWhole) {
   const Bytes bytes = random_bytes(5000);
-  const std::uint32_t head = crc32c::advance(crc32c::remainder(part(bytes, 0, 1234)), 3766);
-  EXPECT_EQ(crc32c::finish(head ^ crc32c::remainder(part(bytes, 1234, 3766)), 5000),
-            reference_crc(bytes));
+  const auto combined = [&](crc::Polynomial kind) {
+    const std::uint32_t head = crc::advance(kind, crc::remainder(kind, part(bytes, 0, 1234)), 3766);
+    return crc::finish(kind, head ^ crc::remainder(kind, part(bytes, 1234, 3766)), 5000);
+  };
+  EXPECT_EQ(combined(castagnoli), reference_crc(bytes));
+  EXPECT_EQ(combined(zip), ~crc_update<zip_polynomial>(~0U, bytes));
 }
 
 std::optional<std::string> run_shell(const std::string& script, std::chrono::milliseconds limit) {

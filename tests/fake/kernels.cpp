@@ -21,19 +21,32 @@ namespace {
 
 using namespace headrace::cuda;
 
-std::uint32_t remainder_of(Address begin, Address end) {
-  return begin >= end ? 0 : support::crc_update(0, {resolve(begin, end - begin), end - begin});
+void run_crc(const CrcParameters& parameters, unsigned blocks) {
+  auto* const tiles =
+      reinterpret_cast<CrcTile*>(resolve(parameters.tiles, blocks * sizeof(CrcTile)));
+  const bool is_zip = parameters.polynomial == headrace::base::crc::Polynomial::zip;
+  for (CrcTile& tile : std::span{tiles, blocks}) {
+    const std::span bytes{resolve(tile.begin, tile.length), tile.length};
+    tile.remainder = is_zip ? support::crc_update<support::zip_polynomial>(0, bytes)
+                            : support::crc_update(0, bytes);
+  }
 }
 
-void run_crc32c(const Crc32cParameters& parameters, unsigned blocks) {
-  auto* const results = reinterpret_cast<std::uint32_t*>(
-      resolve(parameters.results, (blocks + 1) * sizeof(std::uint32_t)));
-  const Address tile = Address{parameters.rounds_per_tile} * crc32c_round_size;
-  for (unsigned block = 0; block < blocks; ++block) {
-    const Address end = parameters.tail - ((blocks - 1 - block) * tile);
-    results[block] = remainder_of(std::max(parameters.begin, end - tile), end);
+void run_convert(const ConvertParameters& parameters, unsigned blocks) {
+  const auto* const runs =
+      reinterpret_cast<const NumberRun*>(resolve(parameters.runs, blocks * sizeof(NumberRun)));
+  for (const NumberRun& run : std::span{runs, blocks}) {
+    const std::size_t from_size = size_of(run.conversion.from);
+    const std::size_t to_size = size_of(run.conversion.to);
+    const std::byte* const stored = resolve(run.stored, run.count * from_size);
+    for (std::size_t i = 0; i < run.count; ++i) {
+      Bits bits = 0;
+      std::memcpy(&bits, stored + (i * from_size), from_size);
+      bits = convert(run.conversion, bits);
+      const auto place = static_cast<Address>(parameters.order.place_of(run.first_index + i));
+      std::memcpy(resolve(run.origin + (place * to_size), to_size), &bits, to_size);
+    }
   }
-  results[blocks] = remainder_of(parameters.tail, parameters.end);
 }
 
 void run_repack(const RepackParameters& parameters, unsigned blocks) {
@@ -71,7 +84,8 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
 }
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule /*module*/, const char* name) {
-  static std::array twins{CUfunc_st{"headrace_crc32c", bind<Crc32cParameters, run_crc32c>},
+  static std::array twins{CUfunc_st{"headrace_convert", bind<ConvertParameters, run_convert>},
+                          CUfunc_st{"headrace_crc", bind<CrcParameters, run_crc>},
                           CUfunc_st{"headrace_repack", bind<RepackParameters, run_repack>}};
   *function = std::ranges::find(twins, name, &CUfunc_st::name);
   return *function == twins.end() ? CUDA_ERROR_NOT_FOUND : CUDA_SUCCESS;

@@ -5,9 +5,12 @@
 #include <cstdint>
 #include <span>
 
-// CRC-32C from its definition, sharing nothing with the library's.
+// CRC-32C and CRC-32 from their definition, sharing nothing with the library's.
 namespace support {
 
+inline constexpr std::uint32_t zip_polynomial = 0xedb88320U;
+
+template <std::uint32_t Polynomial = 0x82f63b78U>
 __attribute__((no_sanitize("address", "thread", "undefined"))) inline std::uint32_t crc_update(
     std::uint32_t state, std::span<const std::byte> data) {
   static constexpr auto table = [] {
@@ -15,7 +18,7 @@ __attribute__((no_sanitize("address", "thread", "undefined"))) inline std::uint3
     for (std::uint32_t byte = 0; byte < entries.size(); ++byte) {
       std::uint32_t value = byte;
       for (int bit = 0; bit < 8; ++bit)
-        value = (value & 1U) != 0 ? (value >> 1) ^ 0x82f63b78U : value >> 1;
+        value = (value & 1U) != 0 ? (value >> 1) ^ Polynomial : value >> 1;
       entries[byte] = value;
     }
     return entries;

@@ -226,8 +226,16 @@ TEST_F(StreamOrder, AQueuedReadSurvivesAFree) {
   check_survives([&](StreamView) { doomed = {}; });
 }
 
+Buffer empty_tile() {
+  Buffer memory{sizeof(cuda::CrcTile), gpu, {.kind = MemoryKind::mapped}};
+  const cuda::CrcTile tile{
+      .begin = cuda::device_pointer(memory.data()), .length = 0, .remainder = 0};
+  put(std::as_bytes(std::span{&tile, 1}), memory.data());
+  return memory;
+}
+
 TEST_F(StreamOrder, AQueuedReadSurvivesTheFirstLaunchOfAKernel) {
-  Buffer results{cuda::crc32c_result_size, gpu};
+  const Buffer tile = empty_tile();
   check_survives([&](StreamView stream) {
     const cuda::ContextScope cuda{gpu};
     CUmodule module = nullptr;
@@ -235,10 +243,10 @@ TEST_F(StreamOrder, AQueuedReadSurvivesTheFirstLaunchOfAKernel) {
       if (cuda->module_load(&module, image.data) == CUDA_SUCCESS) break;
     }
     CUfunction kernel = nullptr;
-    ASSERT_EQ(cuda->module_function(&kernel, module, "headrace_crc32c"), CUDA_SUCCESS);
-    cuda::Crc32cParameters nothing{0, 0, 0, cuda::device_pointer(results.data()), 0};
+    ASSERT_EQ(cuda->module_function(&kernel, module, "headrace_crc"), CUDA_SUCCESS);
+    cuda::CrcParameters nothing{cuda::device_pointer(tile.data()), base::crc::Polynomial::zip};
     std::array<void*, 1> arguments{&nothing};
-    EXPECT_EQ(cuda->launch(kernel, 1, 1, 1, cuda::crc32c_threads, 1, 1, 0, cuda::handle(stream),
+    EXPECT_EQ(cuda->launch(kernel, 1, 1, 1, cuda::crc_threads, 1, 1, 0, cuda::handle(stream),
                            arguments.data(), nullptr),
               CUDA_SUCCESS);
   });
@@ -259,10 +267,10 @@ TEST_F(StreamOrder, AQueuedReadSurvivesAllocationsAndCopies) {
 }
 
 TEST_F(StreamOrder, AQueuedReadSurvivesFiveThousandLaunches) {
-  const Buffer word = poisoned(16, gpu);
-  Buffer results{cuda::crc32c_result_size, gpu};
+  Buffer tile = empty_tile();
+  const std::span tiles{reinterpret_cast<cuda::CrcTile*>(tile.data()), 1};
   check_survives([&](StreamView stream) {
-    for (int i = 0; i < 5000; ++i) cuda::launch_crc32c(word, results, stream);
+    for (int i = 0; i < 5000; ++i) cuda::launch_crc(base::crc::Polynomial::zip, tiles, stream);
   });
 }
 

@@ -1,4 +1,5 @@
 // The one module that holds all built-in kernels.
 
-#include "cuda/kernels/crc32c.cuh"
+#include "cuda/kernels/convert.cuh"
+#include "cuda/kernels/crc.cuh"
 #include "cuda/kernels/repack.cuh"

@@ -17,6 +17,10 @@ struct Piece {
   std::uint32_t source = 0;
   /// The driver refuses a copy that spans two allocations, even if they touch.
   std::uint32_t allocation = 0;
+  /// Tells a step what the bytes belong to. Pieces with different tags are never merged.
+  std::uint32_t tag = 0;
+  /// A row is cut only at multiples of this, so that a step never sees part of a number.
+  std::uint32_t granule = 1;
 
   [[nodiscard]] std::uint64_t bytes() const noexcept { return length * count; }
 

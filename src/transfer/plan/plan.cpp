@@ -20,8 +20,9 @@ class Planner {
       const Piece rest = extent.within(row, within, extent.length - within);
       if (!accepts(rest)) open(index, (row * extent.length) + within, rest);
       if (rest.length > room_) {
-        within += room_;
-        take(rest.within(0, 0, room_));
+        const std::uint64_t cut = base::align_down(room_, extent.granule);
+        within += cut;
+        take(rest.within(0, 0, cut));
       } else if (within > 0 || row + 1 == extent.count || chunk().rows == 0) {
         take(rest);
         ++row;
@@ -45,7 +46,7 @@ class Planner {
   bool accepts(const Piece& row) {
     if (chunks_.empty() || row.source != chunk().source || chunk().rows == limits_.rows)
       return false;
-    if (chunk().is_dense_in_file && last_.meets_in_file(row)) return room_ > 0;
+    if (chunk().is_dense_in_file && last_.meets_in_file(row)) return room_ >= row.granule;
     room_ = limits_.size - (chunk().offset % storage::block_size) - chunk().bytes;
     return row.length <= room_;
   }
@@ -54,6 +55,7 @@ class Planner {
     chunks_.push_back(
         {.extent = index, .skipped = skipped, .offset = row.offset, .source = row.source});
     room_ = limits_.size - (row.offset % limits_.size);
+    if (room_ < row.granule) room_ = limits_.size - (row.offset % storage::block_size);
   }
 
   void take(const Piece& piece) {
@@ -75,7 +77,7 @@ class Planner {
 };
 
 void append(std::vector<Piece>& pieces, const Piece& piece) {
-  if (!pieces.empty() && pieces.back().meets_in_file(piece) &&
+  if (!pieces.empty() && pieces.back().tag == piece.tag && pieces.back().meets_in_file(piece) &&
       pieces.back().meets_in_memory(piece)) {
     pieces.back() = pieces.back().within(0, 0, pieces.back().bytes() + piece.bytes());
   } else {

@@ -21,7 +21,7 @@ void serve(const Feed& feed, std::size_t index, const Claim& claim, HostMover& m
   Job& job = claim.job();
   const auto& slots = feed.lease->slots();
   if (slots.empty()) {
-    if (!job.outcome().has_failed()) mover.move(claim);
+    if (!job.outcome().has_failed()) mover.move(claim, nullptr);
     return;
   }
   std::byte* const slot = slots[index % slots.size()].memory;

@@ -15,7 +15,9 @@ const char* obstacle_to_queuing(Job& job, StreamView stream) {
   if (stream.device().is_host()) return "there is no GPU stream";
   if (!job.target().is_host() && job.target() != stream.device())
     return "the stream is on another GPU";
-  if (job.step() != nullptr) return "a checksum was asked for";
+  if (job.request().is_indirect()) return "the bytes are converted on the way";
+  if (job.request().chunk_step() != nullptr) return "checksums are computed on the way";
+  if (job.is_sequential()) return "the file is compressed";
   const Route forced = job.forced_route();
   if (forced == Route::pinned || forced == Route::gds || forced == Route::cufile_compat) {
     return "the forced route needs the driver for each chunk";

@@ -25,10 +25,14 @@ const char* obstacle_to(Route route, Cache cache, const Request& request,
   const Device target = request.placement().target();
   if (route == Route::host) return target.is_host() ? nullptr : "the memory is on a GPU";
   if (target.is_host()) return "the memory is on the host";
+  if ((is_cufile(route) || route == Route::pinned) && request.is_indirect()) {
+    return "the bytes are converted on the way";
+  }
   if (is_cufile(route) && cache == Cache::keep) return "it cannot keep data in the page cache";
   if (route != Route::pinned) return nullptr;
   if (request.direction() == Direction::write) return "it only reads";
   if (cache == Cache::bypass) return "it cannot bypass the page cache";
+  if (request.sources().has_sequential()) return "the file is compressed";
   if (!is_dense_in_file(chunks)) return "it needs long runs of the file, not scattered rows";
   if (!cuda::ReadOnlyRegistration::is_supported(target))
     return "this GPU cannot pin read-only pages";
@@ -54,7 +58,7 @@ Router::Router(const Request& request, std::span<const Chunk> chunks,
     if (is_read ? cache_ != Cache::keep : writes_direct(cache_, is_durable_)) {
       cufile_.resize(request.sources().size());
     }
-    pins_.store(is_read && !options.enqueue && should_pin(chunks));
+    pins_.store(is_read && !options.enqueue && !request.is_indirect() && should_pin(chunks));
   }
 }
 
@@ -140,6 +144,10 @@ void Router::move_on_host(std::uint32_t source, Segments segments, bool is_cache
 
 std::optional<CuFilePath> Router::cufile_path(std::uint32_t source) {
   if (cufile_.empty()) return std::nullopt;
+  if (request_->is_indirect()) {
+    outcome_->note("GPUDirect Storage was not used: the bytes are converted on the way");
+    return std::nullopt;
+  }
   const std::scoped_lock lock{cufile_mutex_};
   CuFileState& state = cufile_[source];
   if (state.is_decided) return state.path;

@@ -1,0 +1,95 @@
+#include "inspect.hpp"
+
+#include <algorithm>
+
+#include <fmt/core.h>
+#include <nlohmann/json.hpp>
+
+#include <headrace/model.hpp>
+
+#include "base/size.hpp"
+#include "base/text.hpp"
+#include "output.hpp"
+#include "tensors/formats/entry.hpp"
+
+namespace headrace::cli {
+namespace {
+
+std::uint64_t total_bytes(const Model& model) {
+  std::uint64_t bytes = 0;
+  for (const TensorInfo& tensor : model.tensors()) bytes += tensor.bytes;
+  return bytes;
+}
+
+std::string_view type_of(const TensorInfo& tensor) {
+  return tensor.dtype == DType::opaque ? std::string_view{tensor.numpy_type}
+                                       : to_string(tensor.dtype);
+}
+
+/// One very long value should not push a whole column off the screen.
+template <typename Text>
+std::size_t column_width(const Model& model, const Text& text_of) {
+  constexpr std::size_t widest = 80;
+  std::size_t width = 0;
+  for (const TensorInfo& tensor : model.tensors()) width = std::max(width, text_of(tensor).size());
+  return std::min(width, widest);
+}
+
+void print_for_people(const std::string& path, const Model& model) {
+  const auto tensors = model.tensors();
+  const auto checked =
+      static_cast<std::uint64_t>(std::ranges::count(tensors, true, &TensorInfo::has_checksum));
+  fmt::print("{}: {}, {} in {} and {}, {} with a checksum\n", base::quote(path),
+             to_string(model.format()), base::format_size(total_bytes(model)),
+             format_count(tensors.size(), "tensor"), format_count(model.files().size(), "file"),
+             checked == 0                ? "none"
+             : checked == tensors.size() ? "each"
+                                         : std::to_string(checked));
+  for (const auto& [key, value] : model.metadata()) {
+    fmt::print("  {} = {}\n", base::printable(key), tensors::quote_name(value));
+  }
+  if (!tensors.empty()) fmt::print("\n");
+
+  const auto name = [](const TensorInfo& tensor) { return base::printable(tensor.name); };
+  const auto type = [](const TensorInfo& tensor) { return base::printable(type_of(tensor)); };
+  const auto shape = [](const TensorInfo& tensor) { return tensors::format_shape(tensor.shape); };
+  const std::size_t name_width = column_width(model, name);
+  const std::size_t type_width = column_width(model, type);
+  const std::size_t shape_width = column_width(model, shape);
+  for (const TensorInfo& tensor : tensors) {
+    fmt::print("{:{}}  {:{}}  {:{}}  {:>7}\n", name(tensor), std::max<std::size_t>(name_width, 1),
+               type(tensor), type_width, shape(tensor), shape_width,
+               base::format_size(tensor.bytes));
+  }
+}
+
+void print_for_programs(const Model& model) {
+  Json files = Json::array();
+  for (const auto& file : model.files()) files.push_back(file.native());
+  Json tensors = Json::array();
+  for (const TensorInfo& tensor : model.tensors()) {
+    tensors.push_back({{"name", tensor.name},
+                       {"dtype", type_of(tensor)},
+                       {"shape", tensor.shape},
+                       {"bytes", tensor.bytes},
+                       {"file", files[tensor.file]},
+                       {"offset", tensor.offset},
+                       {"has_checksum", tensor.has_checksum}});
+  }
+  // Inserting into an ordered object searches all of it, so the metadata is given as a range.
+  const Json::object_t metadata{model.metadata().begin(), model.metadata().end()};
+  print_json({{"format", to_string(model.format())},
+              {"bytes", total_bytes(model)},
+              {"files", std::move(files)},
+              {"metadata", metadata},
+              {"tensors", std::move(tensors)}});
+}
+
+}  // namespace
+
+void inspect(const std::string& path, bool as_json) {
+  const Model model{path};
+  as_json ? print_for_programs(model) : print_for_people(path, model);
+}
+
+}  // namespace headrace::cli

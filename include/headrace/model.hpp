@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string_view>
+
+#include <headrace/engine.hpp>
+#include <headrace/tensor.hpp>
+
+namespace headrace {
+
+enum class Format { safetensors, npy, npz };
+
+[[nodiscard]] std::string_view to_string(Format format) noexcept;
+
+/// A tensor, or part of one, and where it goes. It arrives dense, in C order and little-endian.
+struct TensorRead {
+  std::string_view name{};
+  std::span<std::byte> memory{};  ///< Of any alignment, and at least as large as `bytes_of` says.
+  Slice slice{};
+  std::optional<DType> dtype{};  ///< What to cast it to on the way.
+};
+
+/// Stored tensors, listed from their headers alone. It holds its files open, so a later save over
+/// them changes nothing here. Copies name the same model. Threads may share one.
+class Model {
+ public:
+  /// Opens a safetensors, `.npy` or `.npz` file, an index of shards, or a folder with a model.
+  /// Throws `bad_format`, naming the file and the tensor, if a header is damaged or passes a limit.
+  explicit Model(const std::filesystem::path& path, const Engine& engine = default_engine());
+
+  [[nodiscard]] Format format() const noexcept;
+  [[nodiscard]] std::span<const std::filesystem::path> files() const noexcept;
+  [[nodiscard]] const Metadata& metadata() const noexcept;
+
+  /// In the order of the header or the index.
+  [[nodiscard]] std::span<const TensorInfo> tensors() const noexcept;
+
+  /// The first gives null for a name that is not there, and the second throws `no_tensor`.
+  [[nodiscard]] const TensorInfo* find(std::string_view name) const noexcept;
+  [[nodiscard]] const TensorInfo& at(std::string_view name) const;
+
+  /// Moves them all as one transfer, and only the bytes that are wanted. Their memory is all on one
+  /// GPU or all on the host. The list need not outlive the call. A transfer that meets a damaged
+  /// tensor fails with `bad_checksum`.
+  // NOLINTNEXTLINE(modernize-use-nodiscard): the report is optional reading.
+  Report load(std::span<const TensorRead> reads, const TransferOptions& options = {}) const;
+  Transfer load_async(std::span<const TensorRead> reads, const TransferOptions& options = {}) const;
+
+ private:
+  struct State;
+
+  std::shared_ptr<const State> state_;
+};
+
+}  // namespace headrace

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include <headrace/dtype.hpp>
+
+namespace headrace {
+
+using Shape = std::vector<std::uint64_t>;
+using Metadata = std::map<std::string, std::string, std::less<>>;
+
+/// What a header says of a tensor.
+struct TensorInfo {
+  std::string name{};
+  DType dtype{};
+  Shape shape{};
+  std::uint64_t bytes = 0;
+  /// For `DType::opaque`: the `descr` of its `.npy` header, as a Python literal.
+  std::string numpy_type{};
+  std::size_t file = 0;       ///< An index into `Model::files`.
+  std::uint64_t offset = 0;   ///< Of its bytes in that file, or of its compressed member.
+  bool has_checksum = false;  ///< Whether a load can check it.
+};
+
+/// Python's `start:stop:step`.
+struct Range {
+  std::optional<std::int64_t> start{};
+  std::optional<std::int64_t> stop{};
+  std::int64_t step = 1;
+};
+
+struct Ellipsis {};  ///< Python's `...`.
+struct NewAxis {};   ///< Python's `None`.
+
+/// Part of a tensor, by NumPy's basic indexing. Empty means all of it.
+using Slice = std::vector<std::variant<std::int64_t, Range, Ellipsis, NewAxis>>;
+
+/// Throws `out_of_range` for indices that do not fit the tensor, and `invalid_argument` for a step
+/// of 0.
+[[nodiscard]] Shape shape_of(const TensorInfo& tensor, const Slice& slice);
+
+/// The memory that a slice of the tensor takes, as `dtype` if there is one. Throws as `shape_of`
+/// does, and `unsupported` for a cast that cannot be made or a slice that splits a byte.
+[[nodiscard]] std::uint64_t bytes_of(const TensorInfo& tensor, const Slice& slice,
+                                     std::optional<DType> dtype = {});
+
+}  // namespace headrace

@@ -1,0 +1,32 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module
+             OPTIONAL_COMPONENTS Development.SABIModule)
+execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+# The project's warnings are not for nanobind's own sources.
+get_directory_property(options COMPILE_OPTIONS)
+set_directory_properties(PROPERTIES COMPILE_OPTIONS "")
+nanobind_add_module(
+  headrace_python STABLE_ABI NB_SUPPRESS_WARNINGS NB_DOMAIN headrace
+  bindings/arrays.cpp bindings/models.cpp bindings/module.cpp bindings/transfers.cpp)
+target_compile_options(headrace_python PRIVATE ${options})
+target_link_libraries(headrace_python PRIVATE headrace headrace_internal)
+target_compile_definitions(headrace_python PRIVATE HEADRACE_VERSION="${PROJECT_VERSION}")
+target_link_options(headrace_python PRIVATE LINKER:--exclude-libs,ALL)
+set(package "${CMAKE_CURRENT_BINARY_DIR}/headrace")
+set_target_properties(headrace_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY "${package}")
+
+if(SKBUILD)
+  install(TARGETS headrace_python LIBRARY DESTINATION headrace)
+  install(TARGETS headrace_cli RUNTIME DESTINATION "${SKBUILD_SCRIPTS_DIR}")
+else()
+  # Links to the sources, so that this folder can go on PYTHONPATH.
+  file(MAKE_DIRECTORY "${package}")
+  file(GLOB sources RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}/headrace" CONFIGURE_DEPENDS headrace/*)
+  list(REMOVE_ITEM sources __pycache__)
+  foreach(source ${sources})
+    file(RELATIVE_PATH target "${package}" "${CMAKE_CURRENT_SOURCE_DIR}/headrace/${source}")
+    file(CREATE_LINK "${target}" "${package}/${source}" SYMBOLIC)
+  endforeach()
+endif()

@@ -1,0 +1,106 @@
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <array>
+#include <tuple>
+#include <vector>
+
+#include "base/size.hpp"
+#include "bindings.hpp"
+
+namespace headrace::python {
+namespace {
+
+/// DLPack's code, bits and lanes.
+using TypeFields = std::tuple<std::uint8_t, std::uint8_t, std::uint16_t>;
+
+/// The tensor of a DLPack capsule, kept alive.
+struct Borrowed {
+  nb::ndarray<nb::ro> array;
+  bool is_writable = false;
+};
+
+void borrow(Borrowed* borrowed, nb::handle capsule) {
+  if (nb::ndarray<> writable; nb::try_cast(capsule, writable, false)) {
+    new (borrowed) Borrowed{nb::ndarray<nb::ro>{writable}, true};
+  } else {
+    new (borrowed) Borrowed{nb::cast<nb::ndarray<nb::ro>>(capsule, false)};
+  }
+}
+
+nb::tuple describe(const Borrowed& borrowed) {
+  const auto& array = borrowed.array;
+  const nb::dlpack::dtype type = array.dtype();
+  return nb::make_tuple(base::address_of(array.data()),
+                        std::vector(array.shape_ptr(), array.shape_ptr() + array.ndim()),
+                        std::vector(array.stride_ptr(), array.stride_ptr() + array.ndim()),
+                        TypeFields{type.code, type.bits, type.lanes}, borrowed.is_writable);
+}
+
+/// Something with DLPack and, on the host, the buffer protocol. It keeps `buffer` alive.
+auto export_buffer(nb::pointer_and_handle<Buffer> buffer, const std::vector<std::size_t>& shape,
+                   TypeFields type, int gpu) {
+  const auto [code, bits, lanes] = type;
+  return nb::ndarray<nb::array_api>{buffer.p->data(),
+                                    shape.size(),
+                                    shape.data(),
+                                    buffer.h,
+                                    nullptr,
+                                    {code, bits, lanes},
+                                    gpu < 0 ? nb::device::cpu::value : nb::device::cuda::value,
+                                    std::max(gpu, 0)};
+}
+
+std::uintptr_t address_of_view(nb::handle memoryview) {
+  Py_buffer view;
+  if (PyObject_GetBuffer(memoryview.ptr(), &view, PyBUF_FULL_RO) != 0) throw nb::python_error{};
+  const std::uintptr_t address = base::address_of(view.buf);
+  PyBuffer_Release(&view);
+  return address;
+}
+
+/// A base for classes that offer the buffer protocol, which Python code cannot before 3.12.
+struct Exporter {};
+
+int get_buffer(PyObject* exporter, Py_buffer* view, int flags) {
+  view->obj = nullptr;
+  const nb::object memory = nb::steal(PyObject_CallMethod(exporter, "_memoryview", nullptr));
+  return memory.is_valid() ? PyObject_GetBuffer(memory.ptr(), view, flags) : -1;
+}
+
+}  // namespace
+
+void bind_arrays(nb::module_& module) {
+  const nb::call_guard<nb::gil_scoped_release> releases_gil;
+  nb::enum_<MemoryKind>(module, "MemoryKind")
+      .value("pageable", MemoryKind::pageable)
+      .value("pinned", MemoryKind::pinned)
+      .value("mapped", MemoryKind::mapped)
+      .value("device", MemoryKind::device)
+      .value("managed", MemoryKind::managed);
+  const auto allocate = [](Buffer* buffer, std::size_t size, int device, MemoryKind kind) {
+    new (buffer) Buffer{size, device_of(device), {.kind = kind}};
+  };
+  nb::class_<Buffer>(module, "Buffer")
+      .def("__init__", allocate, releases_gil)
+      .def("address", [](const Buffer& buffer) { return base::address_of(buffer.data()); })
+      .def("export", export_buffer);
+  nb::class_<Borrowed>(module, "Borrowed").def("__init__", borrow).def("describe", describe);
+
+  static const std::array slots{PyType_Slot{Py_bf_getbuffer, reinterpret_cast<void*>(get_buffer)},
+                                PyType_Slot{}};
+  nb::class_<Exporter>(module, "Exporter", nb::type_slots(slots.data())).def(nb::init<>());
+
+  const auto copy_now = [](Region destination, Region source, std::optional<StreamName> stream) {
+    headrace::copy(span_of(destination), span_of(source), stream_of(stream));
+    if (stream) stream_of(stream)->synchronize();
+  };
+  module.def("copy", copy_now, releases_gil);
+  module.def("address_of", address_of_view);
+  module.def("device_of", [](std::uintptr_t address) {
+    return number_of(locate(span_of({address, 0}).data()).device);
+  });
+}
+
+}  // namespace headrace::python

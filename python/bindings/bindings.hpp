@@ -1,0 +1,89 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+
+#include <headrace/headrace.hpp>
+
+// The module `headrace._core`. It takes addresses and handles as integers and trusts them: the
+// package around it knows the frameworks, and checks what users pass.
+namespace headrace::python {
+
+namespace nb = nanobind;
+
+/// An address and a size.
+using Region = std::pair<std::uintptr_t, std::size_t>;
+
+/// A handle and its GPU.
+using StreamName = std::pair<std::uintptr_t, int>;
+
+template <typename Element = std::byte>
+std::span<Element> span_of(Region region) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return {reinterpret_cast<Element*>(region.first), region.second / sizeof(Element)};
+}
+
+/// A GPU's number, or -1 for the host.
+inline Device device_of(int number) { return number < 0 ? Device::host() : Device::cuda(number); }
+inline int number_of(Device device) { return device.is_host() ? -1 : device.index(); }
+
+inline std::optional<StreamView> stream_of(std::optional<StreamName> name) {
+  if (!name) return std::nullopt;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return StreamView::from_native_handle(reinterpret_cast<void*>(name->first),
+                                        device_of(name->second));
+}
+
+inline std::filesystem::path path_of(const nb::bytes& path) {
+  return std::string{path.c_str(), path.size()};
+}
+
+inline nb::bytes to_bytes(const std::string& text) { return nb::bytes{text.data(), text.size()}; }
+
+/// The keyword arguments of the package's `Report`.
+nb::dict to_fields(const Report& report);
+
+template <typename Work>
+auto without_gil(const Work& work) {
+  const nb::gil_scoped_release released;
+  return work();
+}
+
+/// A transfer, and the Python objects that own its memory.
+class Pending {
+ public:
+  Pending(Transfer transfer, nb::object owners)
+      : transfer_{std::move(transfer)}, owners_{std::move(owners)} {}
+  Pending(Pending&&) noexcept = default;
+  Pending& operator=(Pending&&) = delete;
+
+  ~Pending() {
+    if (owners_.is_valid()) without_gil([&] { const Transfer waits = std::move(transfer_); });
+  }
+
+  [[nodiscard]] const Transfer& transfer() const noexcept { return transfer_; }
+
+  /// Waits. After that the memory's owners are no longer needed, so this lets go of them.
+  nb::dict finish();
+
+ private:
+  Transfer transfer_;
+  nb::object owners_;
+};
+
+void bind_arrays(nb::module_& module);
+void bind_models(nb::module_& module);
+void bind_transfers(nb::module_& module);
+
+}  // namespace headrace::python

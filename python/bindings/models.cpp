@@ -1,0 +1,124 @@
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <tuple>
+#include <vector>
+
+#include "bindings.hpp"
+
+namespace headrace::python {
+namespace {
+
+using Name = std::optional<std::string_view>;
+using Bound = std::optional<std::int64_t>;
+
+/// A name, its memory, an index and a type to cast to.
+using ReadFields = std::tuple<std::string_view, Region, nb::tuple, Name>;
+
+/// A name, a type, a shape, its memory and a NumPy type.
+using WriteFields = std::tuple<std::string_view, std::string_view, Shape, Region, std::string_view>;
+
+/// Of integers, `...`, None, and tuples of start, stop and step.
+Slice slice_of(const nb::tuple& index) {
+  Slice slice;
+  for (const nb::handle item : index) {
+    if (item.is_none()) {
+      slice.emplace_back(NewAxis{});
+    } else if (item.is(nb::ellipsis{})) {
+      slice.emplace_back(Ellipsis{});
+    } else if (nb::isinstance<nb::tuple>(item)) {
+      const auto [start, stop, step] = nb::cast<std::tuple<Bound, Bound, Bound>>(item);
+      slice.emplace_back(Range{start, stop, step.value_or(1)});
+    } else {
+      slice.emplace_back(nb::cast<std::int64_t>(item));
+    }
+  }
+  return slice;
+}
+
+std::optional<DType> dtype_of(Name name) {
+  return name ? std::optional{parse_dtype(*name)} : std::nullopt;
+}
+
+nb::tuple to_tuple(const Shape& shape) { return nb::tuple{nb::cast(shape)}; }
+
+nb::tuple to_row(const TensorInfo& tensor) {
+  return nb::make_tuple(tensor.name, to_string(tensor.dtype), to_tuple(tensor.shape), tensor.bytes,
+                        tensor.numpy_type, tensor.file, tensor.offset, tensor.has_checksum);
+}
+
+nb::list list_tensors(const Model& model) {
+  nb::list rows;
+  for (const TensorInfo& tensor : model.tensors()) rows.append(to_row(tensor));
+  return rows;
+}
+
+nb::list list_files(const Model& model) {
+  nb::list paths;
+  for (const auto& path : model.files()) paths.append(to_bytes(path.native()));
+  return paths;
+}
+
+nb::tuple measure(const Model& model, std::string_view name, const nb::tuple& index, Name dtype) {
+  const TensorInfo& tensor = model.at(name);
+  const Slice slice = slice_of(index);
+  return nb::make_tuple(to_tuple(shape_of(tensor, slice)),
+                        bytes_of(tensor, slice, dtype_of(dtype)));
+}
+
+Pending load(const Model& model, const std::vector<ReadFields>& fields,
+             const TransferOptions& options, nb::object owners) {
+  std::vector<TensorRead> reads;
+  reads.reserve(fields.size());
+  for (const auto& [name, memory, index, dtype] : fields) {
+    reads.push_back({name, span_of(memory), slice_of(index), dtype_of(dtype)});
+  }
+  return {without_gil([&] { return model.load_async(reads, options); }), std::move(owners)};
+}
+
+void check_signals(Progress /*progress*/) {
+  const nb::gil_scoped_acquire held;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error{};
+}
+
+nb::dict save_tensors(const nb::bytes& path, const std::vector<WriteFields>& fields,
+                      std::optional<std::uint64_t> max_shard_size, Metadata metadata,
+                      const TransferOptions& how, const Engine& engine) {
+  std::vector<TensorWrite> writes;
+  writes.reserve(fields.size());
+  for (const auto& [name, dtype, shape, memory, numpy_type] : fields) {
+    writes.push_back({name, parse_dtype(dtype), shape, span_of(memory), numpy_type});
+  }
+  const SaveOptions options{.max_shard_size = max_shard_size,
+                            .metadata = std::move(metadata),
+                            .stream = how.stream,
+                            .route = how.route,
+                            .cache = how.cache,
+                            .on_progress = check_signals};
+  return to_fields(
+      without_gil([&, name = path_of(path)] { return save(name, writes, options, engine); }));
+}
+
+}  // namespace
+
+void bind_models(nb::module_& module) {
+  const auto open = [](Model* model, const nb::bytes& path, const Engine& engine) {
+    new (model) Model{without_gil([&, name = path_of(path)] { return Model{name, engine}; })};
+  };
+  nb::class_<Model>(module, "Model")
+      .def("__init__", open)
+      .def("format", [](const Model& model) { return to_string(model.format()); })
+      .def("files", list_files)
+      .def("metadata", &Model::metadata)
+      .def("tensors", list_tensors)
+      .def("tensor",
+           [](const Model& model, std::string_view name) { return to_row(model.at(name)); })
+      .def("has",
+           [](const Model& model, std::string_view name) { return model.find(name) != nullptr; })
+      .def("measure", measure)
+      .def("load", load);
+  module.def("save", save_tensors);
+}
+
+}  // namespace headrace::python

@@ -1,0 +1,60 @@
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/vector.h>
+
+#include "base/size.hpp"
+#include "base/text.hpp"
+#include "bindings.hpp"
+#include "cuda/context.hpp"
+
+namespace headrace::python {
+namespace {
+
+void translate_error(const std::exception_ptr& thrown, void* /*payload*/) try {
+  std::rethrow_exception(thrown);
+} catch (const Error& error) {
+  const ErrorDetails& details = error.details();
+  const nb::object raised =
+      nb::module_::import_("headrace._errors")
+          .attr("from_core")(to_string(error.code()), base::printable(error.what()),
+                             to_bytes(details.path), details.offset, details.system_error);
+  PyErr_SetObject(raised.type().ptr(), raised.ptr());
+}
+
+}  // namespace
+
+nb::dict to_fields(const Report& report) {
+  nb::dict fields;
+  fields["bytes"] = report.bytes;
+  fields["seconds"] = report.seconds;
+  fields["target"] = to_string(report.target);
+  fields["routes"] = report.routes;
+  fields["cached_bytes"] = report.cached_bytes;
+  fields["verified_bytes"] = report.verified_bytes;
+  fields["notes"] = report.notes;
+  fields["crc32c"] = report.crc32c;
+  return fields;
+}
+
+}  // namespace headrace::python
+
+NB_MODULE(_core, module) {  // NOLINT(readability-identifier-naming)
+  using namespace headrace;
+  using namespace headrace::python;
+  const nb::call_guard<nb::gil_scoped_release> releases_gil;
+
+  nb::set_leak_warnings(false);  // A daemon thread's objects outlive the interpreter.
+  nb::register_exception_translator(translate_error);
+  module.attr("version") = HEADRACE_VERSION;
+  module.def("parse_size", base::parse_size);
+  module.def("parse_device", [](std::string_view text) { return number_of(Device::parse(text)); });
+  module.def("bits_of", [](std::string_view dtype) { return bits_of(parse_dtype(dtype)); });
+  module.def("gpu_count", gpu_count, releases_gil);
+  module.def(
+      "require_gpu", [](int gpu) { const cuda::ContextScope is_usable{Device::cuda(gpu)}; },
+      releases_gil);
+  module.def(
+      "synchronize", [](StreamName stream) { stream_of(stream)->synchronize(); }, releases_gil);
+  bind_transfers(module);
+  bind_arrays(module);
+  bind_models(module);
+}

@@ -1,0 +1,166 @@
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <tuple>
+#include <vector>
+
+#include "bindings.hpp"
+
+namespace headrace::python {
+namespace {
+
+using namespace nb::literals;
+using Name = std::optional<std::string_view>;
+using Options = const TransferOptions&;
+
+/// As the C++ extent, with the address as a number.
+using ExtentFields = std::tuple<const File*, std::uint64_t, std::uint64_t, std::uintptr_t,
+                                std::uint64_t, std::uint64_t, std::uint64_t>;
+
+template <typename Memory>
+std::vector<BasicExtent<Memory>> extents_of(const std::vector<ExtentFields>& fields) {
+  std::vector<BasicExtent<Memory>> extents;
+  extents.reserve(fields.size());
+  for (const auto& [file, offset, length, address, count, file_stride, memory_stride] : fields) {
+    extents.push_back(
+        {file, offset, length, span_of({address, 0}).data(), count, file_stride, memory_stride});
+  }
+  return extents;
+}
+
+template <typename Start>
+Pending start(nb::object owners, const Start& start_transfer) {
+  return {without_gil(start_transfer), std::move(owners)};
+}
+
+void make_options(TransferOptions* options, std::optional<StreamName> stream, bool enqueue,
+                  Name route, Name cache, bool durable, bool checksum, bool verify) {
+  TransferOptions made{.stream = stream_of(stream),
+                       .enqueue = enqueue,
+                       .durable = durable,
+                       .checksum = checksum,
+                       .verify = verify};
+  if (route) made.route = parse_route(*route);
+  if (cache) made.cache = parse_cache(*cache);
+  new (options) TransferOptions{std::move(made)};
+}
+
+void make_engine(Engine* engine, unsigned threads, std::optional<std::size_t> staging_limit,
+                 std::string_view route, std::string_view cache) {
+  EngineOptions options{
+      .threads = threads, .route = parse_route(route), .cache = parse_cache(cache)};
+  options.staging_limit = staging_limit.value_or(options.staging_limit);
+  new (engine) Engine{std::move(options)};
+}
+
+nb::list counters_of(const Engine& engine) {
+  nb::list rows;
+  for (const Counters& row : engine.counters()) {
+    rows.append(nb::make_tuple(to_string(row.route), to_string(row.device),
+                               row.direction == Direction::read ? "read" : "write", row.operations,
+                               row.bytes, row.errors, row.size_bytes, row.latency_nanoseconds));
+  }
+  return rows;
+}
+
+void bind_engine(nb::module_& module) {
+  using Extents = const std::vector<ExtentFields>&;
+  nb::class_<Engine>(module, "Engine")
+      .def("__init__", make_engine, "threads"_a, "staging_limit"_a.none(), "route"_a, "cache"_a)
+      .def("options",
+           [](const Engine& engine) {
+             const EngineOptions& set = engine.options();
+             return std::tuple{set.threads, set.staging_limit, to_string(set.route),
+                               to_string(set.cache)};
+           })
+      .def("counters", counters_of)
+      .def("read",
+           [](const Engine& engine, Extents extents, Options options, nb::object owners) {
+             return start(std::move(owners),
+                          [&] { return engine.read_async(extents_of<void>(extents), options); });
+           })
+      .def("write", [](const Engine& engine, Extents extents, Options options, nb::object owners) {
+        return start(std::move(owners),
+                     [&] { return engine.write_async(extents_of<const void>(extents), options); });
+      });
+  module.def("default_engine", [] { return default_engine(); });
+}
+
+template <auto Method>
+nb::dict move_now(const File& file, Region memory, std::uint64_t offset, Options options) {
+  return to_fields(without_gil([&] { return (file.*Method)(span_of(memory), offset, options); }));
+}
+
+template <auto Method>
+Pending start_range(const File& file, Region memory, std::uint64_t offset, Options options,
+                    nb::object owners) {
+  return start(std::move(owners), [&] { return (file.*Method)(span_of(memory), offset, options); });
+}
+
+template <auto Method>
+Pending start_ranges(const File& file, Region memory, Region offsets, std::optional<Region> lengths,
+                     std::uint64_t common_length, Options options, nb::object owners) {
+  using Number = const std::uint64_t;
+  const Lengths given = lengths ? Lengths{span_of<Number>(*lengths)} : Lengths{common_length};
+  return start(std::move(owners), [&] {
+    return (file.*Method)(span_of(memory), span_of<Number>(offsets), given, options);
+  });
+}
+
+void bind_file(nb::module_& module) {
+  nb::enum_<Mode>(module, "Mode")
+      .value("read", Mode::read)
+      .value("update", Mode::update)
+      .value("write", Mode::write)
+      .value("replace", Mode::replace);
+  const auto open = [](File* file, const nb::bytes& path, Mode mode, const Engine& engine) {
+    new (file) File{without_gil([&, name = path_of(path)] { return File{name, mode, engine}; })};
+  };
+  nb::class_<File>(module, "File")
+      .def("__init__", open)
+      .def("size", &File::size)
+      .def("commit", &File::commit, nb::call_guard<nb::gil_scoped_release>())
+      .def("read_now", move_now<&File::read>)
+      .def("write_now", move_now<&File::write>)
+      .def("read", start_range<&File::read_async>)
+      .def("write", start_range<&File::write_async>)
+      .def("gather", start_ranges<&File::gather_async>)
+      .def("scatter", start_ranges<&File::scatter_async>);
+}
+
+}  // namespace
+
+nb::dict Pending::finish() {
+  without_gil([&] {
+    while (!transfer_.wait_for(std::chrono::hours{1})) continue;
+  });
+  owners_ = nb::none();
+  return to_fields(transfer_.wait());
+}
+
+void bind_transfers(nb::module_& module) {
+  nb::class_<TransferOptions>(module, "Options")
+      .def("__init__", make_options, "stream"_a = nb::none(), "enqueue"_a = false,
+           "route"_a = nb::none(), "cache"_a = nb::none(), "durable"_a = false,
+           "checksum"_a = false, "verify"_a = true);
+  const auto wait_for = [](const Pending& pending, double seconds) {
+    return pending.transfer().wait_for(std::chrono::duration_cast<std::chrono::nanoseconds>(
+        std::chrono::duration<double>{seconds}));
+  };
+  nb::class_<Pending>(module, "Transfer")
+      .def("wait_for", wait_for, nb::call_guard<nb::gil_scoped_release>())
+      .def("finish", &Pending::finish)
+      .def("done", [](const Pending& pending) { return pending.transfer().done(); })
+      .def(
+          "cancel", [](const Pending& pending) { pending.transfer().cancel(); },
+          nb::call_guard<nb::gil_scoped_release>())
+      .def("progress", [](const Pending& pending) {
+        const Progress progress = pending.transfer().progress();
+        return std::pair{progress.bytes, progress.total_bytes};
+      });
+  bind_engine(module);
+  bind_file(module);
+}
+
+}  // namespace headrace::python

@@ -1,0 +1,75 @@
+"""Moves bytes and tensors between storage and GPU memory, and says which way they went."""
+
+from headrace._array import Array
+from headrace._core import gpu_count
+from headrace._core import version as __version__
+from headrace._engine import Counters, Engine, default_engine
+from headrace._errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    CancelledError,
+    ChecksumError,
+    DeviceError,
+    Error,
+    FileChangedError,
+    FormatError,
+    NoDeviceError,
+    NoSpaceError,
+    NoTensorError,
+    NotFoundError,
+    OutOfMemoryError,
+    OutOfRangeError,
+    PermissionDeniedError,
+    StorageError,
+    UnsupportedError,
+)
+from headrace._extents import Extent, read_extents, write_extents
+from headrace._file import File
+from headrace._inspect import ModelInfo, TensorInfo, inspect
+from headrace._iterate import iter_tensors
+from headrace._load import load
+from headrace._new_array import empty, to_device
+from headrace._report import Report
+from headrace._save import save
+from headrace._transfer import Transfer, record
+
+__all__ = [
+    "ArgumentError",
+    "ArgumentTypeError",
+    "Array",
+    "CancelledError",
+    "ChecksumError",
+    "Counters",
+    "DeviceError",
+    "Engine",
+    "Error",
+    "Extent",
+    "File",
+    "FileChangedError",
+    "FormatError",
+    "ModelInfo",
+    "NoDeviceError",
+    "NoSpaceError",
+    "NoTensorError",
+    "NotFoundError",
+    "OutOfMemoryError",
+    "OutOfRangeError",
+    "PermissionDeniedError",
+    "Report",
+    "StorageError",
+    "TensorInfo",
+    "Transfer",
+    "UnsupportedError",
+    "__version__",
+    "default_engine",
+    "empty",
+    "gpu_count",
+    "inspect",
+    "iter_tensors",
+    "load",
+    "read_extents",
+    "record",
+    "save",
+    "to_device",
+    "write_extents",
+]

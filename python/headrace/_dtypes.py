@@ -1,0 +1,64 @@
+"""Element types. Headrace names them by strings such as "bfloat16"."""
+
+import sys
+from typing import Any
+
+from headrace import _core
+from headrace._arguments import text, wrong_type
+
+OPAQUE = "opaque"
+"""A string, a date, a record or another type that only NumPy has."""
+
+DLPACK: dict[str, tuple[int, int, int]] = {
+    "bool": (6, 8, 1),
+    **{f"int{bits}": (0, bits, 1) for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": (1, bits, 1) for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": (2, bits, 1) for bits in (16, 32, 64)},
+    "bfloat16": (4, 16, 1),
+    "complex64": (5, 64, 1),
+    "complex128": (5, 128, 1),
+    "float8_e4m3fn": (10, 8, 1),
+    "float8_e4m3fnuz": (11, 8, 1),
+    "float8_e5m2": (12, 8, 1),
+    "float8_e5m2fnuz": (13, 8, 1),
+    "float8_e8m0fnu": (14, 8, 1),
+}
+"""The code, bits and lanes of each type whose elements are whole bytes."""
+
+FLOAT4 = "float4_e2m1fn"
+FLOAT4_PAIRS = (17, 4, 2)
+"""Frameworks count float4 in pairs along the last axis."""
+
+TYPESTR: dict[str, str] = {
+    name: f"{'|' if bits == 8 else '<'}{letter}{bits // 8}"
+    for name, (code, bits, _) in DLPACK.items()
+    if (letter := {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}.get(code))
+}
+"""In the array interfaces, for the types that NumPy has by itself."""
+
+BY_TYPESTR = {typestr: name for name, typestr in TYPESTR.items()}
+
+_FLOATS = frozenset(name for name in DLPACK if "float" in name)
+_INTEGERS = frozenset(name for name in DLPACK if "int" in name)
+_COMPLEX = frozenset(name for name in DLPACK if "complex" in name)
+
+
+def family_of(name: str) -> frozenset[str]:
+    """The types of its kind: the floats, the integers or the complex ones."""
+    return next((kind for kind in (_FLOATS, _INTEGERS, _COMPLEX) if name in kind), frozenset())
+
+
+def dtype_name(dtype: Any) -> str:
+    """From a name, or from a type of PyTorch, NumPy, CuPy or JAX."""
+    if isinstance(dtype, str):
+        name = text(dtype, "dtype")
+    elif type(dtype).__module__ == "torch":
+        name = str(dtype)
+    else:
+        try:
+            name = sys.modules["numpy"].dtype(dtype).name
+        except (KeyError, TypeError):
+            raise wrong_type("dtype", "a type or its name", dtype) from None
+    name = name.removeprefix("torch.").removesuffix("_x2")
+    _core.bits_of(name if name != OPAQUE else "")
+    return name

@@ -1,0 +1,83 @@
+"""Engines."""
+
+import functools
+from typing import NamedTuple
+
+from headrace import _core
+from headrace._arguments import natural, size, text, wrong_type
+
+
+class Counters(NamedTuple):
+    """What one route has done for one device. An operation is one chunk."""
+
+    route: str
+    device: str
+    direction: str
+    operations: int
+    bytes: int
+    errors: int
+    size_bytes: list[int]
+    """Bucket i counts the operations from 2**i up to 2**(i + 1), as in the latencies."""
+    latency_nanoseconds: list[int]
+
+
+class Engine:
+    """Runs transfers. It starts threads and pins memory on first need, and idles with no CPU.
+
+    `threads=0` is one per usable CPU, up to 16. `staging_limit` bounds its host memory, by default
+    to 256 MiB. `route` and `cache` are for transfers that set none.
+    """
+
+    def __init__(
+        self,
+        *,
+        threads: int = 0,
+        staging_limit: int | str | None = None,
+        route: str = "auto",
+        cache: str = "auto",
+    ) -> None:
+        self._core = _core.Engine(
+            natural(threads, "threads", 2**31),
+            None if staging_limit is None else size(staging_limit, "staging_limit"),
+            text(route, "route"),
+            text(cache, "cache"),
+        )
+
+    @property
+    def threads(self) -> int:
+        return self._core.options()[0]
+
+    @property
+    def staging_limit(self) -> int:
+        return self._core.options()[1]
+
+    @property
+    def route(self) -> str:
+        return self._core.options()[2]
+
+    @property
+    def cache(self) -> str:
+        return self._core.options()[3]
+
+    def counters(self) -> list[Counters]:
+        """One entry for each route, device and direction that has been used."""
+        return [Counters(*fields) for fields in self._core.counters()]
+
+    def __repr__(self) -> str:
+        return "Engine(threads={}, staging_limit={}, route={!r}, cache={!r})".format(
+            *self._core.options()
+        )
+
+
+@functools.cache
+def default_engine() -> Engine:
+    """The engine of calls that name none. The HEADRACE_* variables set it, on its first use."""
+    engine = Engine.__new__(Engine)
+    engine._core = _core.default_engine()
+    return engine
+
+
+def core_engine(engine: Engine | None) -> _core.Engine:
+    if not isinstance(engine, Engine | None):
+        raise wrong_type("engine", "an Engine", engine)
+    return (engine or default_engine())._core

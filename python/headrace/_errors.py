@@ -1,0 +1,115 @@
+"""The errors. Each derives from `Error`, and from the built-in that one would catch for it."""
+
+import errno
+import os
+
+
+class Error(Exception):
+    """The base of Headrace's errors."""
+
+    path: str | None = None
+    """The file that it concerns, if any."""
+    offset: int | None = None
+    """Where in that file."""
+
+    def __str__(self) -> str:
+        # OSError and KeyError would dress the message up.
+        return str(self.args[0]) if self.args else ""
+
+
+class ArgumentError(Error, ValueError):
+    """The request makes no sense. No byte has moved."""
+
+
+class ArgumentTypeError(Error, TypeError):
+    """An argument is of a type that cannot be used. No byte has moved."""
+
+
+class OutOfRangeError(Error, ValueError, IndexError):
+    """A range leaves its file, memory or tensor. No byte has moved."""
+
+
+class UnsupportedError(Error, ValueError):
+    """A forced route, a type, a cast or a framework cannot work here."""
+
+
+class FormatError(Error, ValueError):
+    """A file is not what it should be, is damaged, or passes a limit."""
+
+
+class ChecksumError(FormatError):
+    """A tensor's bytes are not those that were saved."""
+
+
+class NoTensorError(Error, KeyError):
+    """The model has no tensor of that name."""
+
+
+class StorageError(Error, OSError):
+    """The operating system failed. `errno` says how."""
+
+
+class NotFoundError(StorageError, FileNotFoundError):
+    """The path does not exist."""
+
+
+class PermissionDeniedError(StorageError, PermissionError):
+    """The file may not be read, or may not be written."""
+
+
+class NoSpaceError(StorageError):
+    """The disk is full, or a quota or size limit was reached."""
+
+
+class FileChangedError(StorageError):
+    """Someone else changed the file while it was being read."""
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """Host or GPU memory ran out."""
+
+
+class DeviceError(Error, RuntimeError):
+    """The CUDA driver or cuFile failed."""
+
+
+class NoDeviceError(DeviceError):
+    """The GPU that was asked for cannot be used."""
+
+
+class CancelledError(Error):
+    """The transfer was cancelled."""
+
+
+class _IsADirectoryError(StorageError, IsADirectoryError):
+    pass
+
+
+_BY_CODE: dict[str, type[Error]] = {
+    "invalid_argument": ArgumentError,
+    "out_of_range": OutOfRangeError,
+    "not_found": NotFoundError,
+    "permission_denied": PermissionDeniedError,
+    "out_of_memory": OutOfMemoryError,
+    "no_space": NoSpaceError,
+    "io": StorageError,
+    "file_changed": FileChangedError,
+    "no_device": NoDeviceError,
+    "device": DeviceError,
+    "unsupported": UnsupportedError,
+    "cancelled": CancelledError,
+    "bad_format": FormatError,
+    "no_tensor": NoTensorError,
+    "bad_checksum": ChecksumError,
+}
+
+
+def from_core(code: str, message: str, path: bytes, offset: int | None, number: int) -> Error:
+    """What the bindings raise for a C++ error."""
+    error = (_IsADirectoryError if number == errno.EISDIR else _BY_CODE[code])(message)
+    error.path = os.fsdecode(path) or None
+    error.offset = offset
+    if isinstance(error, OSError):
+        error.errno = number or None
+        error.strerror = os.strerror(number) if number else None
+    return error

@@ -1,0 +1,168 @@
+"""Files as bytes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+from headrace import _buffers, _core
+from headrace._arguments import Path, natural, path_bytes
+from headrace._engine import Engine, core_engine
+from headrace._errors import ArgumentError
+from headrace._integers import host_integers
+from headrace._options import ReadOptions, WriteOptions, options_for
+from headrace._report import Report
+from headrace._transfer import Transfer, finished
+from headrace._view import View
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+_MODES = {
+    **dict.fromkeys(("r", "rb"), _core.Mode.read),
+    **dict.fromkeys(("r+", "r+b", "rb+"), _core.Mode.update),
+    **dict.fromkeys(("w", "wb", "w+", "w+b", "wb+"), _core.Mode.write),
+    "replace": _core.Mode.replace,
+}
+
+# Up to here the calling thread does the work itself, which is over too soon to need Ctrl-C.
+_SMALL = 256 << 10
+
+
+class File:
+    """An open regular file. Threads may share one, and transfers outlive it.
+
+    `mode` is "r", "r+", "w", or "replace" for an unseen new file that takes the path's place at
+    `commit`, or when its `with` block ends without an exception.
+
+    A buffer is any contiguous memory: a tensor, an array, a PyTorch storage, or anything with
+    DLPack, `__cuda_array_interface__` or the buffer protocol.
+    """
+
+    def __init__(self, path: Path, mode: str = "r", *, engine: Engine | None = None) -> None:
+        if mode not in _MODES:
+            raise ArgumentError(f"there is no mode {mode!r}. Use 'r', 'r+', 'w' or 'replace'.")
+        name = path_bytes(path)
+        self.path = os.fsdecode(name)
+        self.mode = mode
+        self._file: _core.File | None = _core.File(name, _MODES[mode], core_engine(engine))
+
+    @property
+    def closed(self) -> bool:
+        return self._file is None
+
+    @property
+    def size(self) -> int:
+        """The size now."""
+        return self._open().size()
+
+    def read(self, buffer: Any, offset: int = 0, **options: Unpack[ReadOptions]) -> Report:
+        """Fills the buffer. At the end of the file it stops short, as `Report.bytes` tells."""
+        file = self._open()
+        return _move(file.read_now, file.read, _buffers.destination(buffer), offset, options)
+
+    def write(self, buffer: Any, offset: int = 0, **options: Unpack[WriteOptions]) -> Report:
+        """Writes all of the buffer, growing the file as needed."""
+        file = self._open()
+        return _move(file.write_now, file.write, _buffers.source(buffer), offset, options)
+
+    def read_async(self, buffer: Any, offset: int = 0, **options: Unpack[ReadOptions]) -> Transfer:
+        return _start(self._open().read, _buffers.destination(buffer), offset, options)
+
+    def write_async(
+        self, buffer: Any, offset: int = 0, **options: Unpack[WriteOptions]
+    ) -> Transfer:
+        return _start(self._open().write, _buffers.source(buffer), offset, options)
+
+    def gather(
+        self, buffer: Any, offsets: Any, lengths: Any, **options: Unpack[ReadOptions]
+    ) -> Report:
+        """Reads many ranges, packed in order. `lengths` may be one integer.
+
+        A range that passes the end of the file is an error before any byte moves.
+        """
+        return self.gather_async(buffer, offsets, lengths, **options).wait()
+
+    def scatter(
+        self, buffer: Any, offsets: Any, lengths: Any, **options: Unpack[WriteOptions]
+    ) -> Report:
+        """The inverse of `gather`. The ranges must not overlap."""
+        return self.scatter_async(buffer, offsets, lengths, **options).wait()
+
+    def gather_async(
+        self, buffer: Any, offsets: Any, lengths: Any, **options: Unpack[ReadOptions]
+    ) -> Transfer:
+        view = _buffers.destination(buffer)
+        return _start_ranges(self._open().gather, view, offsets, lengths, options)
+
+    def scatter_async(
+        self, buffer: Any, offsets: Any, lengths: Any, **options: Unpack[WriteOptions]
+    ) -> Transfer:
+        view = _buffers.source(buffer)
+        return _start_ranges(self._open().scatter, view, offsets, lengths, options)
+
+    def commit(self) -> None:
+        """For the mode "replace": makes the file durable, puts it in place and closes it."""
+        self._open().commit()
+        self.close()
+
+    def close(self) -> None:
+        self._file = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        try:
+            if self.mode == "replace" and error is None and not self.closed:
+                self.commit()
+        finally:
+            self.close()
+
+    def __repr__(self) -> str:
+        return f"File({self.path!r}, {self.mode!r})"
+
+    def _open(self) -> _core.File:
+        file = self._file
+        if file is None:
+            raise ArgumentError(f"cannot use {self.path!r}: the file is closed")
+        return file
+
+
+_Starter = Callable[..., _core.Transfer]
+
+
+def _start(start: _Starter, view: View, offset: int, options: Mapping[str, Any]) -> Transfer:
+    how = options_for([view], options)
+    return Transfer(start(view.region, natural(offset, "offset"), how, view))
+
+
+def _move(
+    move_now: Callable[..., dict[str, Any]],
+    start: _Starter,
+    view: View,
+    offset: int,
+    options: Mapping[str, Any],
+) -> Report:
+    if view.nbytes > _SMALL:
+        return _start(start, view, offset, options).wait()
+    return finished(move_now(view.region, natural(offset, "offset"), options_for([view], options)))
+
+
+def _start_ranges(
+    start: _Starter, view: View, offsets: Any, lengths: Any, options: Mapping[str, Any]
+) -> Transfer:
+    is_common = not hasattr(lengths, "__iter__") or getattr(lengths, "ndim", 1) == 0
+    starts = host_integers(offsets, "offsets")
+    sizes = None if is_common else host_integers(lengths, "lengths")
+    common = natural(lengths, "lengths") if is_common else 0
+    how = options_for([view], options)
+    each = None if sizes is None else sizes.region
+    return Transfer(start(view.region, starts.region, each, common, how, view))

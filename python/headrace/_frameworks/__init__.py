@@ -1,0 +1,40 @@
+"""The frameworks. None is imported until a user names it or passes one of its tensors."""
+
+import functools
+import sys
+
+from headrace._errors import ArgumentError
+from headrace._frameworks.base import Framework
+from headrace._frameworks.cupy import CuPy
+from headrace._frameworks.jax import Jax
+from headrace._frameworks.native import Native
+from headrace._frameworks.numpy import NumPy
+from headrace._frameworks.torch import Torch
+
+_BY_MODULE: dict[str, type[Framework]] = {
+    "headrace": Native,
+    "torch": Torch,
+    "numpy": NumPy,
+    "cupy": CuPy,
+    "jax": Jax,
+}
+_ALIASES = {None: "headrace", "pt": "torch", "pytorch": "torch", "np": "numpy", "flax": "jax"}
+
+
+@functools.cache
+def _instance(module: str) -> Framework:
+    return _BY_MODULE[module]()
+
+
+def framework_named(name: str | None) -> Framework:
+    module = _ALIASES.get(name, name) if isinstance(name, str | None) else None
+    if module not in _BY_MODULE:
+        raise ArgumentError(f"there is no framework {name!r}. Use torch, numpy, cupy or jax.")
+    return _instance(module)
+
+
+def framework_of(value: object) -> Framework | None:
+    for module in _BY_MODULE:
+        if sys.modules.get(module) is not None and _instance(module).owns(value):
+            return _instance(module)
+    return None

@@ -1,0 +1,47 @@
+"""What Headrace asks of a framework."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from headrace._arguments import HOST, Shape, Stream
+from headrace._errors import UnsupportedError
+from headrace._view import View
+
+
+class Framework(ABC):
+    name: str
+    has_host = True
+    has_gpu = True
+
+    @abstractmethod
+    def owns(self, value: object) -> bool:
+        """Whether the value is one of its tensors."""
+
+    @abstractmethod
+    def view(self, tensor: Any) -> View: ...
+
+    @abstractmethod
+    def allocate(self, dtype: str, shape: Shape, numpy_type: str, device: int) -> tuple[Any, int]:
+        """A dense tensor from the framework's own allocator, and its address."""
+
+    def dense(self, tensor: Any) -> Any:
+        """A tensor whose memory holds the values that the user sees, in C order."""
+        return tensor
+
+    def current_gpu(self) -> int:
+        return 0
+
+    def current_stream(self, device: int) -> Stream | None:
+        return None
+
+    def mark_changed(self, tensor: Any) -> None:  # noqa: B027
+        """Called for a tensor that is filled in place."""
+
+    def require_device(self, device: int) -> None:
+        if not (self.has_host if device == HOST else self.has_gpu):
+            place = "on the host" if device == HOST else "on a GPU"
+            raise UnsupportedError(f"{self.name} has no arrays {place}. Choose another framework.")
+
+    def lacks(self, dtype: str, numpy_type: str) -> UnsupportedError:
+        hint = 'Load it with framework="numpy".' if numpy_type else "Leave out framework=."
+        return UnsupportedError(f"{self.name} has no type {numpy_type or dtype}. {hint}")

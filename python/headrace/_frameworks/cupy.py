@@ -1,0 +1,56 @@
+"""CuPy."""
+
+from typing import Any
+
+from headrace._arguments import Shape, Stream
+from headrace._dtypes import DLPACK
+from headrace._frameworks.base import Framework
+from headrace._numpy_types import import_optional, name_of, numpy_dtype
+from headrace._view import NOT_CONTIGUOUS, View
+
+
+class CuPy(Framework):
+    name = "CuPy"
+    has_host = False
+
+    def __init__(self) -> None:
+        self._cupy = import_optional("cupy", 'framework="cupy"')
+
+    def owns(self, value: object) -> bool:
+        return isinstance(value, self._cupy.ndarray)
+
+    def view(self, tensor: Any) -> View:
+        dtype, numpy_type = name_of(tensor.dtype)
+        device = tensor.device.id
+        return View(
+            tensor,
+            tensor.data.ptr,
+            tensor.nbytes,
+            dtype,
+            tensor.shape,
+            device,
+            self.current_stream(device),
+            flaw="" if tensor.flags.c_contiguous else NOT_CONTIGUOUS,
+            numpy_type=numpy_type,
+        )
+
+    def allocate(self, dtype: str, shape: Shape, numpy_type: str, device: int) -> tuple[Any, int]:
+        if dtype not in DLPACK:
+            raise self.lacks(dtype, numpy_type)
+        element = numpy_dtype(dtype)
+        try:
+            with self._cupy.cuda.Device(device):
+                array = self._cupy.empty(shape, element)
+        except (TypeError, ValueError) as error:
+            raise self.lacks(dtype, numpy_type) from error
+        return array, array.data.ptr
+
+    def dense(self, tensor: Any) -> Any:
+        return tensor if tensor.flags.c_contiguous else tensor.copy(order="C")
+
+    def current_gpu(self) -> int:
+        return int(self._cupy.cuda.runtime.getDevice())
+
+    def current_stream(self, device: int) -> Stream:
+        with self._cupy.cuda.Device(device):
+            return self._cupy.cuda.get_current_stream().ptr, device

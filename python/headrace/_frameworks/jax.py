@@ -1,0 +1,74 @@
+"""JAX."""
+
+import functools
+from typing import Any
+
+from headrace._arguments import HOST, Shape, device_name, device_number
+from headrace._dtypes import DLPACK
+from headrace._errors import UnsupportedError
+from headrace._frameworks.base import Framework
+from headrace._numpy_types import import_optional, name_of, numpy_dtype
+from headrace._view import View
+
+
+class Jax(Framework):
+    name = "JAX"
+
+    def __init__(self) -> None:
+        self._jax = import_optional("jax", 'framework="jax"')
+        self._maker = functools.lru_cache(maxsize=1024)(self._compile_maker)
+
+    def owns(self, value: object) -> bool:
+        return isinstance(value, self._jax.Array)
+
+    def view(self, tensor: Any) -> View:
+        dtype, numpy_type = name_of(tensor.dtype)
+        if len(tensor.devices()) > 1:
+            raise UnsupportedError("a JAX array that is spread over devices has no one address")
+        (device,) = tensor.devices()
+        address = tensor.block_until_ready().unsafe_buffer_pointer()
+        return View(
+            tensor,
+            address,
+            tensor.nbytes,
+            dtype,
+            tensor.shape,
+            device_number(device),
+            is_writable=False,
+            flaw="" if _is_in_c_order(tensor) else "not in C order",
+            numpy_type=numpy_type,
+        )
+
+    def allocate(self, dtype: str, shape: Shape, numpy_type: str, device: int) -> tuple[Any, int]:
+        # JAX holds most of the GPU, so the memory must be its own. It has no mutable arrays, but
+        # this one is filled before JAX or the user can have seen its values.
+        if dtype not in DLPACK:
+            raise self.lacks(dtype, numpy_type)
+        switches = self._jax if hasattr(self._jax, "enable_x64") else self._jax.experimental
+        with switches.enable_x64(True):  # Else 64-bit values would lose their upper half.
+            array = self._maker(dtype, shape, device)()
+        return array, array.block_until_ready().unsafe_buffer_pointer()
+
+    def dense(self, tensor: Any) -> Any:
+        is_usable = len(tensor.devices()) == 1 and _is_in_c_order(tensor)
+        return tensor if is_usable else self._jax.device_get(tensor).copy(order="C")
+
+    def require_device(self, device: int) -> None:
+        self._device(device)
+
+    def _device(self, number: int) -> Any:
+        try:
+            devices = self._jax.local_devices(backend="cpu" if number == HOST else "gpu")
+            return next(device for device in devices if device_number(device) == number)
+        except (RuntimeError, StopIteration) as error:
+            raise UnsupportedError(f"this JAX cannot use {device_name(number)}") from error
+
+    def _compile_maker(self, dtype: str, shape: Shape, device: int) -> Any:
+        place = self._jax.sharding.SingleDeviceSharding(self._device(device))
+        element = numpy_dtype(dtype)
+        return self._jax.jit(lambda: self._jax.numpy.zeros(shape, element), out_shardings=place)
+
+
+def _is_in_c_order(array: Any) -> bool:
+    layout = getattr(getattr(array, "format", None), "layout", None)
+    return layout is None or tuple(layout.major_to_minor) == tuple(range(array.ndim))

@@ -1,0 +1,106 @@
+"""PyTorch."""
+
+import functools
+from typing import Any
+
+from headrace._arguments import HOST, Shape, Stream
+from headrace._dtypes import DLPACK, FLOAT4
+from headrace._errors import UnsupportedError
+from headrace._frameworks.base import Framework
+from headrace._numpy_types import import_optional
+from headrace._view import NOT_CONTIGUOUS, View
+
+
+class Torch(Framework):
+    name = "PyTorch"
+
+    def __init__(self) -> None:
+        self._torch = torch = import_optional("torch", 'framework="torch"')
+        theirs = {name: name for name in DLPACK} | {FLOAT4: f"{FLOAT4}_x2"}
+        self._dtypes = {
+            our: getattr(torch, its) for our, its in theirs.items() if hasattr(torch, its)
+        }
+        self._names = {dtype: name for name, dtype in self._dtypes.items()}
+        self._device = functools.cache(
+            lambda number: torch.device("cpu") if number == HOST else torch.device("cuda", number)
+        )
+
+    def owns(self, value: object) -> bool:
+        torch = self._torch
+        return isinstance(value, (torch.Tensor, torch.UntypedStorage, torch.TypedStorage))
+
+    def view(self, tensor: Any) -> View:
+        if not isinstance(tensor, self._torch.Tensor):
+            storage = tensor.untyped()
+            tensor = self._torch.empty(0, dtype=self._torch.uint8, device=storage.device).set_(
+                storage
+            )
+        self._require_plain(tensor)
+        dtype, shape = self._names[tensor.dtype], tuple(tensor.shape)
+        if dtype == FLOAT4:
+            shape = (*shape[:-1], 2 * shape[-1]) if shape else (2,)
+        flaw = "" if tensor.is_contiguous() else NOT_CONTIGUOUS
+        if tensor.is_conj() or tensor.is_neg():
+            flaw = "lazily conjugated or negated"
+        device = tensor.device.index if tensor.is_cuda else HOST
+        # An asynchronous copy may still be using pinned memory.
+        is_pinned = device == HOST and self._torch.cuda.is_initialized() and tensor.is_pinned()
+        stream = self.current_stream(self.current_gpu() if is_pinned else device)
+        # The storage, since the tensor could be given another while the transfer runs.
+        owner = tensor.untyped_storage()
+        return View(
+            owner, tensor.data_ptr(), tensor.nbytes, dtype, shape, device, stream, flaw=flaw
+        )
+
+    def allocate(self, dtype: str, shape: Shape, numpy_type: str, device: int) -> tuple[Any, int]:
+        if dtype not in self._dtypes:
+            raise self.lacks(dtype, numpy_type)
+        if dtype == FLOAT4:
+            if shape[-1] % 2:
+                raise self.lacks(f"{FLOAT4} with an odd last axis", "")
+            shape = (*shape[:-1], shape[-1] // 2)
+        tensor = self._torch.empty(shape, dtype=self._dtypes[dtype], device=self._device(device))
+        return tensor, tensor.data_ptr()
+
+    def dense(self, tensor: Any) -> Any:
+        if not isinstance(tensor, self._torch.Tensor):
+            return tensor
+        self._require_plain(tensor)
+        if tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg():
+            return tensor
+        return tensor.detach().resolve_conj().resolve_neg().contiguous()
+
+    def current_gpu(self) -> int:
+        return self._torch.cuda.current_device() if self._torch.cuda.is_initialized() else 0
+
+    def current_stream(self, device: int) -> Stream | None:
+        if device == HOST:
+            return None
+        return self._torch.cuda.current_stream(device).cuda_stream, device
+
+    def mark_changed(self, tensor: Any) -> None:
+        if isinstance(tensor, self._torch.Tensor) and not tensor.is_inference():
+            self._torch.autograd.graph.increment_version(tensor)
+
+    def require_device(self, device: int) -> None:
+        if device != HOST and not self._torch.cuda.is_available():
+            raise UnsupportedError(
+                "this PyTorch cannot use CUDA. Install one that is built for it."
+            )
+
+    def _require_plain(self, tensor: Any) -> None:
+        if tensor.is_meta:
+            fault = "on the meta device, with no memory. Call to_empty() on its module first"
+        elif not (tensor.is_cuda or tensor.is_cpu):
+            fault = f"on {tensor.device}, which is neither the host nor a CUDA GPU"
+        elif tensor.layout != self._torch.strided or tensor.is_nested:
+            fault = "sparse or nested. Make it dense first"
+        elif tensor.dtype not in self._names:
+            fault = f"of type {tensor.dtype}, which Headrace lacks"
+        elif type(tensor).__torch_dispatch__ is not self._torch.Tensor.__torch_dispatch__:
+            fault = f"a {type(tensor).__name__}, whose values are not its memory"
+        elif tensor.numel() and not tensor.untyped_storage().nbytes():
+            fault = "without memory: its storage has been freed"
+        else:
+            return
+        raise UnsupportedError(f"the tensor is {fault}.")

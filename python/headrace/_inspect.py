@@ -1,0 +1,42 @@
+"""Lists a model from its headers alone."""
+
+import os
+from dataclasses import dataclass
+
+from headrace import _core
+from headrace._arguments import Path, Shape, path_bytes
+from headrace._engine import Engine, core_engine
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    dtype: str
+    """As "bfloat16". For a type that only NumPy has, its description there."""
+    shape: Shape
+    nbytes: int
+    file: str
+    has_checksum: bool
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    format: str
+    """One of "safetensors", "npy" and "npz"."""
+    files: list[str]
+    tensors: dict[str, TensorInfo]
+    metadata: dict[str, str]
+
+
+def open_model(path: Path, engine: Engine | None) -> _core.Model:
+    return _core.Model(path_bytes(path), core_engine(engine))
+
+
+def inspect(path: Path) -> ModelInfo:
+    """What `load` would find at the path. It reads only headers."""
+    model = open_model(path, None)
+    files = [os.fsdecode(file) for file in model.files()]
+    tensors = {
+        name: TensorInfo(numpy_type or dtype, shape, nbytes, files[file], has_checksum)
+        for name, dtype, shape, nbytes, numpy_type, file, _, has_checksum in model.tensors()
+    }
+    return ModelInfo(model.format(), files, tensors, model.metadata())

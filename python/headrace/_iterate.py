@@ -1,0 +1,98 @@
+"""Loads a model tensor by tensor."""
+
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any
+
+from headrace import _core
+from headrace._arguments import Path, size
+from headrace._engine import Engine
+from headrace._inspect import open_model
+from headrace._loader import Loader
+from headrace._transfer import Transfer
+from headrace._wanted import Wanted, choose
+
+# With several transfers in flight, the engine never runs dry while the next is being started.
+_BATCHES_AHEAD = 4
+# A framework rounds each allocation up, so that even an empty tensor takes about this much.
+_SMALLEST_COST = 512
+
+
+def iter_tensors(
+    path: Path,
+    *,
+    device: Any = None,
+    framework: str | None = None,
+    names: Iterable[str] | None = None,
+    slices: Any = None,
+    dtype: Any = None,
+    read_ahead: int | str | None = None,
+    verify: bool = True,
+    stream: Any = None,
+    route: str | None = None,
+    cache: str | None = None,
+    engine: Engine | None = None,
+) -> Generator[tuple[str, Any], None, None]:
+    """Yields names and tensors, in the order of the files or of `names`. Each owns its memory.
+
+    `read_ahead` bounds the memory of the tensors that are not yet yielded, though it always allows
+    for one. By default it is 1 GiB on a GPU and 256 MiB on the host. The rest is as in `load`.
+    """
+    model = open_model(path, engine)
+    wanted = choose(model, names, slices, dtype)
+    if names is None:
+        wanted.sort(key=lambda tensor: (tensor.file, tensor.offset))
+    loader = Loader(framework, device, stream, route, cache, verify)
+    if read_ahead is None:
+        read_ahead = "256MiB" if loader.is_for_host else "1GiB"
+    return _iterate(model, loader, wanted, size(read_ahead, "read_ahead"))
+
+
+def _cost(tensor: Wanted) -> int:
+    return max(tensor.nbytes, _SMALLEST_COST)
+
+
+def _batches(wanted: list[Wanted], limit: int) -> Iterator[tuple[list[Wanted], int]]:
+    batch: list[Wanted] = []
+    cost = 0
+    for tensor in wanted:
+        if batch and cost + _cost(tensor) > limit:
+            yield batch, cost
+            batch, cost = [], 0
+        batch.append(tensor)
+        cost += _cost(tensor)
+    if batch:
+        yield batch, cost
+
+
+def _iterate(
+    model: _core.Model, loader: Loader, wanted: list[Wanted], read_ahead: int
+) -> Generator[tuple[str, Any], None, None]:
+    waiting = deque(_batches(wanted, read_ahead // _BATCHES_AHEAD))
+    started: deque[tuple[Wanted, Any, Transfer]] = deque()
+    ahead = 0
+
+    def top_up() -> None:
+        nonlocal ahead
+        while waiting and (not started or ahead + waiting[0][1] <= read_ahead):
+            batch, cost = waiting.popleft()
+            tensors, transfer = loader.start(model, batch)
+            started.extend((*pair, transfer) for pair in zip(batch, tensors, strict=True))
+            ahead += cost
+
+    def take() -> tuple[str, Any]:
+        nonlocal ahead
+        started[0][2].wait()
+        info, tensor, _ = started.popleft()
+        ahead -= _cost(info)
+        top_up()
+        return info.name, tensor
+
+    try:
+        top_up()
+        while started:
+            yield take()  # With no reference left here, the caller can free it at once.
+    finally:
+        for transfer in {transfer for _, _, transfer in started}:
+            transfer._abandon()
+        started.clear()

@@ -1,0 +1,62 @@
+"""Loads tensors into new memory of a framework."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from headrace import _core
+from headrace._arguments import HOST, Stream, device_number, stream_from
+from headrace._errors import FormatError, UnsupportedError
+from headrace._frameworks import framework_named
+from headrace._options import core_options
+from headrace._transfer import Transfer
+from headrace._wanted import Wanted
+
+
+class Loader:
+    def __init__(
+        self,
+        framework: str | None,
+        device: Any,
+        stream: Any,
+        route: str | None,
+        cache: str | None,
+        verify: bool,
+    ) -> None:
+        self._framework = framework_named(framework)
+        if device is None:
+            device = "host" if self._framework.has_host else "cuda"
+        self._device = device_number(device)
+        if self._device != HOST:
+            _core.require_gpu(self._device)
+            self._device = device_number(device, self._framework.current_gpu())
+        self._framework.require_device(self._device)
+        self._stream = None if stream is None else stream_from(stream, self._device)
+        self._route, self._cache, self._verify = route, cache, verify
+
+    @property
+    def is_for_host(self) -> bool:
+        return self._device == HOST
+
+    def start(self, model: _core.Model, wanted: Sequence[Wanted]) -> tuple[list[Any], Transfer]:
+        """The tensors, and the one transfer that is filling them."""
+        allocate, device = self._framework.allocate, self._device
+        tensors = []
+        reads = []
+        for name, dtype, shape, nbytes, numpy_type, _, _, _, index, cast in wanted:
+            try:
+                tensor, address = allocate(dtype, shape, numpy_type, device)
+            except (FormatError, UnsupportedError) as error:
+                raise type(error)(f"cannot load the tensor {name!r}: {error}") from None
+            if numpy_type and tensor.nbytes != nbytes:
+                raise FormatError(f"cannot load {name!r}: NumPy gives its type another size")
+            tensors.append(tensor)
+            reads.append((name, (address, nbytes), index, cast))
+        options = core_options(self._follows(), self._route, self._cache, verify=self._verify)
+        return tensors, Transfer(model.load(reads, options, tuple(tensors)))
+
+    def _follows(self) -> Stream | None:
+        # A caching allocator hands out memory that its stream's queued kernels still use.
+        current = self._framework.current_stream(self._device)
+        if current and self._stream and current != self._stream:
+            _core.synchronize(current)
+        return self._stream or current

@@ -1,0 +1,110 @@
+"""Turns `names=`, `slices=` and `dtype=` into a list of what is to be loaded."""
+
+import operator
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from headrace import _core
+from headrace._arguments import Shape, text, wrong_type
+from headrace._dtypes import dtype_name, family_of
+from headrace._errors import ArgumentTypeError
+
+Index = tuple[object, ...]
+
+
+class Wanted(NamedTuple):
+    """A tensor as it will arrive."""
+
+    name: str
+    dtype: str
+    shape: Shape
+    nbytes: int
+    numpy_type: str
+    file: int
+    offset: int
+    has_checksum: bool
+    slice: Index = ()
+    cast: str | None = None
+
+
+def choose(
+    model: _core.Model, names: Iterable[str] | None, slices: Any, dtype: Any
+) -> list[Wanted]:
+    chosen = listed_names(names)
+    rows = model.tensors() if chosen is None else map(model.tensor, chosen)
+    tensors = [Wanted(*row) for row in rows]
+    if slices is None and dtype is None:
+        return tensors
+    indices = indices_from(model, slices)
+    casts = casts_from(model, dtype, tensors)
+    return [
+        changed(model, tensor, indices.get(tensor.name, ()), casts.get(tensor.name))
+        for tensor in tensors
+    ]
+
+
+def changed(model: _core.Model, tensor: Wanted, index: Index, cast: str | None) -> Wanted:
+    dtype = cast or tensor.dtype
+    if not index and dtype == tensor.dtype:
+        return tensor
+    shape, nbytes = model.measure(tensor.name, index, cast)
+    return tensor._replace(dtype=dtype, shape=shape, nbytes=nbytes, slice=index, cast=cast)
+
+
+def listed_names(names: Iterable[str] | None) -> list[str] | None:
+    if names is None:
+        return None
+    if not isinstance(names, Iterable):
+        raise wrong_type("names", "a list of strings", names)
+    each = [names] if isinstance(names, str) else names
+    return list(dict.fromkeys(text(name, "a tensor's name") for name in each))
+
+
+def indices_from(model: _core.Model, slices: Any) -> dict[str, Index]:
+    if slices is None:
+        return {}
+    if not isinstance(slices, Mapping) and model.format() != "npy":
+        raise wrong_type("slices", "a dict from names to indices", slices)
+    return {name: _index(index, name) for name, index in _by_name(model, slices).items()}
+
+
+def casts_from(model: _core.Model, dtype: Any, tensors: Iterable[Wanted]) -> dict[str, str]:
+    if dtype is None:
+        return {}
+    if isinstance(dtype, Mapping) or model.format() == "npy":
+        return {name: dtype_name(each) for name, each in _by_name(model, dtype).items()}
+    # Casting a model's indices and masks to its weights' type would destroy them.
+    cast = dtype_name(dtype)
+    family = family_of(cast)
+    if not family:
+        raise ArgumentTypeError(f"a cast to {cast} must name its tensors: dtype={{name: {cast!r}}}")
+    return {tensor.name: cast for tensor in tensors if tensor.dtype in family}
+
+
+def _by_name(model: _core.Model, given: Any) -> dict[str, Any]:
+    """From a mapping, whose names must exist, or from one value for the model's one tensor."""
+    if not isinstance(given, Mapping):
+        return {model.tensors()[0][0]: given}
+    return {model.tensor(text(name, "a tensor's name"))[0]: value for name, value in given.items()}
+
+
+def _index(index: Any, name: str) -> Index:
+    def number(value: Any) -> int:
+        # NumPy takes booleans and arrays for masks and lists, which are not basic indexing.
+        if isinstance(value, bool) or getattr(value, "ndim", 0) > 0:
+            raise TypeError
+        return max(-(2**63), min(operator.index(value), 2**63 - 1))
+
+    def item(value: Any) -> object:
+        if isinstance(value, slice):
+            parts = (value.start, value.stop, value.step)
+            return tuple(None if part is None else number(part) for part in parts)
+        return value if value is None or value is Ellipsis else number(value)
+
+    try:
+        return tuple(map(item, index if isinstance(index, tuple) else (index,)))
+    except TypeError:
+        raise ArgumentTypeError(
+            f"cannot slice {name!r} by {index!r}: basic indexing takes only integers, slices, "
+            "... and None"
+        ) from None

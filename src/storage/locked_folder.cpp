@@ -1,0 +1,50 @@
+#include "storage/locked_folder.hpp"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <utility>
+
+#include "base/system_error.hpp"
+#include "storage/local_write.hpp"
+
+namespace headrace::storage {
+
+LockedFolder::LockedFolder(const std::filesystem::path& path) {
+  std::error_code error;
+  path_ = std::filesystem::absolute(path, error);
+  if (error) throw base::system_error(ENOENT, "make the folder", path.native());
+  if (!path_.has_filename()) path_ = path_.parent_path();
+}
+
+LockedFolder::~LockedFolder() {
+  if (!locked_) return;
+  for (; !made_.empty(); made_.pop_back()) ::rmdir(made_.back().c_str());
+  ::flock(locked_.get(), LOCK_UN);  // Closing would not do, if a forked child has a copy.
+}
+
+void LockedFolder::make(const std::filesystem::path& folder) {
+  if (::access(folder.c_str(), F_OK) == 0) return;
+  if (errno == ENOENT) make(folder.parent_path());
+  if (::mkdir(folder.c_str(), 0777) == 0) {
+    made_.push_back(folder);
+    sync_folder(folder.parent_path());
+  } else if (errno != EEXIST) {
+    throw base::system_error(errno, "make the folder", folder.native());
+  }
+}
+
+bool LockedFolder::try_lock() {
+  make(path_);
+  base::Descriptor folder{::open(path_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)};
+  if (!folder) throw base::system_error(errno, "open the folder", path_.native());
+  if (::flock(folder.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) return false;
+  // A writer that made the folder and then failed may have removed it meanwhile.
+  if (::access(path_.c_str(), F_OK) != 0) return false;
+  locked_ = std::move(folder);
+  return true;
+}
+
+}  // namespace headrace::storage

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <memory>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include <headrace/model.hpp>
+
+#include "base/crc_polynomial.hpp"
+#include "storage/source.hpp"
+#include "tensors/formats/entry.hpp"
+
+namespace headrace::tensors {
+
+/// A model's open files, and all that their headers say.
+struct Catalog {
+  std::filesystem::path path;  ///< As the caller gave it.
+  Format format = Format::safetensors;
+  Metadata metadata;
+  bool has_void_checksums = false;
+
+  // By file.
+  std::vector<std::filesystem::path> paths;
+  std::vector<std::shared_ptr<storage::Source>> sources;
+  std::vector<storage::Version> versions;  ///< When the headers were read.
+
+  // By tensor.
+  std::vector<TensorInfo> tensors;
+  std::vector<Encoding> encodings;
+  std::unordered_map<std::string_view, std::size_t> numbers;  ///< The keys point into `tensors`.
+};
+
+/// Gives one save's files, even while another replaces them.
+[[nodiscard]] Catalog open_catalog(const std::filesystem::path& path);
+
+/// Of the checksums that a format stores.
+[[nodiscard]] constexpr base::crc::Polynomial polynomial_of(Format format) noexcept {
+  return format == Format::npz ? base::crc::Polynomial::zip : base::crc::Polynomial::castagnoli;
+}
+
+}  // namespace headrace::tensors

@@ -1,0 +1,141 @@
+#include "tensors/folder_save.hpp"
+
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <set>
+#include <string>
+#include <thread>
+#include <utility>
+
+#include <fmt/core.h>
+
+#include "base/system_error.hpp"
+#include "base/text.hpp"
+#include "storage/locked_folder.hpp"
+#include "tensors/listing.hpp"
+#include "tensors/model_folder.hpp"
+#include "transfer/access.hpp"
+
+namespace headrace::tensors {
+namespace {
+
+namespace fs = std::filesystem;
+using Names = std::set<std::string>;
+
+const storage::OpenFile& open_file(const File& file) {
+  return detail::Access::source(file)->local()->file();
+}
+
+/// The shards that the folder's index names. An index may name anything, and a subfolder may be a
+/// link to someone else's files, so only weights that lie in the folder itself count.
+Names previous_shards(const fs::path& folder) try {
+  Names names;
+  for (std::string& name : Listing{folder / index_name}.as_index().shards) {
+    const bool is_here = name.find('/') == std::string::npos;
+    if (is_here && name.ends_with(weights_suffix) && name != single_name)
+      names.insert(std::move(name));
+  }
+  return names;
+} catch (const Error&) {
+  return {};
+}
+
+std::vector<std::string> unused_names(const fs::path& folder, const Names& previous,
+                                      std::size_t count) {
+  for (int generation = 1;; ++generation) {
+    const std::string stem = generation == 1 ? "model" : fmt::format("model{}", generation);
+    std::vector<std::string> names;
+    while (names.size() < count) {
+      names.push_back(
+          fmt::format("{}-{:05}-of-{:05}{}", stem, names.size() + 1, count, weights_suffix));
+    }
+    const auto is_used = [&](const auto& name) {
+      return previous.contains(name) || has_entry(folder, name);
+    };
+    if (std::ranges::none_of(names, is_used)) return names;
+  }
+}
+
+/// New names would otherwise open a private model to all that the umask allows.
+void inherit_permissions(const fs::path& folder, const Names& previous,
+                         std::span<const File> files) {
+  const bool was_single = previous.empty() || has_entry(folder, single_name);
+  const fs::path model = folder / (was_single ? single_name : *previous.begin());
+  for (const File& file : files) storage::copy_permissions(model, open_file(file).buffered());
+}
+
+bool is_in_place(const File& file) {
+  struct stat status{};
+  return ::stat(file.path().c_str(), &status) == 0 &&
+         storage::Identity{status.st_dev, status.st_ino} == open_file(file).identity();
+}
+
+/// For what is of no more use: a failure is only worth a note.
+void discard(const fs::path& path, Report& report) {
+  if (::unlink(path.c_str()) == 0 || errno == ENOENT) return;
+  report.notes.emplace_back(base::system_error(errno, "remove", path.native()).what());
+}
+
+File write_index(const fs::path& folder, std::span<const NewFile> files, const Engine& engine) {
+  ShardIndex index;
+  std::uint64_t bytes = 0;
+  for (const NewFile& file : files) {
+    for (const TensorWrite& tensor : file.tensors) {
+      index.tensors.push_back({std::string{tensor.name}, index.shards.size()});
+      bytes += tensor.memory.size();
+    }
+    index.shards.push_back(file.path.filename());
+  }
+  return write_text(folder / index_name, format_shard_index(index, bytes, folder.native()), engine);
+}
+
+void commit_shards(const fs::path& folder, Written& shards, const File& index) {
+  try {
+    for (const File& shard : shards.files) shard.commit();
+    index.commit();
+  } catch (...) {
+    // A commit can fail after its rename, and then the new shards are the model.
+    if (!is_in_place(index)) {
+      for (const File& shard : shards.files) discard(shard.path(), shards.report);
+    }
+    throw;
+  }
+  const fs::path single = folder / single_name;
+  if (::unlink(single.c_str()) == 0) {
+    storage::sync_folder(folder);
+  } else if (errno != ENOENT) {
+    throw base::system_error(errno, "remove", single.native());
+  }
+}
+
+}  // namespace
+
+Report save_to_folder(const fs::path& path, std::vector<NewFile> files, const SaveOptions& options,
+                      const Engine& engine) {
+  storage::LockedFolder locked{path};
+  while (!locked.try_lock()) {
+    if (options.on_progress) options.on_progress({});
+    std::this_thread::sleep_for(progress_period);
+  }
+  const fs::path& folder = locked.path();
+  const Names previous = previous_shards(folder);
+  const bool is_sharded = files.size() > 1;
+  const auto names = is_sharded ? unused_names(folder, previous, files.size())
+                                : std::vector{std::string{single_name}};
+  for (std::size_t i = 0; i < files.size(); ++i) files[i].path = folder / names[i];
+
+  std::optional<File> index;
+  if (is_sharded) index = write_index(folder, files, engine);
+  Written written = write_files(files, Format::safetensors, options, engine);
+  inherit_permissions(folder, previous, written.files);
+  index ? commit_shards(folder, written, *index) : written.files.front().commit();
+
+  // The old index goes last, so that after a kill the next save still learns what to remove.
+  for (const std::string& name : previous) discard(folder / name, written.report);
+  if (!is_sharded) discard(folder / index_name, written.report);
+  return written.report;
+}
+
+}  // namespace headrace::tensors

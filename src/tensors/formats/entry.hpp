@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <headrace/error.hpp>
+#include <headrace/tensor.hpp>
+
+// What the formats have in common. Their parsers and writers do no I/O.
+namespace headrace::tensors {
+
+inline constexpr std::size_t max_rank = 64;
+
+/// Where a deflate stream's bytes are to be found.
+struct Deflated {
+  std::uint64_t compressed_size = 0;
+  std::uint64_t skipped = 0;  ///< The inflated bytes that come before the tensor's.
+};
+
+/// How a tensor's bytes are stored, where that is not simply C order.
+struct Encoding {
+  bool is_fortran_order = false;
+  bool is_big_endian = false;
+  std::uint32_t checksum = 0;  ///< If `TensorInfo::has_checksum`.
+  std::optional<Deflated> deflated{};
+};
+
+struct Entry {
+  TensorInfo info{};
+  Encoding encoding{};
+};
+
+/// Bytes of a file that are not a tensor's.
+struct Frame {
+  std::uint64_t offset = 0;
+  std::string bytes{};
+};
+
+/// A file that is to be written.
+struct Layout {
+  std::vector<std::uint64_t> offsets;  ///< Of each tensor.
+  /// Gives the rest of the file, once the tensors' checksums are known.
+  std::function<std::vector<Frame>(std::span<const std::uint32_t>)> frames;
+};
+
+/// The bits in a tensor. Nothing if they would pass 2^63, empty axes aside.
+[[nodiscard]] std::optional<std::uint64_t> count_bits(const Shape& shape,
+                                                      std::uint64_t item_bits) noexcept;
+
+/// "[2, 3]".
+[[nodiscard]] std::string format_shape(const Shape& shape);
+
+/// Quoted, and cut short if it is absurdly long.
+[[nodiscard]] std::string quote_name(std::string_view name);
+
+[[nodiscard]] Error format_error(std::string_view path, std::string cause,
+                                 std::string hint = "Get a new copy of the file");
+
+/// For a file of `size` bytes in which `what` reaches to `end`.
+[[nodiscard]] Error cut_short(std::string_view path, std::uint64_t size, std::string_view what,
+                              std::uint64_t end);
+
+[[nodiscard]] Error save_refusal(std::string_view path, std::string cause, std::string hint,
+                                 ErrorCode code = ErrorCode::invalid_argument);
+
+/// The little-endian number of `size` bytes at `offset`, which must lie within `bytes`.
+[[nodiscard]] std::uint64_t little_endian_at(std::string_view bytes, std::size_t offset,
+                                             std::size_t size);
+void append_little_endian(std::string& bytes, std::uint64_t value, std::size_t size);
+
+}  // namespace headrace::tensors

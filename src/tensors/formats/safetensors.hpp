@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "tensors/formats/entry.hpp"
+
+namespace headrace::tensors::safetensors {
+
+inline constexpr std::size_t length_size = 8;
+inline constexpr std::uint64_t max_header_size = 100'000'000;
+
+struct Header {
+  std::vector<Entry> entries;
+  Metadata metadata;
+  bool has_void_checksums =
+      false;  ///< Another program rewrote them, or a later version wrote them.
+};
+
+/// The size of the JSON, from the first bytes of a file. Throws unless it can be read.
+[[nodiscard]] std::uint64_t header_size(std::string_view start, std::uint64_t file_size,
+                                        std::string_view path);
+
+/// `json` is of that size. Names are not checked for repeats.
+[[nodiscard]] Header parse(std::string_view json, std::uint64_t file_size, std::string_view path);
+
+/// A file with checksums. Throws for a type that the format lacks and for too large a header.
+[[nodiscard]] Layout lay_out(std::span<const TensorInfo> tensors, const Metadata& metadata,
+                             std::string_view path);
+
+}  // namespace headrace::tensors::safetensors

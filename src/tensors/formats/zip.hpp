@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "tensors/formats/entry.hpp"
+
+// The structure of a zip archive, as far as `.npz` needs it.
+namespace headrace::tensors::zip {
+
+inline constexpr std::uint64_t max_directory_size = 100'000'000;
+
+struct Member {
+  std::string name;
+  std::uint64_t offset = 0;  ///< Of its bytes, behind the local header.
+  std::uint64_t stored_size = 0;
+  std::uint64_t size = 0;
+  std::uint32_t checksum = 0;
+  bool is_deflated = false;
+};
+
+/// Gives `size` bytes from `offset`. It is asked only for what lies within the file.
+using Fetch = std::function<std::string(std::uint64_t offset, std::size_t size)>;
+
+/// Throws unless the members lie apart, within the file, and can be read.
+[[nodiscard]] std::vector<Member> list(const Fetch& fetch, std::uint64_t file_size,
+                                       std::string_view path);
+
+/// A member to write, not compressed: a prefix, then a tensor's bytes.
+struct NewMember {
+  std::string name;
+  std::string prefix;
+  std::uint64_t tensor_bytes = 0;
+};
+
+/// The layout's checksums are the tensors' CRC-32. Throws for what passes a limit.
+[[nodiscard]] Layout lay_out(std::vector<NewMember> members, std::string_view path);
+
+}  // namespace headrace::tensors::zip

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "cuda/kernels/parameters.hpp"
+#include "tensors/catalog.hpp"
+#include "transfer/checksum_step.hpp"
+
+namespace headrace::tensors {
+
+/// What becomes of the bytes that have one tag.
+struct Delivery {
+  std::size_t tensor = 0;       ///< In the catalog.
+  std::byte* memory = nullptr;  ///< What their extents count from.
+  std::byte* origin = nullptr;  ///< Where their first number goes.
+  cuda::Conversion conversion{};
+  std::unique_ptr<cuda::Order> order{};  ///< Null if they stay in order.
+  bool is_whole = false;
+
+  [[nodiscard]] bool is_plain() const noexcept {
+    return conversion.from == conversion.to && !conversion.swaps && !order;
+  }
+};
+
+/// Checks tensors against their stored checksums as they are loaded, and converts them.
+class LoadStep final : public transfer::Step {
+ public:
+  LoadStep(std::shared_ptr<const Catalog> catalog, std::vector<Delivery> deliveries, bool verifies);
+
+  [[nodiscard]] bool delivers() const noexcept override { return delivers_; }
+  [[nodiscard]] bool is_idle() const noexcept override { return !delivers_ && checked_bytes_ == 0; }
+  void run(std::span<const transfer::Part> parts) override;
+  void launch(std::span<const transfer::Part> parts, std::span<std::byte> mailbox,
+              StreamView stream) override;
+  void collect(std::span<const transfer::Part> parts, std::span<std::byte> mailbox) override;
+  void verify() const override;
+  void add_to(Report& report) const override;
+
+ private:
+  [[nodiscard]] const TensorInfo& tensor_of(const Delivery& delivery) const noexcept {
+    return catalog_->tensors[delivery.tensor];
+  }
+  [[nodiscard]] bool checks(const Delivery& delivery) const noexcept {
+    return verifies_ && delivery.is_whole && tensor_of(delivery).has_checksum;
+  }
+  [[nodiscard]] std::vector<std::span<const std::byte>> checked_wholes() const;
+  [[nodiscard]] std::uint64_t first_index_of(const transfer::Part& part) const noexcept;
+  void launch_conversions(std::span<const transfer::Part> parts, std::span<std::byte> mailbox,
+                          StreamView stream) const;
+
+  std::shared_ptr<const Catalog> catalog_;
+  std::vector<Delivery> deliveries_;
+  bool verifies_;
+  bool delivers_;
+  std::uint64_t checked_bytes_ = 0;
+  transfer::ChecksumStep checksums_;
+};
+
+}  // namespace headrace::tensors
