@@ -57,7 +57,7 @@ function(headrace_fetch_release folder package minimum url sha256)
   message(STATUS "Fetched ${url} into ${folder}")
 endfunction()
 
-# Sets `variable` to a folder that holds the package's usr/, or else the release's sources.
+# Sets `variable` to a folder that holds the package's usr/, or else the sources at `url`, if any.
 # A build folder fetches each once.
 function(headrace_fetch variable package minimum url sha256)
   set(folder "${PROJECT_BINARY_DIR}/dependencies/${package}")
@@ -65,8 +65,10 @@ function(headrace_fetch variable package minimum url sha256)
     file(REMOVE_RECURSE "${folder}.partial")
     file(MAKE_DIRECTORY "${folder}.partial")
     headrace_fetch_with_apt("${folder}" ${package} ${minimum})
-    if(NOT EXISTS "${folder}")
+    if(NOT EXISTS "${folder}" AND url)
       headrace_fetch_release("${folder}" ${package} ${minimum} ${url} ${sha256})
+    elseif(NOT EXISTS "${folder}")
+      message(FATAL_ERROR "Please install ${package} (by its Debian name). apt did not supply it.")
     endif()
     file(REMOVE_RECURSE "${folder}.partial")
   endif()

@@ -1,8 +1,4 @@
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module
-             OPTIONAL_COMPONENTS Development.SABIModule)
-execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
-                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
-find_package(nanobind CONFIG REQUIRED)
+include(../cmake/python.cmake)
 
 # The project's warnings are not for nanobind's own sources.
 get_directory_property(options COMPILE_OPTIONS)

@@ -25,6 +25,9 @@ add_executable(
   support/files.cpp
   support/gpu.cpp
   support/io_faults.cpp
+  tensors/formats_test.cpp
+  tensors/load_test.cpp
+  tensors/save_test.cpp
   transfer/engine_test.cpp
   transfer/extents_test.cpp
   transfer/fault_test.cpp
@@ -42,6 +45,8 @@ foreach(call fallocate fdatasync fsync io_uring_queue_init io_uring_submit_and_w
              process_vm_readv process_vm_writev pwrite)
   target_link_options(headrace_tests PRIVATE LINKER:--wrap=${call})
 endforeach()
+
+add_subdirectory(fuzz)
 
 # Each public header must compile alone, with nothing but the standard library.
 file(GLOB headers RELATIVE "${PROJECT_SOURCE_DIR}/include" CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/include/headrace/*")
@@ -79,4 +84,10 @@ else()
   add_test(NAME programs COMMAND "${HEADRACE_PYTEST}" -q -p no:cacheprovider
                                  "${CMAKE_CURRENT_SOURCE_DIR}/programs")
   set_tests_properties(programs PROPERTIES ENVIRONMENT "HEADRACE_BUILD=${PROJECT_BINARY_DIR}")
+
+  set(python_tests "${HEADRACE_PYTEST}" -q -p no:cacheprovider "${CMAKE_CURRENT_SOURCE_DIR}/python")
+  headrace_add_suite(python_on_fake_gpu "${fake}/cuda" ${python_tests})
+  headrace_add_suite(python_on_real_gpu "${HEADRACE_CUFILE_INCLUDE}/../lib" ${python_tests})
+  set_tests_properties(python_on_fake_gpu python_on_real_gpu
+                       PROPERTIES ENVIRONMENT "PYTHONPATH=${PROJECT_BINARY_DIR}/python")
 endif()

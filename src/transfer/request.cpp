@@ -82,6 +82,7 @@ void Request::set_extents(std::vector<Piece> pieces) {
   if (direction_ == Direction::read) stripes.reserve(pieces.size());
   for (Piece& piece : pieces) {
     if (piece.memory_stride == 0) piece.memory_stride = piece.length;
+    settle_in_file(piece);
     piece.allocation =
         placement_.add(piece.memory, span_of(piece, piece.memory_stride), direction_);
     if (direction_ != Direction::read) continue;
@@ -89,7 +90,8 @@ void Request::set_extents(std::vector<Piece> pieces) {
         {0, base::address_of(piece.memory), piece.length, piece.count, piece.memory_stride});
   }
   check_memory_overlap(std::move(stripes));
-  take(std::move(pieces));
+  extents_ = ExtentList::sorted(std::move(pieces));
+  check_file_overlap();
 }
 
 void Request::set_extents(std::vector<Piece> pieces, std::span<const std::span<std::byte>> targets,
@@ -105,18 +107,16 @@ void Request::set_extents(std::vector<Piece> pieces, std::span<const std::span<s
   check_memory_overlap(std::move(stripes));
   for (Piece& piece : pieces) {
     piece.memory_stride = piece.length;
+    settle_in_file(piece);
     piece.allocation = allocations[piece.tag];
-  }
-  take(std::move(pieces));
-}
-
-void Request::take(std::vector<Piece> pieces) {
-  for (Piece& piece : pieces) {
-    if (piece.file_stride == 0) piece.file_stride = piece.length;
-    check_in_file(piece.source, piece.offset, span_of(piece, piece.file_stride));
   }
   extents_ = ExtentList::sorted(std::move(pieces));
   check_file_overlap();
+}
+
+void Request::settle_in_file(Piece& piece) const {
+  if (piece.file_stride == 0) piece.file_stride = piece.length;
+  check_in_file(piece.source, piece.offset, span_of(piece, piece.file_stride));
 }
 
 void Request::check_in_file(std::uint32_t source, std::uint64_t offset, std::uint64_t span) const {

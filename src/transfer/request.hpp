@@ -66,9 +66,9 @@ class Request {
   [[nodiscard]] Error error_at(std::uint32_t source, std::uint64_t offset, ErrorCode code,
                                std::string cause, std::string hint) const;
   void check_in_file(std::uint32_t source, std::uint64_t offset, std::uint64_t span) const;
+  void settle_in_file(Piece& piece) const;  ///< Spells out its stride, and checks it.
   void check_file_overlap() const;
   void check_memory_overlap(std::vector<Stripe> stripes) const;
-  void take(std::vector<Piece> pieces);
 
   base::Clock::time_point start_;
   Direction direction_;

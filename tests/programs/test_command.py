@@ -55,7 +55,8 @@ def test_flags_win_over_variables(fake, data):
 def test_what_is_not_a_readable_file_is_named(no_gpu, tmp_path):
     os.mkfifo(tmp_path / "pipe")
     assert_fails(no_gpu.headrace("load", tmp_path / "gone"), 1, "gone'", "No such file")
-    assert_fails(no_gpu.headrace("load", tmp_path), 1, "a directory")
+    assert_fails(no_gpu.headrace("load", tmp_path), 1, "no safetensors model")
+    assert_fails(no_gpu.headrace("load", tmp_path, "--raw"), 1, "a directory")
     assert_fails(no_gpu.headrace("load", tmp_path / "pipe"), 1, "a pipe")
     # Not even root may read this one.
     assert_fails(no_gpu.headrace("load", "/proc/sys/vm/drop_caches"), 1, "Permission denied")

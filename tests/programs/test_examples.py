@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -55,3 +56,22 @@ def test_the_layering_check_catches_an_include_that_points_up(tmp_path):
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 1
     assert "low.cpp includes headrace/file.hpp" in result.stderr
+
+
+def test_the_python_in_the_docs_runs(tmp_path):
+    pages = (ROOT / "README.md").read_text() + (ROOT / "docs/python.md").read_text()
+    snippets = "".join(re.findall(r"```python\n(.*?)```", pages, re.DOTALL))
+    setting = """
+import headrace as hr, torch
+device, buffer = "cuda:0" if torch.cuda.is_available() else "cpu", bytearray(64)
+module = torch.nn.ParameterDict({"embed": torch.zeros(100, 32)})
+for folder in ("llama", "model"):
+    hr.save({"embed": torch.ones(100, 32)}, folder)
+"""
+    script = (
+        setting + snippets.replace('"cuda:0"', "device") + "print(module['embed'].sum().item())"
+    )
+    environment = os.environ | {"PYTHONPATH": str(BUILD / "python")}
+    command = [sys.executable, "-c", script]
+    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert result.stdout == "3200.0\n", result.stderr

@@ -307,7 +307,7 @@ TEST_P(Forked, AChildReadsToTheHostAndIsToldThatTheGpuIsNotItsOwn) {
 }
 
 TEST_F(EngineTest, ForkedChildThatExitsFinishesItsWrites) {
-  const Bytes& whole = bytes();
+  const Bytes whole = random_bytes(16 * mib);  // Not a static, which exit would destroy first.
   std::fflush(stdout);
   const pid_t child = ::fork();
   if (child == 0) {

@@ -106,6 +106,28 @@ RC_GTEST_PROP(Plan, MovesEveryByteOnceInChunksThatKeepTheLimits, ()) {
   RC_ASSERT(std::ranges::equal(planned, moves_of(pieces)));
 }
 
+RC_GTEST_PROP(Plan, NeverCutsANumberNorMergesTwoTags, ()) {
+  std::vector<Piece> pieces = any_pieces();
+  for (std::uint32_t tag = 0; Piece & piece : pieces) {
+    piece.granule = 1U << any(0, 3);
+    piece.length = std::max<std::uint64_t>(base::align_down(piece.length, piece.granule), 1);
+    if (piece.length == 1) piece.granule = 1;
+    piece.tag = tag++;
+  }
+  const ExtentList list = ExtentList::sorted(pieces);
+  RC_ASSERT(planned_moves(list).size() == count_bytes(pieces));
+  std::vector<std::uint64_t> bytes_by_tag(pieces.size());
+  std::vector<Piece> parts;
+  for (const Chunk& chunk : plan(list, limits)) {
+    pieces_of(list, {&chunk, 1}, parts);
+    for (const Piece& part : parts) {
+      RC_ASSERT(part.length % part.granule == 0U);
+      bytes_by_tag[part.tag] += part.bytes();
+    }
+  }
+  RC_ASSERT(std::ranges::equal(bytes_by_tag, pieces, {}, {}, &Piece::bytes));
+}
+
 RC_GTEST_PROP(Plan, KeepsAPackedListInOrder, ()) {
   std::vector<std::uint64_t> offsets;
   std::vector<std::uint64_t> lengths;

@@ -1,0 +1,16 @@
+#include "tensors/formats/shard_index.hpp"
+
+#include <filesystem>
+
+#include "fuzz.hpp"
+
+void headrace::tensors::fuzz(std::string_view file) {
+  const ShardIndex index = parse_shard_index(file, "");
+  for (const std::string& shard : index.shards) {
+    require((std::filesystem::path{"/model"} / shard)
+                .lexically_normal()
+                .native()
+                .starts_with("/model"));
+  }
+  for (const auto& tensor : index.tensors) require(tensor.shard < index.shards.size());
+}

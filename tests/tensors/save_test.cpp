@@ -1,0 +1,227 @@
+#include <fcntl.h>
+#include <sys/file.h>
+
+#include <atomic>
+#include <thread>
+
+#include <fmt/core.h>
+
+#include "base/descriptor.hpp"
+#include "support/models.hpp"
+
+namespace headrace {
+namespace {
+
+using Writes = std::vector<TensorWrite>;
+using Names = std::vector<std::string>;
+
+constexpr std::size_t tensor_size = 70'000;
+
+class Save : public EngineTest {
+ protected:
+  /// Three tensors that are all `letter`, in `shards` files.
+  void save_version(char letter, std::uint64_t shards, SaveOptions options = {}) const {
+    const Bytes data(tensor_size, static_cast<std::byte>(letter));
+    Writes writes;
+    for (const char* name : {"a", "b", "c"})
+      writes.push_back({name, DType::uint8, {data.size()}, data});
+    options.max_shard_size = (4 - shards) * tensor_size;
+    save(folder().path(), writes, options, engine());
+  }
+
+  /// The letter that all of the model holds, or '?'.
+  [[nodiscard]] char version() const {
+    const Model model{folder().path(), engine()};
+    const std::string all = loaded(model, "a") + loaded(model, "b") + loaded(model, "c");
+    return all == std::string(3 * tensor_size, all[0]) ? all[0] : '?';
+  }
+};
+
+TEST_F(Save, WritesTheDocumentedHeader) {
+  const std::string digits = "123456789";
+  const Bytes zeros(32);
+  save(folder() / "m.safetensors",
+       Writes{{"a\"", DType::uint8, {9}, std::as_bytes(std::span{digits})},
+              {"b", DType::float32, {2, 4}, zeros}},
+       {.metadata = {{"headrace.crc32c", "stale"}, {"k", "v"}}}, engine());
+  std::string json =
+      "{\"__metadata__\":\t \t"
+      R"({"headrace.crc32c":"1:e30692838a9136aa","format":"pt","k":"v"},)"
+      R"("a\"":{"dtype":"U8","shape":[9],"data_offsets":[32,41]},)"
+      R"("b":{"dtype":"F32","shape":[2,4],"data_offsets":[0,32]}})";
+  json.resize(base::align_up(json.size(), 8), ' ');
+  EXPECT_EQ(as_text(contents_of(folder() / "m.safetensors")),
+            safetensors_file(json, as_text(zeros) + digits));
+}
+
+TEST_F(Save, ChecksumsAreVoidWithoutTheMarkOrInALaterVersion) {
+  const auto report_for = [&](std::string_view space, std::string_view list) {
+    const auto json = fmt::format(R"({{"__metadata__":{}{{"headrace.crc32c":"{}"}},)"
+                                  R"("w":{{"dtype":"U8","shape":[9],"data_offsets":[0,9]}}}})",
+                                  space, list);
+    Bytes memory(9);
+    const Model model{folder().write("m", safetensors_file(json, "123456789")), engine()};
+    EXPECT_TRUE(model.metadata().empty());
+    return model.load(std::vector<TensorRead>{{"w", memory}});
+  };
+  EXPECT_EQ(report_for("\t \t", "1:e3069283").verified_bytes, 9U);
+  EXPECT_TRUE(has_note(report_for("", "1:00000000"), "unchecked"));
+  EXPECT_TRUE(has_note(report_for("\t \t", "2:00000000"), "unchecked"));
+  EXPECT_TRUE(has_note(report_for("\t \t", "1:"), "unchecked"));
+}
+
+TEST_F(Save, LeavesOnlyTheNewWeightsAndWhatWasNotTheModels) {
+  folder().write("config.json", "{}");
+  folder().write("adapter.safetensors", "");
+  const auto holds = [&](Names weights) {
+    weights.insert(weights.begin(), {"adapter.safetensors", "config.json"});
+    return folder().names() == weights;
+  };
+  save_version('a', 1);
+  EXPECT_TRUE(holds({"model.safetensors"}));
+  save_version('b', 2);
+  EXPECT_TRUE(holds({"model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors",
+                     "model.safetensors.index.json"}));
+  save_version('c', 2);
+  EXPECT_TRUE(holds({"model.safetensors.index.json", "model2-00001-of-00002.safetensors",
+                     "model2-00002-of-00002.safetensors"}));
+  save_version('d', 1);
+  EXPECT_TRUE(holds({"model.safetensors"}));
+  EXPECT_EQ(version(), 'd');
+}
+
+TEST_F(Save, AnOldIndexCannotMakeItDeleteOtherFiles) {
+  const Folder elsewhere;
+  elsewhere.write("theirs.safetensors", "");
+  std::filesystem::create_directory_symlink(elsewhere.path(), folder() / "link");
+  folder().write("config.json", "{}");
+  folder().write(
+      "model.safetensors.index.json",
+      R"({"weight_map":{"a":"config.json","b":"link/theirs.safetensors","c":"model.safetensors"}})");
+  save_version('a', 1);
+  EXPECT_EQ(folder().names(), (Names{"config.json", "link", "model.safetensors"}));
+  EXPECT_EQ(elsewhere.names(), Names{"theirs.safetensors"});
+}
+
+TEST_F(Save, AFailureAtAnyCallLeavesOneWholeModel) {
+  for (const auto& [from, to] : {std::pair{1U, 1U}, {1U, 3U}, {3U, 1U}, {3U, 3U}}) {
+    bool has_failed = true;
+    for (int successes = 0; has_failed; ++successes) {
+      save_version('o', from);
+      const Names before = folder().names();
+      std::atomic<int> left{successes};
+      try {
+        const IoFaults faults{[&](Call call, std::uint64_t) {
+          const bool fails = (call == Call::write || call == Call::sync) && left-- <= 0;
+          return Fault{.error = fails ? EIO : 0};
+        }};
+        save_version('n', to);
+        has_failed = false;
+      } catch (const Error& error) {
+        EXPECT_EQ(error.details().system_error, EIO);
+      }
+      const char now = version();
+      ASSERT_TRUE(now == 'n' || (now == 'o' && has_failed)) << from << to << " at " << successes;
+      if (now == 'o' && folder().names() != before) {
+        // Only the sync behind the index's rename can fail with the new files still beside the old.
+        EXPECT_TRUE(from == 1 && to == 3) << successes;
+      }
+      for (const std::string& name : folder().names()) std::filesystem::remove(folder() / name);
+    }
+  }
+}
+
+TEST_F(Save, AReaderSeesOneVersionWhileTwoSaversChangeTheLayout) {
+  save_version('a', 1);
+  std::atomic<int> savers{2};
+  const auto keep_saving = [&](char letter) {
+    for (std::uint64_t round = 0; round < 15; ++round) save_version(letter++, 1 + (round % 3));
+    --savers;
+  };
+  const std::jthread first{keep_saving, 'a'};
+  const std::jthread second{keep_saving, 'A'};
+  while (savers > 0) ASSERT_NE(version(), '?');
+  EXPECT_EQ(folder().names().size(), 4U);
+}
+
+TEST_F(Save, WaitsForAnotherSaverAndCanBeAbandonedMeanwhile) {
+  save_version('a', 1);
+  const base::Descriptor lock{::open(folder().path().c_str(), O_RDONLY)};
+  ASSERT_EQ(::flock(lock.get(), LOCK_EX), 0);
+  const auto give_up = [](Progress progress) {
+    if (progress.bytes == 0) throw std::runtime_error{"tired"};
+  };
+  EXPECT_THROW(save_version('b', 2, {.on_progress = give_up}), std::runtime_error);
+  EXPECT_EQ(version(), 'a');
+}
+
+TEST_F(Save, NewShardsTakeTheOldModelsPermissions) {
+  using std::filesystem::perms;
+  save_version('a', 1);
+  std::filesystem::permissions(folder() / "model.safetensors", perms::owner_read);
+  save_version('b', 2);
+  EXPECT_EQ(std::filesystem::status(folder() / "model-00002-of-00002.safetensors").permissions(),
+            perms::owner_read);
+}
+
+TEST_F(Save, RefusesWhatCannotBeStoredBeforeMakingAnything) {
+  const Bytes data(16);
+  const auto refuses = [&](const char* name, std::string_view words, const Writes& writes,
+                           const SaveOptions& options = {},
+                           ErrorCode code = ErrorCode::invalid_argument) {
+    return fails_with(code, words, [&] { save(folder() / name, writes, options, engine()); });
+  };
+  const TensorWrite good{"w", DType::uint8, {16}, data};
+  const TensorWrite other{"v", DType::bfloat16, {8}, data};
+  EXPECT_TRUE(refuses("m", "'w' is given twice", {good, good}));
+  EXPECT_TRUE(
+      refuses("m", "not the size of uint8 of shape [17]", {{"w", DType::uint8, {17}, data}}));
+  EXPECT_TRUE(refuses("m", "not UTF-8", {{"\xff", DType::uint8, {16}, data}}));
+  EXPECT_TRUE(refuses("m", "reserves", {{"__metadata__", DType::uint8, {16}, data}}));
+  EXPECT_TRUE(
+      refuses("m", "complex128", {{"w", DType::complex128, {}, data}}, {}, ErrorCode::unsupported));
+  EXPECT_TRUE(refuses("m.npz", "bfloat16", {other}, {}, ErrorCode::unsupported));
+  EXPECT_TRUE(refuses("m.npy", "one array, not 2", {good, other}));
+  EXPECT_TRUE(refuses("m.npy", "more bytes than", {{"w", DType::opaque, {1}, data, "'<U1'"}}));
+  EXPECT_TRUE(refuses("m.pt", "nor named for a format", {good}));
+  EXPECT_TRUE(
+      refuses("m.safetensors", "path is that of one file", {good, other}, {.max_shard_size = 16}));
+  EXPECT_TRUE(folder().names().empty());
+}
+
+TEST_F(Save, AFailedSaveRemovesTheFoldersThatItMade) {
+  const Bytes data(16);
+  const IoFaults faults{Call::write, ENOSPC};
+  EXPECT_TRUE(fails_with(ErrorCode::no_space, "space", [&] {
+    save(folder() / "runs/1/", Writes{{"w", DType::uint8, {16}, data}}, {}, engine());
+  }));
+  EXPECT_TRUE(folder().names().empty());
+}
+
+using SaveFromGpu = GpuTest;
+
+TEST_F(SaveFromGpu, TensorsOnTheHostAndTheGpuShareAFileAndFollowTheStream) {
+  const Bytes data = random_bytes(3 * mib + 1);
+  const Buffer source = upload(data, gpu);
+  Buffer memory = poisoned(data.size(), gpu);
+  const Stream stream{gpu};
+  const Writes writes{{"gpu", DType::uint8, {data.size()}, memory},
+                      {"host", DType::uint8, {data.size()}, data}};
+  for (const char* name : {"m.safetensors", "m.npz"}) {
+    fill(memory, 0);
+    Gate gate{stream};
+    copy(memory, source, stream);
+    const auto open_gate = [&, is_open = false](Progress) mutable {
+      if (!std::exchange(is_open, true)) gate.open();
+    };
+    const Report report =
+        save(folder() / name, writes, {.stream = stream, .on_progress = open_gate}, engine());
+    EXPECT_EQ(report.bytes, 2 * data.size());
+    const Model model{folder() / name, engine()};
+    EXPECT_TRUE(loaded(model, "gpu") == as_text(data));
+    EXPECT_TRUE(loaded(model, "host", gpu) == as_text(data));
+  }
+}
+
+}  // namespace
+}  // namespace headrace
