@@ -59,7 +59,7 @@ class Torch(Framework):
             if shape[-1] % 2:
                 raise self.lacks(f"{FLOAT4} with an odd last axis", "")
             shape = (*shape[:-1], shape[-1] // 2)
-        tensor = self._torch.empty(shape, dtype=self._dtypes[dtype], device=self._device(device))
+        tensor = self._torch.empty(size=shape, dtype=self._dtypes[dtype], device=self._device(device))
         return tensor, tensor.data_ptr()
 
     def dense(self, tensor: Any) -> Any:
