@@ -48,6 +48,10 @@ class NoTensorError(Error, KeyError):
 class StorageError(Error, OSError):
     """The operating system failed. `errno` says how."""
 
+    def __reduce__(self) -> tuple[object, ...]:
+        # OSError pickles only an `errno` that is among its arguments.
+        return type(self), self.args, vars(self) | {"errno": self.errno, "strerror": self.strerror}
+
 
 class NotFoundError(StorageError, FileNotFoundError):
     """The path does not exist."""
@@ -85,6 +89,15 @@ class _IsADirectoryError(StorageError, IsADirectoryError):
     pass
 
 
+class _NotADirectoryError(NotFoundError, NotADirectoryError):
+    pass
+
+
+_BY_ERRNO: dict[int, type[Error]] = {
+    errno.EISDIR: _IsADirectoryError,
+    errno.ENOTDIR: _NotADirectoryError,
+}
+
 _BY_CODE: dict[str, type[Error]] = {
     "invalid_argument": ArgumentError,
     "out_of_range": OutOfRangeError,
@@ -106,7 +119,7 @@ _BY_CODE: dict[str, type[Error]] = {
 
 def from_core(code: str, message: str, path: bytes, offset: int | None, number: int) -> Error:
     """What the bindings raise for a C++ error."""
-    error = (_IsADirectoryError if number == errno.EISDIR else _BY_CODE[code])(message)
+    error = _BY_ERRNO.get(number, _BY_CODE[code])(message)
     error.path = os.fsdecode(path) or None
     error.offset = offset
     if isinstance(error, OSError):
