@@ -52,7 +52,7 @@ def save(
     limit = None if max_shard_size is None else size(max_shard_size, "max_shard_size")
 
     views = {
-        text(key, "a tensor's name"): _buffers.values(value, f"the tensor {key!r}")
+        text(key, "a tensor's name"): _buffers.values(value, f"the tensor {key!r}", stream)
         for key, value in named.items()
     }
     writes = [(key, it.dtype, it.shape, it.region, it.numpy_type) for key, it in views.items()]

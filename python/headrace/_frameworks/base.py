@@ -12,6 +12,7 @@ class Framework(ABC):
     name: str
     has_host = True
     has_gpu = True
+    has_streams = False
 
     @abstractmethod
     def owns(self, value: object) -> bool:

@@ -12,6 +12,7 @@ from headrace._view import NOT_CONTIGUOUS, View
 class CuPy(Framework):
     name = "CuPy"
     has_host = False
+    has_streams = True
 
     def __init__(self) -> None:
         self._cupy = import_optional("cupy", 'framework="cupy"')

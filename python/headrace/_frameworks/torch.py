@@ -13,6 +13,7 @@ from headrace._view import NOT_CONTIGUOUS, View
 
 class Torch(Framework):
     name = "PyTorch"
+    has_streams = True
 
     def __init__(self) -> None:
         self._torch = torch = import_optional("torch", 'framework="torch"')
@@ -59,7 +60,9 @@ class Torch(Framework):
             if shape[-1] % 2:
                 raise self.lacks(f"{FLOAT4} with an odd last axis", "")
             shape = (*shape[:-1], shape[-1] // 2)
-        tensor = self._torch.empty(size=shape, dtype=self._dtypes[dtype], device=self._device(device))
+        tensor = self._torch.empty(
+            size=shape, dtype=self._dtypes[dtype], device=self._device(device)
+        )
         return tensor, tensor.data_ptr()
 
     def dense(self, tensor: Any) -> Any:
