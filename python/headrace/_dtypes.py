@@ -5,6 +5,7 @@ from typing import Any
 
 from headrace import _core
 from headrace._arguments import text, wrong_type
+from headrace._errors import ArgumentError
 
 OPAQUE = "opaque"
 """A string, a date, a record or another type that only NumPy has."""
@@ -60,5 +61,6 @@ def dtype_name(dtype: Any) -> str:
         except (KeyError, TypeError):
             raise wrong_type("dtype", "a type or its name", dtype) from None
     name = name.removeprefix("torch.").removesuffix("_x2")
-    _core.bits_of(name if name != OPAQUE else "")
+    if not _core.bits_of(name):
+        raise ArgumentError(f"cannot use the type {name!r}: it has no size")
     return name

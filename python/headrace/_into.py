@@ -40,7 +40,7 @@ def plan_fillings(
         if name not in destinations:
             raise ArgumentError(f"names= has {name!r}, but into= has no such tensor")
         view = _buffers.destination(destinations[name], f"the destination {name!r}")
-        key = (view.address, view.dtype, view.shape)
+        key = (view.address, view.dtype, view.shape) if view.nbytes else name
         tied.setdefault(key, (view, []))[1].append(text(name, "a tensor's name"))
 
     fillings = []
@@ -49,7 +49,8 @@ def plan_fillings(
         # The last wins, as in `load_state_dict`. With none, this raises.
         tensor = Wanted(*model.tensor(stored[-1] if stored else aliases[0]))
         index = next((indices[name] for name in reversed(aliases) if name in indices), ())
-        fillings.append((_fitted(changed(model, tensor, index, view.dtype), view), view))
+        cast = None if view.dtype == OPAQUE else view.dtype
+        fillings.append((_fitted(changed(model, tensor, index, cast), view), view))
     return fillings
 
 
@@ -77,8 +78,9 @@ def _fitted(tensor: Wanted, view: View) -> Wanted:
     if tensor.shape != view.shape:
         size = "too small, with" if view.nbytes < tensor.nbytes else "of"
         fault = f"it has shape {tensor.shape}, but its destination is {size} shape {view.shape}"
-    elif view.dtype == OPAQUE and tensor.numpy_type != view.numpy_type:
-        fault = f"it has type {tensor.numpy_type}, but its destination {view.numpy_type}"
+    elif (tensor.dtype, tensor.numpy_type) != (view.dtype, view.numpy_type):
+        stored, given = tensor.numpy_type or tensor.dtype, view.numpy_type or view.dtype
+        fault = f"it has type {stored}, but its destination {given}"
     else:
         return tensor
     raise ArgumentError(f"cannot load the tensor {tensor.name!r}: {fault}")

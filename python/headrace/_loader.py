@@ -1,5 +1,6 @@
 """Loads tensors into new memory of a framework."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,13 +43,16 @@ class Loader:
         allocate, device = self._framework.allocate, self._device
         tensors = []
         reads = []
-        for name, dtype, shape, nbytes, numpy_type, _, _, _, index, cast in wanted:
+        for name, dtype, shape, nbytes, numpy_type, file, _, _, index, cast in wanted:
             try:
                 tensor, address = allocate(dtype, shape, numpy_type, device)
+                if numpy_type and tensor.nbytes != nbytes:
+                    raise FormatError("NumPy gives its type another size")
             except (FormatError, UnsupportedError) as error:
-                raise type(error)(f"cannot load the tensor {name!r}: {error}") from None
-            if numpy_type and tensor.nbytes != nbytes:
-                raise FormatError(f"cannot load {name!r}: NumPy gives its type another size")
+                path = os.fsdecode(model.files()[file])
+                refusal = type(error)(f"cannot load the tensor {name!r} of {path!r}: {error}")
+                refusal.path = path
+                raise refusal from None
             tensors.append(tensor)
             reads.append((name, (address, nbytes), index, cast))
         options = core_options(self._follows(), self._route, self._cache, verify=self._verify)
