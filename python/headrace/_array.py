@@ -93,6 +93,8 @@ class Array(_core.Exporter):
         if self._device != HOST:
             raise TypeError(f"the array is on {self.device}. Call .numpy() to copy it to the host.")
         values = self.numpy()
+        if copy is False and dtype is not None and values.dtype != dtype:
+            raise ArgumentError(f"cannot give {self!r} as {dtype} without a copy")
         return values.astype(dtype or values.dtype, copy=bool(copy))
 
     def __dlpack_device__(self) -> tuple[int, int]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from headrace import _buffers, _core
-from headrace._arguments import natural
+from headrace._arguments import natural, wrong_type
 from headrace._engine import Engine, core_engine
 from headrace._errors import OutOfRangeError
 from headrace._file import File
@@ -58,6 +58,11 @@ def _start(
     options: Mapping[str, Any],
 ) -> Transfer:
     listed = list(extents)  # Keeps the buffers, and so their identities.
+    for extent in listed:
+        if not isinstance(extent, Extent):
+            raise wrong_type("an extent", "an Extent", extent)
+        if not isinstance(extent.file, File):
+            raise wrong_type("an extent's file", "a File", extent.file)
     buffers = {id(extent.buffer): extent.buffer for extent in listed}
     views = {identity: view_of(buffer) for identity, buffer in buffers.items()}
     fields = [_fields(extent, views[id(extent.buffer)]) for extent in listed]

@@ -159,7 +159,7 @@ def _move(
 def _start_ranges(
     start: _Starter, view: View, offsets: Any, lengths: Any, options: Mapping[str, Any]
 ) -> Transfer:
-    is_common = not hasattr(lengths, "__iter__") or getattr(lengths, "ndim", 1) == 0
+    is_common = lengths.ndim == 0 if hasattr(lengths, "ndim") else not hasattr(lengths, "__iter__")
     starts = host_integers(offsets, "offsets")
     sizes = None if is_common else host_integers(lengths, "lengths")
     common = natural(lengths, "lengths") if is_common else 0

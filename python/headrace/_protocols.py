@@ -93,7 +93,7 @@ def _by_cuda_interface(value: Any) -> View:
 
 def _by_buffer(memory: memoryview) -> View:
     code = memory.format.lstrip("@=" + ("<" if sys.byteorder == "little" else ""))
-    if code == "O":
+    if "O" in "".join(code.split(":")[::2]):  # A record's format has its names between colons.
         raise UnsupportedError("a buffer of Python objects has no bytes of its own")
     order = "|" if memory.itemsize == 1 else "<"
     return View(
