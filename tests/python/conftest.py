@@ -1,0 +1,84 @@
+"""Settings and fixtures. HEADRACE_REQUIRE_GPU=1 makes a failure of each skip for want of a GPU."""
+
+import faulthandler
+import importlib.util
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import hypothesis
+import pytest
+from machine import DEVICES, HAS_GPU, HAS_REAL_GPU, IS_FAKE
+
+pytest.register_assert_rewrite("places", "processes", "references", "streams")
+
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+os.environ.pop("JAX_PLATFORMS", None)
+if not HAS_REAL_GPU:
+    os.environ["JAX_PLATFORMS"] = "cpu"  # Or it would probe the fake driver.
+
+hypothesis.configuration.set_hypothesis_home_dir(Path(tempfile.gettempdir(), "headrace-hypothesis"))
+hypothesis.settings.register_profile(
+    "headrace",
+    max_examples=60,
+    deadline=None,
+    database=None,
+    print_blob=True,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("headrace")
+
+
+def pytest_configure(config):
+    for line in (
+        "gpu: needs a GPU, real or fake",
+        "real_gpu(*modules): needs a real GPU, and these modules",
+        "fake_gpu: needs the fake driver",
+        "slow: starts first, so that parallel workers end together",
+    ):
+        config.addinivalue_line("markers", line)
+    if IS_FAKE:  # PyTorch finds it too old, and so has no GPU.
+        config.addinivalue_line("filterwarnings", "ignore:CUDA initialization")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.get_closest_marker("slow") is None)
+
+
+def pytest_runtest_setup(item):
+    refuse = pytest.fail if os.environ.get("HEADRACE_REQUIRE_GPU") == "1" else pytest.skip
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        refuse("there is no GPU, real or fake")
+    for mark in item.iter_markers("real_gpu"):
+        if not HAS_REAL_GPU:
+            refuse("there is no real GPU")
+        for module in mark.args:
+            if importlib.util.find_spec(module) is None:
+                refuse(f"{module} is not installed")
+    if item.get_closest_marker("fake_gpu") and not IS_FAKE:
+        pytest.skip("it needs the fake driver")
+
+
+@pytest.fixture(autouse=True)
+def _end_a_hang(request):
+    """By a thread that needs no GIL. Slow tests may download, so they get longer."""
+    seconds = 900 if request.node.get_closest_marker("slow") else 90
+    faulthandler.dump_traceback_later(seconds, exit=True, file=sys.__stderr__)
+    yield
+    faulthandler.cancel_dump_traceback_later()
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """In memory if there is room, since every save waits for its disk. `tmp_path` is on disk."""
+    memory = Path("/dev/shm")
+    has_room = os.access(memory, os.W_OK) and shutil.disk_usage(memory).free > 2 << 30
+    with tempfile.TemporaryDirectory(dir=memory if has_room else tmp_path) as name:
+        yield Path(name)

@@ -1,0 +1,88 @@
+"""Saves that are killed, fail, or meet readers and other savers."""
+
+import random
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from processes import run_python, running_python
+from references import reference_load
+
+import headrace as hr
+
+NAMES = {f"t{i}" for i in range(6)}
+
+# Each save fills all tensors with one byte. It goes through every change of layout.
+SAVER = """
+    import itertools
+    value = int(sys.argv[2])
+    for limit in itertools.cycle([None, None, 70_000, 70_000, 140_000]):
+        tensors = {f"t{i}": bytes([value % 256]) * 65536 for i in range(6)}
+        hr.save(tensors, sys.argv[1], max_shard_size=limit if sys.argv[3] == "folder" else None)
+        print(value, flush=True)
+        value += 2
+"""
+
+
+def value_of(arrays):
+    """That of the one save from which they all come."""
+    assert arrays.keys() == NAMES
+    (value,) = {int(bound) for array in arrays.values() for bound in (array.min(), array.max())}
+    return value
+
+
+@pytest.mark.parametrize("kind", ["folder", "file"])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_killed_save_leaves_the_last_model_or_the_next(folder, kind, seed):
+    path = folder if kind == "folder" else folder / "m.safetensors"
+    moments = random.Random(seed)
+    for _ in range(4):
+        with running_python(SAVER, path, 0, kind) as saver:
+            first = saver.stdout.readline()
+            time.sleep(moments.uniform(0, 0.03))
+            saver.kill()
+            last = int([first, *saver.stdout][-1])
+        assert saver.returncode == -signal.SIGKILL
+        assert value_of(reference_load(path)) in {last % 256, (last + 2) % 256}
+        assert value_of(hr.load(path, framework="numpy")) == value_of(reference_load(path))
+
+
+@pytest.mark.parametrize("kind", ["folder", "file"])
+def test_a_reader_sees_whole_models_while_two_savers_race(folder, kind):
+    path = folder if kind == "folder" else folder / "m.safetensors"
+    with running_python(SAVER, path, 0, kind) as even, running_python(SAVER, path, 1, kind) as odd:
+        assert even.stdout.readline()
+        assert odd.stdout.readline()
+        seen = set()
+        while len(seen) < 30:
+            seen.add(value_of(hr.load(path, framework="numpy")))
+            assert (even.poll(), odd.poll()) == (None, None)
+
+
+def test_savers_in_threads_leave_one_model_and_nothing_else(folder):
+    def save(value):
+        tensors = dict.fromkeys(NAMES, bytes([value]) * 1000)
+        hr.save(tensors, folder, max_shard_size=[None, 1000, 3000][value % 3])
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(save, range(24)))
+    assert len(list(folder.iterdir())) == [1, 7, 3][value_of(reference_load(folder)) % 3]
+
+
+@pytest.mark.parametrize("before", [None, 1])
+@pytest.mark.parametrize("after", [None, 1])
+def test_a_save_that_runs_out_of_space_leaves_the_previous_model(folder, before, after):
+    hr.save(dict.fromkeys(NAMES, b"\7"), folder, max_shard_size=before)
+    files = set(folder.iterdir())
+    code = f"""
+        import errno, resource
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+        try:
+            hr.save(dict(small=b"1", large=bytes(3 << 20)), sys.argv[1], max_shard_size={after})
+        except hr.NoSpaceError as error:
+            print(errno.errorcode[error.errno])
+    """
+    assert run_python(code, folder) == ["EFBIG"]
+    assert set(folder.iterdir()) == files
+    assert value_of(reference_load(folder)) == 7

@@ -1,0 +1,165 @@
+"""`into=`."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+from machine import GPU, MIB
+from places import JAX, MUTABLE, TORCH, assert_same_model, to_numpy
+from references import assert_same, random_array, random_model, reference_save
+
+import headrace as hr
+
+MODEL = random_model(count=2, shape=(4, 6))
+
+
+@pytest.fixture
+def path(tmp_path):
+    return reference_save(MODEL, tmp_path / "m.safetensors")
+
+
+def zeros(shape=(4, 6), dtype=np.float32):
+    return np.zeros(shape, dtype)
+
+
+def tied_module(seed):
+    torch.manual_seed(seed)
+    module = torch.nn.Sequential(
+        torch.nn.Embedding(7, 3), torch.nn.BatchNorm1d(3), torch.nn.Linear(3, 7)
+    )
+    module[2].weight = module[0].weight
+    module(torch.arange(5))  # Moves the buffers off their defaults.
+    return module
+
+
+def arrays_of(module):
+    return {name: to_numpy(tensor).copy() for name, tensor in module.state_dict().items()}
+
+
+@pytest.mark.parametrize("place", MUTABLE)
+def test_a_dict_is_filled_in_place(path, place):
+    tensors = {name: place.put(zeros()) for name in MODEL}
+    given = dict(tensors)
+    assert hr.load(path, into=given) is given
+    assert_same_model(tensors, MODEL)
+
+
+@pytest.mark.parametrize("place", TORCH)
+@pytest.mark.parametrize("omitted", [None, "0.weight", "2.weight"])
+def test_tied_weights_are_filled_once_from_either_name(tmp_path, place, omitted):
+    expected = arrays_of(tied_module(seed=0))
+    stored = {name: array for name, array in expected.items() if name != omitted}
+    module = tied_module(seed=1).to(place.device)
+    addresses = [parameter.data_ptr() for parameter in module.parameters()]
+    with hr.record() as reports:
+        hr.load(reference_save(stored, tmp_path / "m.safetensors"), into=module)
+    assert_same_model(module.state_dict(), expected)
+    assert [parameter.data_ptr() for parameter in module.parameters()] == addresses
+    once = sum(array.nbytes for name, array in expected.items() if name != "2.weight")
+    assert [report.bytes for report in reports] == [once]
+
+
+def test_no_second_copy_is_made(folder):
+    model = {"w": np.ones(2 * MIB, np.float64)}
+    path = reference_save(model, folder / "m.safetensors")
+    destination = np.zeros(2 * MIB, np.float32)
+    tracemalloc.start()
+    try:
+        hr.load(path, into={"w": destination})
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < MIB
+    assert (destination == 1).all()
+
+
+@pytest.mark.parametrize("place", MUTABLE)
+def test_a_slice_is_cast_to_the_destinations_type(tmp_path, place):
+    array = np.arange(24, dtype=np.int32).reshape(4, 6)
+    np.save(tmp_path / "a.npy", array)
+    tensor = place.put(zeros((4, 3), np.float16))
+    hr.load(tmp_path / "a.npy", into=tensor, slices=np.s_[:, ::-2])
+    assert_same(to_numpy(tensor), array[:, ::-2].astype(np.float16))
+
+
+@pytest.mark.parametrize("place", TORCH)
+def test_a_view_is_filled_and_its_neighbours_are_not(path, place):
+    fused = place.put(zeros((4, 4, 6)))
+    hr.load(path, into={"layer0": fused[2], "layer1": fused[1]})
+    assert_same(to_numpy(fused), np.stack([zeros(), MODEL["layer1"], MODEL["layer0"], zeros()]))
+
+
+def test_names_limit_what_is_filled(path):
+    tensors = {"layer0": zeros(), "layer1": zeros(), "not in the file": zeros()}
+    hr.load(path, into=tensors, names=["layer1"])
+    assert_same(tensors["layer1"], MODEL["layer1"])
+    assert not tensors["layer0"].any()
+
+
+@pytest.mark.gpu
+def test_destinations_may_be_on_several_devices(path):
+    tensors = {"layer0": zeros(), "layer1": hr.empty((4, 6), device=GPU)}
+    assert_same_model(hr.load(path, into=tensors), MODEL)
+
+
+def test_autograd_learns_that_a_parameter_changed(path):
+    parameter = torch.nn.Parameter(torch.ones(4, 6))
+    loss = (parameter * parameter).sum()
+    hr.load(path, into={"layer0": parameter})
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize(
+    ("make", "error", "words"),
+    [
+        (lambda: np.frombuffer(bytes(96), np.float32).reshape(4, 6), ValueError, "read-only"),
+        (lambda: zeros((6, 4)).T, ValueError, "non-contiguous"),
+        (lambda: torch.zeros(6, 4).T, ValueError, "non-contiguous"),
+        (lambda: torch.zeros(1).expand(4, 6), ValueError, "non-contiguous"),
+        (lambda: zeros((4, 5)), ValueError, "too small"),
+        (lambda: zeros((6, 4)), ValueError, r"\(4, 6\).*\(6, 4\)"),
+        (lambda: zeros(dtype=np.complex64), ValueError, "no cast"),
+        (lambda: zeros(dtype=">f4"), ValueError, ">f4"),
+        (lambda: zeros(dtype="S4"), ValueError, "S4"),
+        (lambda: zeros(dtype=object), ValueError, "objects"),
+        (lambda: torch.zeros(4, 6, device="meta"), ValueError, "to_empty"),
+        (lambda: torch.zeros(4, 6).to_sparse(), ValueError, "sparse"),
+        (lambda: [0.0], TypeError, "list"),
+    ],
+)
+def test_a_bad_destination_is_refused_before_any_byte_moves(path, make, error, words):
+    good = zeros()
+    with pytest.raises(error, match=f"layer1.*{words}") as caught:
+        hr.load(path, into={"layer0": good, "layer1": make()})
+    assert isinstance(caught.value, hr.Error)
+    assert not good.any()
+
+
+@pytest.mark.parametrize("place", JAX)
+def test_a_jax_array_is_never_changed(path, place):
+    with pytest.raises(hr.ArgumentError, match="read-only"):
+        hr.load(path, into={"layer0": place.put(zeros())})
+
+
+def test_a_destination_that_the_file_lacks_is_refused(path):
+    tensors = {"layer0": zeros(), "bias": zeros()}
+    with pytest.raises(hr.NoTensorError, match="bias"):
+        hr.load(path, into=tensors)
+    assert not tensors["layer0"].any()
+
+
+def test_empty_tensors_are_not_taken_for_tied(tmp_path):
+    path = reference_save({"stored": random_array((0,))}, tmp_path / "m.safetensors")
+    with pytest.raises(hr.NoTensorError, match="absent"):
+        hr.load(path, into={"stored": torch.empty(0), "absent": torch.empty(0)})
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [({"dtype": "float16"}, "float16"), ({"device": GPU}, GPU), ({"names": ["layer1"]}, "layer1")],
+)
+def test_arguments_that_contradict_the_destination_are_refused(path, options, words):
+    with pytest.raises(hr.ArgumentError, match=words):
+        hr.load(path, into={"layer0": zeros()}, **options)
