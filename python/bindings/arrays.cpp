@@ -15,6 +15,19 @@ namespace {
 /// DLPack's code, bits and lanes.
 using TypeFields = std::tuple<std::uint8_t, std::uint8_t, std::uint16_t>;
 
+/// Freeing GPU memory waits for every stream, and one may be waiting for another Python thread.
+class Memory : public Buffer {
+ public:
+  Memory(std::size_t size, int device, MemoryKind kind)
+      : Buffer{size, device_of(device), {.kind = kind}} {}
+  Memory(const Memory&) = delete;
+  Memory& operator=(const Memory&) = delete;
+
+  ~Memory() {
+    if (!location().device.is_host()) without_gil([&] { Buffer::operator=({}); });
+  }
+};
+
 /// The tensor of a DLPack capsule, kept alive.
 struct Borrowed {
   nb::ndarray<nb::ro> array;
@@ -39,7 +52,7 @@ nb::tuple describe(const Borrowed& borrowed) {
 }
 
 /// Something with DLPack and, on the host, the buffer protocol. It keeps `buffer` alive.
-auto export_buffer(nb::pointer_and_handle<Buffer> buffer, const std::vector<std::size_t>& shape,
+auto export_buffer(nb::pointer_and_handle<Memory> buffer, const std::vector<std::size_t>& shape,
                    TypeFields type, int gpu) {
   const auto [code, bits, lanes] = type;
   return nb::ndarray<nb::array_api>{buffer.p->data(),
@@ -72,19 +85,15 @@ int get_buffer(PyObject* exporter, Py_buffer* view, int flags) {
 }  // namespace
 
 void bind_arrays(nb::module_& module) {
-  const nb::call_guard<nb::gil_scoped_release> releases_gil;
   nb::enum_<MemoryKind>(module, "MemoryKind")
       .value("pageable", MemoryKind::pageable)
       .value("pinned", MemoryKind::pinned)
       .value("mapped", MemoryKind::mapped)
       .value("device", MemoryKind::device)
       .value("managed", MemoryKind::managed);
-  const auto allocate = [](Buffer* buffer, std::size_t size, int device, MemoryKind kind) {
-    new (buffer) Buffer{size, device_of(device), {.kind = kind}};
-  };
-  nb::class_<Buffer>(module, "Buffer")
-      .def("__init__", allocate, releases_gil)
-      .def("address", [](const Buffer& buffer) { return base::address_of(buffer.data()); })
+  nb::class_<Memory>(module, "Buffer")
+      .def(nb::init<std::size_t, int, MemoryKind>(), releases_gil)
+      .def("address", [](const Memory& buffer) { return base::address_of(buffer.data()); })
       .def("export", export_buffer);
   nb::class_<Borrowed>(module, "Borrowed").def("__init__", borrow).def("describe", describe);
 

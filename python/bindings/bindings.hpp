@@ -16,6 +16,8 @@
 
 #include <headrace/headrace.hpp>
 
+#include "gil.hpp"
+
 // The module `headrace._core`. It takes addresses and handles as integers and trusts them: the
 // package around it knows the frameworks, and checks what users pass.
 namespace headrace::python {
@@ -53,12 +55,6 @@ inline nb::bytes to_bytes(const std::string& text) { return nb::bytes{text.data(
 
 /// The keyword arguments of the package's `Report`.
 nb::dict to_fields(const Report& report);
-
-template <typename Work>
-auto without_gil(const Work& work) {
-  const nb::gil_scoped_release released;
-  return work();
-}
 
 /// A transfer, and the Python objects that own its memory.
 class Pending {

@@ -77,11 +77,6 @@ Pending load(const Model& model, const std::vector<ReadFields>& fields,
   return {without_gil([&] { return model.load_async(reads, options); }), std::move(owners)};
 }
 
-void check_signals(Progress /*progress*/) {
-  const nb::gil_scoped_acquire held;
-  if (PyErr_CheckSignals() != 0) throw nb::python_error{};
-}
-
 nb::dict save_tensors(const nb::bytes& path, const std::vector<WriteFields>& fields,
                       std::optional<std::uint64_t> max_shard_size, Metadata metadata,
                       const TransferOptions& how, const Engine& engine) {
@@ -90,14 +85,17 @@ nb::dict save_tensors(const nb::bytes& path, const std::vector<WriteFields>& fie
   for (const auto& [name, dtype, shape, memory, numpy_type] : fields) {
     writes.push_back({name, parse_dtype(dtype), shape, span_of(memory), numpy_type});
   }
-  const SaveOptions options{.max_shard_size = max_shard_size,
-                            .metadata = std::move(metadata),
-                            .stream = how.stream,
-                            .route = how.route,
-                            .cache = how.cache,
-                            .on_progress = check_signals};
-  return to_fields(
-      without_gil([&, name = path_of(path)] { return save(name, writes, options, engine); }));
+  const std::filesystem::path name = path_of(path);
+  return to_fields([&] {
+    GilReleased released;
+    const SaveOptions options{.max_shard_size = max_shard_size,
+                              .metadata = std::move(metadata),
+                              .stream = how.stream,
+                              .route = how.route,
+                              .cache = how.cache,
+                              .on_progress = [&](Progress) { released.check_signals(); }};
+    return save(name, writes, options, engine);
+  }());
 }
 
 }  // namespace

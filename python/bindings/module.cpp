@@ -40,7 +40,6 @@ nb::dict to_fields(const Report& report) {
 NB_MODULE(_core, module) {  // NOLINT(readability-identifier-naming)
   using namespace headrace;
   using namespace headrace::python;
-  const nb::call_guard<nb::gil_scoped_release> releases_gil;
 
   nb::set_leak_warnings(false);  // A daemon thread's objects outlive the interpreter.
   nb::register_exception_translator(translate_error);

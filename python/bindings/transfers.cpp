@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "bindings.hpp"
+#include "cuda/ordering.hpp"
 
 namespace headrace::python {
 namespace {
@@ -87,9 +88,18 @@ void bind_engine(nb::module_& module) {
   module.def("default_engine", [] { return default_engine(); });
 }
 
+/// Waits, which nothing can interrupt. So it gives None, having done nothing, if the stream is
+/// busy.
 template <auto Method>
-nb::dict move_now(const File& file, Region memory, std::uint64_t offset, Options options) {
-  return to_fields(without_gil([&] { return (file.*Method)(span_of(memory), offset, options); }));
+nb::object move_now(const File& file, Region region, std::uint64_t offset, Options options) {
+  const auto report = without_gil([&]() -> std::optional<Report> {
+    const std::span memory = span_of(region);
+    const StreamView stream =
+        options.stream ? *options.stream : cuda::default_stream(locate(memory.data()).device);
+    if (!stream.device().is_host() && (cuda::is_capturing(stream) || !stream.done())) return {};
+    return (file.*Method)(memory, offset, options);
+  });
+  return report ? nb::object{to_fields(*report)} : nb::none();
 }
 
 template <auto Method>
@@ -120,7 +130,7 @@ void bind_file(nb::module_& module) {
   nb::class_<File>(module, "File")
       .def("__init__", open)
       .def("size", &File::size)
-      .def("commit", &File::commit, nb::call_guard<nb::gil_scoped_release>())
+      .def("commit", &File::commit, releases_gil)
       .def("read_now", move_now<&File::read>)
       .def("write_now", move_now<&File::write>)
       .def("read", start_range<&File::read_async>)
@@ -149,12 +159,11 @@ void bind_transfers(nb::module_& module) {
         std::chrono::duration<double>{seconds}));
   };
   nb::class_<Pending>(module, "Transfer")
-      .def("wait_for", wait_for, nb::call_guard<nb::gil_scoped_release>())
+      .def("wait_for", wait_for, releases_gil)
       .def("finish", &Pending::finish)
       .def("done", [](const Pending& pending) { return pending.transfer().done(); })
       .def(
-          "cancel", [](const Pending& pending) { pending.transfer().cancel(); },
-          nb::call_guard<nb::gil_scoped_release>())
+          "cancel", [](const Pending& pending) { pending.transfer().cancel(); }, releases_gil)
       .def("progress", [](const Pending& pending) {
         const Progress progress = pending.transfer().progress();
         return std::pair{progress.bytes, progress.total_bytes};

@@ -27,7 +27,7 @@ _MODES = {
     "replace": _core.Mode.replace,
 }
 
-# Up to here the calling thread does the work itself, which is over too soon to need Ctrl-C.
+# Up to here the calling thread does the work itself, unless it would have to wait for a stream.
 _SMALL = 256 << 10
 
 
@@ -145,15 +145,16 @@ def _start(start: _Starter, view: View, offset: int, options: Mapping[str, Any])
 
 
 def _move(
-    move_now: Callable[..., dict[str, Any]],
+    move_now: Callable[..., dict[str, Any] | None],
     start: _Starter,
     view: View,
     offset: int,
     options: Mapping[str, Any],
 ) -> Report:
-    if view.nbytes > _SMALL:
-        return _start(start, view, offset, options).wait()
-    return finished(move_now(view.region, natural(offset, "offset"), options_for([view], options)))
+    arguments = (view.region, natural(offset, "offset"), options_for([view], options))
+    if view.nbytes <= _SMALL and (fields := move_now(*arguments)):
+        return finished(fields)
+    return Transfer(start(*arguments, view)).wait()
 
 
 def _start_ranges(

@@ -51,7 +51,7 @@ def _by_dlpack(value: Any) -> View:
     if kind not in _DLPACK_HOSTS + _DLPACK_GPUS:
         raise UnsupportedError(f"the memory is on a DLPack device of type {kind}, not host or CUDA")
     device = HOST if kind in _DLPACK_HOSTS else number
-    # The producer makes this stream wait for its work, and a transfer follows it by default.
+    # The producer makes this stream wait for its work. Its handle is 0 too.
     order = {} if device == HOST else {"stream": _LEGACY_STREAM}
     try:
         capsule = value.__dlpack__(max_version=(1, 0), **order)
@@ -66,6 +66,7 @@ def _by_dlpack(value: Any) -> View:
         _BY_DLPACK.get(fields, OPAQUE),
         tuple(shape),
         device,
+        None if device == HOST else (0, device),
         is_writable=is_writable,
         flaw=_flaw(shape, strides, 1),
     )

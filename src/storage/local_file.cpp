@@ -55,7 +55,7 @@ void LocalFile::begin_write() {
                   .operation = "write",
                   .path = name(),
                   .cause = cause,
-                  .hint = "Open it with the mode `update`, `write` or `replace`"}};
+                  .hint = "Open it with a mode that allows writing"}};
   };
   if (!file_.is_writable()) throw refuse("it was opened for reading only");
   int count = writes_in_flight_.load();

@@ -24,15 +24,19 @@ namespace {
 namespace fs = std::filesystem;
 using Names = std::set<std::string>;
 
+/// While old and new shards lie side by side, this index names them all. After a kill, the next
+/// save learns from it what to remove.
+constexpr std::string_view journal_name = ".headrace-shards.json";
+
 const storage::OpenFile& open_file(const File& file) {
   return detail::Access::source(file)->local()->file();
 }
 
-/// The shards that the folder's index names. An index may name anything, and a subfolder may be a
+/// The shards that an index names. An index may name anything, and a subfolder may be a
 /// link to someone else's files, so only weights that lie in the folder itself count.
-Names previous_shards(const fs::path& folder) try {
+Names shards_in(const fs::path& index) try {
   Names names;
-  for (std::string& name : Listing{folder / index_name}.as_index().shards) {
+  for (std::string& name : Listing{index}.as_index().shards) {
     const bool is_here = name.find('/') == std::string::npos;
     if (is_here && name.ends_with(weights_suffix) && name != single_name)
       names.insert(std::move(name));
@@ -58,12 +62,21 @@ std::vector<std::string> unused_names(const fs::path& folder, const Names& previ
   }
 }
 
-/// New names would otherwise open a private model to all that the umask allows.
-void inherit_permissions(const fs::path& folder, const Names& previous,
-                         std::span<const File> files) {
-  const bool was_single = previous.empty() || has_entry(folder, single_name);
-  const fs::path model = folder / (was_single ? single_name : *previous.begin());
-  for (const File& file : files) storage::copy_permissions(model, open_file(file).buffered());
+/// Files with new names would otherwise open a private model to all that the umask allows.
+void inherit_permissions(const fs::path& folder, const Names& shards, const File& file) {
+  const bool was_single = shards.empty() || has_entry(folder, single_name);
+  storage::copy_permissions(folder / (was_single ? single_name : *shards.begin()),
+                            open_file(file).buffered());
+}
+
+void write_journal(const fs::path& folder, const Names& shards, const Engine& engine) {
+  ShardIndex journal;
+  for (const std::string& name : shards) {
+    journal.tensors.push_back({name, journal.shards.size()});
+    journal.shards.push_back(name);
+  }
+  write_text(folder / journal_name, format_shard_index(journal, 0, folder.native()), engine)
+      .commit();
 }
 
 bool is_in_place(const File& file) {
@@ -120,7 +133,9 @@ Report save_to_folder(const fs::path& path, std::vector<NewFile> files, const Sa
     std::this_thread::sleep_for(progress_period);
   }
   const fs::path& folder = locked.path();
-  const Names previous = previous_shards(folder);
+  const Names indexed = shards_in(folder / index_name);
+  Names previous = shards_in(folder / journal_name);
+  previous.insert(indexed.begin(), indexed.end());
   const bool is_sharded = files.size() > 1;
   const auto names = is_sharded ? unused_names(folder, previous, files.size())
                                 : std::vector{std::string{single_name}};
@@ -129,12 +144,21 @@ Report save_to_folder(const fs::path& path, std::vector<NewFile> files, const Sa
   std::optional<File> index;
   if (is_sharded) index = write_index(folder, files, engine);
   Written written = write_files(files, Format::safetensors, options, engine);
-  inherit_permissions(folder, previous, written.files);
-  index ? commit_shards(folder, written, *index) : written.files.front().commit();
+  for (const File& file : written.files) inherit_permissions(folder, indexed, file);
+  if (index) {
+    inherit_permissions(folder, indexed, *index);
+    Names all = previous;
+    all.insert(names.begin(), names.end());
+    write_journal(folder, all, engine);
+    commit_shards(folder, written, *index);
+  } else {
+    written.files.front().commit();
+  }
 
-  // The old index goes last, so that after a kill the next save still learns what to remove.
+  // What names the old shards goes last.
   for (const std::string& name : previous) discard(folder / name, written.report);
-  if (!is_sharded) discard(folder / index_name, written.report);
+  if (!index) discard(folder / index_name, written.report);
+  discard(folder / journal_name, written.report);
   return written.report;
 }
 

@@ -56,7 +56,28 @@ bool try_common_casts(Conversion conversion, Run run) {
          try_from<bfloat16, float32, float16>(conversion, run) ||
          try_from<float16, float32, bfloat16>(conversion, run) ||
          try_from<float8_e4m3fn, bfloat16, float32>(conversion, run) ||
-         try_from<float64, float32>(conversion, run) || try_from<uint8, float32>(conversion, run);
+         try_from<float64, float32>(conversion, run) || try_from<uint8, float32>(conversion, run) ||
+         try_from<int64, int32>(conversion, run);
+}
+
+template <Number Type>
+[[gnu::flatten]] bool try_swap(Conversion conversion, Run run) {
+  if (size_of(conversion.from) != size_of(Type)) return false;
+  convert_each<size_of(Type), size_of(Type)>({Type, Type, true}, {run.from, run.to, run.count, 1});
+  return true;
+}
+
+/// Copies, plain swaps and the common casts of a dense run.
+bool try_fast_ways(Conversion conversion, Run run) {
+  using enum Number;
+  if (conversion.from != conversion.to)
+    return !conversion.swaps && try_common_casts(conversion, run);
+  if (conversion.swaps) {
+    return try_swap<uint16>(conversion, run) || try_swap<uint32>(conversion, run) ||
+           try_swap<uint64>(conversion, run);
+  }
+  std::memcpy(run.to, run.from, static_cast<std::size_t>(run.count) * size_of(conversion.to));
+  return true;
 }
 
 template <typename Visit>
@@ -70,13 +91,7 @@ void with_size_of(Number type, const Visit& visit) {
 }
 
 void convert_run(Conversion conversion, Run run) {
-  if (run.stride == 1 && !conversion.swaps) {
-    if (conversion.from == conversion.to) {
-      std::memcpy(run.to, run.from, static_cast<std::size_t>(run.count) * size_of(conversion.to));
-      return;
-    }
-    if (try_common_casts(conversion, run)) return;
-  }
+  if (run.stride == 1 && try_fast_ways(conversion, run)) return;
   with_size_of(conversion.from, [&](auto from_size) {
     with_size_of(conversion.to, [&](auto to_size) {
       convert_each<decltype(from_size)::value, decltype(to_size)::value>(conversion, run);

@@ -101,6 +101,7 @@ fs::path find_in_folder(const fs::path& folder) {
   for (const std::string_view name : {single_name, index_name}) {
     if (has_entry(folder, name)) return folder / name;
   }
+  if (const auto snapshot = main_snapshot(folder)) return find_in_folder(*snapshot);
   const Names names = visible_names(folder);
   const Names stems = model_stems(names);
   if (stems.empty()) throw no_model(folder, names);
@@ -125,8 +126,7 @@ bool has_entry(const fs::path& folder, std::string_view name) {
 
 fs::path find_model(const fs::path& path) {
   std::error_code ignored;
-  return fs::is_directory(path, ignored) ? find_in_folder(main_snapshot(path).value_or(path))
-                                         : path;
+  return fs::is_directory(path, ignored) ? find_in_folder(path) : path;
 }
 
 }  // namespace headrace::tensors

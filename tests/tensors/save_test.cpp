@@ -108,7 +108,6 @@ TEST_F(Save, AFailureAtAnyCallLeavesOneWholeModel) {
     bool has_failed = true;
     for (int successes = 0; has_failed; ++successes) {
       save_version('o', from);
-      const Names before = folder().names();
       std::atomic<int> left{successes};
       try {
         const IoFaults faults{[&](Call call, std::uint64_t) {
@@ -122,11 +121,8 @@ TEST_F(Save, AFailureAtAnyCallLeavesOneWholeModel) {
       }
       const char now = version();
       ASSERT_TRUE(now == 'n' || (now == 'o' && has_failed)) << from << to << " at " << successes;
-      if (now == 'o' && folder().names() != before) {
-        // Only the sync behind the index's rename can fail with the new files still beside the old.
-        EXPECT_TRUE(from == 1 && to == 3) << successes;
-      }
-      for (const std::string& name : folder().names()) std::filesystem::remove(folder() / name);
+      save_version('x', 2);
+      EXPECT_EQ(folder().names().size(), 3U) << "the next save must remove what this one left";
     }
   }
 }

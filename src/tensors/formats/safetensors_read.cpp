@@ -27,7 +27,7 @@ class Parser {
       take_metadata(keys, value);
     } else if (keys.size() == 1) {
       end_tensor();
-      tensor_.emplace().info.name = keys[0];
+      tensor_ = Tensor{.info = {.name = keys[0]}};
       require(value.kind == Kind::object, "is not described by an object");
     } else if (keys[1] == "dtype") {
       take_dtype(value);

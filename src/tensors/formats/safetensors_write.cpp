@@ -19,8 +19,9 @@ namespace {
 std::vector<std::uint64_t> place(std::span<const TensorInfo> tensors) {
   std::vector<std::size_t> order(tensors.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::ranges::greater{},
-                           [&](std::size_t index) { return bits_of(tensors[index].dtype); });
+  std::ranges::sort(order, {}, [&](std::size_t index) {
+    return std::pair{-static_cast<int>(bits_of(tensors[index].dtype)), index};
+  });
   std::vector<std::uint64_t> offsets(tensors.size());
   std::uint64_t end = 0;
   for (const std::size_t index : order)

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cxxabi.h>
+#include <nanobind/nanobind.h>
+#include <unistd.h>
+
+namespace headrace::python {
+
+/// Lets other Python threads run for as long as it lives.
+class GilReleased {
+ public:
+  GilReleased() noexcept : thread_{PyEval_SaveThread()} {}
+  GilReleased(const GilReleased&) = delete;
+  GilReleased& operator=(const GilReleased&) = delete;
+  ~GilReleased() { take(); }
+
+  /// Runs Python's signal handlers, and throws what they raise.
+  void check_signals() {
+    take();
+    if (PyErr_CheckSignals() == 0) return release();
+    const std::exception_ptr raised = std::make_exception_ptr(nanobind::python_error{});
+    release();
+    std::rethrow_exception(raised);
+  }
+
+ private:
+  void release() noexcept { thread_ = PyEval_SaveThread(); }
+
+  /// Before 3.14, Python ends a daemon thread that asks for the GIL during the exit. That unwinds
+  /// its stack, and through a destructor would abort the process. So it stays here for good.
+  void take() const {
+    try {
+      PyEval_RestoreThread(thread_);
+    } catch (const abi::__forced_unwind&) {
+      while (true) ::pause();
+    }
+  }
+
+  PyThreadState* thread_;
+};
+
+template <typename Work>
+auto without_gil(const Work& work) {
+  const GilReleased released;
+  return work();
+}
+
+inline constexpr nanobind::call_guard<GilReleased> releases_gil;
+
+}  // namespace headrace::python
