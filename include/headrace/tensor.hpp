@@ -47,7 +47,7 @@ using Slice = std::vector<std::variant<std::int64_t, Range, Ellipsis, NewAxis>>;
 [[nodiscard]] Shape shape_of(const TensorInfo& tensor, const Slice& slice);
 
 /// The memory that a slice of the tensor takes, as `dtype` if there is one. Throws as `shape_of`
-/// does, and `unsupported` for a cast that cannot be made or a slice that splits a byte.
+/// does, and `unsupported` for a cast that cannot be made or a slice that passes a limit.
 [[nodiscard]] std::uint64_t bytes_of(const TensorInfo& tensor, const Slice& slice,
                                      std::optional<DType> dtype = {});
 

@@ -1,13 +1,14 @@
 """Loads tensors into memory that exists."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from headrace import _buffers, _core
 from headrace._arguments import device_name, device_number, text, wrong_type
 from headrace._dtypes import OPAQUE
-from headrace._errors import ArgumentError
+from headrace._errors import ArgumentError, Error
 from headrace._frameworks import framework_of
 from headrace._view import View
 from headrace._wanted import Wanted, casts_from, changed, indices_from, listed_names
@@ -16,10 +17,10 @@ Filling = tuple[Wanted, View]
 
 
 def tensors_of(holder: Any) -> Mapping[Any, Any] | None:
-    """A mapping itself, or a module's parameters and buffers. None for anything else."""
+    """A mapping itself, or a module's state. None for anything else."""
     if not hasattr(holder, "state_dict"):
         return holder if isinstance(holder, Mapping) else None
-    return {name: value for name, value in holder.state_dict().items() if framework_of(value)}
+    return {name: value for name, value in holder.state_dict().items() if value is not None}
 
 
 def plan_fillings(
@@ -31,23 +32,30 @@ def plan_fillings(
         if model.format() != "npy":
             raise wrong_type("into", "a module or a dict of tensors", into)
         destinations = {model.tensors()[0][0]: into}
-    chosen = listed_names(names)
+    chosen = dict.fromkeys(destinations if names is None else listed_names(names))
     indices = indices_from(model, slices)
+    require_own = _ownership_check(into)
 
     # Tied weights are one memory under several names, of which a file may have just one.
     tied: dict[object, tuple[View, list[str]]] = {}
-    for name in destinations if chosen is None else chosen:
+    for name in chosen:
         if name not in destinations:
             raise ArgumentError(f"names= has {name!r}, but into= has no such tensor")
         view = _buffers.destination(destinations[name], f"the destination {name!r}")
-        key = (view.address, view.dtype, view.shape) if view.nbytes else name
+        require_own(name, destinations[name])
+        key = _identity(view) if view.nbytes else name
         tied.setdefault(key, (view, []))[1].append(text(name, "a tensor's name"))
+    for name, value in destinations.items():
+        if name not in chosen and isinstance(name, str) and framework_of(value):
+            with suppress(Error):  # It was not asked for, so it need not be usable.
+                if twins := tied.get(_identity(_buffers.source(value))):
+                    twins[1].insert(0, name)
 
     fillings = []
     for view, aliases in tied.values():
         stored = [name for name in aliases if model.has(name)]
         # The last wins, as in `load_state_dict`. With none, this raises.
-        tensor = Wanted(*model.tensor(stored[-1] if stored else aliases[0]))
+        tensor = Wanted(*model.tensor(stored[-1] if stored else aliases[-1]))
         index = next((indices[name] for name in reversed(aliases) if name in indices), ())
         cast = None if view.dtype == OPAQUE else view.dtype
         fillings.append((_fitted(changed(model, tensor, index, cast), view), view))
@@ -72,6 +80,34 @@ def by_device(fillings: list[Filling]) -> Iterable[list[Filling]]:
     for filling in fillings:
         groups[filling[1].device].append(filling)
     return groups.values()
+
+
+def _identity(view: View) -> object:
+    return view.address, view.dtype, view.shape
+
+
+def _ownership_check(holder: Any) -> Callable[[str, Any], None]:
+    """Hooks and wrappers can make a module's `state_dict` give copies, which are no use to fill."""
+    if not hasattr(holder, "named_buffers"):
+        return lambda name, tensor: None
+    own = (*holder.parameters(), *holder.buffers())
+    storages = {_storage_address(tensor) for tensor in own}
+
+    def require_own(name: str, tensor: Any) -> None:
+        if _storage_address(tensor) not in storages:
+            raise ArgumentError(
+                f"cannot fill {name!r}: the module's state_dict() gives a copy of it. "
+                "Load new tensors, and pass them to load_state_dict()."
+            )
+
+    return require_own
+
+
+def _storage_address(tensor: Any) -> int | None:
+    try:
+        return int(tensor.untyped_storage().data_ptr())
+    except (AttributeError, RuntimeError):  # Not a tensor, or a sparse one.
+        return None
 
 
 def _fitted(tensor: Wanted, view: View) -> Wanted:

@@ -39,6 +39,8 @@ def numpy_dtype(dtype: str, numpy_type: str = "") -> Any:
 
 def name_of(dtype: Any) -> tuple[str, str]:
     """Headrace's name for a NumPy type, and its description if that is opaque."""
+    if not hasattr(dtype, "str"):
+        raise UnsupportedError(f"its type, {dtype}, is not one of NumPy's")
     name = BY_TYPESTR.get(dtype.str)
     if name is not None and dtype.names is None:
         return name, ""

@@ -30,8 +30,7 @@ class Wanted(NamedTuple):
 def choose(
     model: _core.Model, names: Iterable[str] | None, slices: Any, dtype: Any
 ) -> list[Wanted]:
-    chosen = listed_names(names)
-    rows = model.tensors() if chosen is None else map(model.tensor, chosen)
+    rows = model.tensors() if names is None else map(model.tensor, listed_names(names))
     tensors = [Wanted(*row) for row in rows]
     if slices is None and dtype is None:
         return tensors
@@ -51,9 +50,7 @@ def changed(model: _core.Model, tensor: Wanted, index: Index, cast: str | None) 
     return tensor._replace(dtype=dtype, shape=shape, nbytes=nbytes, slice=index, cast=cast)
 
 
-def listed_names(names: Iterable[str] | None) -> list[str] | None:
-    if names is None:
-        return None
+def listed_names(names: Iterable[str]) -> list[str]:
     if not isinstance(names, Iterable):
         raise wrong_type("names", "a list of strings", names)
     each = [names] if isinstance(names, str) else names

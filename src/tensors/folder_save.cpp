@@ -69,6 +69,14 @@ void inherit_permissions(const fs::path& folder, const Names& shards, const File
                             open_file(file).buffered());
 }
 
+/// As diffusers has. Nothing says that it is an earlier save of this model, so it must stay.
+std::string model_of_other_stem(const fs::path& folder) try {
+  const std::string name = find_model(folder).lexically_relative(folder);
+  return name == single_name || name == index_name ? "" : name;
+} catch (const Error&) {
+  return "";
+}
+
 void write_journal(const fs::path& folder, const Names& shards, const Engine& engine) {
   ShardIndex journal;
   for (const std::string& name : shards) {
@@ -136,6 +144,7 @@ Report save_to_folder(const fs::path& path, std::vector<NewFile> files, const Sa
   const Names indexed = shards_in(folder / index_name);
   Names previous = shards_in(folder / journal_name);
   previous.insert(indexed.begin(), indexed.end());
+  const std::string other_model = model_of_other_stem(folder);
   const bool is_sharded = files.size() > 1;
   const auto names = is_sharded ? unused_names(folder, previous, files.size())
                                 : std::vector{std::string{single_name}};
@@ -155,6 +164,11 @@ Report save_to_folder(const fs::path& path, std::vector<NewFile> files, const Sa
     written.files.front().commit();
   }
 
+  if (!other_model.empty()) {
+    written.report.notes.push_back(
+        fmt::format("the folder's {} was left as it is, and other programs may load that",
+                    base::quote(other_model)));
+  }
   // What names the old shards goes last.
   for (const std::string& name : previous) discard(folder / name, written.report);
   if (!index) discard(folder / index_name, written.report);

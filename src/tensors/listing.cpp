@@ -19,6 +19,8 @@ namespace headrace::tensors {
 namespace {
 
 constexpr std::string_view member_suffix = ".npy";
+constexpr std::size_t ordinary_header_size = 256;
+constexpr std::uint64_t max_extra_header_bytes = 16 * base::mib;
 
 std::string fetch(const storage::Source& source, std::uint64_t offset, std::size_t size) {
   std::string bytes(size, '\0');
@@ -39,7 +41,9 @@ bool is_array(const zip::Member& member) {
   return member.name.ends_with(member_suffix) && !member.name.starts_with("__MACOSX/");
 }
 
-Entry entry_for(const zip::Member& member, const std::shared_ptr<storage::Source>& archive) {
+/// Deflated headers could make a small archive huge to list, so `header_bytes` sums them up.
+Entry entry_for(const zip::Member& member, const std::shared_ptr<storage::Source>& archive,
+                std::uint64_t& header_bytes) {
   const std::string name = member.name.substr(0, member.name.size() - member_suffix.size());
   if (!base::is_utf8(name)) {
     throw format_error(archive->name(), fmt::format("the name {} is not UTF-8", quote_name(name)));
@@ -53,6 +57,13 @@ Entry entry_for(const zip::Member& member, const std::shared_ptr<storage::Source
                                                      "the array " + quote_name(name)},
                              0, subject)
           : fetch_npy_header(*archive, member.offset, subject);
+  header_bytes += header.size() - std::min(header.size(), ordinary_header_size);
+  if (header_bytes > max_extra_header_bytes) {
+    throw format_error(
+        archive->name(),
+        fmt::format("its headers are too large: they pass the limit of {} bytes at the array {}",
+                    max_extra_header_bytes, quote_name(name)));
+  }
   Entry entry = npy::parse(header, subject);
   if (header.size() + entry.info.bytes < member.size) {
     throw format_error(
@@ -105,12 +116,13 @@ std::vector<Entry> Listing::as_npz() const {
   const std::vector<zip::Member> members = zip::list(
       [&](auto offset, auto size) { return fetch(*source_, offset, size); }, version_.size, path());
   std::vector<Entry> entries;
+  std::uint64_t header_bytes = 0;
   for (const zip::Member& member : members) {
     if (member.name == "data.pkl" || member.name.ends_with("/data.pkl")) {
       throw format_error(path(), fmt::format("it is a PyTorch archive around {}", pickle_danger),
                          pickle_hint);
     }
-    if (is_array(member)) entries.push_back(entry_for(member, source_));
+    if (is_array(member)) entries.push_back(entry_for(member, source_, header_bytes));
   }
   if (entries.empty() && !members.empty()) {
     throw format_error(path(), "it is a zip archive with no .npy file in it",

@@ -50,10 +50,11 @@ std::vector<std::span<const std::byte>> LoadStep::checked_wholes() const {
   return wholes;
 }
 
-std::uint64_t LoadStep::first_index_of(const Part& part) const noexcept {
-  const Delivery& delivery = deliveries_[part.tag];
-  return static_cast<std::uint64_t>(part.place - delivery.memory) /
-         size_of(delivery.conversion.from);
+std::uint64_t LoadStep::first_index_of(const Part& part) const {
+  const auto position = static_cast<std::uint64_t>(part.place - deliveries_[part.tag].memory);
+  const std::uint32_t size = granule_of(part.tag);
+  if ((position | part.bytes.size()) % size != 0) throw std::logic_error{"a chunk cuts a number"};
+  return position / size;
 }
 
 void LoadStep::run(std::span<const Part> parts) {

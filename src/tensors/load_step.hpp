@@ -31,6 +31,11 @@ class LoadStep final : public transfer::Step {
  public:
   LoadStep(std::shared_ptr<const Catalog> catalog, std::vector<Delivery> deliveries, bool verifies);
 
+  /// A step that delivers takes every tensor number by number, the plain ones too.
+  [[nodiscard]] std::uint32_t granule_of(std::uint32_t tag) const noexcept {
+    return delivers_ ? size_of(deliveries_[tag].conversion.from) : 1;
+  }
+
   [[nodiscard]] bool delivers() const noexcept override { return delivers_; }
   [[nodiscard]] bool is_idle() const noexcept override { return !delivers_ && checked_bytes_ == 0; }
   void run(std::span<const transfer::Part> parts) override;
@@ -48,7 +53,7 @@ class LoadStep final : public transfer::Step {
     return verifies_ && delivery.is_whole && tensor_of(delivery).has_checksum;
   }
   [[nodiscard]] std::vector<std::span<const std::byte>> checked_wholes() const;
-  [[nodiscard]] std::uint64_t first_index_of(const transfer::Part& part) const noexcept;
+  [[nodiscard]] std::uint64_t first_index_of(const transfer::Part& part) const;
   void launch_conversions(std::span<const transfer::Part> parts, std::span<std::byte> mailbox,
                           StreamView stream) const;
 

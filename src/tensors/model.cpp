@@ -50,21 +50,19 @@ class LoadPlan {
                    .hint = "Give a larger buffer"}};
     }
     const auto order = selection.order();
-    const Delivery& delivery = deliveries_.emplace_back(
-        Delivery{.tensor = number,
-                 .memory = read.memory.data(),
-                 .origin = read.memory.data() + selection.origin(),
-                 .conversion = selection.conversion(),
-                 .order = order ? std::make_unique<cuda::Order>(*order) : nullptr,
-                 .is_whole = selection.stored_bytes() == tensor.bytes});
+    deliveries_.push_back(Delivery{.tensor = number,
+                                   .memory = read.memory.data(),
+                                   .origin = read.memory.data() + selection.origin(),
+                                   .conversion = selection.conversion(),
+                                   .order = order ? std::make_unique<cuda::Order>(*order) : nullptr,
+                                   .is_whole = selection.stored_bytes() == tensor.bytes});
     targets_.push_back(read.memory.first(selection.result_bytes()));
     if (selection.stored_bytes() == 0) return;
 
     transfer::Piece whole{.offset = encoding.deflated ? encoding.deflated->skipped : tensor.offset,
-                          .memory = delivery.memory,
+                          .memory = read.memory.data(),
                           .source = source_of(tensor.file),
-                          .tag = static_cast<std::uint32_t>(deliveries_.size() - 1),
-                          .granule = delivery.is_plain() ? 1 : size_of(delivery.conversion.from)};
+                          .tag = static_cast<std::uint32_t>(deliveries_.size() - 1)};
     if (encoding.deflated) whole.source = static_cast<std::uint32_t>(sources_.size());
     selection.append_extents(whole, pieces_);
     if (encoding.deflated) add_inflater(tensor, *encoding.deflated);
@@ -75,9 +73,9 @@ class LoadPlan {
                               detail::Access::core(engine).services().ledger, start_};
     // Only now that the request has its own look at the files, so that no change can fall between.
     for (std::size_t file = 0; file < source_numbers_.size(); ++file) require_unchanged(file);
-    request.set_extents(
-        std::move(pieces_), targets_,
-        std::make_shared<LoadStep>(catalog_, std::move(deliveries_), options.verify));
+    auto step = std::make_shared<LoadStep>(catalog_, std::move(deliveries_), options.verify);
+    for (transfer::Piece& piece : pieces_) piece.granule = step->granule_of(piece.tag);
+    request.set_extents(std::move(pieces_), targets_, std::move(step));
     return detail::Access::start(engine, std::move(request), options, caller);
   }
 

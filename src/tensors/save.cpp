@@ -34,7 +34,8 @@ std::optional<Format> format_for(const fs::path& path) {
     if (name.ends_with(fmt::format(".{}", to_string(format)))) return format;
   }
   const auto is_of_other_format = [&](std::string_view suffix) { return name.ends_with(suffix); };
-  constexpr std::array others{".bin", ".gguf", ".h5", ".json", ".pkl", ".pt", ".pth"};
+  constexpr std::array others{".bin",     ".ckpt", ".gguf", ".h5", ".json",
+                              ".msgpack", ".onnx", ".pkl",  ".pt", ".pth"};
   if (fs::exists(path, ignored) || std::ranges::any_of(others, is_of_other_format)) {
     throw save_refusal(path.native(),
                        "it is not a folder, nor named for a format that can be saved",

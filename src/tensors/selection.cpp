@@ -54,6 +54,34 @@ std::vector<Axis> joined(const std::vector<Axis>& axes, const Continues& continu
   return result;
 }
 
+/// An extent covers the first two axes, so each index of the others takes one.
+std::uint64_t count_extents(const std::vector<Axis>& axes) {
+  const std::vector<Axis> in_file = joined(axes, continues_in_file);
+  std::uint64_t count = 1;
+  for (std::size_t i = 2; i < in_file.size(); ++i) count *= in_file[i].count;
+  return count;
+}
+
+/// Where the file's order takes too many extents, lets each run along the longest axis instead.
+/// That sweeps the tensor several times, which a compressed one cannot afford.
+void limit_extents(std::vector<Axis>& axes, const TensorInfo& tensor, const Encoding& encoding) {
+  constexpr std::uint64_t many = 1 << 16;
+  constexpr std::uint64_t limit = 1 << 22;
+  if (count_extents(axes) > many && !encoding.deflated) {
+    std::vector<Axis> turned = axes;
+    const auto longest =
+        std::ranges::max_element(turned.begin() + 1, turned.end(), {}, &Axis::count);
+    std::rotate(turned.begin() + 1, longest, longest + 1);
+    if (count_extents(turned) < count_extents(axes) / 16) axes = std::move(turned);
+  }
+  if (count_extents(axes) <= limit) return;
+  throw Error{{.code = ErrorCode::unsupported,
+               .operation = fmt::format("slice the tensor {}", quote_name(tensor.name)),
+               .cause = fmt::format("the slice takes {} strided ranges, with a limit of {}",
+                                    count_extents(axes), limit),
+               .hint = "Load a coarser slice, and index that"}};
+}
+
 }  // namespace
 
 Selection::Selection(const TensorInfo& tensor, const Encoding& encoding, const Slice& slice,
@@ -63,6 +91,7 @@ Selection::Selection(const TensorInfo& tensor, const Encoding& encoding, const S
     numbers_ = tensor.bytes / size_of(conversion_.from);
   } else {
     select(tensor, encoding, slice);
+    limit_extents(axes_, tensor, encoding);
   }
 }
 

@@ -16,7 +16,7 @@ namespace headrace::tensors {
 /// Which stored bytes a slice wants, and how they become a dense array in C order. Pure.
 ///
 /// It counts in *numbers*: elements, halves of complex ones, or bytes of packed and opaque ones.
-/// They are always read in the order of the file. Reversing and transposing are left to the order.
+/// They are read in ascending order. Reversing and transposing are left to the `Order`.
 class Selection {
  public:
   /// Throws as `bytes_of` does.
@@ -53,7 +53,7 @@ class Selection {
   std::uint64_t numbers_ = 0;
   std::uint64_t first_ = 0;
   std::uint64_t origin_ = 0;
-  std::vector<Axis> axes_;  // The fastest in the file first. None for a whole tensor in C order.
+  std::vector<Axis> axes_;  // As they are read, the fastest first. None for a whole in C order.
 };
 
 }  // namespace headrace::tensors

@@ -159,3 +159,14 @@ def test_a_folder_without_one_model_says_what_it_holds(folder, names, error, wor
         (folder / name).write_bytes(GOOD)
     with pytest.raises(error, match=words):
         hr.load(folder)
+
+
+def test_an_archive_of_huge_deflated_headers_is_refused(tmp_path):
+    header = b"{'descr': '|u1', 'fortran_order': False, 'shape': (0,)}".ljust(1 << 20)
+    with zipfile.ZipFile(tmp_path / "m.npz", "w", zipfile.ZIP_DEFLATED) as archive:
+        for name in range(20):
+            archive.writestr(
+                f"{name}.npy", b"\x93NUMPY\2\0" + len(header).to_bytes(4, "little") + header
+            )
+    with pytest.raises(hr.FormatError, match="headers are too large"):
+        hr.inspect(tmp_path / "m.npz")

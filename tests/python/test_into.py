@@ -163,3 +163,28 @@ def test_empty_tensors_are_not_taken_for_tied(tmp_path):
 def test_arguments_that_contradict_the_destination_are_refused(path, options, words):
     with pytest.raises(hr.ArgumentError, match=words):
         hr.load(path, into={"layer0": zeros()}, **options)
+
+
+def test_a_name_is_filled_from_its_tie_outside_names(tmp_path):
+    hr.save({"weight": np.ones((4, 6), np.float32)}, tmp_path)
+    shared = zeros()
+    hr.load(tmp_path, into={"weight": shared, "head": shared}, names=["head"])
+    assert shared.all()
+
+
+def test_a_module_whose_state_is_a_copy_is_refused(tmp_path):
+    module = torch.nn.Linear(2, 2)
+    hr.save(module, tmp_path)
+    module.register_state_dict_post_hook(
+        lambda _, state, *__: state.update(bias=state["bias"].clone())
+    )
+    with pytest.raises(hr.ArgumentError, match=r"'bias'.*gives a copy"):
+        hr.load(tmp_path, into=module)
+
+
+def test_a_tensor_whose_storage_was_shrunk_is_refused(tmp_path):
+    tensor = torch.ones(100)
+    hr.save({"w": tensor}, tmp_path)
+    tensor.untyped_storage().resize_(8)
+    with pytest.raises(hr.UnsupportedError, match="shrunk"):
+        hr.load(tmp_path, into={"w": tensor})

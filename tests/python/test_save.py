@@ -209,3 +209,17 @@ def test_a_header_that_readers_would_refuse_is_not_written(folder):
     with pytest.raises(hr.ArgumentError, match="header would be too large"):
         hr.save(NEW, folder / "m.safetensors", metadata={"notes": "x" * 100_000_000})
     assert not contents_of(folder)
+
+
+def test_state_that_would_be_lost_is_refused(tmp_path):
+    with pytest.raises(hr.ArgumentTypeError, match="'state'"):
+        hr.save(torch.optim.Adam([torch.zeros(1, requires_grad=True)]), tmp_path)
+    with pytest.raises(hr.UnsupportedError, match="mask"):
+        hr.save({"w": np.ma.masked_equal([1, 2], 1)}, tmp_path)
+    assert not contents_of(tmp_path)
+
+
+def test_a_model_of_another_stem_stays_and_is_pointed_out(tmp_path):
+    hr.save(OLD, tmp_path / "unet.safetensors")
+    assert "'unet.safetensors' was left" in hr.save(NEW, tmp_path).notes[-1]
+    assert contents_of(tmp_path).keys() == {"unet.safetensors", "model.safetensors"}

@@ -114,3 +114,32 @@ def test_a_bad_index_is_refused_by_name(tmp_path, index, error):
     with pytest.raises(error, match="weight") as caught:
         hr.load(path, slices={"weight": index})
     assert isinstance(caught.value, hr.Error)
+
+
+def test_a_step_on_a_short_last_axis_takes_few_ranges(folder, device):
+    pixels = random_array((2100, 2100, 3), "uint8")  # One range for each would pass the limit.
+    np.save(folder / "x.npy", pixels)
+    index = np.s_[::-1, :, ::2]
+    assert_same(hr.load(folder / "x.npy", device=device, slices=index).numpy(), pixels[index])
+
+
+def test_a_slice_of_too_many_ranges_is_refused(folder):
+    np.lib.format.open_memmap(folder / "x.npy", "w+", np.uint8, (4,) * 16)
+    with pytest.raises(hr.UnsupportedError, match="limit of 4194304"):
+        hr.load(folder / "x.npy", slices=(slice(0, 3),) * 16)
+
+
+@pytest.mark.parametrize("shift", range(4))
+def test_large_tensors_of_any_alignment_mix_plain_cast_and_sliced(folder, device, shift):
+    arrays = {
+        "x" * shift: random_array((700, 400), "float32"),
+        "b": random_array((900, 300), "int16"),
+    }
+    arrays["c"] = random_array((300, 300), "complex64")
+    np.savez(folder / "m.npz", **arrays)
+    options = {"dtype": {"b": "int64"}, "slices": {"c": np.s_[::-1, 1:]}}
+    loaded = hr.load(folder / "m.npz", device=device, **options)
+    for name, expected in (
+        arrays | {"b": arrays["b"].astype("int64"), "c": arrays["c"][::-1, 1:]}
+    ).items():
+        assert_same(loaded[name].numpy(), expected)

@@ -108,6 +108,19 @@ TEST_P(Load, CastsNumbersThatStraddleChunks) {
   }
 }
 
+TEST_P(Load, AnUnalignedPlainTensorIsRightBesideOneThatIsCast) {
+  const auto values = ramp(300'001);
+  std::string json = R"({"plain":{"dtype":"F32","shape":[300000],"data_offsets":[0,1200000]},)"
+                     R"("cast":{"dtype":"F32","shape":[],"data_offsets":[1200000,1200004]}})";
+  for (std::size_t padding = 0; padding < 4; ++padding, json += ' ') {
+    const Model model{folder().write("odd", safetensors_file(json, as_text(values))), engine()};
+    Buffer memory = poisoned(1'200'004, target());
+    model.load(Reads{{"plain", memory}, {"cast", memory.span().last(4), {}, DType::int32}});
+    EXPECT_TRUE(as_text(download(memory)) ==
+                as_text(ramp(300'000)) + as_text(std::vector{300'000}));
+  }
+}
+
 TEST_P(Load, CastsRoundOnceToTheNearestEven) {
   // The first lies just above a tie of float16, which a stop at float32 would turn into the tie.
   const std::vector<double> values{

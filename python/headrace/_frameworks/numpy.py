@@ -3,6 +3,7 @@
 from typing import Any
 
 from headrace._arguments import Shape
+from headrace._errors import UnsupportedError
 from headrace._frameworks.base import Framework
 from headrace._numpy_types import import_optional, name_of, numpy_dtype
 from headrace._view import NOT_CONTIGUOUS, View
@@ -38,6 +39,10 @@ class NumPy(Framework):
         return array, array.ctypes.data
 
     def dense(self, tensor: Any) -> Any:
+        if hasattr(tensor, "recordmask"):
+            raise UnsupportedError(
+                "a masked array would lose its mask. Use its .filled() or .data."
+            )
         is_swapped = tensor.dtype.kind in "iufc" and not tensor.dtype.isnative
         dtype = tensor.dtype.newbyteorder("=") if is_swapped else None
         return self._numpy.asarray(tensor, dtype, order="C")
