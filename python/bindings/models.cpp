@@ -2,6 +2,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+#include <map>
 #include <tuple>
 #include <vector>
 
@@ -12,9 +14,6 @@ namespace {
 
 using Name = std::optional<std::string_view>;
 using Bound = std::optional<std::int64_t>;
-
-/// A name, its memory, an index and a type to cast to.
-using ReadFields = std::tuple<std::string_view, Region, nb::tuple, Name>;
 
 /// A name, a type, a shape, its memory and a NumPy type.
 using WriteFields = std::tuple<std::string_view, std::string_view, Shape, Region, std::string_view>;
@@ -43,15 +42,35 @@ std::optional<DType> dtype_of(Name name) {
 
 nb::tuple to_tuple(const Shape& shape) { return nb::tuple{nb::cast(shape)}; }
 
-nb::tuple to_row(const TensorInfo& tensor) {
-  return nb::make_tuple(tensor.name, to_string(tensor.dtype), to_tuple(tensor.shape), tensor.bytes,
-                        tensor.numpy_type, tensor.file, tensor.offset, tensor.has_checksum);
+/// The first fields of the package's `Form`.
+nb::tuple to_form(const TensorInfo& tensor) {
+  return nb::make_tuple(to_string(tensor.dtype), to_tuple(tensor.shape), tensor.bytes,
+                        tensor.numpy_type);
 }
 
-nb::list list_tensors(const Model& model) {
-  nb::list rows;
-  for (const TensorInfo& tensor : model.tensors()) rows.append(to_row(tensor));
-  return rows;
+nb::tuple describe(const Model& model, std::string_view name) {
+  const TensorInfo& tensor = model.at(name);
+  return nb::make_tuple(to_form(tensor), tensor.file, tensor.has_checksum);
+}
+
+/// Tensors that are alike share one object. With one each, Python's garbage collector would take
+/// longer over a model of small tensors than the load does.
+nb::dict list_forms(const Model& model, bool in_file_order, const nb::callable& make_form) {
+  std::vector<const TensorInfo*> tensors;
+  for (const TensorInfo& tensor : model.tensors()) tensors.push_back(&tensor);
+  if (in_file_order) {
+    std::ranges::sort(tensors, {}, [](const TensorInfo* tensor) {
+      return std::tuple{tensor->file, tensor->offset, tensor};
+    });
+  }
+  std::map<std::tuple<const DType&, const Shape&, const std::string&>, nb::object> made;
+  nb::dict forms;
+  for (const TensorInfo* tensor : tensors) {
+    nb::object& form = made[std::tie(tensor->dtype, tensor->shape, tensor->numpy_type)];
+    if (!form.is_valid()) form = make_form(*to_form(*tensor));
+    forms[nb::cast(tensor->name)] = form;
+  }
+  return forms;
 }
 
 nb::list list_files(const Model& model) {
@@ -67,12 +86,18 @@ nb::tuple measure(const Model& model, std::string_view name, const nb::tuple& in
                         bytes_of(tensor, slice, dtype_of(dtype)));
 }
 
-Pending load(const Model& model, const std::vector<ReadFields>& fields,
-             const TransferOptions& options, nb::object owners) {
+Pending load(const Model& model, const nb::dict& forms,
+             const std::vector<std::uintptr_t>& addresses, const TransferOptions& options,
+             nb::object owners) {
   std::vector<TensorRead> reads;
-  reads.reserve(fields.size());
-  for (const auto& [name, memory, index, dtype] : fields) {
-    reads.push_back({name, span_of(memory), slice_of(index), dtype_of(dtype)});
+  reads.reserve(forms.size());
+  for (const auto [name, form] : forms) {
+    const auto fields = nb::borrow<nb::tuple>(form);
+    reads.push_back(
+        {.name = nb::cast<std::string_view>(name),
+         .memory = span_of({addresses.at(reads.size()), nb::cast<std::size_t>(fields[2])}),
+         .slice = slice_of(nb::cast<nb::tuple>(fields[4])),
+         .dtype = dtype_of(nb::cast<Name>(fields[5]))});
   }
   return {without_gil([&] { return model.load_async(reads, options); }), std::move(owners)};
 }
@@ -109,9 +134,8 @@ void bind_models(nb::module_& module) {
       .def("format", [](const Model& model) { return to_string(model.format()); })
       .def("files", list_files)
       .def("metadata", &Model::metadata)
-      .def("tensors", list_tensors)
-      .def("tensor",
-           [](const Model& model, std::string_view name) { return to_row(model.at(name)); })
+      .def("forms", list_forms)
+      .def("describe", describe)
       .def("has",
            [](const Model& model, std::string_view name) { return model.find(name) != nullptr; })
       .def("measure", measure)

@@ -1,8 +1,8 @@
 """The bindings. They trust the addresses and handles that they are given."""
 
 import enum
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 _Region: TypeAlias = tuple[int, int]  # An address and a size.
 _Stream: TypeAlias = tuple[int, int]  # A handle and its GPU.
@@ -10,7 +10,7 @@ _Shape: TypeAlias = tuple[int, ...]
 _Index: TypeAlias = tuple[object, ...]
 _Report: TypeAlias = dict[str, Any]
 _Extent: TypeAlias = tuple[File, int, int, int, int, int, int]
-_Tensor: TypeAlias = tuple[str, str, _Shape, int, str, int, int, bool]
+_Form = TypeVar("_Form")
 
 version: str
 
@@ -115,13 +115,16 @@ class Model:
     def format(self) -> str: ...
     def files(self) -> list[bytes]: ...
     def metadata(self) -> dict[str, str]: ...
-    def tensors(self) -> list[_Tensor]: ...
-    def tensor(self, name: str, /) -> _Tensor: ...
+    def forms(
+        self, in_file_order: bool, make: Callable[[str, _Shape, int, str], _Form], /
+    ) -> dict[str, _Form]: ...
+    def describe(self, name: str, /) -> tuple[tuple[str, _Shape, int, str], int, bool]: ...
     def has(self, name: str, /) -> bool: ...
     def measure(self, name: str, index: _Index, dtype: str | None, /) -> tuple[_Shape, int]: ...
     def load(
         self,
-        reads: Sequence[tuple[str, _Region, _Index, str | None]],
+        forms: dict[str, Any],
+        addresses: Sequence[int],
         options: Options,
         owners: object,
         /,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from headrace import _core
 from headrace._arguments import Path, Shape, path_bytes
 from headrace._engine import Engine, core_engine
+from headrace._wanted import Form
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,8 @@ def inspect(path: Path) -> ModelInfo:
     """What `load` would find at the path. It reads only headers."""
     model = open_model(path, None)
     files = [os.fsdecode(file) for file in model.files()]
-    tensors = {
-        name: TensorInfo(numpy_type or dtype, shape, nbytes, files[file], has_checksum)
-        for name, dtype, shape, nbytes, numpy_type, file, _, has_checksum in model.tensors()
-    }
+    tensors = {}
+    for name in model.forms(False, Form):
+        (dtype, shape, nbytes, numpy_type), file, has_checksum = model.describe(name)
+        tensors[name] = TensorInfo(numpy_type or dtype, shape, nbytes, files[file], has_checksum)
     return ModelInfo(model.format(), files, tensors, model.metadata())

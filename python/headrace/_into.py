@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from headrace import _buffers, _core
 from headrace._arguments import device_name, device_number, text, wrong_type
@@ -11,9 +11,21 @@ from headrace._dtypes import OPAQUE
 from headrace._errors import ArgumentError, Error
 from headrace._frameworks import framework_of
 from headrace._view import View
-from headrace._wanted import Wanted, casts_from, changed, indices_from, listed_names
+from headrace._wanted import (
+    Form,
+    casts_from,
+    changed,
+    indices_from,
+    listed_names,
+    only_name,
+    stored_form,
+)
 
-Filling = tuple[Wanted, View]
+
+class Filling(NamedTuple):
+    name: str
+    form: Form
+    view: View
 
 
 def tensors_of(holder: Any) -> Mapping[Any, Any] | None:
@@ -31,7 +43,7 @@ def plan_fillings(
     if destinations is None:
         if model.format() != "npy":
             raise wrong_type("into", "a module or a dict of tensors", into)
-        destinations = {model.tensors()[0][0]: into}
+        destinations = {only_name(model): into}
     chosen = dict.fromkeys(destinations if names is None else listed_names(names))
     indices = indices_from(model, slices)
     require_own = _ownership_check(into)
@@ -54,31 +66,31 @@ def plan_fillings(
     fillings = []
     for view, aliases in tied.values():
         stored = [name for name in aliases if model.has(name)]
-        # The last wins, as in `load_state_dict`. With none, this raises.
-        tensor = Wanted(*model.tensor(stored[-1] if stored else aliases[-1]))
+        source = (stored or aliases)[-1]  # The last wins, as in `load_state_dict`.
         index = next((indices[name] for name in reversed(aliases) if name in indices), ())
         cast = None if view.dtype == OPAQUE else view.dtype
-        fillings.append((_fitted(changed(model, tensor, index, cast), view), view))
+        form = changed(model, source, stored_form(model, source), index, cast)
+        fillings.append(_fitted(source, form, view))
     return fillings
 
 
 def require_agreement(model: _core.Model, fillings: list[Filling], device: Any, dtype: Any) -> None:
     """`into=` decides the device and the types, so other arguments may only repeat them."""
-    casts = casts_from(model, dtype, (tensor for tensor, _ in fillings))
-    for tensor, view in fillings:
+    casts = casts_from(model, dtype, {name: form for name, form, _ in fillings})
+    for name, _, view in fillings:
         if device is not None and device_number(device, max(view.device, 0)) != view.device:
             found, asked = f"on {device_name(view.device)}", f"device={device!r}"
-        elif casts.get(tensor.name, view.dtype) != view.dtype:
-            found, asked = view.dtype, f"dtype={casts[tensor.name]!r}"
+        elif casts.get(name, view.dtype) != view.dtype:
+            found, asked = view.dtype, f"dtype={casts[name]!r}"
         else:
             continue
-        raise ArgumentError(f"the destination {tensor.name!r} is {found}, against {asked}")
+        raise ArgumentError(f"the destination {name!r} is {found}, against {asked}")
 
 
 def by_device(fillings: list[Filling]) -> Iterable[list[Filling]]:
     groups = defaultdict(list)
     for filling in fillings:
-        groups[filling[1].device].append(filling)
+        groups[filling.view.device].append(filling)
     return groups.values()
 
 
@@ -110,13 +122,13 @@ def _storage_address(tensor: Any) -> int | None:
         return None
 
 
-def _fitted(tensor: Wanted, view: View) -> Wanted:
-    if tensor.shape != view.shape:
-        size = "too small, with" if view.nbytes < tensor.nbytes else "of"
-        fault = f"it has shape {tensor.shape}, but its destination is {size} shape {view.shape}"
-    elif (tensor.dtype, tensor.numpy_type) != (view.dtype, view.numpy_type):
-        stored, given = tensor.numpy_type or tensor.dtype, view.numpy_type or view.dtype
+def _fitted(name: str, form: Form, view: View) -> Filling:
+    if form.shape != view.shape:
+        size = "too small, with" if view.nbytes < form.nbytes else "of"
+        fault = f"it has shape {form.shape}, but its destination is {size} shape {view.shape}"
+    elif (form.dtype, form.numpy_type) != (view.dtype, view.numpy_type):
+        stored, given = form.numpy_type or form.dtype, view.numpy_type or view.dtype
         fault = f"it has type {stored}, but its destination {given}"
     else:
-        return tensor
-    raise ArgumentError(f"cannot load the tensor {tensor.name!r}: {fault}")
+        return Filling(name, form, view)
+    raise ArgumentError(f"cannot load the tensor {name!r}: {fault}")

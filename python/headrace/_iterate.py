@@ -10,7 +10,7 @@ from headrace._engine import Engine
 from headrace._inspect import open_model
 from headrace._loader import Loader
 from headrace._transfer import Transfer
-from headrace._wanted import Wanted, choose
+from headrace._wanted import Form, Wanted, choose
 
 # With several transfers in flight, the engine never runs dry while the next is being started.
 _BATCHES_AHEAD = 4
@@ -39,37 +39,35 @@ def iter_tensors(
     for one. By default it is 1 GiB on a GPU and 256 MiB on the host. The rest is as in `load`.
     """
     model = open_model(path, engine)
-    wanted = choose(model, names, slices, dtype)
-    if names is None:
-        wanted.sort(key=lambda tensor: (tensor.file, tensor.offset))
+    wanted = choose(model, names, slices, dtype, in_file_order=True)
     loader = Loader(framework, device, stream, route, cache, verify)
     if read_ahead is None:
         read_ahead = "256MiB" if loader.is_for_host else "1GiB"
     return _iterate(model, loader, wanted, size(read_ahead, "read_ahead"))
 
 
-def _cost(tensor: Wanted) -> int:
-    return max(tensor.nbytes, _SMALLEST_COST)
+def _cost(form: Form) -> int:
+    return max(form.nbytes, _SMALLEST_COST)
 
 
-def _batches(wanted: list[Wanted], limit: int) -> Iterator[tuple[list[Wanted], int]]:
-    batch: list[Wanted] = []
+def _batches(wanted: Wanted, limit: int) -> Iterator[tuple[Wanted, int]]:
+    batch: Wanted = {}
     cost = 0
-    for tensor in wanted:
-        if batch and cost + _cost(tensor) > limit:
+    for name, form in wanted.items():
+        if batch and cost + _cost(form) > limit:
             yield batch, cost
-            batch, cost = [], 0
-        batch.append(tensor)
-        cost += _cost(tensor)
+            batch, cost = {}, 0
+        batch[name] = form
+        cost += _cost(form)
     if batch:
         yield batch, cost
 
 
 def _iterate(
-    model: _core.Model, loader: Loader, wanted: list[Wanted], read_ahead: int
+    model: _core.Model, loader: Loader, wanted: Wanted, read_ahead: int
 ) -> Generator[tuple[str, Any], None, None]:
     waiting = deque(_batches(wanted, read_ahead // _BATCHES_AHEAD))
-    started: deque[tuple[Wanted, Any, Transfer]] = deque()
+    started: deque[tuple[str, Any, Transfer]] = deque()
     ahead = 0
 
     def top_up() -> None:
@@ -83,10 +81,10 @@ def _iterate(
     def take() -> tuple[str, Any]:
         nonlocal ahead
         started[0][2].wait()
-        info, tensor, _ = started.popleft()
-        ahead -= _cost(info)
+        name, tensor, _ = started.popleft()
+        ahead -= _cost(wanted[name])
         top_up()
-        return info.name, tensor
+        return name, tensor
 
     try:
         top_up()

@@ -51,20 +51,20 @@ def load(
     """
     model = open_model(path, engine)
     if into is None:
-        wanted = choose(model, names, slices, dtype)
+        wanted = choose(model, names, slices, dtype, in_file_order=False)
         loader = Loader(framework, device, stream, route, cache, verify)
         tensors, transfer = loader.start(model, wanted)
         transfer.wait()
         if model.format() == "npy" and tensors:
             return tensors[0]
-        return dict(zip([tensor.name for tensor in wanted], tensors, strict=True))
+        return dict(zip(wanted, tensors, strict=True))
 
     framework_named(framework)
     fillings = plan_fillings(model, into, names, slices)
     require_agreement(model, fillings, device, dtype)
     for group in by_device(fillings):
-        views = [view for _, view in group]
-        reads = [(tensor.name, view.region, tensor.slice, tensor.cast) for tensor, view in group]
+        views = [filling.view for filling in group]
+        forms = {filling.name: filling.form for filling in group}
         options = core_options(stream_for(views, stream), route, cache, verify=verify)
-        Transfer(model.load(reads, options, views)).wait()
+        Transfer(model.load(forms, [view.address for view in views], options, views)).wait()
     return into

@@ -1,7 +1,7 @@
 """Loads tensors into new memory of a framework."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 from headrace import _core
@@ -10,7 +10,7 @@ from headrace._errors import FormatError, UnsupportedError
 from headrace._frameworks import framework_named
 from headrace._options import core_options
 from headrace._transfer import Transfer
-from headrace._wanted import Wanted
+from headrace._wanted import Form, Wanted
 
 
 class Loader:
@@ -38,25 +38,25 @@ class Loader:
     def is_for_host(self) -> bool:
         return self._device == HOST
 
-    def start(self, model: _core.Model, wanted: Sequence[Wanted]) -> tuple[list[Any], Transfer]:
+    def start(self, model: _core.Model, wanted: Wanted) -> tuple[list[Any], Transfer]:
         """The tensors, and the one transfer that is filling them."""
-        allocate, device = self._framework.allocate, self._device
-        tensors = []
-        reads = []
-        for name, dtype, shape, nbytes, numpy_type, file, _, _, index, cast in wanted:
-            try:
-                tensor, address = allocate(dtype, shape, numpy_type, device)
-                if numpy_type and tensor.nbytes != nbytes:
-                    raise FormatError("NumPy gives its type another size")
-            except (FormatError, UnsupportedError) as error:
-                path = os.fsdecode(model.files()[file])
-                refusal = type(error)(f"cannot load the tensor {name!r} of {path!r}: {error}")
-                refusal.path = path
-                raise refusal from None
-            tensors.append(tensor)
-            reads.append((name, (address, nbytes), index, cast))
+        makers: dict[Form, Callable[[], Any]] = {}
+        for name, form in wanted.items():
+            if form not in makers:
+                makers[form] = self._maker(model, name, form)
+        tensors = [makers[form]() for form in wanted.values()]
+        addresses = list(map(self._framework.address_of, tensors))
         options = core_options(self._follows(), self._route, self._cache, verify=self._verify)
-        return tensors, Transfer(model.load(reads, options, tuple(tensors)))
+        return tensors, Transfer(model.load(wanted, addresses, options, tuple(tensors)))
+
+    def _maker(self, model: _core.Model, name: str, form: Form) -> Callable[[], Any]:
+        try:
+            return self._framework.maker(form, self._device)
+        except (FormatError, UnsupportedError) as error:
+            path = os.fsdecode(model.files()[model.describe(name)[1]])
+            refusal = type(error)(f"cannot load the tensor {name!r} of {path!r}: {error}")
+            refusal.path = path
+            raise refusal from None
 
     def _follows(self) -> Stream | None:
         # A caching allocator hands out memory that its stream's queued kernels still use.

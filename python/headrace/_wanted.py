@@ -1,4 +1,4 @@
-"""Turns `names=`, `slices=` and `dtype=` into a list of what is to be loaded."""
+"""Turns `names=`, `slices=` and `dtype=` into what is to be loaded."""
 
 import operator
 from collections.abc import Iterable, Mapping
@@ -12,42 +12,50 @@ from headrace._errors import ArgumentTypeError
 Index = tuple[object, ...]
 
 
-class Wanted(NamedTuple):
-    """A tensor as it will arrive."""
+class Form(NamedTuple):
+    """How a tensor will arrive. The bindings read these fields by position."""
 
-    name: str
     dtype: str
     shape: Shape
     nbytes: int
     numpy_type: str
-    file: int
-    offset: int
-    has_checksum: bool
     slice: Index = ()
     cast: str | None = None
 
 
+Wanted = dict[str, Form]
+
+
 def choose(
-    model: _core.Model, names: Iterable[str] | None, slices: Any, dtype: Any
-) -> list[Wanted]:
-    rows = model.tensors() if names is None else map(model.tensor, listed_names(names))
-    tensors = [Wanted(*row) for row in rows]
-    if slices is None and dtype is None:
-        return tensors
+    model: _core.Model, names: Iterable[str] | None, slices: Any, dtype: Any, in_file_order: bool
+) -> Wanted:
+    if names is None:
+        forms = model.forms(in_file_order, Form)
+    else:
+        forms = {name: stored_form(model, name) for name in listed_names(names)}
     indices = indices_from(model, slices)
-    casts = casts_from(model, dtype, tensors)
-    return [
-        changed(model, tensor, indices.get(tensor.name, ()), casts.get(tensor.name))
-        for tensor in tensors
-    ]
+    casts = casts_from(model, dtype, forms)
+    for name in {**indices, **casts}:
+        if name in forms:
+            forms[name] = changed(model, name, forms[name], indices.get(name, ()), casts.get(name))
+    return forms
 
 
-def changed(model: _core.Model, tensor: Wanted, index: Index, cast: str | None) -> Wanted:
-    dtype = cast or tensor.dtype
-    if not index and dtype == tensor.dtype:
-        return tensor
-    shape, nbytes = model.measure(tensor.name, index, cast)
-    return tensor._replace(dtype=dtype, shape=shape, nbytes=nbytes, slice=index, cast=cast)
+def stored_form(model: _core.Model, name: str) -> Form:
+    """Raises for a name that the model lacks."""
+    return Form(*model.describe(name)[0])
+
+
+def only_name(model: _core.Model) -> str:
+    (name,) = model.forms(False, Form)
+    return name
+
+
+def changed(model: _core.Model, name: str, form: Form, index: Index, cast: str | None) -> Form:
+    dtype = cast or form.dtype
+    if not index and dtype == form.dtype:
+        return form
+    return Form(dtype, *model.measure(name, index, cast), form.numpy_type, index, cast)
 
 
 def listed_names(names: Iterable[str]) -> list[str]:
@@ -65,7 +73,7 @@ def indices_from(model: _core.Model, slices: Any) -> dict[str, Index]:
     return {name: _index(index, name) for name, index in _by_name(model, slices).items()}
 
 
-def casts_from(model: _core.Model, dtype: Any, tensors: Iterable[Wanted]) -> dict[str, str]:
+def casts_from(model: _core.Model, dtype: Any, forms: Wanted) -> dict[str, str]:
     if dtype is None:
         return {}
     if isinstance(dtype, Mapping) or model.format() == "npy":
@@ -75,14 +83,16 @@ def casts_from(model: _core.Model, dtype: Any, tensors: Iterable[Wanted]) -> dic
     family = family_of(cast)
     if not family:
         raise ArgumentTypeError(f"a cast to {cast} must name its tensors: dtype={{name: {cast!r}}}")
-    return {tensor.name: cast for tensor in tensors if tensor.dtype in family}
+    return {name: cast for name, form in forms.items() if form.dtype in family}
 
 
 def _by_name(model: _core.Model, given: Any) -> dict[str, Any]:
     """From a mapping, whose names must exist, or from one value for the model's one tensor."""
     if not isinstance(given, Mapping):
-        return {model.tensors()[0][0]: given}
-    return {model.tensor(text(name, "a tensor's name"))[0]: value for name, value in given.items()}
+        return {only_name(model): given}
+    for name in given:
+        stored_form(model, text(name, "a tensor's name"))
+    return dict(given)
 
 
 def _index(index: Any, name: str) -> Index:

@@ -15,10 +15,13 @@ void CrcBatch::launch(base::crc::Polynomial polynomial,
   if (ranges.size() >= tiles_.size()) throw std::logic_error{"more ranges than a mailbox holds"};
   std::uint64_t bytes = 0;
   for (const auto& range : ranges) bytes += range.size();
-  // Less would not repay a block's table. A power of two is the cheapest to advance past.
+  // Less would not repay a block's table, and each tile costs the link a read and a write. A power
+  // of two is the cheapest to advance past.
+  constexpr std::size_t enough_tiles = 1024;
   constexpr std::uint64_t smallest_tile = 64 * base::kib;
-  const std::uint64_t tile_size =
-      std::bit_ceil(std::max(smallest_tile, base::divide_up(bytes, tiles_.size() - ranges.size())));
+  const std::uint64_t tile_size = std::bit_ceil(
+      std::max(smallest_tile,
+               base::divide_up(bytes, std::min(enough_tiles, tiles_.size() - ranges.size()))));
 
   std::size_t count = 0;
   for (const auto& range : ranges) {

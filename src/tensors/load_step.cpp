@@ -35,11 +35,7 @@ LoadStep::LoadStep(std::shared_ptr<const Catalog> catalog, std::vector<Delivery>
       deliveries_{std::move(deliveries)},
       verifies_{verifies},
       delivers_{!std::ranges::all_of(deliveries_, &Delivery::is_plain)},
-      checksums_{polynomial_of(catalog_->format), checked_wholes()} {
-  for (const Delivery& delivery : deliveries_) {
-    if (checks(delivery)) checked_bytes_ += tensor_of(delivery).bytes;
-  }
-}
+      checksums_{polynomial_of(catalog_->format), checked_wholes(), !delivers_} {}
 
 std::vector<std::span<const std::byte>> LoadStep::checked_wholes() const {
   std::vector<std::span<const std::byte>> wholes;
@@ -100,8 +96,9 @@ void LoadStep::launch_conversions(std::span<const Part> parts, std::span<std::by
   cuda::launch_convert(runs.first(count), *order, stream);
 }
 
-void LoadStep::collect(std::span<const Part> parts, std::span<std::byte> mailbox) {
-  checksums_.collect(parts, mailbox);
+void LoadStep::collect(std::span<const Part> parts, std::span<std::byte> mailbox,
+                       StreamView stream) {
+  checksums_.collect(parts, mailbox, stream);
 }
 
 void LoadStep::verify() const {
@@ -131,7 +128,7 @@ void LoadStep::verify() const {
 }
 
 void LoadStep::add_to(Report& report) const {
-  report.verified_bytes = checked_bytes_;
+  report.verified_bytes = checksums_.bytes();
   if (!verifies_) return;
   if (catalog_->has_void_checksums) {
     report.notes.emplace_back(

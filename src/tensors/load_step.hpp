@@ -37,11 +37,14 @@ class LoadStep final : public transfer::Step {
   }
 
   [[nodiscard]] bool delivers() const noexcept override { return delivers_; }
-  [[nodiscard]] bool is_idle() const noexcept override { return !delivers_ && checked_bytes_ == 0; }
+  [[nodiscard]] bool is_idle() const noexcept override {
+    return !delivers_ && checksums_.bytes() == 0;
+  }
   void run(std::span<const transfer::Part> parts) override;
   void launch(std::span<const transfer::Part> parts, std::span<std::byte> mailbox,
               StreamView stream) override;
-  void collect(std::span<const transfer::Part> parts, std::span<std::byte> mailbox) override;
+  void collect(std::span<const transfer::Part> parts, std::span<std::byte> mailbox,
+               StreamView stream) override;
   void verify() const override;
   void add_to(Report& report) const override;
 
@@ -61,7 +64,6 @@ class LoadStep final : public transfer::Step {
   std::vector<Delivery> deliveries_;
   bool verifies_;
   bool delivers_;
-  std::uint64_t checked_bytes_ = 0;
   transfer::ChecksumStep checksums_;
 };
 

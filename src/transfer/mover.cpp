@@ -157,7 +157,9 @@ void Mover::finish(Slot& slot) noexcept {
       const TraceRange trace{"storage", slot.bytes};
       job.router().move_on_host(claim.chunks().front().source, slot.segments, false, host_.io());
     }
-    if (Step* step = job.request().chunk_step()) step->collect(slot.parts, step_mailbox(slot, job));
+    if (Step* step = job.request().chunk_step()) {
+      step->collect(slot.parts, step_mailbox(slot, job), lane_on(job.target()).stream());
+    }
     job.count(slot.route, slot.bytes, slot.is_cached, slot.start);
   } catch (...) {
     abort(slot, job);

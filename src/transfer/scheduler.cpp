@@ -29,8 +29,9 @@ void Scheduler::submit(const std::shared_ptr<Job>& job) noexcept try {
   const std::size_t busy = workers_.size() - idle_workers_;
   base::grow_threads(workers_, std::min(threads, busy + turns_.size() + count), "headrace-worker",
                      [this] { work(); });
-  for (std::size_t i = 0; i < count; ++i)
+  for (std::size_t i = 0; i < count; ++i, ++new_turns_) {
     turns_.push_back({.job = job, .pins = job->starts_pinned()});
+  }
   count == 1 ? changed_.notify_one() : changed_.notify_all();
 } catch (...) {
   job->fail(std::current_exception());
@@ -49,6 +50,9 @@ bool Scheduler::try_run_here(Job& job) noexcept {
 Scheduler::Turn Scheduler::exchange(Turn used, Mover& mover) {
   std::unique_lock lock{mutex_};
   if (used.job) {
+    // A change of job empties the worker's slots, and the link idles while it fills the next.
+    constexpr std::chrono::milliseconds quantum{5};
+    if (new_turns_ == 0 && base::Clock::now() - *used.taken_at < quantum) return used;
     turns_.push_back(std::move(used));
     if (turns_.size() > 1 && idle_workers_ > 0) changed_.notify_one();
   }
@@ -63,6 +67,7 @@ Scheduler::Turn Scheduler::exchange(Turn used, Mover& mover) {
   if (turns_.empty()) return {};
   Turn turn = std::move(turns_.front());
   turns_.pop_front();
+  if (!std::exchange(turn.taken_at, base::Clock::now())) --new_turns_;
   return turn;
 }
 

@@ -47,8 +47,9 @@ class Step {
   virtual void launch(std::span<const Part> parts, std::span<std::byte> mailbox,
                       StreamView stream) = 0;
 
-  /// Called once that work has run.
-  virtual void collect(std::span<const Part> parts, std::span<std::byte> mailbox) = 0;
+  /// Called once that work has run. It may use the mailbox and the stream again, until it returns.
+  virtual void collect(std::span<const Part> parts, std::span<std::byte> mailbox,
+                       StreamView stream) = 0;
 
   /// These are called after the last chunk, if all went well. The first may fail the transfer.
   virtual void verify() const {}

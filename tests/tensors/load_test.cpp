@@ -49,10 +49,10 @@ INSTANTIATE_TEST_SUITE_P(, Load, TargetTest::targets(), TargetTest::name);
 
 TEST_P(Load, AShardedModelOfEverySizeOfTensorIsOneCheckedTransfer) {
   const Bytes data = random_bytes(3 * mib);
-  std::vector<std::string> names(1500);
+  std::vector<std::string> names(6000);
   Writes writes;
   for (std::size_t i = 0; i < names.size(); ++i) {
-    const std::size_t size = i % 700 == 0 ? (2 * mib) + i : i % 90;
+    const std::size_t size = i % 2000 == 0 ? (2 * mib) + i : i % 90;
     names[i] = std::to_string(i);
     writes.push_back({names[i], DType::uint8, {size}, part(data, i, size)});
   }

@@ -1,11 +1,13 @@
 """What Headrace asks of a framework."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
-from headrace._arguments import HOST, Shape, Stream
+from headrace._arguments import HOST, Stream
 from headrace._errors import UnsupportedError
 from headrace._view import View
+from headrace._wanted import Form
 
 
 class Framework(ABC):
@@ -22,8 +24,12 @@ class Framework(ABC):
     def view(self, tensor: Any) -> View: ...
 
     @abstractmethod
-    def allocate(self, dtype: str, shape: Shape, numpy_type: str, device: int) -> tuple[Any, int]:
-        """A dense tensor from the framework's own allocator, and its address."""
+    def maker(self, form: Form, device: int) -> Callable[[], Any]:
+        """Makes dense tensors of that form, from the framework's own allocator."""
+
+    @abstractmethod
+    def address_of(self, tensor: Any) -> int:
+        """Of a tensor that a maker has just given."""
 
     def dense(self, tensor: Any) -> Any:
         """A tensor whose memory holds the values that the user sees, in C order."""

@@ -1,5 +1,6 @@
 """CuPy."""
 
+from collections.abc import Callable
 from typing import Any
 
 from headrace._arguments import Shape, Stream
@@ -7,6 +8,7 @@ from headrace._dtypes import DLPACK
 from headrace._frameworks.base import Framework
 from headrace._numpy_types import import_optional, name_of, numpy_dtype
 from headrace._view import NOT_CONTIGUOUS, View
+from headrace._wanted import Form
 
 
 class CuPy(Framework):
@@ -35,16 +37,23 @@ class CuPy(Framework):
             numpy_type=numpy_type,
         )
 
-    def allocate(self, dtype: str, shape: Shape, numpy_type: str, device: int) -> tuple[Any, int]:
-        if dtype not in DLPACK:
-            raise self.lacks(dtype, numpy_type)
-        element = numpy_dtype(dtype)
-        try:
+    def maker(self, form: Form, device: int) -> Callable[[], Any]:
+        if form.dtype not in DLPACK:
+            raise self.lacks(form.dtype, form.numpy_type)
+        element = numpy_dtype(form.dtype)
+
+        def make(shape: Shape = form.shape) -> Any:
             with self._cupy.cuda.Device(device):
-                array = self._cupy.empty(shape, element)
+                return self._cupy.empty(shape, element)
+
+        try:
+            make((0,))
         except (TypeError, ValueError) as error:
-            raise self.lacks(dtype, numpy_type) from error
-        return array, array.data.ptr
+            raise self.lacks(form.dtype, form.numpy_type) from error
+        return make
+
+    def address_of(self, tensor: Any) -> int:
+        return int(tensor.data.ptr)
 
     def dense(self, tensor: Any) -> Any:
         return tensor if tensor.flags.c_contiguous else tensor.copy(order="C")

@@ -1,6 +1,7 @@
 """JAX."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from headrace._arguments import HOST, Shape, device_name, device_number
@@ -9,6 +10,7 @@ from headrace._errors import UnsupportedError
 from headrace._frameworks.base import Framework
 from headrace._numpy_types import import_optional, name_of, numpy_dtype
 from headrace._view import View
+from headrace._wanted import Form
 
 
 class Jax(Framework):
@@ -16,7 +18,7 @@ class Jax(Framework):
 
     def __init__(self) -> None:
         self._jax = import_optional("jax", 'framework="jax"')
-        self._maker = functools.lru_cache(maxsize=1024)(self._compile_maker)
+        self._zeros = functools.lru_cache(maxsize=1024)(self._compile_zeros)
 
     def owns(self, value: object) -> bool:
         return isinstance(value, self._jax.Array)
@@ -39,15 +41,22 @@ class Jax(Framework):
             numpy_type=numpy_type,
         )
 
-    def allocate(self, dtype: str, shape: Shape, numpy_type: str, device: int) -> tuple[Any, int]:
+    def maker(self, form: Form, device: int) -> Callable[[], Any]:
         # JAX holds most of the GPU, so the memory must be its own. It has no mutable arrays, but
         # this one is filled before JAX or the user can have seen its values.
-        if dtype not in DLPACK:
-            raise self.lacks(dtype, numpy_type)
+        if form.dtype not in DLPACK:
+            raise self.lacks(form.dtype, form.numpy_type)
+        zeros = self._zeros(form.dtype, form.shape, device)
         switches = self._jax if hasattr(self._jax, "enable_x64") else self._jax.experimental
-        with switches.enable_x64(True):  # Else 64-bit values would lose their upper half.
-            array = self._maker(dtype, shape, device)()
-        return array, array.block_until_ready().unsafe_buffer_pointer()
+
+        def make() -> Any:
+            with switches.enable_x64(True):  # Else 64-bit values would lose their upper half.
+                return zeros()
+
+        return make
+
+    def address_of(self, tensor: Any) -> int:
+        return int(tensor.block_until_ready().unsafe_buffer_pointer())
 
     def dense(self, tensor: Any) -> Any:
         is_usable = len(tensor.devices()) == 1 and _is_in_c_order(tensor)
@@ -63,7 +72,7 @@ class Jax(Framework):
         except (RuntimeError, StopIteration) as error:
             raise UnsupportedError(f"this JAX cannot use {device_name(number)}") from error
 
-    def _compile_maker(self, dtype: str, shape: Shape, device: int) -> Any:
+    def _compile_zeros(self, dtype: str, shape: Shape, device: int) -> Any:
         place = self._jax.sharding.SingleDeviceSharding(self._device(device))
         element = numpy_dtype(dtype)
         return self._jax.jit(lambda: self._jax.numpy.zeros(shape, element), out_shardings=place)

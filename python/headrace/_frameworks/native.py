@@ -1,10 +1,15 @@
 """Headrace's own arrays."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 from headrace import _core
-from headrace._arguments import HOST, Shape
+from headrace._arguments import HOST
 from headrace._array import Array
 from headrace._frameworks.base import Framework
 from headrace._view import View
+from headrace._wanted import Form
 
 
 class Native(Framework):
@@ -16,9 +21,11 @@ class Native(Framework):
     def view(self, tensor: Array) -> View:
         return tensor._view()
 
-    def allocate(self, dtype: str, shape: Shape, numpy_type: str, device: int) -> tuple[Array, int]:
-        if numpy_type:
-            raise self.lacks(dtype, numpy_type)
+    def maker(self, form: Form, device: int) -> Callable[[], Any]:
+        if form.numpy_type:
+            raise self.lacks(form.dtype, form.numpy_type)
         memory = _core.MemoryKind.pageable if device == HOST else _core.MemoryKind.device
-        array = Array(shape, dtype, device, memory)
-        return array, array._view().address
+        return functools.partial(Array, form.shape, form.dtype, device, memory)
+
+    def address_of(self, tensor: Array) -> int:
+        return tensor._view().address

@@ -1,12 +1,15 @@
 """NumPy."""
 
+import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
-from headrace._arguments import Shape
-from headrace._errors import UnsupportedError
+from headrace._errors import FormatError, UnsupportedError
 from headrace._frameworks.base import Framework
 from headrace._numpy_types import import_optional, name_of, numpy_dtype
 from headrace._view import NOT_CONTIGUOUS, View
+from headrace._wanted import Form
 
 
 class NumPy(Framework):
@@ -33,10 +36,15 @@ class NumPy(Framework):
             numpy_type=numpy_type,
         )
 
-    def allocate(self, dtype: str, shape: Shape, numpy_type: str, device: int) -> tuple[Any, int]:
+    def maker(self, form: Form, device: int) -> Callable[[], Any]:
+        element = numpy_dtype(form.dtype, form.numpy_type)
+        if element.itemsize * math.prod(form.shape) != form.nbytes:
+            raise FormatError("NumPy gives its type another size")
         # Unlike `empty`, this keeps a string type of no length as it is.
-        array = self._numpy.ndarray(shape, numpy_dtype(dtype, numpy_type))
-        return array, array.ctypes.data
+        return functools.partial(self._numpy.ndarray, form.shape, element)
+
+    def address_of(self, tensor: Any) -> int:
+        return int(tensor.ctypes.data)
 
     def dense(self, tensor: Any) -> Any:
         if hasattr(tensor, "recordmask"):

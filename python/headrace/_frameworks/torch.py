@@ -1,14 +1,16 @@
 """PyTorch."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
-from headrace._arguments import HOST, Shape, Stream
+from headrace._arguments import HOST, Stream
 from headrace._dtypes import DLPACK, FLOAT4
 from headrace._errors import UnsupportedError
 from headrace._frameworks.base import Framework
 from headrace._numpy_types import import_optional
 from headrace._view import NOT_CONTIGUOUS, View
+from headrace._wanted import Form
 
 
 class Torch(Framework):
@@ -53,17 +55,19 @@ class Torch(Framework):
             owner, tensor.data_ptr(), tensor.nbytes, dtype, shape, device, stream, flaw=flaw
         )
 
-    def allocate(self, dtype: str, shape: Shape, numpy_type: str, device: int) -> tuple[Any, int]:
-        if dtype not in self._dtypes:
-            raise self.lacks(dtype, numpy_type)
-        if dtype == FLOAT4:
+    def maker(self, form: Form, device: int) -> Callable[[], Any]:
+        shape = form.shape
+        if form.dtype not in self._dtypes:
+            raise self.lacks(form.dtype, form.numpy_type)
+        if form.dtype == FLOAT4:
             if shape[-1] % 2:
                 raise self.lacks(f"{FLOAT4} with an odd last axis", "")
             shape = (*shape[:-1], shape[-1] // 2)
-        tensor = self._torch.empty(
-            size=shape, dtype=self._dtypes[dtype], device=self._device(device)
-        )
-        return tensor, tensor.data_ptr()
+        dtype, place = self._dtypes[form.dtype], self._device(device)
+        return functools.partial(self._torch.empty, size=shape, dtype=dtype, device=place)
+
+    def address_of(self, tensor: Any) -> int:
+        return int(tensor.data_ptr())
 
     def dense(self, tensor: Any) -> Any:
         if not isinstance(tensor, self._torch.Tensor):
