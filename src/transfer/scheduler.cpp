@@ -3,11 +3,20 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/size.hpp"
 #include "base/thread.hpp"
 #include "cuda/context.hpp"
 #include "platform/topology.hpp"
 
 namespace headrace::transfer {
+namespace {
+
+// A change of job empties a worker's slots. Changing after each chunk cost four large reads a fifth
+// of an H200's link, and after 5 ms still 3%.
+constexpr std::chrono::milliseconds quantum{25};
+constexpr std::uint64_t small_job_size = 64 * base::mib;
+
+}  // namespace
 
 Scheduler::~Scheduler() {
   {
@@ -29,8 +38,9 @@ void Scheduler::submit(const std::shared_ptr<Job>& job) noexcept try {
   const std::size_t busy = workers_.size() - idle_workers_;
   base::grow_threads(workers_, std::min(threads, busy + turns_.size() + count), "headrace-worker",
                      [this] { work(); });
-  for (std::size_t i = 0; i < count; ++i, ++new_turns_) {
-    turns_.push_back({.job = job, .pins = job->starts_pinned()});
+  const bool is_small = job->total_bytes() <= small_job_size;
+  for (std::size_t i = 0; i < count; ++i) {
+    queue({.job = job, .pins = job->starts_pinned(), .is_small = is_small});
   }
   count == 1 ? changed_.notify_one() : changed_.notify_all();
 } catch (...) {
@@ -46,14 +56,16 @@ bool Scheduler::try_run_here(Job& job) noexcept {
   return true;
 }
 
+void Scheduler::queue(Turn turn) {
+  small_turns_ += turns_.emplace_back(std::move(turn)).is_small ? 1U : 0U;
+}
+
 /// Puts a turn back, if it is of further use, and waits for the next. That is empty at the stop.
 Scheduler::Turn Scheduler::exchange(Turn used, Mover& mover) {
   std::unique_lock lock{mutex_};
   if (used.job) {
-    // A change of job empties the worker's slots, and the link idles while it fills the next.
-    constexpr std::chrono::milliseconds quantum{5};
-    if (new_turns_ == 0 && base::Clock::now() - *used.taken_at < quantum) return used;
-    turns_.push_back(std::move(used));
+    if (small_turns_ == 0 && base::Clock::now() - used.taken_at < quantum) return used;
+    queue(std::move(used));
     if (turns_.size() > 1 && idle_workers_ > 0) changed_.notify_one();
   }
   if (turns_.empty()) {
@@ -67,7 +79,8 @@ Scheduler::Turn Scheduler::exchange(Turn used, Mover& mover) {
   if (turns_.empty()) return {};
   Turn turn = std::move(turns_.front());
   turns_.pop_front();
-  if (!std::exchange(turn.taken_at, base::Clock::now())) --new_turns_;
+  small_turns_ -= turn.is_small ? 1 : 0;
+  turn.taken_at = base::Clock::now();
   return turn;
 }
 

@@ -5,7 +5,6 @@
 #include <deque>
 #include <memory>
 #include <mutex>
-#include <optional>
 #include <thread>
 #include <vector>
 
@@ -17,8 +16,8 @@ namespace headrace::transfer {
 /// The workers, and whose chunk each moves next.
 ///
 /// A job gets one *turn* for each worker that it can use. A worker takes the first turn in the
-/// queue, moves chunks for a few milliseconds and puts the turn at the back. While a new turn waits
-/// it moves just one, so a small job never waits for a large one.
+/// queue, moves chunks for a short while and puts the turn at the back. It does so after each chunk
+/// while a small job has a turn waiting, which therefore never waits for a large one.
 class Scheduler {
  public:
   explicit Scheduler(const Settings& settings) : settings_{&settings}, callers_mover_{settings} {}
@@ -37,9 +36,11 @@ class Scheduler {
   struct Turn {
     std::shared_ptr<Job> job;
     bool pins = false;
-    std::optional<base::Clock::time_point> taken_at{};  // Nothing while it is new.
+    bool is_small = false;
+    base::Clock::time_point taken_at{};
   };
 
+  void queue(Turn turn);
   Turn exchange(Turn used, Mover& mover);
   void work();
   void settle_near(Device device) const noexcept;
@@ -48,7 +49,7 @@ class Scheduler {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Turn> turns_;
-  std::size_t new_turns_ = 0;
+  std::size_t small_turns_ = 0;  // Of those in the queue.
   std::size_t idle_workers_ = 0;
   bool is_stopping_ = false;
   std::vector<std::thread> workers_;

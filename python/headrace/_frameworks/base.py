@@ -25,7 +25,7 @@ class Framework(ABC):
 
     @abstractmethod
     def maker(self, form: Form, device: int) -> Callable[[], Any]:
-        """Makes dense tensors of that form, from the framework's own allocator."""
+        """Makes one or more dense tensors of that form, from the framework's own allocator."""
 
     @abstractmethod
     def address_of(self, tensor: Any) -> int:

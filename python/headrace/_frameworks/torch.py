@@ -1,6 +1,6 @@
 """PyTorch."""
 
-import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -24,9 +24,6 @@ class Torch(Framework):
             our: getattr(torch, its) for our, its in theirs.items() if hasattr(torch, its)
         }
         self._names = {dtype: name for name, dtype in self._dtypes.items()}
-        self._device = functools.cache(
-            lambda number: torch.device("cpu") if number == HOST else torch.device("cuda", number)
-        )
 
     def owns(self, value: object) -> bool:
         torch = self._torch
@@ -63,8 +60,11 @@ class Torch(Framework):
             if shape[-1] % 2:
                 raise self.lacks(f"{FLOAT4} with an odd last axis", "")
             shape = (*shape[:-1], shape[-1] // 2)
-        dtype, place = self._dtypes[form.dtype], self._device(device)
-        return functools.partial(self._torch.empty, size=shape, dtype=dtype, device=place)
+        place = "cpu" if device == HOST else f"cuda:{device}"
+        first = self._torch.empty(shape, dtype=self._dtypes[form.dtype], device=place)
+        # Parsing those arguments takes as long as allocating does, and `empty_like` has none.
+        others = map(self._torch.empty_like, itertools.repeat(first))
+        return itertools.chain([first], others).__next__
 
     def address_of(self, tensor: Any) -> int:
         return int(tensor.data_ptr())
