@@ -122,7 +122,7 @@ void Selection::select(const TensorInfo& tensor, const Encoding& encoding, const
   });
 
   const auto to_numbers = [&]<typename Integer>(Integer& value) {
-    const auto number_bits = static_cast<Integer>(8 * size_of(conversion_.from));
+    const auto number_bits = 8 * static_cast<Integer>(size_of(conversion_.from));
     if (value % number_bits != 0) {
       throw Error{
           {.code = ErrorCode::unsupported,

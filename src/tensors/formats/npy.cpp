@@ -171,7 +171,7 @@ std::string header_for(const TensorInfo& tensor, std::string_view path) {
   const std::string text = fmt::format("{{'descr': {}, 'fortran_order': False, 'shape': {}, }}",
                                        type_for(tensor, path), to_python(shape));
   const bool is_ascii = from_latin1(text).size() == text.size();
-  const char version = !is_ascii ? 3 : text.size() > 65000 ? 2 : 1;
+  const char version = !is_ascii ? '\3' : text.size() > 65000 ? '\2' : '\1';
   const std::size_t start = length_offset + length_size(version);
   const std::size_t size = base::align_up(start + text.size() + 1, 64);
   std::string header = std::string{magic} + version + '\0';
