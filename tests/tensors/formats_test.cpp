@@ -93,6 +93,7 @@ TEST_F(Formats, SaysWhatLiesInAModelsPlace) {
   EXPECT_TRUE(is_refused("version https://git-lfs.github.com/spec/v1\noid sha256:4d", "Git LFS"));
   EXPECT_TRUE(is_refused("\xef\xbb\xbf\r\n<!DOCTYPE html><title>404</title>", "HTML"));
   EXPECT_TRUE(is_refused(safetensors_file("{          }").substr(0, 15), "incomplete download"));
+  EXPECT_TRUE(is_refused("```json\n{}", "starts with '```json"));
   EXPECT_TRUE(is_refused("", "empty"));
   EXPECT_TRUE(is_refused(std::string(5000, '\0'), "zeros"));
   EXPECT_TRUE(is_refused("\x80\x04\x95 and so on", "pickle"));

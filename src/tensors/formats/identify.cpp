@@ -1,5 +1,6 @@
 #include "tensors/formats/identify.hpp"
 
+#include <algorithm>
 #include <string>
 
 #include "base/text.hpp"
@@ -21,6 +22,12 @@ bool has_plausible_length(std::string_view start) {
 bool has_header_after_length(std::string_view start) {
   return start.size() > safetensors::length_size &&
          base::trim(start.substr(safetensors::length_size)).starts_with('{');
+}
+
+bool is_text(std::string_view start) {
+  return std::ranges::all_of(start.substr(0, safetensors::length_size), [](char letter) {
+    return letter == '\n' || letter == '\r' || (letter >= ' ' && letter <= '~');
+  });
 }
 
 bool is_pickle(std::string_view start) {
@@ -62,7 +69,7 @@ FileKind identify(std::string_view start, std::string_view path) {
   if (start.starts_with("GGUF")) {
     throw format_error(path, "it is a GGUF file", "Get the model's safetensors files");
   }
-  if (start.size() <= safetensors::length_size || has_header_after_length(start)) {
+  if (start.size() <= safetensors::length_size || (has_header_after_length(start) && !is_text(start))) {
     return FileKind::safetensors;  // Whose parser says what is wrong with the length.
   }
   throw format_error(path,
