@@ -1,0 +1,94 @@
+"""`safe_open` and its slices."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from headrace._arguments import Path
+from headrace.safetensors._errors import SafetensorError
+from headrace.safetensors._header import CODES
+from headrace.safetensors._reader import Reader
+from headrace.safetensors._target import Target
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+
+class Slice:
+    """A tensor that has not been read. Index it to read a part, even after its file is closed."""
+
+    def __init__(self, reader: Reader, name: str) -> None:
+        self._reader, self._name = reader, name
+        self._form = reader.contents.form(name)
+
+    def get_shape(self) -> list[int]:
+        return list(self._form.shape)
+
+    def get_dtype(self) -> str:
+        """As in the header, such as "BF16"."""
+        return CODES[self._form.dtype]
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._reader.part(self._name, index)
+
+
+class safe_open:  # noqa: N801
+    """An open safetensors file. Threads may share one, and its tensors outlive it.
+
+    Args:
+        filename: One file, not a folder or an index.
+        framework: "pt", "numpy", "flax", "cupy", or "headrace" for `hr.Array`s.
+        device: "cpu", "cuda:N" or a GPU's number.
+        backend: Matters only for PyTorch on the CPU. With "mmap" its tensors lie in a private
+            mapping and are read when touched. With "pread" they are read at once.
+
+    Raises:
+        SafetensorError: The file is damaged, or an option cannot be honoured.
+        OSError: The file cannot be opened.
+    """
+
+    def __init__(
+        self, filename: Path, framework: str, device: Any = "cpu", *, backend: str = "mmap"
+    ) -> None:
+        if backend not in ("mmap", "pread"):
+            raise SafetensorError(f"there is no backend {backend!r}. Use 'mmap' or 'pread'.")
+        target = Target(framework, device)
+        self._reader: Reader | None = Reader(filename, target, may_map=backend == "mmap")
+
+    def keys(self) -> list[str]:
+        """The tensors' names, sorted."""
+        return sorted(self._open().contents.forms)
+
+    def offset_keys(self) -> list[str]:
+        """The tensors' names, in the order of their data."""
+        return list(self._open().contents.forms)
+
+    def metadata(self) -> dict[str, str] | None:
+        """None if the header has none."""
+        metadata = self._open().contents.metadata
+        return None if metadata is None else dict(metadata)
+
+    def get_tensor(self, name: str) -> Any:
+        """Calls in the order of `keys` or `offset_keys` find their tensors read ahead."""
+        return self._open().tensor(name)
+
+    def get_tensors(self) -> dict[str, Any]:
+        """All of them by one transfer, in the order of `offset_keys`."""
+        return self._open().tensors()
+
+    def get_slice(self, name: str) -> Slice:
+        return Slice(self._open(), name)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        reader, self._reader = self._reader, None
+        if reader is not None:
+            reader.stop_reading_ahead()
+
+    def _open(self) -> Reader:
+        reader = self._reader
+        if reader is None:
+            raise SafetensorError("the file is closed")
+        return reader
