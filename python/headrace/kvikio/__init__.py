@@ -1,0 +1,18 @@
+"""A drop-in for kvikIO's local files: change `kvikio` to `headrace.kvikio`."""
+
+from headrace.kvikio import defaults
+from headrace.kvikio.buffer import bounce_buffer_free, memory_deregister, memory_register
+from headrace.kvikio.cufile import CuFile
+from headrace.kvikio.defaults import CompatMode
+from headrace.kvikio.stream import stream_deregister, stream_register
+
+__all__ = [
+    "CompatMode",
+    "CuFile",
+    "bounce_buffer_free",
+    "defaults",
+    "memory_deregister",
+    "memory_register",
+    "stream_deregister",
+    "stream_register",
+]

@@ -1,0 +1,20 @@
+"""Memory registration. It only tunes speed, and the engine needs none."""
+
+from typing import Any
+
+from headrace import _buffers
+
+
+def memory_register(buf: Any) -> None:
+    """Only checks that it is given memory."""
+    _buffers.view_of(buf, "the buffer")
+
+
+def memory_deregister(buf: Any) -> None:
+    """Only checks that it is given memory."""
+    _buffers.view_of(buf, "the buffer")
+
+
+def bounce_buffer_free() -> int:
+    """Gives the bytes freed, which is 0: the engine keeps its bounded staging."""
+    return 0

@@ -1,0 +1,130 @@
+"""A drop-in for `torch.cuda.gds` that also works without GDS, and for storages on the host."""
+
+import contextlib
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import headrace as hr
+from headrace import _buffers
+from headrace._arguments import HOST, Path, natural, path_bytes
+from headrace.torch._count import count_of
+from headrace.torch._errors import RegistrationError, TransferError, as_runtime_errors, open_failure
+
+__all__ = ["GdsFile", "gds_deregister_buffer", "gds_register_buffer", "is_available"]
+
+
+def is_available() -> bool:
+    """Always true, since the calls work with GDS or without it."""
+    return True
+
+
+def gds_register_buffer(s: Any) -> None:
+    """Only checks that it is given memory: the engine needs no registration."""
+    _buffers.view_of(s, "the storage")
+
+
+def gds_deregister_buffer(s: Any) -> None:
+    """Waits for the storage's GPU, and so for the transfers that are queued on it."""
+    device = _buffers.view_of(s, "the storage").device
+    if device != HOST and torch.cuda.is_initialized():
+        torch.cuda.synchronize(device)
+
+
+class GdsFile:
+    """A regular file, opened with the `flags` of `os.open`. Threads may share one.
+
+    Each call moves a whole storage, after the earlier work on its GPU's current stream. `O_SYNC`
+    and `O_DSYNC` make saves durable. `O_APPEND` is refused, since it would defeat `offset`.
+    """
+
+    def __init__(self, filename: Path, flags: int) -> None:
+        path = path_bytes(filename)
+        if natural(flags, "flags", 2**31) & (os.O_APPEND | os.O_PATH):
+            raise hr.UnsupportedError("cannot honour O_APPEND or O_PATH. Leave it out of flags.")
+        if b"\0" in path:
+            raise hr.ArgumentError(f"cannot open {filename!r}: the path holds a null byte")
+        self.filename = filename
+        self.flags = flags
+        try:
+            # The engine decides about O_DIRECT. Not blocking, so that a pipe is refused.
+            self.fd = os.open(path, flags & ~os.O_DIRECT | os.O_NONBLOCK)
+        except OSError as error:
+            raise open_failure(error, path) from None
+        weakref.finalize(self, os.close, self.fd).atexit = False
+        os.set_blocking(self.fd, True)
+        self._file = hr.File(path, "r" if flags & os.O_ACCMODE == os.O_RDONLY else "r+")
+        self._lock = threading.Lock()
+        self._queued: list[hr.Transfer] = []  # Dropping one would wait for it.
+        self.handle: int | None = self.fd
+
+    def __del__(self) -> None:
+        if getattr(self, "handle", None) is not None:
+            self.deregister_handle()
+
+    def register_handle(self) -> None:
+        """Undoes `deregister_handle`. A new file is registered already."""
+        if self.handle is not None:
+            raise RegistrationError(f"{self._file.path!r} is registered already")
+        self.handle = self.fd
+
+    def deregister_handle(self) -> None:
+        """Waits for the queued transfers, and refuses further ones."""
+        self._require_registered()
+        self.handle = None
+        with self._lock:
+            queued, self._queued = self._queued, []
+        for transfer in queued:
+            with contextlib.suppress(hr.Error):  # Its count tells.
+                transfer.wait()
+
+    def load_storage(self, storage: Any, offset: int = 0) -> int:
+        """Gives the bytes read, which are fewer than the storage's at the end of the file."""
+        self._require_readable()
+        with as_runtime_errors():
+            return self._file.read(storage, offset).bytes
+
+    def save_storage(self, storage: Any, offset: int = 0) -> int:
+        """Gives the bytes written, which are all of the storage's."""
+        self._require_registered()
+        with as_runtime_errors():
+            return self._file.write(storage, offset, durable=self._is_durable).bytes
+
+    def load_storage_async(self, storage: Any, offset: int = 0) -> torch.Tensor:
+        """Queues a load on the current stream. Gives its count, negative if it fails."""
+        self._require_readable()
+        return self._enqueue(self._file.read_async, storage, offset)
+
+    def save_storage_async(self, storage: Any, offset: int = 0) -> torch.Tensor:
+        """Queues a save on the current stream. Gives its count, negative if it fails."""
+        self._require_registered()
+        return self._enqueue(self._file.write_async, storage, offset, durable=self._is_durable)
+
+    @property
+    def _is_durable(self) -> bool:
+        return bool(self.flags & os.O_DSYNC)  # O_SYNC includes this bit.
+
+    def _require_registered(self) -> None:
+        if self.handle is None:
+            raise RegistrationError(f"{self._file.path!r} is not registered. Call register_handle.")
+
+    def _require_readable(self) -> None:
+        self._require_registered()
+        if self.flags & os.O_ACCMODE == os.O_WRONLY:
+            raise TransferError(f"cannot read {self._file.path!r}: it was opened with O_WRONLY")
+
+    def _enqueue(
+        self, start: Callable[..., hr.Transfer], storage: Any, offset: int, **options: bool
+    ) -> torch.Tensor:
+        with as_runtime_errors():
+            is_on_gpu = _buffers.view_of(storage, "the storage").device != HOST
+            transfer = start(storage, offset, enqueue=is_on_gpu, **options)
+            if not is_on_gpu:  # No stream would order the host's later work after it.
+                transfer.wait()
+        with self._lock:
+            self._queued = [*(other for other in self._queued if not other.done()), transfer]
+        return count_of(transfer)
