@@ -90,6 +90,7 @@ add_library(
   storage/page_cache.cpp
   storage/read_queue.cpp
   storage/replacement.cpp
+  tensors/background_saves.cpp
   tensors/catalog.cpp
   tensors/folder_save.cpp
   tensors/host_conversion.cpp
@@ -100,7 +101,9 @@ add_library(
   tensors/model_folder.cpp
   tensors/new_files.cpp
   tensors/save.cpp
+  tensors/save_plan.cpp
   tensors/selection.cpp
+  tensors/snapshot.cpp
   transfer/budget.cpp
   transfer/checksum_step.cpp
   transfer/core.cpp

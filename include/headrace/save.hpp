@@ -1,12 +1,15 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string_view>
+#include <utility>
 
 #include <headrace/engine.hpp>
 #include <headrace/tensor.hpp>
@@ -27,11 +30,14 @@ struct SaveOptions {
   std::optional<std::uint64_t> max_shard_size{};
   /// For safetensors. "format" is "pt" unless it is given, since transformers expects one.
   Metadata metadata{};
+  /// For `save_async`: the most host memory that all snapshots may take together. By default it is
+  /// half of what is available.
+  std::optional<std::uint64_t> snapshot_limit{};
   /// As in `TransferOptions`.
   std::optional<StreamView> stream{};
   std::optional<Route> route{};
   std::optional<Cache> cache{};
-  /// Called on the caller's thread some 20 times a second. What it throws abandons the save.
+  /// Called some 20 times a second while the call waits. What it throws abandons the save.
   std::function<void(Progress)> on_progress{};
 };
 
@@ -43,5 +49,35 @@ struct SaveOptions {
 // NOLINTNEXTLINE(modernize-use-nodiscard): the report is optional reading.
 Report save(const std::filesystem::path& path, std::span<const TensorWrite> tensors,
             const SaveOptions& options = {}, const Engine& engine = default_engine());
+
+/// A save in the background. It goes on without this handle, and `exit` waits for it. The members
+/// are those of `Transfer`. Copies name the same save. Threads may share one.
+class PendingSave {
+ public:
+  Report wait() const;  // NOLINT(modernize-use-nodiscard): the report is optional reading.
+  [[nodiscard]] bool wait_for(std::chrono::nanoseconds timeout) const;
+  [[nodiscard]] bool done() const;
+  [[nodiscard]] Progress progress() const noexcept;
+
+  /// Leaves the previous tensors in place, unless the commit has begun.
+  void cancel() const;
+
+ private:
+  friend PendingSave save_async(const std::filesystem::path&, std::span<const TensorWrite>,
+                                const SaveOptions&, const Engine&);
+  struct State;
+  explicit PendingSave(std::shared_ptr<const State> state) noexcept : state_{std::move(state)} {}
+
+  std::shared_ptr<const State> state_;
+};
+
+/// As `save`, but it returns once the tensors are copied into a snapshot in host memory, and may
+/// change again. Saves to one path end in the order of their calls. Past `snapshot_limit` the call
+/// waits: for earlier snapshots to be written, or for this save if it alone is too large.
+PendingSave save_async(const std::filesystem::path& path, std::span<const TensorWrite> tensors,
+                       const SaveOptions& options = {}, const Engine& engine = default_engine());
+
+/// Snapshots' memory is kept for the next ones. This frees all that is not in use.
+void free_snapshot_memory();
 
 }  // namespace headrace

@@ -6,6 +6,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
@@ -77,6 +78,25 @@ class Pending {
   Transfer transfer_;
   nb::object owners_;
 };
+
+/// What transfers and background saves have in common. `of` gives one from a `Holder`.
+template <typename Holder, typename Of>
+nb::class_<Holder> bind_waiting(nb::module_& module, const char* name, Of of) {
+  const auto wait_for = [of](const Holder& holder, double seconds) {
+    return of(holder).wait_for(std::chrono::duration_cast<std::chrono::nanoseconds>(
+        std::chrono::duration<double>{seconds}));
+  };
+  const auto progress = [of](const Holder& holder) {
+    const Progress now = of(holder).progress();
+    return std::pair{now.bytes, now.total_bytes};
+  };
+  return nb::class_<Holder>(module, name)
+      .def("wait_for", wait_for, releases_gil)
+      .def("done", [of](const Holder& holder) { return of(holder).done(); })
+      .def(
+          "cancel", [of](const Holder& holder) { of(holder).cancel(); }, releases_gil)
+      .def("progress", progress);
+}
 
 void bind_arrays(nb::module_& module);
 void bind_models(nb::module_& module);

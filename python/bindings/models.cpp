@@ -102,25 +102,34 @@ Pending load(const Model& model, const nb::dict& forms,
   return {without_gil([&] { return model.load_async(reads, options); }), std::move(owners)};
 }
 
-nb::dict save_tensors(const nb::bytes& path, const std::vector<WriteFields>& fields,
-                      std::optional<std::uint64_t> max_shard_size, Metadata metadata,
-                      const TransferOptions& how, const Engine& engine) {
+/// Calls `save` or `save_async`.
+template <auto Save>
+auto save_by(const nb::bytes& path, const std::vector<WriteFields>& fields,
+             std::optional<std::uint64_t> max_shard_size, Metadata metadata,
+             const TransferOptions& how, const Engine& engine,
+             std::optional<std::uint64_t> snapshot_limit) {
   std::vector<TensorWrite> writes;
   writes.reserve(fields.size());
   for (const auto& [name, dtype, shape, memory, numpy_type] : fields) {
     writes.push_back({name, parse_dtype(dtype), shape, span_of(memory), numpy_type});
   }
   const std::filesystem::path name = path_of(path);
-  return to_fields([&] {
-    GilReleased released;
-    const SaveOptions options{.max_shard_size = max_shard_size,
-                              .metadata = std::move(metadata),
-                              .stream = how.stream,
-                              .route = how.route,
-                              .cache = how.cache,
-                              .on_progress = [&](Progress) { released.check_signals(); }};
-    return save(name, writes, options, engine);
-  }());
+  GilReleased released;
+  const SaveOptions options{.max_shard_size = max_shard_size,
+                            .metadata = std::move(metadata),
+                            .snapshot_limit = snapshot_limit,
+                            .stream = how.stream,
+                            .route = how.route,
+                            .cache = how.cache,
+                            .on_progress = [&](Progress) { released.check_signals(); }};
+  return Save(name, writes, options, engine);
+}
+
+nb::dict save_now(const nb::bytes& path, const std::vector<WriteFields>& fields,
+                  std::optional<std::uint64_t> max_shard_size, Metadata metadata,
+                  const TransferOptions& how, const Engine& engine) {
+  return to_fields(
+      save_by<save>(path, fields, max_shard_size, std::move(metadata), how, engine, {}));
 }
 
 }  // namespace
@@ -140,7 +149,14 @@ void bind_models(nb::module_& module) {
            [](const Model& model, std::string_view name) { return model.find(name) != nullptr; })
       .def("measure", measure)
       .def("load", load);
-  module.def("save", save_tensors);
+  module.def("save", save_now);
+  module.def("save_async", save_by<save_async>);
+  module.def("free_snapshot_memory", free_snapshot_memory, releases_gil);
+  bind_waiting<PendingSave>(module, "PendingSave", [](const PendingSave& save) -> auto& {
+    return save;
+  }).def("finish", [](const PendingSave& save) {
+    return to_fields(without_gil([&] { return save.wait(); }));
+  });
 }
 
 }  // namespace headrace::python

@@ -154,20 +154,9 @@ void bind_transfers(nb::module_& module) {
       .def("__init__", make_options, "stream"_a = nb::none(), "enqueue"_a = false,
            "route"_a = nb::none(), "cache"_a = nb::none(), "durable"_a = false,
            "checksum"_a = false, "verify"_a = true);
-  const auto wait_for = [](const Pending& pending, double seconds) {
-    return pending.transfer().wait_for(std::chrono::duration_cast<std::chrono::nanoseconds>(
-        std::chrono::duration<double>{seconds}));
-  };
-  nb::class_<Pending>(module, "Transfer")
-      .def("wait_for", wait_for, releases_gil)
-      .def("finish", &Pending::finish)
-      .def("done", [](const Pending& pending) { return pending.transfer().done(); })
-      .def(
-          "cancel", [](const Pending& pending) { pending.transfer().cancel(); }, releases_gil)
-      .def("progress", [](const Pending& pending) {
-        const Progress progress = pending.transfer().progress();
-        return std::pair{progress.bytes, progress.total_bytes};
-      });
+  bind_waiting<Pending>(module, "Transfer", [](const Pending& pending) -> auto& {
+    return pending.transfer();
+  }).def("finish", &Pending::finish);
   bind_engine(module);
   bind_file(module);
 }

@@ -30,7 +30,7 @@ from headrace._iterate import iter_tensors
 from headrace._load import load
 from headrace._new_array import empty, to_device
 from headrace._report import Report
-from headrace._save import save
+from headrace._save import free_snapshot_memory, save, save_async
 from headrace._transfer import Transfer, record
 
 __all__ = [
@@ -63,6 +63,7 @@ __all__ = [
     "__version__",
     "default_engine",
     "empty",
+    "free_snapshot_memory",
     "gpu_count",
     "inspect",
     "iter_tensors",
@@ -70,6 +71,7 @@ __all__ = [
     "read_extents",
     "record",
     "save",
+    "save_async",
     "to_device",
     "write_extents",
 ]

@@ -33,6 +33,19 @@ def save(
     engine: Engine,
     /,
 ) -> _Report: ...
+def save_async(
+    path: bytes,
+    tensors: Sequence[tuple[str, str, _Shape, _Region, str]],
+    max_shard_size: int | None,
+    metadata: dict[str, str],
+    options: Options,
+    engine: Engine,
+    snapshot_limit: int | None,
+    /,
+) -> Transfer:
+    """Another class, with the same methods."""
+
+def free_snapshot_memory() -> None: ...
 
 class Options:
     def __init__(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from headrace import _core
 from headrace._arguments import Path, Shape, path_bytes
+from headrace._checkpoint import METADATA_KEY
 from headrace._engine import Engine, core_engine
 from headrace._wanted import Form
 
@@ -40,4 +41,5 @@ def inspect(path: Path) -> ModelInfo:
     for name in model.forms(False, Form):
         (dtype, shape, nbytes, numpy_type), file, has_checksum = model.describe(name)
         tensors[name] = TensorInfo(numpy_type or dtype, shape, nbytes, files[file], has_checksum)
-    return ModelInfo(model.format(), files, tensors, model.metadata())
+    metadata = {key: value for key, value in model.metadata().items() if key != METADATA_KEY}
+    return ModelInfo(model.format(), files, tensors, metadata)

@@ -1,6 +1,6 @@
 """Loads tensors into memory that exists."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from headrace._frameworks import framework_of
 from headrace._view import View
 from headrace._wanted import (
     Form,
+    Ties,
     casts_from,
     changed,
     indices_from,
@@ -36,7 +37,7 @@ def tensors_of(holder: Any) -> Mapping[Any, Any] | None:
 
 
 def plan_fillings(
-    model: _core.Model, into: Any, names: Iterable[str] | None, slices: Any
+    model: _core.Model, into: Any, names: Iterable[str] | None, slices: Any, ties: Ties
 ) -> list[Filling]:
     """Pairs each destination with what fills it. It raises before any byte has moved."""
     destinations = tensors_of(into)
@@ -45,7 +46,7 @@ def plan_fillings(
             raise wrong_type("into", "a module or a dict of tensors", into)
         destinations = {only_name(model): into}
     chosen = dict.fromkeys(destinations if names is None else listed_names(names))
-    indices = indices_from(model, slices)
+    indices = indices_from(model, slices, ties)
     require_own = _ownership_check(into)
 
     # Tied weights are one memory under several names, of which a file may have just one.
@@ -64,7 +65,8 @@ def plan_fillings(
                     twins[1].insert(0, name)
 
     fillings = []
-    for view, aliases in tied.values():
+    for view, own_names in tied.values():
+        aliases = [ties.get(name, name) for name in own_names]
         stored = [name for name in aliases if model.has(name)]
         source = (stored or aliases)[-1]  # The last wins, as in `load_state_dict`.
         index = next((indices[name] for name in reversed(aliases) if name in indices), ())
@@ -74,11 +76,16 @@ def plan_fillings(
     return fillings
 
 
-def require_agreement(model: _core.Model, fillings: list[Filling], device: Any, dtype: Any) -> None:
+def require_agreement(
+    model: _core.Model, fillings: list[Filling], device: Any, dtype: Any, ties: Ties
+) -> None:
     """`into=` decides the device and the types, so other arguments may only repeat them."""
-    casts = casts_from(model, dtype, {name: form for name, form, _ in fillings})
+    casts = casts_from(model, dtype, {name: form for name, form, _ in fillings}, ties)
     for name, _, view in fillings:
-        if device is not None and device_number(device, max(view.device, 0)) != view.device:
+        if (
+            device not in (None, "saved")
+            and device_number(device, max(view.device, 0)) != view.device
+        ):
             found, asked = f"on {device_name(view.device)}", f"device={device!r}"
         elif casts.get(name, view.dtype) != view.dtype:
             found, asked = view.dtype, f"dtype={casts[name]!r}"
@@ -87,10 +94,13 @@ def require_agreement(model: _core.Model, fillings: list[Filling], device: Any, 
         raise ArgumentError(f"the destination {name!r} is {found}, against {asked}")
 
 
-def by_device(fillings: list[Filling]) -> Iterable[list[Filling]]:
+def as_transfers(fillings: list[Filling]) -> Iterable[list[Filling]]:
+    """One for each device, and more where separate destinations take the same stored tensor."""
+    uses: Counter[str] = Counter()
     groups = defaultdict(list)
     for filling in fillings:
-        groups[filling.view.device].append(filling)
+        groups[filling.view.device, uses[filling.name]].append(filling)
+        uses[filling.name] += 1
     return groups.values()
 
 

@@ -6,11 +6,12 @@ from typing import Any
 
 from headrace import _core
 from headrace._arguments import Path, size
+from headrace._checkpoint import read_checkpoint
 from headrace._engine import Engine
 from headrace._inspect import open_model
 from headrace._loader import Loader
 from headrace._transfer import Transfer
-from headrace._wanted import Form, Wanted, choose
+from headrace._wanted import Form, Wanted, choose, listed_names
 
 # With several transfers in flight, the engine never runs dry while the next is being started.
 _BATCHES_AHEAD = 4
@@ -36,14 +37,20 @@ def iter_tensors(
     """Yields names and tensors, in the order of the files or of `names`. Each owns its memory.
 
     `read_ahead` bounds the memory of the tensors that are not yet yielded, though it always allows
-    for one. By default it is 1 GiB on a GPU and 256 MiB on the host. The rest is as in `load`.
+    for one. By default it is 1 GiB on a GPU and 256 MiB on the host. Tied names come one after
+    another, with one tensor. The rest is as in `load`, but for `device="saved"`.
     """
     model = open_model(path, engine)
-    wanted = choose(model, names, slices, dtype, in_file_order=True)
+    checkpoint = read_checkpoint(model)
+    chosen = None if names is None else listed_names(names)
+    wanted = choose(model, chosen, slices, dtype, in_file_order=True, ties=checkpoint.ties)
+    names_of: dict[str, list[str]] = {}
+    for name in [*wanted, *checkpoint.ties] if chosen is None else chosen:
+        names_of.setdefault(checkpoint.stored_name(name), []).append(name)
     loader = Loader(framework, device, stream, route, cache, verify)
     if read_ahead is None:
         read_ahead = "256MiB" if loader.is_for_host else "1GiB"
-    return _iterate(model, loader, wanted, size(read_ahead, "read_ahead"))
+    return _iterate(model, loader, wanted, names_of, size(read_ahead, "read_ahead"))
 
 
 def _cost(form: Form) -> int:
@@ -64,7 +71,11 @@ def _batches(wanted: Wanted, limit: int) -> Iterator[tuple[Wanted, int]]:
 
 
 def _iterate(
-    model: _core.Model, loader: Loader, wanted: Wanted, read_ahead: int
+    model: _core.Model,
+    loader: Loader,
+    wanted: Wanted,
+    names_of: dict[str, list[str]],
+    read_ahead: int,
 ) -> Generator[tuple[str, Any], None, None]:
     waiting = deque(_batches(wanted, read_ahead // _BATCHES_AHEAD))
     started: deque[tuple[str, Any, Transfer]] = deque()
@@ -80,10 +91,13 @@ def _iterate(
 
     def take() -> tuple[str, Any]:
         nonlocal ahead
-        started[0][2].wait()
-        name, tensor, _ = started.popleft()
-        ahead -= _cost(wanted[name])
-        top_up()
+        stored, tensor, transfer = started[0]
+        transfer.wait()
+        name = names_of[stored].pop(0)
+        if not names_of[stored]:
+            started.popleft()
+            ahead -= _cost(wanted[stored])
+            top_up()
         return name, tensor
 
     try:

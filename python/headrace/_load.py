@@ -3,15 +3,16 @@
 from collections.abc import Iterable
 from typing import Any
 
-from headrace._arguments import Path
+from headrace._arguments import Path, device_name
+from headrace._checkpoint import Checkpoint, read_checkpoint
 from headrace._engine import Engine
 from headrace._frameworks import framework_named
 from headrace._inspect import open_model
-from headrace._into import by_device, plan_fillings, require_agreement
+from headrace._into import as_transfers, plan_fillings, require_agreement
 from headrace._loader import Loader
 from headrace._options import core_options, stream_for
 from headrace._transfer import Transfer
-from headrace._wanted import choose
+from headrace._wanted import Wanted, choose, listed_names
 
 
 def load(
@@ -29,13 +30,17 @@ def load(
     cache: str | None = None,
     engine: Engine | None = None,
 ) -> Any:
-    """Gives a dict of tensors, or for a `.npy` file its array. Each owns its memory.
+    """Gives what was saved: a dict of tensors, a checkpoint's structure, or a `.npy` file's array.
+
+    Each tensor owns its memory, and those that were tied are one object.
 
     Args:
         path: A safetensors, `.npy` or `.npz` file, an index of shards, or a model's folder.
-        device: "cpu" or "cuda:N". By default the host, or for CuPy its current GPU.
+        device: "cpu", "cuda:N", or "saved" for where each tensor was. By default the host, or for
+            CuPy its current GPU.
         framework: "torch", "numpy", "cupy" or "jax". By default the tensors are `Array`s.
-        names: The tensors to load. By default all.
+        names: The tensors to load, which then come as a flat dict. In a checkpoint, a name is the
+            keys and indices that lead to the tensor, joined by dots.
         slices: An index for some names, by NumPy's basic indexing. Only those bytes are moved.
             For a `.npy` file it may be the index itself.
         dtype: Casts on the way. A floating type applies to the floating tensors, and so for
@@ -50,21 +55,40 @@ def load(
         engine: By default `default_engine()`.
     """
     model = open_model(path, engine)
+    checkpoint = read_checkpoint(model)
     if into is None:
-        wanted = choose(model, names, slices, dtype, in_file_order=False)
-        loader = Loader(framework, device, stream, route, cache, verify)
-        tensors, transfer = loader.start(model, wanted)
-        transfer.wait()
-        if model.format() == "npy" and tensors:
-            return tensors[0]
-        return dict(zip(wanted, tensors, strict=True))
+        chosen = None if names is None else listed_names(names)
+        wanted = choose(model, chosen, slices, dtype, in_file_order=False, ties=checkpoint.ties)
+        loads = [
+            (Loader(framework, place, stream, route, cache, verify), part)
+            for place, part in _by_place(wanted, device, checkpoint)
+        ]
+        stored = dict.fromkeys(wanted)
+        for loader, part in loads:
+            tensors, transfer = loader.start(model, part)
+            transfer.wait()
+            stored.update(zip(part, tensors, strict=True))
+        if model.format() == "npy" and stored:
+            return stored.popitem()[1]
+        if chosen is None:
+            return checkpoint.rebuild(stored)
+        return {name: stored[checkpoint.stored_name(name)] for name in chosen}
 
     framework_named(framework)
-    fillings = plan_fillings(model, into, names, slices)
-    require_agreement(model, fillings, device, dtype)
-    for group in by_device(fillings):
+    fillings = plan_fillings(model, into, names, slices, checkpoint.ties)
+    require_agreement(model, fillings, device, dtype, checkpoint.ties)
+    for group in as_transfers(fillings):
         views = [filling.view for filling in group]
         forms = {filling.name: filling.form for filling in group}
         options = core_options(stream_for(views, stream), route, cache, verify=verify)
         Transfer(model.load(forms, [view.address for view in views], options, views)).wait()
     return into
+
+
+def _by_place(wanted: Wanted, device: Any, checkpoint: Checkpoint) -> Iterable[tuple[Any, Wanted]]:
+    if not (isinstance(device, str) and device == "saved"):
+        return [(device, wanted)]
+    parts: dict[str, Wanted] = {}
+    for name, form in wanted.items():
+        parts.setdefault(device_name(checkpoint.device_of(name)), {})[name] = form
+    return parts.items()

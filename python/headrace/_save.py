@@ -1,15 +1,18 @@
-"""Saves a model."""
+"""Saves a model or a checkpoint."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from headrace import _buffers, _core
+from headrace import _core
 from headrace._arguments import Path, path_bytes, size, text, wrong_type
+from headrace._background import BackgroundSave, warn_of_failures
+from headrace._checkpoint import METADATA_KEY
 from headrace._engine import Engine, core_engine
+from headrace._flatten import flatten, named_views
 from headrace._into import tensors_of
 from headrace._options import core_options, stream_for
 from headrace._report import Report
-from headrace._transfer import finished
+from headrace._transfer import Transfer, finished
 
 
 def save(
@@ -26,8 +29,9 @@ def save(
     """Saves atomically and durably, with checksums. A failure leaves the previous model whole.
 
     Args:
-        tensors: A dict of any frameworks' tensors, on any devices, or a module. For a `.npy` file,
-            one array.
+        tensors: A module, or dicts, lists and tuples around any frameworks' tensors, on any
+            devices, and numbers, strings, bytes and None. Tied tensors are stored once. An `.npz`
+            file takes only a dict of tensors, and a `.npy` file one array.
         path: A file that ends in `.safetensors`, `.npy` or `.npz`, or else a folder. A folder is
             made if need be, and keeps all but its previous weights.
         max_shard_size: For a folder: the most bytes of tensors in one file, such as "5GB".
@@ -37,24 +41,80 @@ def save(
         cache: "keep" leaves the files in the page cache.
         engine: By default `default_engine()`.
     """
-    name = path_bytes(path)
-    named = tensors_of(tensors)
-    if named is None:
-        if not name.lower().endswith(b".npy"):
+    request = _Request(tensors, path, max_shard_size, metadata, stream, route, cache, engine)
+    return finished(_core.save(*request.arguments))
+
+
+def save_async(
+    tensors: Any,
+    path: Path,
+    *,
+    max_shard_size: int | str | None = None,
+    metadata: Mapping[str, str] | None = None,
+    snapshot_limit: int | str | None = None,
+    stream: Any = None,
+    route: str | None = None,
+    cache: str | None = None,
+    engine: Engine | None = None,
+) -> Transfer:
+    """As `save`, but it returns once the tensors are copied to host memory, and may change again.
+
+    The save goes on if the result is dropped, and the program's exit waits for it. Saves to one
+    path end in the order of their calls. A failure that nobody waits for becomes a warning.
+
+    `snapshot_limit` bounds all snapshots together, by default to half of the available memory. Past
+    it the call waits for the disk. Their memory is kept for reuse until `free_snapshot_memory`.
+    """
+    limit = None if snapshot_limit is None else size(snapshot_limit, "snapshot_limit")
+    request = _Request(tensors, path, max_shard_size, metadata, stream, route, cache, engine)
+    return BackgroundSave(_core.save_async(*request.arguments, limit))
+
+
+def free_snapshot_memory() -> None:
+    """Frees the host memory that finished background saves have left for the next."""
+    _core.free_snapshot_memory()
+
+
+class _Request:
+    """The arguments for the bindings, and the memory that they point to."""
+
+    def __init__(
+        self,
+        tensors: Any,
+        path: Path,
+        max_shard_size: int | str | None,
+        metadata: Mapping[str, str] | None,
+        stream: Any,
+        route: str | None,
+        cache: str | None,
+        engine: Engine | None,
+    ) -> None:
+        warn_of_failures()
+        name = path_bytes(path)
+        strings = _strings(metadata)
+        limit = None if max_shard_size is None else size(max_shard_size, "max_shard_size")
+        named = tensors_of(tensors)
+        suffix = name.lower().rpartition(b".")[2]
+        if suffix == b"npy":
+            views = named_views({"array": tensors} if named is None else named, stream)
+        elif named is None and (suffix == b"npz" or not isinstance(tensors, list | tuple)):
             raise wrong_type("what is saved, but for a .npy file,", "a dict or a module", tensors)
-        named = {"array": tensors}
+        elif named is not None and suffix == b"npz":
+            views = named_views(named, stream)
+        else:
+            views, checkpoint = flatten(tensors if named is None else named, stream)
+            strings |= checkpoint.metadata()
+        self._views = views
+        writes = [(key, it.dtype, it.shape, it.region, it.numpy_type) for key, it in views.items()]
+        options = core_options(stream_for(list(views.values()), stream), route, cache)
+        self.arguments = (name, writes, limit, strings, options, core_engine(engine))
+
+
+def _strings(metadata: Mapping[str, str] | None) -> dict[str, str]:
     if not isinstance(metadata, Mapping | None):
         raise wrong_type("metadata", "a dict of strings", metadata)
-    strings = {
+    return {
         text(key, "a key of the metadata"): text(value, f"the metadata under {key!r}")
         for key, value in (metadata or {}).items()
+        if key != METADATA_KEY  # It describes the file that it was copied from.
     }
-    limit = None if max_shard_size is None else size(max_shard_size, "max_shard_size")
-
-    views = {
-        text(key, "a tensor's name"): _buffers.values(value, f"the tensor {key!r}", stream)
-        for key, value in named.items()
-    }
-    writes = [(key, it.dtype, it.shape, it.region, it.numpy_type) for key, it in views.items()]
-    options = core_options(stream_for(list(views.values()), stream), route, cache)
-    return finished(_core.save(name, writes, limit, strings, options, core_engine(engine)))

@@ -1,13 +1,14 @@
 """Turns `names=`, `slices=` and `dtype=` into what is to be loaded."""
 
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from headrace import _core
 from headrace._arguments import Shape, text, wrong_type
 from headrace._dtypes import dtype_name, family_of
-from headrace._errors import ArgumentTypeError
+from headrace._errors import ArgumentError, ArgumentTypeError
 
 Index = tuple[object, ...]
 
@@ -25,16 +26,27 @@ class Form(NamedTuple):
 
 Wanted = dict[str, Form]
 
+Ties = Mapping[str, str]
+"""Other names for stored tensors."""
+
+_NO_TIES: Ties = MappingProxyType({})
+
 
 def choose(
-    model: _core.Model, names: Iterable[str] | None, slices: Any, dtype: Any, in_file_order: bool
+    model: _core.Model,
+    names: Iterable[str] | None,
+    slices: Any,
+    dtype: Any,
+    in_file_order: bool,
+    ties: Ties = _NO_TIES,
 ) -> Wanted:
     if names is None:
         forms = model.forms(in_file_order, Form)
     else:
-        forms = {name: stored_form(model, name) for name in listed_names(names)}
-    indices = indices_from(model, slices)
-    casts = casts_from(model, dtype, forms)
+        stored = (ties.get(name, name) for name in listed_names(names))
+        forms = {name: stored_form(model, name) for name in stored}
+    indices = indices_from(model, slices, ties)
+    casts = casts_from(model, dtype, forms, ties)
     for name in {**indices, **casts}:
         if name in forms:
             forms[name] = changed(model, name, forms[name], indices.get(name, ()), casts.get(name))
@@ -65,19 +77,21 @@ def listed_names(names: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(text(name, "a tensor's name") for name in each))
 
 
-def indices_from(model: _core.Model, slices: Any) -> dict[str, Index]:
+def indices_from(model: _core.Model, slices: Any, ties: Ties = _NO_TIES) -> dict[str, Index]:
     if slices is None:
         return {}
     if not isinstance(slices, Mapping) and model.format() != "npy":
         raise wrong_type("slices", "a dict from names to indices", slices)
-    return {name: _index(index, name) for name, index in _by_name(model, slices).items()}
+    return _by_name(model, slices, ties, _index)
 
 
-def casts_from(model: _core.Model, dtype: Any, forms: Wanted) -> dict[str, str]:
+def casts_from(
+    model: _core.Model, dtype: Any, forms: Wanted, ties: Ties = _NO_TIES
+) -> dict[str, str]:
     if dtype is None:
         return {}
     if isinstance(dtype, Mapping) or model.format() == "npy":
-        return {name: dtype_name(each) for name, each in _by_name(model, dtype).items()}
+        return _by_name(model, dtype, ties, lambda each, _: dtype_name(each))
     # Casting a model's indices and masks to its weights' type would destroy them.
     cast = dtype_name(dtype)
     family = family_of(cast)
@@ -86,13 +100,18 @@ def casts_from(model: _core.Model, dtype: Any, forms: Wanted) -> dict[str, str]:
     return {name: cast for name, form in forms.items() if form.dtype in family}
 
 
-def _by_name(model: _core.Model, given: Any) -> dict[str, Any]:
+def _by_name(
+    model: _core.Model, given: Any, ties: Ties, read: Callable[[Any, str], Any]
+) -> dict[str, Any]:
     """From a mapping, whose names must exist, or from one value for the model's one tensor."""
-    if not isinstance(given, Mapping):
-        return {only_name(model): given}
-    for name in given:
-        stored_form(model, text(name, "a tensor's name"))
-    return dict(given)
+    values: dict[str, Any] = {}
+    for name, each in (given if isinstance(given, Mapping) else {only_name(model): given}).items():
+        stored = ties.get(text(name, "a tensor's name"), name)
+        stored_form(model, stored)
+        value = read(each, name)
+        if values.setdefault(stored, value) != value:
+            raise ArgumentError(f"{name!r} is tied to {stored!r}, so both must be loaded alike")
+    return values
 
 
 def _index(index: Any, name: str) -> Index:

@@ -11,6 +11,12 @@
 #include "storage/local_write.hpp"
 
 namespace headrace::storage {
+namespace {
+
+/// The innermost folder that this thread has locked.
+thread_local const LockedFolder* held_here = nullptr;
+
+}  // namespace
 
 LockedFolder::LockedFolder(const std::filesystem::path& path) {
   std::error_code error;
@@ -21,6 +27,7 @@ LockedFolder::LockedFolder(const std::filesystem::path& path) {
 
 LockedFolder::~LockedFolder() {
   if (!locked_) return;
+  held_here = outer_;
   for (; !made_.empty(); made_.pop_back()) ::rmdir(made_.back().c_str());
   ::flock(locked_.get(), LOCK_UN);  // Closing would not do, if a forked child has a copy.
 }
@@ -37,6 +44,16 @@ void LockedFolder::make(const std::filesystem::path& folder) {
 }
 
 bool LockedFolder::try_lock() {
+  for (const LockedFolder* held = held_here; held != nullptr; held = held->outer_) {
+    if (std::error_code ignored; !std::filesystem::equivalent(held->path_, path_, ignored))
+      continue;
+    throw Error{
+        {.code = ErrorCode::invalid_argument,
+         .operation = "lock the folder",
+         .path = path_,
+         .cause = "this call has interrupted another that holds it, as a signal handler can",
+         .hint = "Save once that call has returned"}};
+  }
   make(path_);
   base::Descriptor folder{::open(path_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)};
   if (!folder) throw base::system_error(errno, "open the folder", path_.native());
@@ -44,6 +61,7 @@ bool LockedFolder::try_lock() {
   // A writer that made the folder and then failed may have removed it meanwhile.
   if (::access(path_.c_str(), F_OK) != 0) return false;
   locked_ = std::move(folder);
+  outer_ = std::exchange(held_here, this);
   return true;
 }
 

@@ -19,7 +19,8 @@ class LockedFolder {
   ~LockedFolder();
 
   /// Makes the folder and its parents, durably, where they are missing. Gives false while another
-  /// writer has the lock. A file system with no locks always gives true.
+  /// writer has the lock. A file system with no locks always gives true. Throws if this thread has
+  /// it.
   [[nodiscard]] bool try_lock();
 
   /// Absolute, so that a change of the working folder cannot move it.
@@ -31,6 +32,7 @@ class LockedFolder {
   std::filesystem::path path_;
   std::vector<std::filesystem::path> made_;  // From the outside in.
   base::Descriptor locked_;
+  const LockedFolder* outer_ = nullptr;
 };
 
 }  // namespace headrace::storage

@@ -1,133 +1,115 @@
-#include <algorithm>
-#include <array>
-#include <unordered_set>
+#include <unistd.h>
+
+#include <thread>
 #include <utility>
 
 #include <fmt/core.h>
 
 #include <headrace/save.hpp>
 
-#include "base/clock.hpp"
-#include "base/text.hpp"
-#include "tensors/folder_save.hpp"
-#include "tensors/formats/npy.hpp"
-#include "tensors/formats/safetensors.hpp"
-#include "tensors/formats/zip.hpp"
-#include "tensors/new_files.hpp"
+#include "platform/limits.hpp"
+#include "tensors/background_saves.hpp"
+#include "transfer/access.hpp"
 
 namespace headrace {
-namespace tensors {
 namespace {
 
-namespace fs = std::filesystem;
-using Writes = std::span<const TensorWrite>;
+using tensors::BackgroundSaves;
+using tensors::SavePlan;
+using tensors::SaveState;
 
-/// Nothing for a folder.
-std::optional<Format> format_for(const fs::path& path) {
-  if (path.native().find('\0') != std::string::npos) {
-    throw save_refusal(path.native(), "the path holds a null byte", "");
-  }
-  std::error_code ignored;
-  if (fs::is_directory(path, ignored)) return std::nullopt;
-  const std::string name = base::lower_case(path.filename().native());
-  for (const Format format : {Format::safetensors, Format::npy, Format::npz}) {
-    if (name.ends_with(fmt::format(".{}", to_string(format)))) return format;
-  }
-  const auto is_of_other_format = [&](std::string_view suffix) { return name.ends_with(suffix); };
-  constexpr std::array others{".bin",     ".ckpt", ".gguf", ".h5", ".json",
-                              ".msgpack", ".onnx", ".pkl",  ".pt", ".pth"};
-  if (fs::exists(path, ignored) || std::ranges::any_of(others, is_of_other_format)) {
-    throw save_refusal(path.native(),
-                       "it is not a folder, nor named for a format that can be saved",
-                       "End the name in .safetensors, .npy or .npz, or name a folder");
-  }
-  return std::nullopt;
+Report run_here(SavePlan plan, const SaveOptions& options, const Engine& engine,
+                base::Clock::time_point start) {
+  BackgroundSaves::instance().wait_for(plan.path(), options);
+  Report report = plan.run(options, engine);
+  report.seconds = base::seconds_since(start);
+  return report;
 }
 
-std::vector<TensorInfo> describe(Writes tensors, std::string_view path) {
-  std::vector<TensorInfo> infos;
-  infos.reserve(tensors.size());
-  std::unordered_set<std::string_view> names;
-  for (const auto& [name, dtype, shape, memory, numpy_type] : tensors) {
-    const auto refuse = [&, quoted = name](std::string_view what) {
-      return save_refusal(path, fmt::format("the tensor {} {}", quote_name(quoted), what), "");
-    };
-    if (!base::is_utf8(name)) throw refuse("has a name that is not UTF-8");
-    if (!names.insert(name).second) throw refuse("is given twice");
-    if (shape.size() > max_rank) throw refuse(fmt::format("has more than {} axes", max_rank));
-    if (dtype != DType::opaque && count_bits(shape, bits_of(dtype)) != 8 * memory.size()) {
-      throw refuse(fmt::format("has {} bytes, which is not the size of {} of shape {}",
-                               memory.size(), to_string(dtype), format_shape(shape)));
-    }
-    infos.push_back({std::string{name}, dtype, shape, memory.size(), std::string{numpy_type}});
-  }
-  return infos;
+/// What snapshots hold already counts as available, or the limit would sink with each.
+std::uint64_t default_snapshot_limit(const Engine& engine) {
+  const auto& system = detail::Access::core(engine).services().settings.system;
+  return (platform::available_memory(system).value_or(0) +
+          BackgroundSaves::instance().pool().size()) /
+         2;
 }
 
-Layout lay_out(Format format, std::span<const TensorInfo> tensors, const SaveOptions& options,
-               std::string_view path) {
-  if (format == Format::safetensors) return safetensors::lay_out(tensors, options.metadata, path);
-  if (!options.metadata.empty()) {
-    throw save_refusal(path, "NumPy's formats have no metadata", "Save to a .safetensors file");
-  }
-  if (format == Format::npy) {
-    if (tensors.size() == 1) return npy::lay_out(tensors.front(), path);
-    throw save_refusal(path, fmt::format("a .npy file holds one array, not {}", tensors.size()),
-                       "Save to an .npz or a .safetensors file");
-  }
-  std::vector<zip::NewMember> members;
-  for (const TensorInfo& tensor : tensors) {
-    members.push_back({tensor.name + ".npy", npy::header_for(tensor, path), tensor.bytes});
-  }
-  return zip::lay_out(std::move(members), path);
-}
-
-/// Fills one file after another, in the caller's order. There is always at least one.
-std::vector<NewFile> divide(const fs::path& path, Format format, Writes tensors,
-                            const SaveOptions& options) {
-  if (options.max_shard_size == 0U) {
-    throw save_refusal(path.native(), "max_shard_size is 0", "Give a size such as 5GB");
-  }
-  const std::uint64_t limit = options.max_shard_size.value_or(~std::uint64_t{0});
-  const std::vector<TensorInfo> infos = describe(tensors, path.native());
-  std::vector<NewFile> files;
-  std::size_t end = 0;
-  do {
-    const std::size_t first = end;
-    for (std::uint64_t bytes = 0; end < infos.size(); bytes += infos[end++].bytes) {
-      if (end > first && bytes + infos[end].bytes > limit) break;
-    }
-    const auto shard = std::span{infos}.subspan(first, end - first);
-    files.push_back({path, tensors.subspan(first, shard.size()),
-                     lay_out(format, shard, options, path.native())});
-  } while (end < infos.size());
-  return files;
-}
-
-Report save_to_file(Format format, const std::vector<NewFile>& files, const SaveOptions& options,
-                    const Engine& engine) {
-  if (files.size() > 1) {
-    throw save_refusal(files.front().path.native(),
-                       "the tensors pass max_shard_size, but the path is that of one file",
-                       "Name a folder");
-  }
-  Written written = write_files(files, format, options, engine);
-  written.files.front().commit();
-  return std::move(written.report);
+std::shared_ptr<SaveState> finished(Report report) {
+  auto state = std::make_shared<SaveState>();
+  state->bytes = state->total_bytes = report.bytes;
+  std::promise<Report> promise;
+  state->result = promise.get_future();
+  promise.set_value(std::move(report));
+  return state;
 }
 
 }  // namespace
-}  // namespace tensors
+
+struct PendingSave::State {
+  std::shared_ptr<SaveState> save;
+  pid_t process = ::getpid();
+
+  /// In a forked child the save has no thread, and would never end.
+  [[nodiscard]] SaveState& own() const {
+    if (process == ::getpid()) return *save;
+    throw Error{{.code = ErrorCode::invalid_argument,
+                 .operation = "use the save",
+                 .cause = "it belongs to the process that this one was forked from"}};
+  }
+};
+
+Report PendingSave::wait() const { return state_->own().result.get(); }
+
+bool PendingSave::wait_for(std::chrono::nanoseconds timeout) const {
+  constexpr std::chrono::years longest{100};  // A longer wait could overflow the clock.
+  return state_->own().result.wait_for(std::min<std::chrono::nanoseconds>(timeout, longest)) ==
+         std::future_status::ready;
+}
+
+bool PendingSave::done() const { return wait_for({}); }
+
+Progress PendingSave::progress() const noexcept {
+  return {state_->save->bytes.load(), state_->save->total_bytes};
+}
+
+void PendingSave::cancel() const { state_->own().is_cancelled.store(true); }
 
 Report save(const std::filesystem::path& path, std::span<const TensorWrite> writes,
             const SaveOptions& options, const Engine& engine) {
   const auto start = base::Clock::now();
-  const auto format = tensors::format_for(path);
-  auto files = tensors::divide(path, format.value_or(Format::safetensors), writes, options);
-  Report report = format ? tensors::save_to_file(*format, files, options, engine)
-                         : tensors::save_to_folder(path, std::move(files), options, engine);
-  report.seconds = base::seconds_since(start);
-  return report;
+  return run_here({path, writes, options}, options, engine, start);
 }
+
+PendingSave save_async(const std::filesystem::path& path, std::span<const TensorWrite> writes,
+                       const SaveOptions& options, const Engine& engine) {
+  const auto start = base::Clock::now();
+  const auto pending = [](std::shared_ptr<SaveState> state) {
+    return PendingSave{std::make_shared<PendingSave::State>(PendingSave::State{std::move(state)})};
+  };
+  // The working folder may change meanwhile.
+  SavePlan plan{path.empty() ? path : std::filesystem::absolute(path), writes, options};
+  const tensors::SnapshotNeeds needs = tensors::needs_of(plan);
+  const std::uint64_t limit =
+      options.snapshot_limit ? *options.snapshot_limit : default_snapshot_limit(engine);
+  if (needs.size > limit) {
+    Report report = run_here(std::move(plan), options, engine, start);
+    report.notes.push_back(
+        fmt::format("the call waited for the disk: a snapshot of {} would pass the limit of {}",
+                    base::format_size(needs.size), base::format_size(limit)));
+    return pending(finished(std::move(report)));
+  }
+
+  BackgroundSaves& saves = BackgroundSaves::instance();
+  while (true) {
+    if (auto snapshot = saves.pool().try_lease(needs, limit)) {
+      tensors::take_snapshot(plan, snapshot->buffer(), options.stream, engine.options().threads);
+      return pending(saves.start(std::move(plan), std::move(*snapshot), options, engine, start));
+    }
+    if (options.on_progress) options.on_progress({});
+    std::this_thread::sleep_for(tensors::progress_period);
+  }
+}
+
+void free_snapshot_memory() { BackgroundSaves::instance().pool().trim(); }
 
 }  // namespace headrace

@@ -22,7 +22,10 @@ Roll& roll() {
   return rolls->get();
 }
 
+std::atomic<void (*)()> first_to_finish{nullptr};
+
 void stop_all() noexcept {
+  if (auto* const finish = first_to_finish.load()) finish();
   std::unique_lock lock{roll().mutex};
   const auto jobs = roll().jobs;
   lock.unlock();
@@ -43,16 +46,23 @@ void stop_all() noexcept {
   cuda::retire_driver();
 }
 
-}  // namespace
-
-void enroll(const std::shared_ptr<Job>& job) {
-  // Handlers run in reverse order, so ours must be registered again once the driver has its own.
+/// Handlers run in reverse order, so ours must be registered again once the driver has its own.
+void arm(Device device) {
   static std::atomic<bool> is_registered{false};
   static std::atomic<bool> is_registered_after_driver{false};
-  auto& flag =
-      job->request().placement().user().is_host() ? is_registered : is_registered_after_driver;
+  auto& flag = device.is_host() ? is_registered : is_registered_after_driver;
   if (!flag.exchange(true)) std::atexit(stop_all);
+}
 
+}  // namespace
+
+void finish_first(void (*finish)(), Device device) {
+  first_to_finish.store(finish);
+  arm(device);
+}
+
+void enroll(const std::shared_ptr<Job>& job) {
+  arm(job->request().placement().user());
   Roll& ours = roll();
   const std::scoped_lock lock{ours.mutex};
   ours.jobs.emplace(job.get(), job);

@@ -2,6 +2,8 @@
 
 #include <memory>
 
+#include <headrace/device.hpp>
+
 namespace headrace::transfer {
 
 class Job;
@@ -12,6 +14,9 @@ namespace exit_guard {
 
 void enroll(const std::shared_ptr<Job>& job);
 void withdraw(const Job& job) noexcept;
+
+/// Lets the layer above end its own work first, which may use `device`. There is one such function.
+void finish_first(void (*finish)(), Device device);
 
 }  // namespace exit_guard
 }  // namespace headrace::transfer

@@ -18,7 +18,7 @@ SAVER = """
     import itertools
     value = int(sys.argv[2])
     for limit in itertools.cycle([None, None, 70_000, 70_000, 140_000]):
-        tensors = {f"t{i}": bytes([value % 256]) * 65536 for i in range(6)}
+        tensors = {f"t{i}": bytearray([value % 256]) * 65536 for i in range(6)}
         hr.save(tensors, sys.argv[1], max_shard_size=limit if sys.argv[3] == "folder" else None)
         print(value, flush=True)
         value += 2
@@ -62,7 +62,7 @@ def test_a_reader_sees_whole_models_while_two_savers_race(folder, kind):
 
 def test_savers_in_threads_leave_one_model_and_nothing_else(folder):
     def save(value):
-        tensors = dict.fromkeys(NAMES, bytes([value]) * 1000)
+        tensors = {name: bytearray([value]) * 1000 for name in NAMES}
         hr.save(tensors, folder, max_shard_size=[None, 1000, 3000][value % 3])
 
     with ThreadPoolExecutor(4) as pool:
@@ -73,13 +73,13 @@ def test_savers_in_threads_leave_one_model_and_nothing_else(folder):
 @pytest.mark.parametrize("before", [None, 1])
 @pytest.mark.parametrize("after", [None, 1])
 def test_a_save_that_runs_out_of_space_leaves_the_previous_model(folder, before, after):
-    hr.save(dict.fromkeys(NAMES, b"\7"), folder, max_shard_size=before)
+    hr.save({name: bytearray([7]) for name in NAMES}, folder, max_shard_size=before)
     files = set(folder.iterdir())
     code = f"""
         import errno, resource
         resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
         try:
-            hr.save(dict(small=b"1", large=bytes(3 << 20)), sys.argv[1], max_shard_size={after})
+            hr.save(dict(a=bytearray(1), b=bytearray(3 << 20)), sys.argv[1], max_shard_size={after})
         except hr.NoSpaceError as error:
             print(errno.errorcode[error.errno])
     """

@@ -101,7 +101,7 @@ def test_a_timeout_in_an_event_loop_ends_the_transfer(huge_file, memory):
 
 
 def test_ctrl_c_ends_a_save_and_leaves_the_previous_model(folder, engine, memory):
-    hr.save({"w": b"old"}, folder)
+    hr.save({"w": bytearray(b"old")}, folder)
     with ctrl_c_once(lambda: moved_by(engine)):
         hr.save({"w": memory}, folder, engine=engine)
     assert moved_by(engine) < HUGE
@@ -114,7 +114,7 @@ def test_ctrl_c_ends_a_save_that_waits_for_another_saver(folder):
     try:
         fcntl.flock(lock, fcntl.LOCK_EX)
         with ctrl_c_once(lambda: True):
-            hr.save({"w": b"new"}, folder)
+            hr.save({"w": bytearray(b"new")}, folder)
     finally:
         os.close(lock)
     assert not list(folder.iterdir())

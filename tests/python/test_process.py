@@ -29,7 +29,7 @@ FORK = """
 
 @pytest.fixture
 def model(folder):
-    hr.save({"w": b"x" * (8 * MIB)}, folder)
+    hr.save({"w": bytearray(b"x") * (8 * MIB)}, folder)
     return folder / "model.safetensors"
 
 

@@ -149,7 +149,7 @@ def test_a_module_is_saved_with_its_buffers(folder):
 
 
 def test_buffers_are_saved_with_their_types(folder):
-    hr.save({"bytes": b"ab", "doubles": array.array("d", [1.5])}, folder)
+    hr.save({"bytes": memoryview(b"ab"), "doubles": array.array("d", [1.5])}, folder)
     expected = {"bytes": np.array([97, 98], np.uint8), "doubles": np.array([1.5])}
     assert_same_model(reference_load(folder), expected)
 
@@ -169,8 +169,7 @@ def test_tensors_may_be_on_several_devices(folder):
         ({"w": np.array([None])}, {}, ValueError, "w.*pickle"),
         ({"w": torch.ones(1, device="meta")}, {}, ValueError, "w.*meta"),
         ({"w": torch.ones(1).to_sparse()}, {}, ValueError, "w.*sparse"),
-        ({"w": [1.0]}, {}, TypeError, "w.*list"),
-        ({3: np.ones(1)}, {}, TypeError, "name"),
+        ({"w": {1.0}}, {}, TypeError, "w.*set"),
         ({"\ud800": np.ones(1)}, {}, ValueError, "Unicode"),
         ({"__metadata__": np.ones(1)}, {}, ValueError, "reserves"),
         (np.ones(1), {}, TypeError, "dict"),
@@ -213,7 +212,7 @@ def test_a_header_that_readers_would_refuse_is_not_written(folder):
 
 def test_state_that_would_be_lost_is_refused(tmp_path):
     with pytest.raises(hr.ArgumentTypeError, match="'state'"):
-        hr.save(torch.optim.Adam([torch.zeros(1, requires_grad=True)]), tmp_path)
+        hr.save(torch.optim.Adam([torch.zeros(1, requires_grad=True)]), tmp_path / "m.npz")
     with pytest.raises(hr.UnsupportedError, match="mask"):
         hr.save({"w": np.ma.masked_equal([1, 2], 1)}, tmp_path)
     assert not contents_of(tmp_path)

@@ -160,7 +160,7 @@ def test_a_recording_has_every_kind_of_transfer_inside_it_once(folder, path):
         file.read(bytearray(1))
         with hr.record() as inner, ThreadPoolExecutor(1) as pool:
             pool.submit(file.read, bytearray(MIB)).result()
-        hr.save({"w": b"abc"}, folder)
+        hr.save({"w": bytearray(b"abc")}, folder)
         twice = file.read_async(bytearray(4))
         twice.wait()
         twice.wait()

@@ -151,6 +151,14 @@ TEST_F(Save, WaitsForAnotherSaverAndCanBeAbandonedMeanwhile) {
   EXPECT_EQ(version(), 'a');
 }
 
+TEST_F(Save, OneThatInterruptsAnotherToItsFolderIsRefusedInsteadOfHanging) {
+  save_version('a', 1);
+  const auto save_again = [&](Progress) { save_version('c', 1); };
+  EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, "has interrupted another",
+                         [&] { save_version('b', 1, {.on_progress = save_again}); }));
+  EXPECT_EQ(version(), 'a');
+}
+
 TEST_F(Save, NewShardsTakeTheOldModelsPermissions) {
   using std::filesystem::perms;
   save_version('a', 1);

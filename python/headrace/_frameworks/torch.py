@@ -106,14 +106,14 @@ class Torch(Framework):
             fault = f"of type {tensor.dtype}, which Headrace lacks"
         elif type(tensor).__torch_dispatch__ is not self._torch.Tensor.__torch_dispatch__:
             fault = f"a {type(tensor).__name__}, whose values are not its memory"
-        elif tensor.numel() and tensor.untyped_storage().nbytes() < _bytes_reached(tensor):
+        elif tensor.numel() and tensor.untyped_storage().nbytes() < bytes_reached(tensor):
             fault = "without memory: its storage has been freed or shrunk"
         else:
             return
         raise UnsupportedError(f"the tensor is {fault}.")
 
 
-def _bytes_reached(tensor: Any) -> int:
+def bytes_reached(tensor: Any) -> int:
     last = tensor.numel() - 1
     if not tensor.is_contiguous():
         last = sum(

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Container, Mapping
 from typing import Any
 
-from headrace._frameworks.torch import _bytes_reached
+from headrace._frameworks.torch import bytes_reached
 
 
 def overlapping(tensors: Mapping[str, Any]) -> list[list[str]]:
@@ -12,7 +12,7 @@ def overlapping(tensors: Mapping[str, Any]) -> list[list[str]]:
     spans = defaultdict(list)
     for name, tensor in tensors.items():
         if address := _storage_address(tensor):
-            span = (tensor.data_ptr(), address + _bytes_reached(tensor), name)
+            span = (tensor.data_ptr(), address + bytes_reached(tensor), name)
             spans[tensor.device, address].append(span)
 
     groups: list[list[str]] = []

@@ -1,0 +1,92 @@
+"""Containers and plain values around tensors, to and from JSON. docs/formats.md has the form."""
+
+import base64
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from headrace._errors import ArgumentError, ArgumentTypeError
+
+Place = tuple[Any, ...]
+"""The keys and indices that lead to a value."""
+
+MAX_DEPTH = 64
+
+_MAPPINGS: dict[str, type[dict[Any, Any]]] = {
+    "dict": dict,
+    "ordered_dict": OrderedDict,
+    "counter": Counter,
+}
+_TAG_OF_MAPPING: dict[type, str] = {kind: tag for tag, kind in _MAPPINGS.items()}
+
+# What JSON cannot hold exactly goes as text.
+_TO_TEXT: dict[type, Callable[[Any], str]] = {
+    int: hex,
+    float: float.hex,
+    complex: lambda number: f"{number.real.hex()} {number.imag.hex()}",
+    bytes: lambda data: base64.b64encode(data).decode(),
+}
+_FROM_TEXT: dict[str, Callable[[str], Any]] = {
+    "int": lambda text: int(text, 16),
+    "float": float.fromhex,
+    "complex": lambda text: complex(*map(float.fromhex, text.split())),
+    "bytes": lambda text: base64.b64decode(text, validate=True),
+}
+
+
+def describe(place: Place) -> str:
+    """As "['optimizer']['state'][0]"."""
+    return "".join(f"[{key!r}]" for key in place)
+
+
+def is_plain(value: object) -> bool:
+    """A subclass, such as an enum, is not: it would come back as something else."""
+    return value is None or type(value) in (bool, str) or type(value) in _TO_TEXT
+
+
+def encode(value: Any, name_tensor: Callable[[Any, Place], str], place: Place = ()) -> Any:
+    """`name_tensor` is given all that is neither a container nor a plain value."""
+    if is_plain(value):
+        return _encode_plain(value)
+    if not isinstance(value, Mapping | list | tuple):
+        return {"tensor": name_tensor(value, place)}
+    if len(place) == MAX_DEPTH:
+        fault = f"it holds itself, or nests deeper than {MAX_DEPTH}"
+        raise ArgumentError(f"cannot save {describe(place[:8])}...: {fault}")
+    if not isinstance(value, Mapping):
+        items = [encode(item, name_tensor, (*place, index)) for index, item in enumerate(value)]
+        return items if isinstance(value, list) else {"tuple": items}
+    pairs = []
+    for key, item in value.items():
+        if not is_plain(key):
+            raise ArgumentTypeError(
+                f"cannot save {describe((*place, key))}: a key must be a string, a number or None"
+            )
+        pairs.append([_encode_plain(key), encode(item, name_tensor, (*place, key))])
+    return {_TAG_OF_MAPPING.get(type(value), "dict"): pairs}
+
+
+def decode(node: Any, tensor_named: Callable[[str], Any], depth: int = 0) -> Any:
+    """Raises ValueError, TypeError or KeyError for what `encode` cannot have given."""
+    if depth > MAX_DEPTH:
+        raise ValueError("it nests too deep")
+    if isinstance(node, list):
+        return [decode(item, tensor_named, depth + 1) for item in node]
+    if not isinstance(node, dict):
+        return node
+    ((tag, content),) = node.items()
+    if tag == "tensor":
+        return tensor_named(content)
+    if tag == "tuple":
+        return tuple(decode(list(content), tensor_named, depth))
+    if tag not in _MAPPINGS:
+        return _FROM_TEXT[tag](str(content))
+    pairs = (decode(pair, tensor_named, depth) for pair in content)
+    return _MAPPINGS[tag](dict(pairs))
+
+
+def _encode_plain(value: Any) -> Any:
+    kind = type(value)
+    if kind not in _TO_TEXT or (kind is int and abs(value) < 2**53):
+        return value
+    return {kind.__name__: _TO_TEXT[kind](value)}

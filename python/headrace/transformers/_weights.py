@@ -1,0 +1,99 @@
+"""The stored weights, as values of a `state_dict` that are read on demand."""
+
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from types import EllipsisType
+from typing import Any
+
+import torch
+
+from headrace import _core
+from headrace._arguments import device_number
+from headrace._errors import (
+    FormatError,
+    NotFoundError,
+)
+from headrace._inspect import open_model
+from headrace._loader import Loader
+from headrace._wanted import Form, choose
+from headrace.transformers._arguments import unsupported
+from headrace.transformers._source import Source
+
+
+@dataclass(frozen=True)
+class _StoredTensor:
+    """As much of a tensor as transformers uses: its type, and `tensor[...].to(device, dtype)`.
+
+    A real tensor would not do. Without a `device_map` transformers moves it to the host, and with
+    one it needs accelerate and reserves the model's size on the GPU a second time.
+    """
+
+    model: _core.Model
+    name: str
+    stored_as: str
+    loader: Loader
+
+    @property
+    def dtype(self) -> Any:
+        return getattr(torch, self.stored_as)
+
+    def is_floating_point(self) -> bool:
+        return bool(self.dtype.is_floating_point)
+
+    def __getitem__(self, whole: EllipsisType) -> "_StoredTensor":
+        if whole is not Ellipsis:
+            raise unsupported(f"a part of {self.name!r}")
+        return self
+
+    def to(self, device: Any = None, dtype: Any = None) -> Any:
+        """Reads it to the loader's device, whichever is asked for. Threads call this at once."""
+        cast = None if dtype is None else {self.name: dtype}
+        wanted = choose(self.model, [self.name], None, cast, in_file_order=False)
+        (tensor,), transfer = self.loader.start(self.model, wanted)
+        transfer.wait()
+        return tensor
+
+
+def loader_for(device: str) -> Loader:
+    """It follows the caller's stream, which merges weights and is not the reading threads' own."""
+    stream = None
+    if device != "cpu" and torch.cuda.is_initialized():
+        _core.require_gpu(device_number(device))
+        stream = torch.cuda.current_stream(device)
+    return Loader("torch", device, stream, route=None, cache=None, verify=True)
+
+
+def open_weights(
+    source: Source, config: Any, variant: str | None, loader: Loader
+) -> dict[str, _StoredTensor]:
+    """By file and then by name, since the first floating tensor may decide the model's type."""
+    extras = filter(source.has, getattr(type(config), "extra_files", ()))
+    paths = [_find_weights(source, config, variant), *map(source.fetch, extras)]
+    weights = {}
+    for path in paths:
+        model = open_model(path, None)
+        files, forms = model.files(), model.forms(False, Form)
+        for _, name in sorted((files[model.describe(name)[1]], name) for name in forms):
+            weights[name] = _StoredTensor(model, name, forms[name].dtype, loader)
+    return weights
+
+
+def _find_weights(source: Source, config: Any, variant: str | None) -> str:
+    if Path(source.name).is_file():
+        return source.name
+    if named := getattr(config, "transformers_weights", None):
+        if PurePath(named).is_absolute() or ".." in PurePath(named).parts:
+            raise FormatError(f"the config of {source.name!r} names weights outside it: {named!r}")
+        return source.fetch_weights(named)
+
+    infix = f".{variant}" if variant else ""
+    single, index = f"model{infix}.safetensors", f"model.safetensors.index{infix}.json"
+    try:
+        return source.fetch_weights(single)
+    except OSError as error:
+        if source.has(index):
+            return source.fetch_weights(index)
+        for pickle in (f"pytorch_model{infix}.bin", f"pytorch_model.bin.index{infix}.json"):
+            if source.has(pickle):
+                raise unsupported(f"{source.name!r}, which has only pickles ({pickle})") from None
+        raise NotFoundError(f"found neither {single} nor {index}: {error}") from error

@@ -1,0 +1,128 @@
+#include "tensors/save_plan.hpp"
+
+#include <algorithm>
+#include <array>
+#include <unordered_set>
+#include <utility>
+
+#include <fmt/core.h>
+
+#include "base/text.hpp"
+#include "tensors/folder_save.hpp"
+#include "tensors/formats/npy.hpp"
+#include "tensors/formats/safetensors.hpp"
+#include "tensors/formats/zip.hpp"
+
+namespace headrace::tensors {
+namespace {
+
+namespace fs = std::filesystem;
+using Writes = std::span<const TensorWrite>;
+
+/// Nothing for a folder.
+std::optional<Format> format_for(const fs::path& path) {
+  if (path.native().find('\0') != std::string::npos) {
+    throw save_refusal(path.native(), "the path holds a null byte", "");
+  }
+  std::error_code ignored;
+  if (fs::is_directory(path, ignored)) return std::nullopt;
+  const std::string name = base::lower_case(path.filename().native());
+  for (const Format format : {Format::safetensors, Format::npy, Format::npz}) {
+    if (name.ends_with(fmt::format(".{}", to_string(format)))) return format;
+  }
+  const auto is_of_other_format = [&](std::string_view suffix) { return name.ends_with(suffix); };
+  constexpr std::array others{".bin",     ".ckpt", ".gguf", ".h5", ".json",
+                              ".msgpack", ".onnx", ".pkl",  ".pt", ".pth"};
+  if (fs::exists(path, ignored) || std::ranges::any_of(others, is_of_other_format)) {
+    throw save_refusal(path.native(),
+                       "it is not a folder, nor named for a format that can be saved",
+                       "End the name in .safetensors, .npy or .npz, or name a folder");
+  }
+  return std::nullopt;
+}
+
+std::vector<TensorInfo> describe(Writes tensors, std::string_view path) {
+  std::vector<TensorInfo> infos;
+  infos.reserve(tensors.size());
+  std::unordered_set<std::string_view> names;
+  for (const auto& [name, dtype, shape, memory, numpy_type] : tensors) {
+    const auto refuse = [&, quoted = name](std::string_view what) {
+      return save_refusal(path, fmt::format("the tensor {} {}", quote_name(quoted), what), "");
+    };
+    if (!base::is_utf8(name)) throw refuse("has a name that is not UTF-8");
+    if (!names.insert(name).second) throw refuse("is given twice");
+    if (shape.size() > max_rank) throw refuse(fmt::format("has more than {} axes", max_rank));
+    if (dtype != DType::opaque && count_bits(shape, bits_of(dtype)) != 8 * memory.size()) {
+      throw refuse(fmt::format("has {} bytes, which is not the size of {} of shape {}",
+                               memory.size(), to_string(dtype), format_shape(shape)));
+    }
+    infos.push_back({std::string{name}, dtype, shape, memory.size(), std::string{numpy_type}});
+  }
+  return infos;
+}
+
+Layout lay_out(Format format, std::span<const TensorInfo> tensors, const SaveOptions& options,
+               std::string_view path) {
+  if (format == Format::safetensors) return safetensors::lay_out(tensors, options.metadata, path);
+  if (!options.metadata.empty()) {
+    throw save_refusal(path, "NumPy's formats have no metadata", "Save to a .safetensors file");
+  }
+  if (format == Format::npy) {
+    if (tensors.size() == 1) return npy::lay_out(tensors.front(), path);
+    throw save_refusal(path, fmt::format("a .npy file holds one array, not {}", tensors.size()),
+                       "Save to an .npz or a .safetensors file");
+  }
+  std::vector<zip::NewMember> members;
+  for (const TensorInfo& tensor : tensors) {
+    members.push_back({tensor.name + ".npy", npy::header_for(tensor, path), tensor.bytes});
+  }
+  return zip::lay_out(std::move(members), path);
+}
+
+/// Fills one file after another, in the caller's order. There is always at least one.
+std::vector<NewFile> divide(const fs::path& path, Format format, Writes tensors,
+                            std::span<const TensorInfo> infos, const SaveOptions& options) {
+  if (options.max_shard_size == 0U) {
+    throw save_refusal(path.native(), "max_shard_size is 0", "Give a size such as 5GB");
+  }
+  const std::uint64_t limit = options.max_shard_size.value_or(~std::uint64_t{0});
+  std::vector<NewFile> files;
+  std::size_t end = 0;
+  do {
+    const std::size_t first = end;
+    for (std::uint64_t bytes = 0; end < infos.size(); bytes += infos[end++].bytes) {
+      if (end > first && bytes + infos[end].bytes > limit) break;
+    }
+    const auto shard = infos.subspan(first, end - first);
+    files.push_back({path, tensors.subspan(first, shard.size()),
+                     lay_out(format, shard, options, path.native())});
+  } while (end < infos.size());
+  return files;
+}
+
+}  // namespace
+
+SavePlan::SavePlan(fs::path path, Writes tensors, const SaveOptions& options)
+    : path_{std::move(path)},
+      format_{format_for(path_)},
+      infos_{describe(tensors, path_.native())} {
+  tensors_.reserve(tensors.size());
+  for (const TensorInfo& info : infos_) {
+    tensors_.push_back({.name = info.name, .memory = tensors[tensors_.size()].memory});
+  }
+  files_ = divide(path_, format_.value_or(Format::safetensors), tensors_, infos_, options);
+  if (format_ && files_.size() > 1) {
+    throw save_refusal(path_.native(),
+                       "the tensors pass max_shard_size, but the path is that of one file",
+                       "Name a folder");
+  }
+}
+
+Report SavePlan::run(const SaveOptions& options, const Engine& engine) {
+  if (!format_) return save_to_folder(path_, std::move(files_), options, engine);
+  Written written = write_files(files_, *format_, options, engine);
+  written.files.front().commit();
+  return std::move(written.report);
+}
+
+}  // namespace headrace::tensors

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include <headrace/save.hpp>
+
+#include "tensors/new_files.hpp"
+
+namespace headrace::tensors {
+
+/// A save that has been checked and laid out. It borrows nothing but the tensors' memory.
+class SavePlan {
+ public:
+  /// Throws for what cannot be stored.
+  SavePlan(std::filesystem::path path, std::span<const TensorWrite> tensors,
+           const SaveOptions& options);
+  SavePlan(SavePlan&&) noexcept = default;  // No copies: the members point into one another.
+  SavePlan& operator=(SavePlan&&) noexcept = default;
+  ~SavePlan() = default;
+
+  [[nodiscard]] const std::filesystem::path& path() const noexcept { return path_; }
+  [[nodiscard]] std::span<const NewFile> files() const noexcept { return files_; }
+
+  /// Those of all the files, in order, with only a name and memory. That may be changed for a copy.
+  [[nodiscard]] std::span<TensorWrite> tensors() noexcept { return tensors_; }
+
+  /// Once only.
+  [[nodiscard]] Report run(const SaveOptions& options, const Engine& engine);
+
+ private:
+  std::filesystem::path path_;
+  std::optional<Format> format_;  // Nothing for a folder.
+  std::vector<TensorInfo> infos_;
+  std::vector<TensorWrite> tensors_;
+  std::vector<NewFile> files_;
+};
+
+}  // namespace headrace::tensors
