@@ -29,6 +29,7 @@ struct SaveOptions {
   /// For a folder: the most bytes of tensors in one file. A larger tensor gets a file of its own.
   std::optional<std::uint64_t> max_shard_size{};
   /// For safetensors. "format" is "pt" unless it is given, since transformers expects one.
+  /// Keys that start with "headrace." go into the first shard only.
   Metadata metadata{};
   /// For `save_async`: the most host memory that all snapshots may take together. By default it is
   /// half of what is available.

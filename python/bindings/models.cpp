@@ -94,7 +94,7 @@ Pending load(const Model& model, const nb::dict& forms,
   for (const auto [name, form] : forms) {
     const auto fields = nb::borrow<nb::tuple>(form);
     reads.push_back(
-        {.name = nb::cast<std::string_view>(name),
+        {.name = nb::cast<Name>(fields[6]).value_or(nb::cast<std::string_view>(name)),
          .memory = span_of({addresses.at(reads.size()), nb::cast<std::size_t>(fields[2])}),
          .slice = slice_of(nb::cast<nb::tuple>(fields[4])),
          .dtype = dtype_of(nb::cast<Name>(fields[5]))});

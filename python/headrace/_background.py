@@ -1,7 +1,8 @@
-"""Makes sure that a background save's failure is heard of."""
+"""Sees a background save to its end, and makes sure that a failure is heard of."""
 
-import atexit
+import contextlib
 import os
+import threading
 import warnings
 import weakref
 
@@ -12,44 +13,42 @@ from headrace._transfer import Transfer
 
 
 class BackgroundSave(Transfer):
-    """Unlike other transfers, it goes on when it is dropped."""
+    """Unlike other transfers, it goes on when it is dropped or its wait is interrupted."""
 
     def __init__(self, core: _core.Transfer) -> None:
         super().__init__(core)
-        _unheard[core] = weakref.ref(self)
+        self._was_heard = threading.Event()
+        # Python waits for this thread even where it skips exit handlers, as in multiprocessing.
+        watcher = threading.Thread(
+            target=_watch, args=(core, weakref.ref(self), self._was_heard), daemon=False
+        )
+        with contextlib.suppress(RuntimeError):  # The exit has begun, and the library will wait.
+            watcher.start()
 
     def wait(self) -> Report:
         try:
             return super().wait()
-        finally:
-            _unheard.pop(self._core, None)
+        except Error:
+            self._was_heard.set()
+            raise
+
+    def _abandon(self) -> None:
+        self._leave_recordings()
 
 
-_unheard: dict[_core.Transfer, weakref.ref[BackgroundSave]] = {}
-
-
-def warn_of_failures() -> None:
-    """Of the saves that have ended, and that nobody can wait for any more."""
-    for core, handle in list(_unheard.items()):
-        if handle() is None and core.done():
-            _hear(core)
-
-
-def _hear(core: _core.Transfer) -> None:
-    if _unheard.pop(core, None) is None:
-        return
+def _watch(core: _core.Transfer, save: weakref.ref[BackgroundSave], heard: threading.Event) -> None:
     try:
         core.finish()
     except CancelledError:
         pass
     except Error as error:
-        warnings.warn(f"a background save failed: {error}", RuntimeWarning, stacklevel=4)
+        arguments = (f"a background save failed: {error}", heard, os.getpid())
+        if (handle := save()) is None:
+            _warn(*arguments)
+        else:
+            weakref.finalize(handle, _warn, *arguments)  # That is at the exit at the latest.
 
 
-@atexit.register
-def _finish_all() -> None:
-    for core in list(_unheard):
-        _hear(core)
-
-
-os.register_at_fork(after_in_child=_unheard.clear)
+def _warn(message: str, heard: threading.Event, process: int) -> None:
+    if not heard.is_set() and os.getpid() == process:
+        warnings.warn(message, RuntimeWarning, stacklevel=1)

@@ -5,11 +5,11 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from headrace import _core
-from headrace._arguments import HOST, device_name, device_number
+from headrace._arguments import HOST, device_name, device_number, text
 from headrace._errors import FormatError
 from headrace._structure import decode
 
@@ -34,11 +34,8 @@ class Checkpoint:
         (usual, _), *_ = Counter(devices.values()).most_common(1) or [(HOST, 0)]
         return cls(structure, ties, usual, {n: on for n, on in devices.items() if on != usual})
 
-    def stored_name(self, name: str) -> str:
-        return self.ties.get(name, name)
-
     def device_of(self, name: str) -> int:
-        return self.elsewhere.get(name, self.device)
+        return self.elsewhere.get(self.ties.get(name, name), self.device)
 
     def metadata(self) -> dict[str, str]:
         if self == Checkpoint():
@@ -52,20 +49,18 @@ class Checkpoint:
         }
         return {METADATA_KEY: json.dumps(fields, separators=(",", ":"))}
 
-    def rebuild(self, stored: dict[str, Any]) -> Any:
-        """What was saved, from all the stored tensors."""
-        if self.structure is None:
-            return stored
-        return decode(self.structure, lambda name: stored[self.stored_name(name)])
+    def rebuild(self, tensors: dict[str, Any]) -> Any:
+        """What was saved, from the tensors of all names."""
+        return tensors if self.structure is None else decode(self.structure, tensors.__getitem__)
 
 
 def read_checkpoint(model: _core.Model) -> Checkpoint:
-    text = model.metadata().get(METADATA_KEY)
-    if text is None:
+    entry = model.metadata().get(METADATA_KEY)
+    if entry is None:
         return Checkpoint()
     path = os.fsdecode(model.files()[0])
     try:
-        checkpoint, names = _parse(text)
+        checkpoint, names = _parse(entry)
     except (
         AttributeError,
         KeyError,
@@ -77,27 +72,26 @@ def read_checkpoint(model: _core.Model) -> Checkpoint:
         refusal = FormatError(f"cannot load {path!r}: its {METADATA_KEY} cannot be read: {error}")
         refusal.path = path
         raise refusal from None
-    if checkpoint.structure is None or names == model.forms(False, lambda *_: None).keys():
-        return checkpoint
     # Tools copy metadata along with tensors that they have added to, dropped or renamed.
+    ties = {
+        tied: to for tied, to in checkpoint.ties.items() if model.has(to) and not model.has(tied)
+    }
+    if checkpoint.structure is None or names == {*model.forms(False, lambda *_: None), *ties}:
+        return replace(checkpoint, ties=ties)
     warnings.warn(
         f"{path!r} has other tensors than its {METADATA_KEY} describes, so it loads as a flat dict",
         stacklevel=3,
     )
-    return Checkpoint(device=checkpoint.device, elsewhere=checkpoint.elsewhere)
+    return replace(checkpoint, structure=None, ties=ties)
 
 
-def _parse(text: str) -> tuple[Checkpoint, set[str]]:
-    """Also gives the stored names that the structure needs."""
-    fields = json.loads(text)
+def _parse(entry: str) -> tuple[Checkpoint, set[str]]:
+    """Also gives the names that the structure needs."""
+    fields = json.loads(entry)
     if fields["version"] != VERSION:
         raise ValueError(f"it is of version {fields['version']}, which needs a later Headrace")
     elsewhere = {name: device_number(on) for name, on in fields["elsewhere"].items()}
-    checkpoint = Checkpoint(
-        fields["structure"], dict(fields["ties"]), device_number(fields["device"]), elsewhere
-    )
+    ties = {text(tied, "a name"): text(to, "a name") for tied, to in fields["ties"].items()}
     needed: set[str] = set()
-    decode(checkpoint.structure, lambda name: needed.add(checkpoint.stored_name(name)))
-    if not needed.issuperset(checkpoint.ties.values()):
-        raise ValueError("a tie leads to no tensor")
-    return checkpoint, needed
+    decode(fields["structure"], needed.add)
+    return Checkpoint(fields["structure"], ties, device_number(fields["device"]), elsewhere), needed

@@ -7,14 +7,15 @@ from headrace import _buffers
 from headrace._arguments import text
 from headrace._checkpoint import Checkpoint
 from headrace._errors import ArgumentTypeError
+from headrace._frameworks import framework_of
 from headrace._structure import Place, describe, encode, is_plain
 from headrace._view import View
 
 
-def flatten(state: Any, stream: object) -> tuple[dict[str, View], Checkpoint]:
-    tensors = _Tensors(state, stream)
+def flatten(state: Any, stream: object, repeat_tied: bool) -> tuple[dict[str, View], Checkpoint]:
+    tensors = _Tensors(state, stream, repeat_tied)
     structure = encode(state, tensors.add)
-    is_flat = isinstance(state, Mapping) and list(state) == list(tensors.views) and tensors.is_flat
+    is_flat = isinstance(state, Mapping) and len(state) == tensors.named
     devices = {name: view.device for name, view in tensors.views.items()}
     return tensors.views, Checkpoint.of(None if is_flat else structure, tensors.ties, devices)
 
@@ -35,27 +36,27 @@ def named_views(tensors: Mapping[Any, Any], stream: object) -> dict[str, View]:
 
 
 class _Tensors:
-    def __init__(self, state: Any, stream: object) -> None:
+    def __init__(self, state: Any, stream: object, repeat_tied: bool) -> None:
         self.views: dict[str, View] = {}
         self.ties: dict[str, str] = {}
-        self.is_flat = True
-        self._stream = stream
+        self.named = 0
+        """How many were directly under a string."""
+        self._stream, self._repeat_tied = stream, repeat_tied
         self._top_keys = state if isinstance(state, Mapping) else {}
-        self._name_of_memory: dict[object, str] = {}
-        self._seen: dict[int, tuple[object, str]] = {}  # It keeps the object, and so its identity.
+        self._stored: dict[object, tuple[str, object]] = {}  # The original keeps its address taken.
 
     def add(self, value: Any, place: Place) -> str:
         is_named = len(place) == 1 and isinstance(place[0], str)
-        self.is_flat &= is_named
+        self.named += is_named
         name = text(place[0] if is_named else self._new_name(place), "a tensor's name")
-        if id(value) in self._seen:
-            self.ties[name] = self._seen[id(value)][1]
-            return name
         what = f"the tensor {name!r}" if is_named else f"the value at {describe(place)}"
         view = _buffers.values(value, what, self._stream)
-        memory = (view.address, view.dtype, view.numpy_type, view.shape) if view.nbytes else name
-        stored = self._name_of_memory.setdefault(memory, name)
-        self._seen[id(value)] = value, stored
+        stored = name
+        if view.nbytes and not self._repeat_tied:
+            framework = framework_of(value)
+            memory = (framework and framework.identity(value)) or view.address
+            key = (memory, view.dtype, view.numpy_type, view.shape)
+            stored, _ = self._stored.setdefault(key, (name, value))
         if stored == name:
             self.views[name] = view
         else:

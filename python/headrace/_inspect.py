@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from headrace import _core
 from headrace._arguments import Path, Shape, path_bytes
-from headrace._checkpoint import METADATA_KEY
+from headrace._checkpoint import METADATA_KEY, read_checkpoint
 from headrace._engine import Engine, core_engine
 from headrace._wanted import Form
 
@@ -27,6 +27,8 @@ class ModelInfo:
     files: list[str]
     tensors: dict[str, TensorInfo]
     metadata: dict[str, str]
+    ties: dict[str, str]
+    """Further names, each with that of the tensor which it shares."""
 
 
 def open_model(path: Path, engine: Engine | None) -> _core.Model:
@@ -42,4 +44,4 @@ def inspect(path: Path) -> ModelInfo:
         (dtype, shape, nbytes, numpy_type), file, has_checksum = model.describe(name)
         tensors[name] = TensorInfo(numpy_type or dtype, shape, nbytes, files[file], has_checksum)
     metadata = {key: value for key, value in model.metadata().items() if key != METADATA_KEY}
-    return ModelInfo(model.format(), files, tensors, metadata)
+    return ModelInfo(model.format(), files, tensors, metadata, read_checkpoint(model).ties)

@@ -1,6 +1,6 @@
 """Loads tensors into memory that exists."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from headrace import _buffers, _core
 from headrace._arguments import device_name, device_number, text, wrong_type
 from headrace._dtypes import OPAQUE
-from headrace._errors import ArgumentError, Error
+from headrace._errors import ArgumentError, ArgumentTypeError, Error
 from headrace._frameworks import framework_of
 from headrace._view import View
 from headrace._wanted import (
@@ -33,7 +33,8 @@ def tensors_of(holder: Any) -> Mapping[Any, Any] | None:
     """A mapping itself, or a module's state. None for anything else."""
     if not hasattr(holder, "state_dict"):
         return holder if isinstance(holder, Mapping) else None
-    return {name: value for name, value in holder.state_dict().items() if value is not None}
+    state: Mapping[Any, Any] = holder.state_dict()
+    return state
 
 
 def plan_fillings(
@@ -45,6 +46,8 @@ def plan_fillings(
         if model.format() != "npy":
             raise wrong_type("into", "a module or a dict of tensors", into)
         destinations = {only_name(model): into}
+    elif hasattr(into, "state_dict"):
+        destinations = {name: it for name, it in destinations.items() if it is not None}
     chosen = dict.fromkeys(destinations if names is None else listed_names(names))
     indices = indices_from(model, slices, ties)
     require_own = _ownership_check(into)
@@ -54,6 +57,11 @@ def plan_fillings(
     for name in chosen:
         if name not in destinations:
             raise ArgumentError(f"names= has {name!r}, but into= has no such tensor")
+        if isinstance(destinations[name], Mapping | list | tuple):
+            raise ArgumentTypeError(
+                f"into= is flat, but {name!r} is a {type(destinations[name]).__name__}. "
+                f"Name the tensors in it as '{name}.KEY'."
+            )
         view = _buffers.destination(destinations[name], f"the destination {name!r}")
         require_own(name, destinations[name])
         key = _identity(view) if view.nbytes else name
@@ -65,13 +73,12 @@ def plan_fillings(
                     twins[1].insert(0, name)
 
     fillings = []
-    for view, own_names in tied.values():
-        aliases = [ties.get(name, name) for name in own_names]
-        stored = [name for name in aliases if model.has(name)]
+    for view, aliases in tied.values():
+        stored = [name for name in aliases if name in ties or model.has(name)]
         source = (stored or aliases)[-1]  # The last wins, as in `load_state_dict`.
         index = next((indices[name] for name in reversed(aliases) if name in indices), ())
         cast = None if view.dtype == OPAQUE else view.dtype
-        form = changed(model, source, stored_form(model, source), index, cast)
+        form = changed(model, source, stored_form(model, source, ties), index, cast)
         fillings.append(_fitted(source, form, view))
     return fillings
 
@@ -94,13 +101,10 @@ def require_agreement(
         raise ArgumentError(f"the destination {name!r} is {found}, against {asked}")
 
 
-def as_transfers(fillings: list[Filling]) -> Iterable[list[Filling]]:
-    """One for each device, and more where separate destinations take the same stored tensor."""
-    uses: Counter[str] = Counter()
+def by_device(fillings: list[Filling]) -> Iterable[list[Filling]]:
     groups = defaultdict(list)
     for filling in fillings:
-        groups[filling.view.device, uses[filling.name]].append(filling)
-        uses[filling.name] += 1
+        groups[filling.view.device].append(filling)
     return groups.values()
 
 

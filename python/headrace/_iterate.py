@@ -11,7 +11,7 @@ from headrace._engine import Engine
 from headrace._inspect import open_model
 from headrace._loader import Loader
 from headrace._transfer import Transfer
-from headrace._wanted import Form, Wanted, choose, listed_names
+from headrace._wanted import Form, Wanted, choose, take_twins
 
 # With several transfers in flight, the engine never runs dry while the next is being started.
 _BATCHES_AHEAD = 4
@@ -42,15 +42,14 @@ def iter_tensors(
     """
     model = open_model(path, engine)
     checkpoint = read_checkpoint(model)
-    chosen = None if names is None else listed_names(names)
-    wanted = choose(model, chosen, slices, dtype, in_file_order=True, ties=checkpoint.ties)
-    names_of: dict[str, list[str]] = {}
-    for name in [*wanted, *checkpoint.ties] if chosen is None else chosen:
-        names_of.setdefault(checkpoint.stored_name(name), []).append(name)
+    wanted = choose(model, names, slices, dtype, in_file_order=True, ties=checkpoint.ties)
+    twins_of: dict[str, list[str]] = {}
+    for name, first in take_twins(wanted, checkpoint.ties).items():
+        twins_of.setdefault(first, []).append(name)
     loader = Loader(framework, device, stream, route, cache, verify)
     if read_ahead is None:
         read_ahead = "256MiB" if loader.is_for_host else "1GiB"
-    return _iterate(model, loader, wanted, names_of, size(read_ahead, "read_ahead"))
+    return _iterate(model, loader, wanted, twins_of, size(read_ahead, "read_ahead"))
 
 
 def _cost(form: Form) -> int:
@@ -74,7 +73,7 @@ def _iterate(
     model: _core.Model,
     loader: Loader,
     wanted: Wanted,
-    names_of: dict[str, list[str]],
+    twins_of: dict[str, list[str]],
     read_ahead: int,
 ) -> Generator[tuple[str, Any], None, None]:
     waiting = deque(_batches(wanted, read_ahead // _BATCHES_AHEAD))
@@ -91,12 +90,14 @@ def _iterate(
 
     def take() -> tuple[str, Any]:
         nonlocal ahead
-        stored, tensor, transfer = started[0]
+        name, tensor, transfer = started[0]
         transfer.wait()
-        name = names_of[stored].pop(0)
-        if not names_of[stored]:
+        if twins := twins_of.get(name):
+            started[0] = twins[0], tensor, transfer
+            twins_of[twins[0]], wanted[twins[0]] = twins[1:], wanted[name]
+        else:
             started.popleft()
-            ahead -= _cost(wanted[stored])
+            ahead -= _cost(wanted[name])
             top_up()
         return name, tensor
 

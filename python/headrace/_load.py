@@ -8,11 +8,11 @@ from headrace._checkpoint import Checkpoint, read_checkpoint
 from headrace._engine import Engine
 from headrace._frameworks import framework_named
 from headrace._inspect import open_model
-from headrace._into import as_transfers, plan_fillings, require_agreement
+from headrace._into import by_device, plan_fillings, require_agreement
 from headrace._loader import Loader
 from headrace._options import core_options, stream_for
 from headrace._transfer import Transfer
-from headrace._wanted import Wanted, choose, listed_names
+from headrace._wanted import Wanted, choose, take_twins
 
 
 def load(
@@ -32,7 +32,7 @@ def load(
 ) -> Any:
     """Gives what was saved: a dict of tensors, a checkpoint's structure, or a `.npy` file's array.
 
-    Each tensor owns its memory, and those that were tied are one object.
+    Each tensor owns its memory, and those that were tied are one object if they are loaded alike.
 
     Args:
         path: A safetensors, `.npy` or `.npz` file, an index of shards, or a model's folder.
@@ -57,27 +57,26 @@ def load(
     model = open_model(path, engine)
     checkpoint = read_checkpoint(model)
     if into is None:
-        chosen = None if names is None else listed_names(names)
-        wanted = choose(model, chosen, slices, dtype, in_file_order=False, ties=checkpoint.ties)
+        wanted = choose(model, names, slices, dtype, in_file_order=False, ties=checkpoint.ties)
+        loaded = dict.fromkeys(wanted)
+        twins = take_twins(wanted, checkpoint.ties)
         loads = [
             (Loader(framework, place, stream, route, cache, verify), part)
             for place, part in _by_place(wanted, device, checkpoint)
         ]
-        stored = dict.fromkeys(wanted)
         for loader, part in loads:
             tensors, transfer = loader.start(model, part)
             transfer.wait()
-            stored.update(zip(part, tensors, strict=True))
-        if model.format() == "npy" and stored:
-            return stored.popitem()[1]
-        if chosen is None:
-            return checkpoint.rebuild(stored)
-        return {name: stored[checkpoint.stored_name(name)] for name in chosen}
+            loaded.update(zip(part, tensors, strict=True))
+        loaded.update({name: loaded[first] for name, first in twins.items()})
+        if model.format() == "npy" and loaded:
+            return loaded.popitem()[1]
+        return checkpoint.rebuild(loaded) if names is None else loaded
 
     framework_named(framework)
     fillings = plan_fillings(model, into, names, slices, checkpoint.ties)
     require_agreement(model, fillings, device, dtype, checkpoint.ties)
-    for group in as_transfers(fillings):
+    for group in by_device(fillings):
         views = [filling.view for filling in group]
         forms = {filling.name: filling.form for filling in group}
         options = core_options(stream_for(views, stream), route, cache, verify=verify)

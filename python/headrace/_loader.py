@@ -53,7 +53,7 @@ class Loader:
         try:
             return self._framework.maker(form, self._device)
         except (FormatError, UnsupportedError) as error:
-            path = os.fsdecode(model.files()[model.describe(name)[1]])
+            path = os.fsdecode(model.files()[model.describe(form.tied_to or name)[1]])
             refusal = type(error)(f"cannot load the tensor {name!r} of {path!r}: {error}")
             refusal.path = path
             raise refusal from None

@@ -5,7 +5,7 @@ from typing import Any
 
 from headrace import _core
 from headrace._arguments import Path, path_bytes, size, text, wrong_type
-from headrace._background import BackgroundSave, warn_of_failures
+from headrace._background import BackgroundSave
 from headrace._checkpoint import METADATA_KEY
 from headrace._engine import Engine, core_engine
 from headrace._flatten import flatten, named_views
@@ -21,6 +21,7 @@ def save(
     *,
     max_shard_size: int | str | None = None,
     metadata: Mapping[str, str] | None = None,
+    repeat_tied: bool = False,
     stream: Any = None,
     route: str | None = None,
     cache: str | None = None,
@@ -36,12 +37,15 @@ def save(
             made if need be, and keeps all but its previous weights.
         max_shard_size: For a folder: the most bytes of tensors in one file, such as "5GB".
         metadata: Strings for the header of safetensors. "format" is "pt" unless it is given.
+        repeat_tied: Stores a tied tensor under each name, for readers that know nothing of ties.
         stream: The save follows its earlier work. By default the frameworks' current streams.
         route: Forces a route, to measure or debug.
         cache: "keep" leaves the files in the page cache.
         engine: By default `default_engine()`.
     """
-    request = _Request(tensors, path, max_shard_size, metadata, stream, route, cache, engine)
+    request = _Request(
+        tensors, path, max_shard_size, metadata, repeat_tied, stream, route, cache, engine
+    )
     return finished(_core.save(*request.arguments))
 
 
@@ -51,6 +55,7 @@ def save_async(
     *,
     max_shard_size: int | str | None = None,
     metadata: Mapping[str, str] | None = None,
+    repeat_tied: bool = False,
     snapshot_limit: int | str | None = None,
     stream: Any = None,
     route: str | None = None,
@@ -59,14 +64,16 @@ def save_async(
 ) -> Transfer:
     """As `save`, but it returns once the tensors are copied to host memory, and may change again.
 
-    The save goes on if the result is dropped, and the program's exit waits for it. Saves to one
-    path end in the order of their calls. A failure that nobody waits for becomes a warning.
+    The save goes on if the result is dropped or its wait interrupted, and the exit waits for it.
+    Saves to one path end in call order. A failure that nobody waits for becomes a warning.
 
     `snapshot_limit` bounds all snapshots together, by default to half of the available memory. Past
     it the call waits for the disk. Their memory is kept for reuse until `free_snapshot_memory`.
     """
     limit = None if snapshot_limit is None else size(snapshot_limit, "snapshot_limit")
-    request = _Request(tensors, path, max_shard_size, metadata, stream, route, cache, engine)
+    request = _Request(
+        tensors, path, max_shard_size, metadata, repeat_tied, stream, route, cache, engine
+    )
     return BackgroundSave(_core.save_async(*request.arguments, limit))
 
 
@@ -84,12 +91,12 @@ class _Request:
         path: Path,
         max_shard_size: int | str | None,
         metadata: Mapping[str, str] | None,
+        repeat_tied: bool,
         stream: Any,
         route: str | None,
         cache: str | None,
         engine: Engine | None,
     ) -> None:
-        warn_of_failures()
         name = path_bytes(path)
         strings = _strings(metadata)
         limit = None if max_shard_size is None else size(max_shard_size, "max_shard_size")
@@ -102,7 +109,7 @@ class _Request:
         elif named is not None and suffix == b"npz":
             views = named_views(named, stream)
         else:
-            views, checkpoint = flatten(tensors if named is None else named, stream)
+            views, checkpoint = flatten(tensors if named is None else named, stream, repeat_tied)
             strings |= checkpoint.metadata()
         self._views = views
         writes = [(key, it.dtype, it.shape, it.region, it.numpy_type) for key, it in views.items()]

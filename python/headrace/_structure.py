@@ -57,7 +57,8 @@ def encode(value: Any, name_tensor: Callable[[Any, Place], str], place: Place = 
         items = [encode(item, name_tensor, (*place, index)) for index, item in enumerate(value)]
         return items if isinstance(value, list) else {"tuple": items}
     pairs = []
-    for key, item in value.items():
+    for given, item in value.items():
+        key = str.__str__(given) if isinstance(given, str) else given  # NumPy's strings, say.
         if not is_plain(key):
             raise ArgumentTypeError(
                 f"cannot save {describe((*place, key))}: a key must be a string, a number or None"

@@ -116,4 +116,4 @@ def record() -> Iterator[list[Report]]:
         unfinished, recording.unfinished = list(recording.unfinished), {}
     for transfer in unfinished:
         with contextlib.suppress(Error):  # Whoever holds the transfer still gets it.
-            transfer.wait()
+            Transfer.wait(transfer)  # Not an override, for which the error would count as heard.

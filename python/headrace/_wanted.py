@@ -1,14 +1,14 @@
 """Turns `names=`, `slices=` and `dtype=` into what is to be loaded."""
 
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from headrace import _core
 from headrace._arguments import Shape, text, wrong_type
 from headrace._dtypes import dtype_name, family_of
-from headrace._errors import ArgumentError, ArgumentTypeError
+from headrace._errors import ArgumentTypeError
 
 Index = tuple[object, ...]
 
@@ -22,6 +22,8 @@ class Form(NamedTuple):
     numpy_type: str
     slice: Index = ()
     cast: str | None = None
+    tied_to: str | None = None
+    """The stored name, if that is another."""
 
 
 Wanted = dict[str, Form]
@@ -42,9 +44,9 @@ def choose(
 ) -> Wanted:
     if names is None:
         forms = model.forms(in_file_order, Form)
+        forms |= {name: stored_form(model, name, ties) for name in ties}
     else:
-        stored = (ties.get(name, name) for name in listed_names(names))
-        forms = {name: stored_form(model, name) for name in stored}
+        forms = {name: stored_form(model, name, ties) for name in listed_names(names)}
     indices = indices_from(model, slices, ties)
     casts = casts_from(model, dtype, forms, ties)
     for name in {**indices, **casts}:
@@ -53,9 +55,9 @@ def choose(
     return forms
 
 
-def stored_form(model: _core.Model, name: str) -> Form:
+def stored_form(model: _core.Model, name: str, ties: Ties = _NO_TIES) -> Form:
     """Raises for a name that the model lacks."""
-    return Form(*model.describe(name)[0])
+    return Form(*model.describe(ties.get(name, name))[0], tied_to=ties.get(name))
 
 
 def only_name(model: _core.Model) -> str:
@@ -67,7 +69,22 @@ def changed(model: _core.Model, name: str, form: Form, index: Index, cast: str |
     dtype = cast or form.dtype
     if not index and dtype == form.dtype:
         return form
-    return Form(dtype, *model.measure(name, index, cast), form.numpy_type, index, cast)
+    shape, nbytes = model.measure(name if form.tied_to is None else form.tied_to, index, cast)
+    return form._replace(dtype=dtype, shape=shape, nbytes=nbytes, slice=index, cast=cast)
+
+
+def take_twins(wanted: Wanted, ties: Ties) -> dict[str, str]:
+    """Removes each tied name that would arrive just like an earlier one, and maps it to that."""
+    involved = {*ties, *ties.values()}
+    firsts: dict[object, str] = {}
+    twins = {}
+    for name in [name for name in wanted if name in involved] if ties else ():
+        form = wanted[name]
+        first = firsts.setdefault((ties.get(name, name), form.slice, form.dtype), name)
+        if first != name:
+            twins[name] = first
+            del wanted[name]
+    return twins
 
 
 def listed_names(names: Iterable[str]) -> list[str]:
@@ -82,7 +99,7 @@ def indices_from(model: _core.Model, slices: Any, ties: Ties = _NO_TIES) -> dict
         return {}
     if not isinstance(slices, Mapping) and model.format() != "npy":
         raise wrong_type("slices", "a dict from names to indices", slices)
-    return _by_name(model, slices, ties, _index)
+    return {name: _index(index, name) for name, index in _by_name(model, slices, ties).items()}
 
 
 def casts_from(
@@ -91,7 +108,7 @@ def casts_from(
     if dtype is None:
         return {}
     if isinstance(dtype, Mapping) or model.format() == "npy":
-        return _by_name(model, dtype, ties, lambda each, _: dtype_name(each))
+        return {name: dtype_name(each) for name, each in _by_name(model, dtype, ties).items()}
     # Casting a model's indices and masks to its weights' type would destroy them.
     cast = dtype_name(dtype)
     family = family_of(cast)
@@ -100,18 +117,13 @@ def casts_from(
     return {name: cast for name, form in forms.items() if form.dtype in family}
 
 
-def _by_name(
-    model: _core.Model, given: Any, ties: Ties, read: Callable[[Any, str], Any]
-) -> dict[str, Any]:
+def _by_name(model: _core.Model, given: Any, ties: Ties) -> Mapping[str, Any]:
     """From a mapping, whose names must exist, or from one value for the model's one tensor."""
-    values: dict[str, Any] = {}
-    for name, each in (given if isinstance(given, Mapping) else {only_name(model): given}).items():
-        stored = ties.get(text(name, "a tensor's name"), name)
-        stored_form(model, stored)
-        value = read(each, name)
-        if values.setdefault(stored, value) != value:
-            raise ArgumentError(f"{name!r} is tied to {stored!r}, so both must be loaded alike")
-    return values
+    if not isinstance(given, Mapping):
+        return {only_name(model): given}
+    for name in given:
+        stored_form(model, text(name, "a tensor's name"), ties)
+    return given
 
 
 def _index(index: Any, name: str) -> Index:

@@ -43,17 +43,20 @@ void LockedFolder::make(const std::filesystem::path& folder) {
   }
 }
 
-bool LockedFolder::try_lock() {
+void LockedFolder::refuse_if_held_here(const std::filesystem::path& path) {
   for (const LockedFolder* held = held_here; held != nullptr; held = held->outer_) {
-    if (std::error_code ignored; !std::filesystem::equivalent(held->path_, path_, ignored))
-      continue;
+    if (std::error_code ignored; !std::filesystem::equivalent(held->path_, path, ignored)) continue;
     throw Error{
         {.code = ErrorCode::invalid_argument,
          .operation = "lock the folder",
-         .path = path_,
+         .path = path,
          .cause = "this call has interrupted another that holds it, as a signal handler can",
          .hint = "Save once that call has returned"}};
   }
+}
+
+bool LockedFolder::try_lock() {
+  refuse_if_held_here(path_);
   make(path_);
   base::Descriptor folder{::open(path_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)};
   if (!folder) throw base::system_error(errno, "open the folder", path_.native());

@@ -19,9 +19,11 @@ class LockedFolder {
   ~LockedFolder();
 
   /// Makes the folder and its parents, durably, where they are missing. Gives false while another
-  /// writer has the lock. A file system with no locks always gives true. Throws if this thread has
-  /// it.
+  /// writer has the lock. A file system with no locks always gives true.
   [[nodiscard]] bool try_lock();
+
+  /// Throws if this thread has the lock, and so would wait for itself.
+  static void refuse_if_held_here(const std::filesystem::path& path);
 
   /// Absolute, so that a change of the working folder cannot move it.
   [[nodiscard]] const std::filesystem::path& path() const noexcept { return path_; }

@@ -7,6 +7,7 @@
 
 #include "base/per_process.hpp"
 #include "base/thread.hpp"
+#include "storage/locked_folder.hpp"
 #include "transfer/exit_guard.hpp"
 
 namespace headrace::tensors {
@@ -70,6 +71,7 @@ Results BackgroundSaves::related_to(const fs::path& place) {
 }
 
 void BackgroundSaves::wait_for(const fs::path& path, const SaveOptions& options) {
+  storage::LockedFolder::refuse_if_held_here(path);
   const fs::path place = place_of(path);
   std::unique_lock lock{mutex_};
   const Results results = related_to(place);
@@ -84,16 +86,17 @@ std::shared_ptr<SaveState> BackgroundSaves::start(SavePlan plan, SnapshotPool::L
                                      snapshot.buffer().location().device);
   const auto promise = std::make_shared<std::promise<Report>>();
   const auto state = std::make_shared<SaveState>();
+  state->path = plan.path();
   state->result = promise->get_future();
   for (const TensorWrite& tensor : plan.tensors()) state->total_bytes += tensor.memory.size();
 
   const fs::path place = place_of(plan.path());
   const auto task = std::make_shared<std::optional<Task>>(
       Task{std::move(plan), std::move(snapshot), options, engine});
-  (*task)->options.on_progress = [state, path = (*task)->plan.path()](Progress progress) {
+  (*task)->options.on_progress = [state](Progress progress) {
     state->bytes.store(progress.bytes);
     if (!state->is_cancelled.load()) return;
-    throw save_refusal(path.native(), "it was cancelled", "", ErrorCode::cancelled);
+    throw save_refusal(state->path.native(), "it was cancelled", "", ErrorCode::cancelled);
   };
 
   const std::scoped_lock lock{mutex_};

@@ -16,6 +16,7 @@ namespace headrace::tensors {
 
 /// What a save's thread shares with those who wait for it.
 struct SaveState {
+  std::filesystem::path path;
   std::shared_future<Report> result;
   std::uint64_t total_bytes = 0;
   std::atomic<std::uint64_t> bytes{0};

@@ -8,6 +8,7 @@
 #include <headrace/save.hpp>
 
 #include "platform/limits.hpp"
+#include "storage/locked_folder.hpp"
 #include "tensors/background_saves.hpp"
 #include "transfer/access.hpp"
 
@@ -58,15 +59,22 @@ struct PendingSave::State {
   }
 };
 
-Report PendingSave::wait() const { return state_->own().result.get(); }
+Report PendingSave::wait() const {
+  while (!wait_for(std::chrono::hours{1})) continue;
+  return state_->own().result.get();
+}
 
 bool PendingSave::wait_for(std::chrono::nanoseconds timeout) const {
   constexpr std::chrono::years longest{100};  // A longer wait could overflow the clock.
-  return state_->own().result.wait_for(std::min<std::chrono::nanoseconds>(timeout, longest)) ==
-         std::future_status::ready;
+  if (done()) return true;
+  storage::LockedFolder::refuse_if_held_here(state_->save->path);
+  const auto bounded = std::min<std::chrono::nanoseconds>(timeout, longest);
+  return state_->own().result.wait_for(bounded) == std::future_status::ready;
 }
 
-bool PendingSave::done() const { return wait_for({}); }
+bool PendingSave::done() const {
+  return state_->own().result.wait_for(std::chrono::seconds{0}) == std::future_status::ready;
+}
 
 Progress PendingSave::progress() const noexcept {
   return {state_->save->bytes.load(), state_->save->total_bytes};

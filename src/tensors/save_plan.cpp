@@ -61,10 +61,10 @@ std::vector<TensorInfo> describe(Writes tensors, std::string_view path) {
   return infos;
 }
 
-Layout lay_out(Format format, std::span<const TensorInfo> tensors, const SaveOptions& options,
+Layout lay_out(Format format, std::span<const TensorInfo> tensors, const Metadata& metadata,
                std::string_view path) {
-  if (format == Format::safetensors) return safetensors::lay_out(tensors, options.metadata, path);
-  if (!options.metadata.empty()) {
+  if (format == Format::safetensors) return safetensors::lay_out(tensors, metadata, path);
+  if (!metadata.empty()) {
     throw save_refusal(path, "NumPy's formats have no metadata", "Save to a .safetensors file");
   }
   if (format == Format::npy) {
@@ -87,6 +87,7 @@ std::vector<NewFile> divide(const fs::path& path, Format format, Writes tensors,
   }
   const std::uint64_t limit = options.max_shard_size.value_or(~std::uint64_t{0});
   std::vector<NewFile> files;
+  Metadata metadata = options.metadata;
   std::size_t end = 0;
   do {
     const std::size_t first = end;
@@ -95,7 +96,9 @@ std::vector<NewFile> divide(const fs::path& path, Format format, Writes tensors,
     }
     const auto shard = infos.subspan(first, end - first);
     files.push_back({path, tensors.subspan(first, shard.size()),
-                     lay_out(format, shard, options, path.native())});
+                     lay_out(format, shard, metadata, path.native())});
+    // These describe the whole model, and grow with it.
+    std::erase_if(metadata, [](const auto& entry) { return entry.first.starts_with("headrace."); });
   } while (end < infos.size());
   return files;
 }

@@ -89,7 +89,7 @@ def tied(tmp_path):
 
 def test_tied_tensors_are_stored_once_and_come_back_as_one(tied):
     loaded = hr.load(tied, framework="torch")
-    assert list(loaded) == ["embed", "row", "head", "turned"]
+    assert list(loaded) == ["embed", "row", "turned", "head"]
     assert loaded["head"] is loaded["embed"]
     assert loaded["turned"].tolist() == [[0, 3], [1, 4], [2, 5]]
     pairs = list(hr.iter_tensors(tied))
@@ -105,8 +105,40 @@ def test_a_tied_name_serves_wherever_a_stored_one_does(tied):
     assert [name for name, _ in hr.iter_tensors(tied, names=["head"])] == ["head"]
     untied = hr.load(tied, into={"embed": np.zeros((2, 3)), "head": np.zeros((2, 3))})
     assert untied["embed"].tolist() == untied["head"].tolist() == [[0, 1, 2], [3, 4, 5]]
-    with pytest.raises(hr.ArgumentError, match="loaded alike"):
-        hr.load(tied, slices={"embed": 0, "head": 1})
+    assert hr.inspect(tied).ties == {"head": "embed"}
+
+
+def test_a_slice_or_cast_of_one_tied_name_leaves_its_twin_alone(tied):
+    options = {"framework": "numpy", "slices": {"head": 1}, "dtype": {"embed": "int8"}}
+    for loaded in (hr.load(tied, **options), dict(hr.iter_tensors(tied, **options))):
+        assert canonical(loaded["head"]) == canonical(np.float32([3, 4, 5]))
+        assert canonical(loaded["embed"]) == canonical(np.int8([[0, 1, 2], [3, 4, 5]]))
+    into = {"embed": np.zeros((2, 3)), "head": np.zeros(3)}
+    assert hr.load(tied, into=into, slices={"head": 1})["head"].tolist() == [3, 4, 5]
+
+
+def test_ties_hold_for_views_that_are_not_contiguous_and_can_be_spelled_out(tmp_path):
+    weight = torch.ones(2, 3)
+    state = {np.str_(name): weight.T for name in "abc"}
+    hr.save(state, tmp_path)
+    assert hr.inspect(tmp_path).ties == {"b": "a", "c": "a"}
+    assert [name for name, _ in hr.iter_tensors(tmp_path)] == ["a", "b", "c"]
+    hr.save(state, tmp_path, repeat_tied=True)
+    assert safetensors.numpy.load_file(tmp_path / "model.safetensors").keys() == {"a", "b", "c"}
+
+
+def test_only_the_first_shard_describes_the_whole(tmp_path):
+    hr.save([np.ones(1), np.ones(1), None], tmp_path, max_shard_size=8)
+    files = map(Path, hr.inspect(tmp_path).files)
+    assert [b"headrace.checkpoint" in file.read_bytes() for file in files] == [True, False]
+
+
+def test_an_objects_state_keeps_its_nones(tmp_path):
+    optimizer = torch.optim.SGD([torch.zeros(1)])
+    schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+    schedule.extra = None
+    hr.save(schedule, tmp_path)
+    assert hr.load(tmp_path) == schedule.state_dict()
 
 
 @pytest.mark.gpu
@@ -162,7 +194,7 @@ def test_an_entry_that_another_tool_has_kept_counts_only_for_the_same_names(tmp_
     [
         ('"version":1', '"version":2', "later Headrace"),
         ('"dict"', '"pickle"', "cannot be read"),
-        ('"ties":{}', '"ties":{"x":"y"}', "tie leads to no tensor"),
+        ('"ties":{}', '"ties":{"x":1}', "cannot be read"),
         ('"model.w"', "[" * 5000, "cannot be read"),
     ],
 )

@@ -323,3 +323,13 @@ def test_the_benchmark_gives_a_ratio(folder):
     subprocess.run([sys.executable, BENCHMARK, *options], check=True)
     table = json.loads(output.read_text())["from_pretrained"]
     assert table["headrace / transformers at its best"]["ratio"] > 0
+
+
+def test_a_tie_that_only_headrace_knows_of_is_filled(tmp_path):
+    config = tf.GPT2Config(n_layer=2, n_embd=8, n_head=1, vocab_size=16, n_positions=8)
+    model = tf.GPT2LMHeadModel(config)
+    model.transformer.h[1].mlp = model.transformer.h[0].mlp
+    hr.save(model, tmp_path)
+    config.save_pretrained(tmp_path)
+    loaded = from_pretrained(tf.GPT2LMHeadModel, tmp_path)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import fcntl
+import gc
 import os
 import subprocess
 import sys
@@ -72,14 +73,38 @@ def test_a_failure_is_raised_by_wait_or_else_warned_of_once(tmp_path, recwarn):
     missing = tmp_path / "missing/m.safetensors"
     with pytest.raises(FileNotFoundError):
         hr.save_async({"step": 1}, missing).wait()
-    saving = hr.save_async({"step": 2}, missing)
-    wait_until(saving.done)
-    hr.save({}, tmp_path)
+    with hr.record():
+        saving = hr.save_async({"step": 2}, missing)
     assert not recwarn
     del saving
-    for _ in range(2):
-        hr.save({}, tmp_path)
+    gc.collect()
+    wait_until(lambda: len(recwarn) > 0)
     assert ["background save failed" in str(warning.message) for warning in recwarn] == [True]
+
+
+def test_an_interrupted_wait_leaves_the_save_running(tmp_path):
+    async def give_up(saving, holding):
+        with holding, pytest.raises(asyncio.TimeoutError):
+            await asyncio.wait_for(saving, 0.01)
+
+    with contextlib.ExitStack() as holding:
+        holding.enter_context(held(tmp_path))
+        saving = hr.save_async({"step": 1}, tmp_path)
+        asyncio.run(give_up(saving, holding))
+    saving.wait()
+    assert hr.load(tmp_path) == {"step": 1}
+
+
+def test_a_multiprocessing_child_finishes_its_save(tmp_path):
+    code = """
+        import multiprocessing
+        arguments = ({"w": bytearray(50_000_000)}, sys.argv[1])
+        child = multiprocessing.get_context("fork").Process(target=hr.save_async, args=arguments)
+        child.start()
+        child.join()
+    """
+    run_python(code, tmp_path)
+    assert hr.load(tmp_path)["w"].nbytes == 50_000_000
 
 
 def test_the_exit_waits_for_a_save_and_warns_of_a_failure(tmp_path):

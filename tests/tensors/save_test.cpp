@@ -159,6 +159,19 @@ TEST_F(Save, OneThatInterruptsAnotherToItsFolderIsRefusedInsteadOfHanging) {
   EXPECT_EQ(version(), 'a');
 }
 
+TEST_F(Save, AWaitForABackgroundSaveThatTheCallerHoldsUpIsRefused) {
+  std::optional<PendingSave> pending;
+  const auto save_again = [&](Progress) {
+    pending = save_async(folder().path(), {}, {}, engine());
+    pending->wait();
+  };
+  EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, "has interrupted another",
+                         [&] { save_version('b', 1, {.on_progress = save_again}); }));
+  pending->wait();
+  EXPECT_EQ(folder().names(), Names{"model.safetensors"});
+  free_snapshot_memory();
+}
+
 TEST_F(Save, NewShardsTakeTheOldModelsPermissions) {
   using std::filesystem::perms;
   save_version('a', 1);

@@ -35,6 +35,10 @@ class Framework(ABC):
         """A tensor whose memory holds the values that the user sees, in C order."""
         return tensor
 
+    def identity(self, tensor: Any) -> object:
+        """Equal for views that see one memory alike. None where the dense address says as much."""
+        return None
+
     def current_gpu(self) -> int:
         return 0
 

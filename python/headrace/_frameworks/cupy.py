@@ -58,6 +58,9 @@ class CuPy(Framework):
     def dense(self, tensor: Any) -> Any:
         return tensor if tensor.flags.c_contiguous else tensor.copy(order="C")
 
+    def identity(self, tensor: Any) -> object:
+        return tensor.data.ptr, tensor.strides
+
     def current_gpu(self) -> int:
         return int(self._cupy.cuda.runtime.getDevice())
 

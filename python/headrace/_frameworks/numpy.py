@@ -54,3 +54,8 @@ class NumPy(Framework):
         is_swapped = tensor.dtype.kind in "iufc" and not tensor.dtype.isnative
         dtype = tensor.dtype.newbyteorder("=") if is_swapped else None
         return self._numpy.asarray(tensor, dtype, order="C")
+
+    def identity(self, tensor: Any) -> object:
+        if not isinstance(tensor, self._numpy.ndarray):
+            return None
+        return tensor.ctypes.data, tensor.strides, tensor.dtype.str

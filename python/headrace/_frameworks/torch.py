@@ -77,6 +77,11 @@ class Torch(Framework):
             return tensor
         return tensor.detach().resolve_conj().resolve_neg().contiguous()
 
+    def identity(self, tensor: Any) -> object:
+        if not isinstance(tensor, self._torch.Tensor):
+            return None
+        return tensor.data_ptr(), tensor.stride(), tensor.is_conj(), tensor.is_neg()
+
     def current_gpu(self) -> int:
         return self._torch.cuda.current_device() if self._torch.cuda.is_initialized() else 0
 

@@ -9,6 +9,7 @@ import torch
 
 from headrace import _core
 from headrace._arguments import device_number
+from headrace._checkpoint import read_checkpoint
 from headrace._errors import (
     FormatError,
     NotFoundError,
@@ -75,6 +76,7 @@ def open_weights(
         files, forms = model.files(), model.forms(False, Form)
         for _, name in sorted((files[model.describe(name)[1]], name) for name in forms):
             weights[name] = _StoredTensor(model, name, forms[name].dtype, loader)
+        weights |= {tied: weights[name] for tied, name in read_checkpoint(model).ties.items()}
     return weights
 
 
