@@ -87,8 +87,9 @@ else()
   set_tests_properties(programs PROPERTIES ENVIRONMENT "HEADRACE_BUILD=${PROJECT_BINARY_DIR}")
 
   set(python_tests "${HEADRACE_PYTEST}" -q -p no:cacheprovider "${CMAKE_CURRENT_SOURCE_DIR}/python")
-  headrace_add_suite(python_on_fake_gpu "${fake}/cuda" ${python_tests})
-  headrace_add_suite(python_on_real_gpu "${HEADRACE_CUFILE_INCLUDE}/../lib" ${python_tests})
+  headrace_add_suite(python_on_fake_gpu "${fake}/cuda" ${python_tests} -m "not real_gpu")
+  headrace_add_suite(python_on_real_gpu "${HEADRACE_CUFILE_INCLUDE}/../lib" ${python_tests}
+                     -m "gpu or real_gpu")
   set_tests_properties(python_on_fake_gpu python_on_real_gpu
                        PROPERTIES ENVIRONMENT "PYTHONPATH=${PROJECT_BINARY_DIR}/python")
 endif()

@@ -16,6 +16,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
+import flags
 import trials
 from contenders import COLD_PEERS, HEADRACE, UNVERIFIED, WARM_PEERS, WIDENED, Contender
 from forked import TrialError
@@ -191,21 +192,10 @@ WORKLOADS: dict[str, Callable[[Bench], None]] = {
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--folder", type=Path, default=Path(), help="on the disk; needs 25 GB")
-    parser.add_argument("--tmpfs", type=Path, default=Path("/dev/shm"), help="needs 17 GB")
-    parser.add_argument("--device", default="cuda:0", help="cuda:N, or cpu")
-    parser.add_argument("--scale", type=float, default=1, help="shrinks every model, such as 0.01")
-    parser.add_argument("--seconds", type=float, default=118, help="the limit after the imports")
+    parser = flags.shared_flags(__doc__, "25 GB", seconds=150)
+    parser.add_argument("--tmpfs", type=flags.folder, default="/dev/shm", help="needs 17 GB")
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--json", type=Path, help="also write the results to this file")
-    arguments = parser.parse_args()
-    if not 0 < arguments.scale <= 1:
-        parser.error("--scale must be above 0 and at most 1")
-    for folder in (arguments.folder, arguments.tmpfs):
-        if not folder.is_dir():
-            parser.error(f"{folder} is not a folder")
-    return arguments
+    return parser.parse_args()
 
 
 def version(library: str) -> str:

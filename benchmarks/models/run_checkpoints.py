@@ -1,7 +1,6 @@
 #!/usr/bin/env python3
 """How long a checkpoint holds up training, beside PyTorch's own ways, with the bytes checked."""
 
-import argparse
 import shutil
 import tempfile
 import warnings
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+import flags
 from scoreboard import Job, Scoreboard
 from synthetic import Model, Tensors, transformer
 from trials import Values, timed
@@ -77,13 +77,7 @@ def async_save_pause(model: Model, device: str) -> Values:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--folder", type=Path, default=Path(), help="needs 9 GB")
-    parser.add_argument("--device", default="cuda:0", help="cuda:N, or cpu")
-    parser.add_argument("--scale", type=float, default=1, help="shrinks the model, such as 0.01")
-    parser.add_argument("--seconds", type=float, default=240, help="the limit after the imports")
-    parser.add_argument("--json", type=Path, help="also write the results to this file")
-    arguments = parser.parse_args()
+    arguments = flags.shared_flags(__doc__, "9 GB", seconds=240).parse_args()
     board = Scoreboard(arguments.device, arguments.seconds, arguments.json)
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder, closing(board):
         model = transformer(Path(folder, "checkpoint"), 16, 1, arguments.scale)

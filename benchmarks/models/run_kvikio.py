@@ -1,7 +1,6 @@
 #!/usr/bin/env python3
 """Reads a warm 4 GB file with the kvikIO drop-in, Headrace's own read and kvikIO if installed."""
 
-import argparse
 import importlib
 import importlib.util
 import sys
@@ -12,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+import flags
 import trials
 from scoreboard import Job, Scoreboard
 from synthetic import Model, transformer
@@ -55,17 +55,7 @@ def compare(board: Scoreboard, model: Model, device: str) -> bool:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--folder", type=Path, default=Path(), help="needs 4 GB")
-    parser.add_argument("--device", default="cuda:0", help="cuda:N, or cpu")
-    parser.add_argument("--scale", type=float, default=1, help="shrinks the file, such as 0.01")
-    parser.add_argument("--seconds", type=float, default=90, help="the limit after the imports")
-    parser.add_argument("--json", type=Path, help="also write the results to this file")
-    arguments = parser.parse_args()
-    if not 0 < arguments.scale <= 1:
-        parser.error("--scale must be above 0 and at most 1")
-    if not arguments.folder.is_dir():
-        parser.error(f"{arguments.folder} is not a folder")
+    arguments = flags.shared_flags(__doc__, "4 GB", seconds=90).parse_args()
     board = Scoreboard(arguments.device, arguments.seconds, arguments.json)
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder, closing(board):
         model = transformer(Path(folder, "model"), 7, 1, arguments.scale)

@@ -1,7 +1,6 @@
 #!/usr/bin/env python3
 """Runs the same calls through safetensors and through its drop-in, with the bytes checked."""
 
-import argparse
 import importlib
 import os
 import sys
@@ -13,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+import flags
 from scoreboard import Job, Scoreboard
 from synthetic import Model, transformer
 from trials import Values, timed
@@ -92,24 +92,10 @@ def compare(board: Scoreboard, model: Model, device: str, rounds: int) -> None:
         board.ratio("drop-in / original", board.value(ours), board.value(theirs), target)
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--folder", type=Path, default=Path(), help="needs 9 GB")
-    parser.add_argument("--device", default="cuda:0", help="cuda:N, or cpu")
-    parser.add_argument("--scale", type=float, default=1, help="shrinks the model, such as 0.01")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=120, help="the limit after the imports")
-    parser.add_argument("--json", type=Path, help="also write the results to this file")
-    arguments = parser.parse_args()
-    if not 0 < arguments.scale <= 1:
-        parser.error("--scale must be above 0 and at most 1")
-    if not arguments.folder.is_dir():
-        parser.error(f"{arguments.folder} is not a folder")
-    return arguments
-
-
 def main() -> None:
-    arguments = parse_arguments()
+    parser = flags.shared_flags(__doc__, "9 GB", seconds=120)
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
     with (
         tempfile.TemporaryDirectory(dir=arguments.folder) as folder,
         closing(Scoreboard(arguments.device, arguments.seconds, arguments.json)) as board,

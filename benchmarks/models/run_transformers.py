@@ -5,7 +5,6 @@ Each way of transformers is timed, and the fastest counts. Its `device_map` need
 without that there is no ratio for a GPU.
 """
 
-import argparse
 import math
 import os
 import sys
@@ -18,6 +17,7 @@ from unittest import mock
 import torch
 from safetensors import safe_open
 
+import flags
 from scoreboard import Job, Scoreboard
 from trials import Values, timed
 
@@ -74,23 +74,8 @@ def load(way: str, folder: Path, device: str) -> Values:
     return values
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--folder", type=Path, default=Path(), help="on the disk; needs 9 GB")
-    parser.add_argument("--device", default="cuda:0", help="cuda:N, or cpu")
-    parser.add_argument("--scale", type=float, default=1, help="shrinks the model, such as 0.01")
-    parser.add_argument("--seconds", type=float, default=240, help="the limit after the imports")
-    parser.add_argument("--json", type=Path, help="also write the results to this file")
-    arguments = parser.parse_args()
-    if not 0 < arguments.scale <= 1:
-        parser.error("--scale must be above 0 and at most 1")
-    if not arguments.folder.is_dir():
-        parser.error(f"{arguments.folder} is not a folder")
-    return arguments
-
-
 def main() -> None:
-    arguments = parse_arguments()
+    arguments = flags.shared_flags(__doc__, "9 GB", seconds=240).parse_args()
     device = arguments.device
     board = Scoreboard(device, arguments.seconds, arguments.json)
     with tempfile.TemporaryDirectory(dir=arguments.folder) as name, closing(board):

@@ -1,6 +1,7 @@
 """What this machine has, and marks for the tests that need it."""
 
 import ctypes
+import os
 
 import pytest
 
@@ -14,3 +15,14 @@ HAS_REAL_GPU = HAS_GPU and not IS_FAKE
 GPU = "cuda:0"
 DEVICES = ["cpu", pytest.param(GPU, marks=pytest.mark.gpu)]
 MIB = 1 << 20
+
+
+def require_hub(model):
+    if os.environ.get("HF_HUB_OFFLINE"):
+        pytest.skip("HF_HUB_OFFLINE is set")
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    try:
+        get_hf_file_metadata(hf_hub_url(model, "config.json"), timeout=10)
+    except Exception as error:  # Its type depends on the hub's choice of HTTP library.
+        pytest.skip(f"the Hugging Face hub cannot be reached: {error}")

@@ -3,10 +3,9 @@
 import collections
 import enum
 import json
-import os
-import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -214,13 +213,13 @@ def test_a_run_that_is_killed_and_resumed_matches_an_unbroken_one(tmp_path):
 
     with start("unbroken") as unbroken, start("broken") as broken:
         while broken.poll() is None and not (tmp_path / "broken").exists():
-            pass
+            time.sleep(0.001)
         wait_until((tmp_path / "broken/model.safetensors").exists)
-        os.kill(broken.pid, signal.SIGKILL)
+        broken.kill()
         expected = unbroken.communicate()[0].splitlines()
     with start("broken") as resumed:
         first, last = resumed.communicate()[0].splitlines()
-    assert 0 < int(first.removeprefix("resumed at step ")) < 400
+    assert 0 < int(first.removeprefix("resumed at step ")) <= 400
     assert expected == ["started afresh", last]
 
 

@@ -1,7 +1,6 @@
 """`from_pretrained` beside transformers' own, which gives every expected value."""
 
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers as tf
-from machine import GPU, HAS_REAL_GPU
+from machine import GPU, HAS_REAL_GPU, require_hub
 from safetensors.torch import load_file, save_file
 
 import headrace as hr
@@ -305,14 +304,7 @@ def test_damage_is_found_by_the_stored_checksums(folder, device, kind):
 
 @pytest.mark.slow
 def test_distilgpt2_is_the_usual_one(device):
-    if os.environ.get("HF_HUB_OFFLINE"):
-        pytest.skip("HF_HUB_OFFLINE is set")
-    from huggingface_hub import get_hf_file_metadata, hf_hub_url
-
-    try:
-        get_hf_file_metadata(hf_hub_url(REAL_MODEL, "config.json"), timeout=10)
-    except Exception as error:  # Its type depends on the hub's choice of HTTP library.
-        pytest.skip(f"the Hugging Face hub cannot be reached: {error}")
+    require_hub(REAL_MODEL)
     load_both_ways(tf.AutoModelForCausalLM, REAL_MODEL, device)
 
 

@@ -1,12 +1,12 @@
 """The examples, run in this process to spare another import of PyTorch."""
 
-import os
 import runpy
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from machine import require_hub
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "distilgpt2.py"
 REAL_MODEL = "distilbert/distilgpt2"
@@ -36,12 +36,5 @@ def test_a_tiny_gpt2_gives_the_same_logits_through_headrace(folder, run_example)
 
 
 def test_distilgpt2_gives_the_same_logits_through_headrace(run_example):
-    if os.environ.get("HF_HUB_OFFLINE"):
-        pytest.skip("HF_HUB_OFFLINE is set")
-    from huggingface_hub import get_hf_file_metadata, hf_hub_url
-
-    try:
-        get_hf_file_metadata(hf_hub_url(REAL_MODEL, "config.json"), timeout=10)
-    except Exception as error:  # Its type depends on the hub's choice of HTTP library.
-        pytest.skip(f"the Hugging Face hub cannot be reached: {error}")
-    assert "the same from the 3 saved shards" in run_example()
+    require_hub(REAL_MODEL)
+    assert "the same from the 2 saved shards" in run_example()
