@@ -69,7 +69,8 @@ FileKind identify(std::string_view start, std::string_view path) {
   if (start.starts_with("GGUF")) {
     throw format_error(path, "it is a GGUF file", "Get the model's safetensors files");
   }
-  if (start.size() <= safetensors::length_size || (has_header_after_length(start) && !is_text(start))) {
+  if (start.size() <= safetensors::length_size ||
+      (has_header_after_length(start) && !is_text(start))) {
     return FileKind::safetensors;  // Whose parser says what is wrong with the length.
   }
   throw format_error(path,
