@@ -11,6 +11,7 @@
 #include <memory>
 #include <mutex>
 #include <random>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -58,6 +59,7 @@ struct State {
   std::mutex mutex;
   std::condition_variable changed;
   pid_t process = 0;          // That which called cuInit.
+  std::set<CUevent> events;   // The driver owns them, so those left at the exit are no leak.
   bool is_exclusive = false;  // Someone waits for all streams, and holds up every other call.
   bool has_crashed = false;
   std::mt19937_64 random;

@@ -179,6 +179,7 @@ CUresult cuStreamWriteValue32(CUstream stream, CUdeviceptr address, cuuint32_t v
 CUresult cuEventCreate(CUevent* event, unsigned flags) {
   return call(__func__, Needs::context, [&](Lock&) {
     *event = new CUevent_st{current_device(), (flags & CU_EVENT_DISABLE_TIMING) == 0};
+    state().events.insert(*event);
     ++state().resources.events;
     return CUDA_SUCCESS;
   });
@@ -186,6 +187,7 @@ CUresult cuEventCreate(CUevent* event, unsigned flags) {
 
 CUresult cuEventDestroy(CUevent event) {
   return call(__func__, Needs::nothing, [&](Lock&) {
+    if (state().events.erase(event) == 0) misuse("an event was destroyed twice");
     delete event;
     --state().resources.events;
     return CUDA_SUCCESS;
