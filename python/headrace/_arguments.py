@@ -2,7 +2,7 @@
 
 import operator
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 from headrace import _core
@@ -43,6 +43,15 @@ def text(value: object, name: str) -> str:
     if not value.isascii() and any("\ud800" <= letter <= "\udfff" for letter in value):
         raise ArgumentError(f"{name} is not valid Unicode: {value!r}")
     return value
+
+
+def metadata_strings(metadata: object) -> dict[str, str]:
+    if not isinstance(metadata, Mapping):
+        raise wrong_type("metadata", "a dict of strings", metadata)
+    return {
+        text(key, "a key of the metadata"): text(value, f"the metadata under {key!r}")
+        for key, value in metadata.items()
+    }
 
 
 def path_bytes(path: Path) -> bytes:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from headrace import _core
-from headrace._arguments import Path, path_bytes, size, text, wrong_type
+from headrace._arguments import Path, metadata_strings, path_bytes, size, wrong_type
 from headrace._background import BackgroundSave
 from headrace._checkpoint import METADATA_KEY
 from headrace._engine import Engine, core_engine
@@ -98,7 +98,8 @@ class _Request:
         engine: Engine | None,
     ) -> None:
         name = path_bytes(path)
-        strings = _strings(metadata)
+        strings = {} if metadata is None else metadata_strings(metadata)
+        strings.pop(METADATA_KEY, None)  # It describes the file that it was copied from.
         limit = None if max_shard_size is None else size(max_shard_size, "max_shard_size")
         named = tensors_of(tensors)
         suffix = name.lower().rpartition(b".")[2]
@@ -115,13 +116,3 @@ class _Request:
         writes = [(key, it.dtype, it.shape, it.region, it.numpy_type) for key, it in views.items()]
         options = core_options(stream_for(list(views.values()), stream), route, cache)
         self.arguments = (name, writes, limit, strings, options, core_engine(engine))
-
-
-def _strings(metadata: Mapping[str, str] | None) -> dict[str, str]:
-    if not isinstance(metadata, Mapping | None):
-        raise wrong_type("metadata", "a dict of strings", metadata)
-    return {
-        text(key, "a key of the metadata"): text(value, f"the metadata under {key!r}")
-        for key, value in (metadata or {}).items()
-        if key != METADATA_KEY  # It describes the file that it was copied from.
-    }

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from headrace import _buffers
-from headrace._arguments import HOST, Path, path_bytes, text, wrong_type
+from headrace._arguments import HOST, Path, metadata_strings, path_bytes, text, wrong_type
 from headrace._errors import UnsupportedError
 from headrace._extents import Extent, write_extents
 from headrace._file import File
@@ -28,7 +28,8 @@ class Writer:
             name: _buffers.source(tensor, f"the tensor {name!r}")
             for name, tensor in self._tensors.items()
         }
-        self._header, self._offsets = lay_out(self._views, _strings(metadata))
+        strings = None if metadata is None else metadata_strings(metadata)
+        self._header, self._offsets = lay_out(self._views, strings)
 
     def write(self, file: File) -> None:
         by_device = defaultdict(list, {HOST: [Extent(file, 0, len(self._header), self._header)]})
@@ -59,14 +60,3 @@ def _dense(name: str, tensor: object) -> object:
         return framework.dense(tensor)
     except UnsupportedError as error:
         raise UnsupportedError(f"cannot save the tensor {name!r}: {error}") from None
-
-
-def _strings(metadata: Mapping[str, str] | None) -> dict[str, str] | None:
-    if metadata is None:
-        return None
-    if not isinstance(metadata, Mapping):
-        raise wrong_type("metadata", "a dict of strings", metadata)
-    return {
-        text(key, "a key of the metadata"): text(value, f"the metadata under {key!r}")
-        for key, value in metadata.items()
-    }
