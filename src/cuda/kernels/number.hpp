@@ -27,7 +27,8 @@ enum class Number : unsigned char {
   float8_e8m0fnu,  ///< Only to convert from.
 };
 
-struct Conversion {
+/// Aligned as a word, since a kernel loads it as one and would else pass the end of shared memory.
+struct alignas(4) Conversion {
   Number from;
   Number to;
   bool swaps;  ///< The stored bytes are in the opposite order.

@@ -28,10 +28,11 @@ struct CrcParameters {
 inline constexpr unsigned repack_threads = 128;
 
 /// Rows that lie back to back in the packed buffer and `stride` apart in memory. One block's work.
+/// It has no padding, which shared memory would leave out and a wide load would still touch.
 struct RowGroup {
   Address memory;
   Address stride;
-  unsigned packed_offset;
+  Address packed_offset;
   unsigned length;
   unsigned count;
 };

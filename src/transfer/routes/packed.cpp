@@ -17,7 +17,7 @@ std::span<cuda::RowGroup> describe(std::span<const Piece> pieces, std::span<std:
   const std::span groups{reinterpret_cast<cuda::RowGroup*>(mailbox.data()),
                          mailbox.size() / sizeof(cuda::RowGroup)};
   std::size_t count = 0;
-  unsigned packed_offset = 0;
+  std::uint64_t packed_offset = 0;
   const auto add = [&](const Piece& part) {
     if (count == groups.size())
       throw std::logic_error{"a chunk has more rows than its mailbox holds"};
@@ -26,7 +26,7 @@ std::span<cuda::RowGroup> describe(std::span<const Piece> pieces, std::span<std:
                        .packed_offset = packed_offset,
                        .length = static_cast<unsigned>(part.length),
                        .count = static_cast<unsigned>(part.count)};
-    packed_offset += static_cast<unsigned>(part.bytes());
+    packed_offset += part.bytes();
   };
   for (const Piece& piece : pieces) {
     const std::uint64_t rows_per_group = group_size / piece.length;
