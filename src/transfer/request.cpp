@@ -60,10 +60,14 @@ void Request::set_ranges(std::span<std::byte> memory, std::span<const std::uint6
   }
   const std::uint64_t common = lengths.common();
   std::uint64_t total = 0;
-  for (std::size_t i = 0; i < offsets.size(); ++i) {
-    const std::uint64_t length = !each ? common : (*each)[i];
-    if (length > 0) check_in_file(0, offsets[i], length);
-    total = add(total, length);
+  if (each) {
+    for (std::size_t i = 0; i < offsets.size(); ++i) {
+      if ((*each)[i] > 0) check_in_file(0, offsets[i], (*each)[i]);
+      total = add(total, (*each)[i]);
+    }
+  } else if (common > 0 && !offsets.empty()) {
+    check_in_file(0, std::ranges::max(offsets), common);
+    total = multiply(common, offsets.size());
   }
   if (total > memory.size()) {
     throw error(

@@ -143,6 +143,20 @@ RC_GTEST_PROP(Plan, KeepsAPackedListInOrder, ()) {
                                moves_of(pieces)));
 }
 
+RC_GTEST_PROP(Plan, CutsRowsOfOneLengthAsIfEachHadItsOwn, ()) {
+  const std::uint64_t length = any(0, 3) == 0 ? any(1, 10000) : any(1, 1000);
+  std::vector<std::uint64_t> offsets{0};
+  for (std::uint64_t left = any(0, 60); left > 0; --left) {
+    offsets.push_back(any(0, 1) == 0 ? offsets.back() + length : any(0, 100000));
+  }
+  const std::vector<std::uint64_t> lengths(offsets.size(), length);
+  const ExtentList uniform = ExtentList::packed(memory_at(0), offsets, length);
+  const ExtentList spelled_out = ExtentList::packed(memory_at(0), offsets, lengths);
+  RC_ASSERT(std::ranges::equal(planned_moves(uniform), planned_moves(spelled_out)));
+  RC_ASSERT(std::ranges::equal(plan(uniform, limits), plan(spelled_out, limits), {}, &Chunk::rows,
+                               &Chunk::rows));
+}
+
 TEST(Plan, CutsARunAtMultiplesOfTheChunkSizeWhateverItsExtents) {
   // Listed backwards, and apart in memory, as the tensors of a model may be.
   std::vector<Piece> tensors;

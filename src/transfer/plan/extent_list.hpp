@@ -35,6 +35,9 @@ class ExtentList {
   [[nodiscard]] std::uint64_t bytes() const noexcept { return bytes_; }
   [[nodiscard]] bool is_packed() const noexcept { return is_packed_; }
 
+  /// Whether it is packed, with one length for all.
+  [[nodiscard]] bool is_uniform() const noexcept { return is_packed_ && starts_.empty(); }
+
   /// All the memory of a packed list.
   [[nodiscard]] std::span<std::byte> memory() const noexcept { return {memory_, bytes_}; }
 

@@ -36,10 +36,26 @@ class Planner {
     }
   }
 
+  /// Adds up to `most` rows that follow the last in memory, without a look at their offsets, which
+  /// do not matter to a chunk that is scattered already. Gives how many.
+  std::size_t add_unseen(std::uint64_t length, std::size_t most) {
+    Chunk& open = chunk();
+    if (open.is_dense_in_file) return 0;
+    const std::uint64_t rows = std::min({most, free_room() / length, limits_.rows - open.rows});
+    open.bytes += static_cast<std::uint32_t>(rows * length);
+    open.rows += static_cast<std::uint32_t>(rows);
+    last_.memory += rows * length;
+    return rows;
+  }
+
   std::vector<Chunk> finish() && { return std::move(chunks_); }
 
  private:
   Chunk& chunk() { return chunks_.back(); }
+
+  std::uint64_t free_room() {
+    return limits_.size - (chunk().offset % storage::block_size) - chunk().bytes;
+  }
 
   /// Whether the open chunk takes at least some of `row`. Only a run of the file is worth cutting
   /// a row for. Anything else may use the whole buffer, since it has no alignment to keep.
@@ -47,7 +63,7 @@ class Planner {
     if (chunks_.empty() || row.source != chunk().source || chunk().rows == limits_.rows)
       return false;
     if (chunk().is_dense_in_file && last_.meets_in_file(row)) return room_ >= row.granule;
-    room_ = limits_.size - (chunk().offset % storage::block_size) - chunk().bytes;
+    room_ = free_room();
     return row.length <= room_;
   }
 
@@ -107,7 +123,10 @@ std::vector<Chunk> plan(const ExtentList& extents, ChunkLimits limits) {
   Planner planner{limits};
   for (std::size_t index = 0; index < extents.size(); ++index) {
     const Piece extent = extents[index];
-    if (extent.length > 0) planner.add(index, extent);
+    if (extent.length == 0) continue;
+    planner.add(index, extent);
+    // No worker can start meanwhile, and a million rows one by one took a fifth of their gather.
+    if (extents.is_uniform()) index += planner.add_unseen(extent.length, extents.size() - index - 1);
   }
   return std::move(planner).finish();
 }
