@@ -4,6 +4,8 @@
 
 #include "bench/parallel.hpp"
 #include "bench/reference_checksum.hpp"
+#include "cuda/context.hpp"
+#include "cuda/ordering.hpp"
 
 namespace headrace::benchmarks {
 namespace {
@@ -28,6 +30,21 @@ void read_plus_copy(const storage::OpenFile& file, std::span<std::byte> memory) 
     const auto part = std::span{buffer}.first(std::min(buffer.size(), memory.size() - at));
     file.read_fully({at, part.data(), part.size()});
     copy(memory.subspan(at), part);
+  }
+}
+
+void read_and_copy_each(const storage::OpenFile& file, std::span<const std::uint64_t> offsets,
+                        std::span<std::byte> pinned, std::span<std::byte> memory,
+                        StreamView stream) {
+  const cuda::ContextScope cuda{stream.device()};
+  CUdeviceptr to = cuda::device_pointer(memory.data());
+  for (const std::uint64_t offset : offsets) {
+    file.read_fully({offset, pinned.data(), pinned.size()});
+    cuda::check(cuda->copy_async(to, cuda::device_pointer(pinned.data()), pinned.size(),
+                                 cuda::handle(stream)),
+                "copy a row");
+    cuda::check(cuda->stream_synchronize(cuda::handle(stream)), "wait for a row");
+    to += pinned.size();
   }
 }
 

@@ -15,6 +15,11 @@ namespace headrace::benchmarks {
 /// One thread reads into ordinary memory and copies that to its place, 64 MiB at a time.
 void read_plus_copy(const storage::OpenFile& file, std::span<std::byte> memory);
 
+/// For each row of the size of `pinned`: pread(2), one copy by the driver itself, and a wait.
+void read_and_copy_each(const storage::OpenFile& file, std::span<const std::uint64_t> offsets,
+                        std::span<std::byte> pinned, std::span<std::byte> memory,
+                        StreamView stream);
+
 /// Threads fill pinned buffers with a pread per row, and send each full one in one DMA.
 class PreadGather {
  public:

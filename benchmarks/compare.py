@@ -25,6 +25,12 @@ MIB = 1 << 20
 Results = dict[str, Values]
 
 
+def fastest_settings(kvikio: Worker, threads: tuple[int, ...]) -> str:
+    """Of a sweep. The timed rounds come later, so that luck here gains nothing."""
+    sweep = [f"threads={n} task={size * MIB}" for n in threads for size in (1, 2, 4, 16)]
+    return max(sweep, key=lambda tried: kvikio.ask(f"read {tried} warmed=1")["speed"])
+
+
 @dataclass
 class Bench:
     """The file under test, and the workers that stay up between workloads."""
@@ -60,9 +66,7 @@ class Bench:
 
     @cached_property
     def kvikio_read_settings(self) -> str:
-        """The fastest of a sweep. The timed rounds come later, so that luck here gains nothing."""
-        sweep = [f"threads={n} task={size * MIB}" for n in (8, 12, 16) for size in (1, 2, 4, 16)]
-        return max(sweep, key=lambda tried: self.kvikio.ask(f"read {tried} warmed=1")["speed"])
+        return fastest_settings(self.kvikio, (8, 12, 16))
 
     def kvikio_at(self, request: str, *settings: str) -> dict[str, Measure]:
         if not self.has_kvikio:
@@ -107,11 +111,24 @@ def first_read(bench: Bench) -> Results:
 def few_cpus(bench: Bench) -> Results:
     results: Results = {}
     for cpus in (2, 4):
-        with Worker(bench.command(), cpus) as worker:
+        with ExitStack() as stack:
+            worker = stack.enter_context(Worker(bench.command(), cpus))
             routes = ("auto", "staged", "pinned") if bench.has_gpu else ("auto",)
             contenders = {f"{cpus} CPUs, {r}": worker.asking(f"read route={r}") for r in routes}
-            results |= in_rounds(3, contenders)
+            if bench.has_kvikio:
+                kvikio = stack.enter_context(Worker(bench.kvikio_command, cpus))
+                settings = fastest_settings(kvikio, (cpus, 2 * cpus))
+                contenders[f"{cpus} CPUs, kvikIO {settings}"] = kvikio.asking(f"read {settings}")
+            results |= in_rounds(5, contenders)
     return results
+
+
+def small_reads(bench: Bench) -> Results:
+    if not bench.has_gpu:
+        return {}
+    request = f"small-reads length=4096 rows={min(5000, bench.size // 4096)}"
+    contenders = {"Headrace": request, "pread plus one copy": f"{request} pread=1"}
+    return in_rounds(9, {name: bench.ours.asking(each) for name, each in contenders.items()})
 
 
 def warm_rows(bench: Bench) -> Results:
@@ -186,8 +203,8 @@ def cold_rows(bench: Bench) -> Results:
 WORKLOADS: dict[str, Callable[[Bench], Results]] = {
     work.__name__.replace("_", "-"): work
     for work in (
-        *(warm_read, first_read, few_cpus, warm_rows, cached_write, durable_write),
-        *(planning, memory, cold_read, cold_rows),
+        *(warm_read, first_read, few_cpus, warm_rows, small_reads, cached_write),
+        *(durable_write, planning, memory, cold_read, cold_rows),
     )
 }
 
@@ -196,6 +213,7 @@ FORMATS: dict[str, Callable[[float], str]] = {
     "spread": lambda value: f"spread {value:4.0%}",
     "cpu_per_byte": lambda value: f"{value * 1e12:5.0f} CPU-ms/GB",
     "seconds": lambda value: f"{value:.3f} s",
+    "call_seconds": lambda value: f"{value * 1e6:.2f} us a call",
     "host_bytes": lambda value: f"host {value / MIB:.0f} MiB",
     "device_bytes": lambda value: f"GPU {value / MIB:.0f} MiB",
     "cached_share": lambda value: f"cached {value:.0%}",

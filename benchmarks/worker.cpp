@@ -90,6 +90,7 @@ class Worker {
     if (name == "read-plus-copy") return checked([&] { read_plus_copy(raw(), memory_); });
     if (name == "crc32c") return checksum();
     if (name == "gather") return gather(request);
+    if (name == "small-reads") return small_reads(request);
     if (name == "write") return write(request.has("durable"));
     if (name == "memory") return memory_beyond_destination();
     if (name == "plan") return plan(request.number("extents"));
@@ -191,6 +192,27 @@ class Worker {
       File{path_}.gather(memory, wanted.offsets, length);
     });
     require_equal(crc32c(memory), wanted.checksum);
+    return values;
+  }
+
+  /// One blocking call for each row.
+  Values small_reads(const Request& request) {
+    const std::uint64_t length = request.number("length");
+    const Rows& wanted = rows(length, request.number("rows"));
+    const auto memory = memory_.span().first(wanted.offsets.size() * length);
+    Buffer pinned{length, device_, {.kind = MemoryKind::pinned}};
+    const Stream stream{device_};
+    fill(memory, 0);
+    Values values = timed(memory.size(), [&] {
+      if (request.has("pread")) {
+        return read_and_copy_each(raw(), wanted.offsets, pinned, memory, stream);
+      }
+      for (std::size_t row = 0; row < wanted.offsets.size(); ++row) {
+        file_->read(memory.subspan(row * length, length), wanted.offsets[row]);
+      }
+    });
+    require_equal(crc32c(memory), wanted.checksum);
+    values["call_seconds"] = static_cast<double>(length) / values["speed"];
     return values;
   }
 
