@@ -49,6 +49,7 @@ add_executable(
   transfer/extents_test.cpp
   transfer/fault_test.cpp
   transfer/gds_test.cpp
+  transfer/long_read_test.cpp
   transfer/plan_test.cpp
   transfer/read_test.cpp
   transfer/routes_test.cpp

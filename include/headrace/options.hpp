@@ -46,7 +46,7 @@ struct EngineOptions {
   /// 0 is one per CPU that the process may use, up to 16.
   unsigned threads = 0;
   /// The most host memory that staging may take, whatever is moved; URLs may add half as much. The
-  /// route `pinned` takes none, but locks up to 256 MiB of the page cache for each transfer.
+  /// route `pinned` takes none, but locks up to 128 MiB of the page cache for each transfer.
   std::size_t staging_limit = std::size_t{256} << 20;
   /// Defaults for transfers that set none.
   Route route = Route::automatic;

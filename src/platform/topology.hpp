@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -14,6 +15,9 @@ namespace headrace::platform {
 /// Those of `allowed` that share a NUMA node with the PCI device at `address` ("0000:3B:00.0").
 [[nodiscard]] std::vector<unsigned> cpus_near(const SystemFiles& system, std::string_view address,
                                               std::span<const unsigned> allowed);
+
+/// The bytes of the first CPU's level 3 cache, or 0 if that is unknown.
+[[nodiscard]] std::uint64_t shared_cache_size(const SystemFiles& system);
 
 /// Keeps the calling thread, and so the memory that it touches first, on `cpus`. Best effort.
 void run_on(std::span<const unsigned> cpus) noexcept;

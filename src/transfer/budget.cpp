@@ -12,8 +12,8 @@
 namespace headrace::transfer {
 namespace {
 
-// Smaller chunks make threads queue at the driver. Larger ones fall out of the CPU's cache between
-// the read that fills them and the DMA.
+// DMA is slow from smaller slots, which stay in a core's own cache. Larger ones fall out of the
+// shared cache of most CPUs.
 constexpr std::size_t best_chunk_size = 2 * base::mib;
 constexpr std::size_t smallest_chunk_size = 128 * base::kib;
 constexpr unsigned most_default_threads = 16;
@@ -25,6 +25,11 @@ constexpr std::size_t limit_per_chunk_byte(unsigned threads) {
   return std::size_t{7} * (threads + 1);
 }
 
+/// A worker's is then 5.25 chunks. With the caller's, alignment and the flags take 4.
+constexpr std::size_t doubled_shares(unsigned threads, std::size_t chunk_size) {
+  return (chunk_size / 4 * 21 * threads) + (4 * chunk_size);
+}
+
 Error refusal(std::string cause, std::string hint) {
   return Error{{.code = ErrorCode::invalid_argument,
                 .operation = "make an engine",
@@ -32,9 +37,16 @@ Error refusal(std::string cause, std::string hint) {
                 .hint = std::move(hint)}};
 }
 
+/// Each copy stops the link for 2.7 microseconds, so slots of twice the size gain 3%. Where they
+/// outgrow the cache they lose a quarter instead. Few workers never fill the link anyway.
+bool doubling_pays(unsigned threads, std::size_t chunk_size, std::uint64_t cache_size) {
+  return threads >= 8 && chunk_size == best_chunk_size &&
+         4 * chunk_size * threads <= cache_size / 2;
+}
+
 }  // namespace
 
-Budget divide_budget(const EngineOptions& options, unsigned usable_cpus) {
+Budget divide_budget(const EngineOptions& options, unsigned usable_cpus, std::uint64_t cache_size) {
   if (options.threads > EngineOptions::max_threads) {
     throw refusal(fmt::format("{} threads are too many", options.threads),
                   fmt::format("Use at most {}", EngineOptions::max_threads));
@@ -55,6 +67,10 @@ Budget divide_budget(const EngineOptions& options, unsigned usable_cpus) {
   const std::size_t chunk_size = std::bit_floor(
       std::min({best_chunk_size, options.staging_limit / limit_per_chunk_byte(threads),
                 Budget::device_limit / (threads + 1)}));
+  const bool doubles = doubling_pays(threads, chunk_size, cache_size);
+  const std::size_t half = options.staging_limit / 2;
+  const std::size_t queues_part =
+      doubles ? std::min(half, options.staging_limit - doubled_shares(threads, chunk_size)) : half;
   // Each has two slots and their mailboxes, and so has the caller.
   const std::size_t network_shares = options.staging_limit / 2 / (chunk_size / 4 * 9);
   // With a worker on each of 16 CPUs, a caller's kernel launches took half as long again.
@@ -64,7 +80,9 @@ Budget divide_budget(const EngineOptions& options, unsigned usable_cpus) {
       .threads_beside_caller = std::clamp(unspared_cpus, 1U, threads),
       .network_threads = static_cast<unsigned>(std::min(most_network_threads, network_shares - 1)),
       .chunk_size = chunk_size,
-      .queued_slots = std::min(most_queued_slots, options.staging_limit / 2 / chunk_size)};
+      .slot_size = doubles ? 2 * chunk_size : chunk_size,
+      .queued_slots = std::min(most_queued_slots, queues_part / chunk_size),
+      .lone_streams_slots = std::min(most_queued_slots, half / chunk_size) / 2};
 }
 
 }  // namespace headrace::transfer

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 #include <headrace/options.hpp>
 
@@ -10,7 +11,8 @@ namespace headrace::transfer {
 ///
 /// Half goes to the workers, and to one more share for a caller that stages a small transfer
 /// itself: two slots, their mailboxes and the bounce buffers. The other half is for transfers
-/// that are queued on streams. On each GPU, each share may also take one chunk of scratch.
+/// that are queued on streams. Where the CPU's cache has room, a worker's slots hold two chunks
+/// each, which that half pays for. On each GPU, each share may also take one chunk of scratch.
 ///
 /// The workers that read URLs mostly wait, so their number does not follow the CPUs. Their slots
 /// take up to half of the limit again.
@@ -24,7 +26,9 @@ struct Budget {
   unsigned threads_beside_caller = 0;  ///< Of those, for a caller that needs a CPU itself.
   unsigned network_threads = 0;
   std::size_t chunk_size = 0;
+  std::size_t slot_size = 0;  ///< Of the workers for local files. All others hold one chunk.
   std::size_t queued_slots = 0;
+  std::size_t lone_streams_slots = 0;  ///< Of those, for a stream while no other has any.
 
   [[nodiscard]] std::size_t chunk_rows() const noexcept { return chunk_size / 512; }
   [[nodiscard]] std::size_t bounce_size() const noexcept { return chunk_size / 2; }
@@ -34,7 +38,9 @@ struct Budget {
   [[nodiscard]] std::size_t step_mailbox_size() const noexcept { return mailbox_size() / 8 * 3; }
 };
 
-/// Throws `invalid_argument` if the options cannot work.
-[[nodiscard]] Budget divide_budget(const EngineOptions& options, unsigned usable_cpus);
+/// `cache_size` is that of the CPU's shared cache. Throws `invalid_argument` if the options cannot
+/// work.
+[[nodiscard]] Budget divide_budget(const EngineOptions& options, unsigned usable_cpus,
+                                   std::uint64_t cache_size = 0);
 
 }  // namespace headrace::transfer

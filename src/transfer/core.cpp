@@ -27,7 +27,7 @@ StreamView stream_for(const Request& request, const TransferOptions& options) {
 std::shared_ptr<Job> Core::start(Request request, const TransferOptions& options, Caller caller) {
   const StreamView stream = stream_for(request, options);
   if (caller != Caller::waits) request.extents().keep();
-  auto job = std::make_shared<Job>(std::move(request), options, services_);
+  auto job = std::make_shared<Job>(std::move(request), options, caller, services_);
   bool must_wait = false;
   try {
     exit_guard::enroll(job);

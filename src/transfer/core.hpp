@@ -13,17 +13,17 @@
 
 namespace headrace::transfer {
 
-/// What the caller does during the transfer. One that `computes` is known to need a CPU meanwhile.
-enum class Caller { waits, goes_on, computes };
-
 /// An engine's threads and memory in one process. Threads may share one.
 class Core {
  public:
   explicit Core(const Settings& settings)
       : services_{settings},
-        scheduler_{services_.settings, settings.budget.threads},
-        network_scheduler_{services_.settings, settings.budget.network_threads,
-                           Budget::request_size},
+        scheduler_{services_.settings,
+                   {.threads = settings.budget.threads, .slot_size = settings.budget.slot_size}},
+        network_scheduler_{services_.settings,
+                           {.threads = settings.budget.network_threads,
+                            .slot_size = settings.budget.chunk_size,
+                            .run_size = Budget::request_size}},
         queue_{services_.settings, watcher_} {}
   Core(const Core&) = delete;
   Core& operator=(const Core&) = delete;

@@ -8,6 +8,7 @@
 
 #include "base/lazy.hpp"
 #include "platform/limits.hpp"
+#include "platform/topology.hpp"
 #include "transfer/access.hpp"
 
 namespace headrace {
@@ -51,7 +52,8 @@ Transfer start(const Engine& engine, std::span<const BasicExtent<Memory>> extent
 }  // namespace
 
 Engine Access::make_engine(EngineOptions options, const platform::SystemFiles& system) {
-  const transfer::Budget budget = transfer::divide_budget(options, platform::usable_cpus(system));
+  const transfer::Budget budget = transfer::divide_budget(options, platform::usable_cpus(system),
+                                                          platform::shared_cache_size(system));
   options.threads = budget.threads;
   return Engine{std::make_shared<Engine::State>(
       transfer::Settings{.options = std::move(options), .system = system, .budget = budget})};

@@ -65,7 +65,7 @@ Claim Claim::take_first() noexcept {
   return {job_, std::exchange(chunks_, chunks_.subspan(1)).first(1)};
 }
 
-Job::Job(Request request, const TransferOptions& options, Services& services)
+Job::Job(Request request, const TransferOptions& options, Caller caller, Services& services)
     : services_{&services},
       trace_{std::in_place, verb(request.direction()), request.extents().bytes()},
       direction_{request.direction()},
@@ -78,7 +78,7 @@ Job::Job(Request request, const TransferOptions& options, Services& services)
       callback_{options.on_done},
       chunks_{plan_within(request, services.settings.budget)},
       request_{std::make_unique<Request>(with_checksum(std::move(request), options))},
-      router_{std::make_unique<Router>(*request_, chunks_, options, services, outcome_)},
+      router_{std::make_unique<Router>(*request_, chunks_, options, caller, services, outcome_)},
       starts_pinned_{router_->pins()},
       forced_route_{router_->forced()},
       is_sequential_{request_->sources().has_sequential()},
@@ -89,7 +89,10 @@ Job::Job(Request request, const TransferOptions& options, Services& services)
   request_->sources().prepare(request_->extents(), chunks_, options.enqueue);
 }
 
-Claim Job::claim(std::uint64_t bytes) noexcept {
+Claim Job::claim(std::uint64_t bytes, Continuing how) noexcept {
+  const auto continues = [how](const Chunk& chunk, const Chunk& next) {
+    return how == Continuing::in_file ? chunk.meets_in_file(next) : chunk.source == next.source;
+  };
   std::size_t first = next_chunk_.load();
   std::size_t last = 0;
   do {
@@ -99,7 +102,7 @@ Claim Job::claim(std::uint64_t bytes) noexcept {
     for (last = first + 1; last < chunks_.size(); ++last) {
       total += chunks_[last].bytes;
       rows += chunks_[last].rows;
-      if (total > bytes || rows > most_rows_ || !chunks_[last - 1].meets_in_file(chunks_[last])) {
+      if (total > bytes || rows > most_rows_ || !continues(chunks_[last - 1], chunks_[last])) {
         break;
       }
     }

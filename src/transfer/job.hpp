@@ -46,12 +46,15 @@ class Claim {
   std::span<const Chunk> chunks_;
 };
 
+/// What the chunks of one claim have in common, besides their source.
+enum class Continuing { in_file, anywhere };
+
 /// A transfer as the engine sees it: a plan whose chunks threads claim, and an outcome.
 /// Threads may share one.
 class Job : public std::enable_shared_from_this<Job> {
  public:
   /// Plans the request and prepares its files. Throws for what must be refused.
-  Job(Request request, const TransferOptions& options, Services& services);
+  Job(Request request, const TransferOptions& options, Caller caller, Services& services);
 
   [[nodiscard]] Direction direction() const noexcept { return direction_; }
   [[nodiscard]] Device target() const noexcept { return target_; }
@@ -67,9 +70,13 @@ class Job : public std::enable_shared_from_this<Job> {
   [[nodiscard]] const Request& request() const noexcept { return *request_; }
   [[nodiscard]] Router& router() noexcept { return *router_; }
 
-  /// The next chunk, and those that continue it in the file up to `bytes` in all. Empty if none is
-  /// left.
-  [[nodiscard]] Claim claim(std::uint64_t bytes = 0) noexcept;
+  /// Whether there are more chunks than the workers have slots.
+  [[nodiscard]] bool is_long() const noexcept {
+    return chunks_.size() > std::size_t{2} * services_->settings.budget.threads;
+  }
+
+  /// The next chunk, and those that continue it up to `bytes` in all. Empty if none is left.
+  [[nodiscard]] Claim claim(std::uint64_t bytes = 0, Continuing how = Continuing::in_file) noexcept;
   [[nodiscard]] Claim claim_all() noexcept;
 
   /// A job does not end while it is held. It is made with one hold, for whoever starts it.

@@ -11,19 +11,22 @@
 
 namespace headrace::transfer {
 
-void Mover::move(Claim claim) noexcept {
+void Mover::move(Claim claim, bool pins) noexcept {
   Job& job = claim.job();
   if (job.target().is_host()) return move_on_host(claim);
-  const bool is_run = claim.chunks().size() > 1 || job.forced_route() == Route::pinned;
-  if (is_run && start(next_slot(), claim, true)) return;
+  if (pins && start(free_slot(), claim, Way::pinned)) return;
+  const bool is_plain_read = job.direction() == Direction::read && !job.is_indirect();
+  if (is_plain_read && job.is_long() && start(free_slot(), claim, Way::conveyed)) return;
   while (claim && !job.outcome().has_failed()) {
     Claim one = claim.take_first();
-    start(next_slot(), one, false);
+    start(free_slot(), one, Way::any);
   }
 }
 
 void Mover::drain() noexcept {
-  for (std::size_t i = 0; i < slots_.size(); ++i) next_slot();
+  for (std::size_t i = 0; i < slots_.size(); ++i) {
+    if (Slot& slot = slots_[(next_ + i) % slots_.size()]; slot.claim) finish(slot);
+  }
 }
 
 const Job* Mover::job_in_flight() const noexcept {
@@ -50,33 +53,37 @@ void Mover::move_on_host(const Claim& claim) noexcept try {
   claim.job().fail(std::current_exception(), Route::host);
 }
 
-Mover::Slot& Mover::next_slot() noexcept {
+Mover::Slot& Mover::free_slot() noexcept {
   Slot& slot = slots_[next_];
-  next_ = (next_ + 1) % slots_.size();
   if (slot.claim) finish(slot);
   return slot;
 }
 
 /// Gives whether the claim has passed to the slot.
-bool Mover::start(Slot& slot, Claim& claim, bool is_pinned) noexcept {
+bool Mover::start(Slot& slot, Claim& claim, Way way) noexcept {
   Job& job = claim.job();
+  if (job.outcome().has_failed()) return false;
   slot.start = base::Clock::now();
-  slot.route = is_pinned ? Route::pinned : Route::staged;
+  slot.route = way == Way::pinned ? Route::pinned : Route::staged;
+  slot.conveyor.reset();
   try {
     Lane& lane = lane_on(job.target());
     if (!slot.done || slot.done->device() != job.target()) slot.done.emplace(job.target());
     pieces_of(job.request().extents(), claim.chunks(), slot.pieces);
-    if (!is_pinned) {
+    if (way == Way::any) {
       start_staged(slot, claim, lane);
-    } else if (!start_pinned(slot, claim, lane)) {
+    } else if (!(way == Way::pinned ? start_pinned(slot, claim, lane)
+                                    : start_conveyed(slot, claim))) {
       return false;
     }
+    const StreamView stream = slot.conveyor.value_or(lane.stream());
     if (Step* step = job.request().chunk_step()) {
       parts_of(slot.pieces, step->delivers() ? lane.scratch() : nullptr, slot.parts);
-      step->launch(slot.parts, step_mailbox(slot, job), lane.stream());
+      step->launch(slot.parts, step_mailbox(slot, job), stream);
     }
-    slot.done->record(lane.stream());
+    slot.done->record(stream);
     slot.claim = std::move(claim);
+    next_ = (next_ + 1) % slots_.size();
     return true;
   } catch (...) {
     abort(slot, job);
@@ -99,7 +106,32 @@ bool Mover::start_pinned(Slot& slot, const Claim& claim, Lane& lane) {
     job.router().give_up_pinning(error);
     return false;
   }
+  // Unpinning waits for all copies. So the last window, whose copy has hidden this pinning, goes
+  // before the next copy starts.
+  drain();
   copy_staged(Direction::read, slot.pieces, slot.window->data(), lane.stream());
+  return true;
+}
+
+/// For cached chunks that fit the slot together, and need nothing of the lane.
+bool Mover::start_conveyed(Slot& slot, const Claim& claim) {
+  Job& job = claim.job();
+  const Chunk& first = claim.chunks().front();
+  slot.route = staging_route(job.forced_route(), slot.pieces);
+  slot.bytes = count_bytes(slot.pieces);
+  if (slot.route == Route::packed && !is_one_run_of_memory(slot.pieces)) return false;
+  if ((first.offset % storage::block_size) + slot.bytes > slot_size_) return false;
+
+  std::byte* const staging =
+      segments_packed(slot.pieces, memory_of(slot, job.target()), slot.segments);
+  slot.is_cached = job.router().is_cached(first.source, slot.segments);
+  if (!slot.is_cached) return false;
+  {
+    const TraceRange trace{"storage", slot.bytes};
+    job.router().move_on_host(first.source, slot.segments, true, host_.io());
+  }
+  slot.conveyor = conveyors_->to(job.target());
+  copy_staged(Direction::read, slot.pieces, staging, *slot.conveyor);
   return true;
 }
 
@@ -182,6 +214,7 @@ void Mover::abort(Slot& slot, Job& job) noexcept {
   if (const auto lane = lanes_.find(job.target()); lane != lanes_.end()) {
     cuda::quiesce(lane->second.stream());
   }
+  if (slot.conveyor) cuda::quiesce(*slot.conveyor);
   slot.window.reset();
 }
 
@@ -190,12 +223,12 @@ Lane& Mover::lane_on(Device device) {
 }
 
 std::byte* Mover::memory_of(const Slot& slot, Device device) {
-  const std::size_t size = settings_->budget.chunk_size;
   if (!memory_) {
     landing_ = {};
-    memory_ = {slots_.size() * size, {MemoryKind::mapped, device}, settings_->options.allocator};
+    memory_ = {
+        slots_.size() * slot_size_, {MemoryKind::mapped, device}, settings_->options.allocator};
   }
-  return &memory_.span()[slot.index * size];
+  return &memory_.span()[slot.index * slot_size_];
 }
 
 std::span<std::byte> Mover::mailbox_of(const Slot& slot, Device device) {

@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "transfer/conveyors.hpp"
 #include "transfer/host_mover.hpp"
 #include "transfer/job.hpp"
 #include "transfer/lane.hpp"
@@ -18,13 +19,18 @@ namespace headrace::transfer {
 /// Moves chunks by every route, for one thread at a time. A failure goes to the job.
 ///
 /// Its two slots are this thread's part of the staging ring: storage works on one while DMA works
-/// on the other. They are not shared, so that they stay in this CPU's cache.
+/// on the other. They are not shared, so that no thread waits for another's.
 class Mover {
  public:
-  explicit Mover(const Settings& settings) : settings_{&settings}, host_{settings.budget} {}
+  Mover(const Settings& settings, std::size_t slot_size, Conveyors& conveyors)
+      : settings_{&settings},
+        slot_size_{slot_size},
+        conveyors_{&conveyors},
+        host_{settings.budget} {}
 
-  /// Starts the claim's chunks. They may still be on their way when it returns.
-  void move(Claim claim) noexcept;
+  /// Starts the claim's chunks. They may still be on their way when it returns. With `pins`, they
+  /// are one run of the file, which is staged only if it cannot be pinned.
+  void move(Claim claim, bool pins) noexcept;
 
   /// Finishes all that is on its way.
   void drain() noexcept;
@@ -33,7 +39,7 @@ class Mover {
   [[nodiscard]] const Job* job_in_flight() const noexcept;
 
  private:
-  /// One chunk, or one pinned run of them, from its start until the GPU is done with it.
+  /// One chunk, or a run of them, from its start until the GPU is done with it.
   struct Slot {
     Claim claim;
     std::size_t index = 0;
@@ -44,14 +50,18 @@ class Mover {
     Route route = Route::staged;
     std::uint64_t bytes = 0;  // On that route: the rest went through cuFile.
     bool is_cached = false;
+    std::optional<StreamView> conveyor{};  // If its copy is there, and not on the lane's stream.
     std::optional<PinnedWindow> window{};
     std::optional<Event> done{};
   };
 
+  enum class Way { pinned, conveyed, any };
+
   void move_on_host(const Claim& claim) noexcept;
-  Slot& next_slot() noexcept;
-  bool start(Slot& slot, Claim& claim, bool is_pinned) noexcept;
+  Slot& free_slot() noexcept;
+  bool start(Slot& slot, Claim& claim, Way way) noexcept;
   bool start_pinned(Slot& slot, const Claim& claim, Lane& lane);
+  bool start_conveyed(Slot& slot, const Claim& claim);
   void start_staged(Slot& slot, const Claim& claim, Lane& lane);
   std::optional<std::vector<Piece>> try_cufile(Slot& slot, const Claim& claim, Lane& lane);
   void finish(Slot& slot) noexcept;
@@ -65,6 +75,8 @@ class Mover {
   std::span<std::byte> route_mailbox(const Slot& slot, const Job& job);
 
   const Settings* settings_;
+  std::size_t slot_size_;
+  Conveyors* conveyors_;
   HostMover host_;
   StagingBuffer memory_;
   StagingBuffer landing_;  // Stands in for `memory_` until there is a GPU to pin that for.

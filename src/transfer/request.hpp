@@ -20,6 +20,9 @@
 
 namespace headrace::transfer {
 
+/// What the caller does during the transfer. One that `computes` needs a CPU and the GPU meanwhile.
+enum class Caller { waits, goes_on, computes };
+
 /// What a caller asked for, checked. The `set_` functions throw for what must be refused.
 class Request {
  public:

@@ -29,10 +29,10 @@ Scheduler::~Scheduler() {
 }
 
 void Scheduler::submit(const std::shared_ptr<Job>& job, std::size_t most_busy) noexcept {
-  // The driver pins under a lock that copies need too. A second thread hides the page faults; more,
-  // even staging ones, slow it down.
-  const std::size_t useful = job->is_sequential() ? 1 : job->starts_pinned() ? 2 : threads_;
-  add_turns(job, std::min({threads_, job->chunks().size(), useful, most_busy}), most_busy);
+  // The driver pins under a lock that copies need too, so a second thread only waits for it.
+  const std::size_t useful = job->is_sequential() || job->starts_pinned() ? 1 : crew_.threads;
+  add_turns(job, std::min({crew_.threads, job->chunks().size(), useful, most_busy}), most_busy,
+            job->starts_pinned());
 }
 
 void Scheduler::submit_and_help(const std::shared_ptr<Job>& job) noexcept {
@@ -46,8 +46,9 @@ void Scheduler::submit_and_help(const std::shared_ptr<Job>& job) noexcept {
 /// The callers divide the engine's threads among them, and each counts as one.
 void Scheduler::move_in_place(const std::shared_ptr<Job>& job) noexcept {
   const std::size_t callers = ++callers_in_place_;
-  const std::size_t threads = std::clamp<std::size_t>(threads_ / callers, 1, job->chunks().size());
-  if (threads > 1) add_turns(job, threads - 1, all);
+  const std::size_t threads =
+      std::clamp<std::size_t>(crew_.threads / callers, 1, job->chunks().size());
+  add_turns(job, threads - 1, all, false);
   // One direct call keeps all its blocks in flight, where a call for each chunk drains the queue.
   const std::uint64_t share = job->router().is_direct() ? job->total_bytes() / threads : 0;
   HostMover mover{settings_->budget};
@@ -59,22 +60,24 @@ bool Scheduler::try_move_staged(Job& job) noexcept {
   if (job.chunks().size() != 1) return false;
   const std::unique_lock lock{callers_mutex_, std::try_to_lock};
   if (!lock) return false;
-  if (Claim claim = job.claim()) callers_mover_.move(std::move(claim));
+  if (Claim claim = job.claim()) callers_mover_.move(std::move(claim), job.starts_pinned());
   callers_mover_.drain();
   return true;
 }
 
-void Scheduler::add_turns(const std::shared_ptr<Job>& job, std::size_t count,
-                          std::size_t most_busy) noexcept try {
+void Scheduler::add_turns(const std::shared_ptr<Job>& job, std::size_t count, std::size_t most_busy,
+                          bool pins) noexcept try {
+  if (count == 0) return;
   const bool needs_no_slot = job->target().is_host() && !job->is_indirect();
   const std::uint64_t run_size =
-      needs_no_slot ? std::min(run_size_, job->total_bytes() / count) : 0;
+      needs_no_slot ? std::min(crew_.run_size, job->total_bytes() / count) : 0;
   const std::scoped_lock lock{mutex_};
   const std::size_t wanted = workers_.size() - idle_workers_ + turns_.size() + count;
-  base::grow_threads(workers_, std::min(threads_, wanted), "headrace-worker", [this] { work(); });
+  base::grow_threads(workers_, std::min(crew_.threads, wanted), "headrace-worker",
+                     [this] { work(); });
   for (std::size_t i = 0; i < count; ++i) {
     queue({.job = job,
-           .pins = job->starts_pinned(),
+           .pins = pins,
            .is_small = is_small(*job),
            .run_size = run_size,
            .most_busy = most_busy});
@@ -119,7 +122,7 @@ Scheduler::Turn Scheduler::exchange(Turn used, Mover& mover) {
 }
 
 void Scheduler::work() {
-  Mover mover{*settings_};
+  Mover mover{*settings_, crew_.slot_size, conveyors_};
   bool is_settled = false;
   for (Turn turn = exchange({}, mover); turn.job; turn = exchange(std::move(turn), mover)) {
     Job& job = *turn.job;
@@ -128,16 +131,26 @@ void Scheduler::work() {
     if (earlier != nullptr && earlier != &job && (turn.is_small || is_small(*earlier))) {
       mover.drain();
     }
-    Claim claim = job.claim(turn.pins ? PinnedWindow::best_size : turn.run_size);
+    Claim claim = claim_for(turn);
     if (!claim) {
       turn = {};
       continue;
     }
-    turn.pins = turn.pins && job.router().pins();
+    if (turn.pins && !job.router().pins()) {
+      turn.pins = false;
+      add_turns(turn.job, crew_.threads - 1, turn.most_busy, false);
+    }
     if (!job.target().is_host() && !std::exchange(is_settled, true)) settle_near(job.target());
-    mover.move(std::move(claim));
+    mover.move(std::move(claim), turn.pins);
   }
   mover.drain();
+}
+
+Claim Scheduler::claim_for(const Turn& turn) const noexcept {
+  Job& job = *turn.job;
+  if (turn.pins) return job.claim(PinnedWindow::best_size);
+  if (job.target().is_host() || !job.is_long()) return job.claim(turn.run_size);
+  return job.claim(crew_.slot_size, Continuing::anywhere);
 }
 
 /// Before the worker first touches its staging memory, so that this lands on the GPU's node too.

@@ -10,6 +10,7 @@
 #include <thread>
 #include <vector>
 
+#include "transfer/conveyors.hpp"
 #include "transfer/job.hpp"
 #include "transfer/mover.hpp"
 
@@ -24,10 +25,17 @@ class Scheduler {
  public:
   static constexpr std::size_t all = std::numeric_limits<std::size_t>::max();
 
-  /// `run_size` is the most that a worker reads at once into the caller's host memory, where no
-  /// slot limits it to one chunk.
-  Scheduler(const Settings& settings, std::size_t threads, std::uint64_t run_size = 0)
-      : settings_{&settings}, threads_{threads}, run_size_{run_size}, callers_mover_{settings} {}
+  struct Crew {
+    std::size_t threads = 0;
+    std::size_t slot_size = 0;
+    /// The most that one reads at once into the caller's host memory, where it needs no slot.
+    std::uint64_t run_size = 0;
+  };
+
+  Scheduler(const Settings& settings, Crew crew)
+      : settings_{&settings},
+        crew_{crew},
+        callers_mover_{settings, settings.budget.chunk_size, conveyors_} {}
   Scheduler(const Scheduler&) = delete;
   Scheduler& operator=(const Scheduler&) = delete;
   ~Scheduler();
@@ -52,17 +60,18 @@ class Scheduler {
 
   void move_in_place(const std::shared_ptr<Job>& job) noexcept;
   [[nodiscard]] bool try_move_staged(Job& job) noexcept;
-  void add_turns(const std::shared_ptr<Job>& job, std::size_t count,
-                 std::size_t most_busy) noexcept;
+  void add_turns(const std::shared_ptr<Job>& job, std::size_t count, std::size_t most_busy,
+                 bool pins) noexcept;
   void queue(Turn turn);
   [[nodiscard]] bool has_open_turn(std::size_t busy_others) const noexcept;
   Turn exchange(Turn used, Mover& mover);
   void work();
+  [[nodiscard]] Claim claim_for(const Turn& turn) const noexcept;
   void settle_near(Device device) const noexcept;
 
   const Settings* settings_;
-  std::size_t threads_;
-  std::uint64_t run_size_;
+  Crew crew_;
+  Conveyors conveyors_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Turn> turns_;

@@ -205,12 +205,22 @@ RC_GTEST_PROP(Overlap, IsFoundExactlyWhenTwoRowsShareAByte, ()) {
 
 TEST(Budget, StaysWithinBothLimitsForAnyNumberOfThreads) {
   for (unsigned threads = 1; threads <= EngineOptions::max_threads; ++threads) {
-    const Budget budget = divide_budget({.threads = threads}, 1);
-    const std::size_t share =
-        2 * (budget.chunk_size + budget.mailbox_size() + budget.bounce_size());
-    EXPECT_LE(((threads + 1) * share) + (budget.queued_slots * budget.chunk_size), 256 * mib);
-    EXPECT_LE((threads + 1) * budget.chunk_size, 64 * mib);
+    for (const std::size_t cache : {0 * mib, 1024 * mib}) {
+      const Budget budget = divide_budget({.threads = threads}, 1, cache);
+      const std::size_t slots = (threads * budget.slot_size) + budget.chunk_size;
+      const std::size_t others = (threads + 1) * (budget.mailbox_size() + budget.bounce_size());
+      EXPECT_LT((2 * (slots + others)) + (budget.queued_slots * budget.chunk_size), 256 * mib);
+      EXPECT_LT(budget.lone_streams_slots, budget.queued_slots);
+      EXPECT_LE((threads + 1) * budget.chunk_size, 64 * mib);
+    }
   }
+}
+
+TEST(Budget, DoublesTheSlotsOfManyWorkersWhereTheCacheHasRoom) {
+  EXPECT_EQ(divide_budget({}, 16, 300 * mib).slot_size, 4 * mib);
+  EXPECT_EQ(divide_budget({}, 16, 300 * mib).lone_streams_slots, 32);
+  EXPECT_EQ(divide_budget({}, 16, 105 * mib).slot_size, 2 * mib);
+  EXPECT_EQ(divide_budget({}, 4, 300 * mib).slot_size, 2 * mib);
 }
 
 TEST(Budget, UrlsAddAtMostHalfOfTheLimit) {

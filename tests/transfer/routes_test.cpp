@@ -135,6 +135,13 @@ TEST_F(Routes, PinnedIsPickedOnFewCpusAndGivenUpIfTheDriverRefuses) {
   EXPECT_TRUE(same_bytes(download(memory), large));
   EXPECT_TRUE(
       went_by(File{file.path(), Mode::read, Engine{{.threads = 16}}}.read(memory), "staged"));
+  transfer::Request request{Direction::read,
+                            {&detail::Access::source(file), 1},
+                            detail::Access::core(engine()).services().ledger};
+  request.set_range(memory, 0);
+  EXPECT_TRUE(went_by(
+      detail::Access::start(engine(), std::move(request), {}, transfer::Caller::computes).wait(),
+      "staged"));
 
   if (fake_driver() == nullptr) return;
   fill(memory, poison);

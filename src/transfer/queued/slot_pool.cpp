@@ -46,8 +46,9 @@ std::vector<std::size_t> SlotPool::reserve(Lease& lease, std::size_t wanted) {
   lease.queuing_ = &share.queuing;
   lease.flags_ = new (free_flags_.back()) Flags{};
   free_flags_.pop_back();
-  // A stream takes no more than it leaves, so that the next ones find some too.
-  while (share.slots.size() < std::min(wanted, free_slots_.size())) {
+  // Past a lone stream's share, one takes no more than it leaves, so that the next find some too.
+  const std::size_t assured = shares_.size() == 1 ? settings_->budget.lone_streams_slots : 0;
+  while (share.slots.size() < std::min(wanted, std::max(assured, free_slots_.size()))) {
     share.slots.push_back(free_slots_.back());
     free_slots_.pop_back();
   }

@@ -19,7 +19,7 @@ bool writes_direct(Cache cache, bool is_durable) noexcept {
 }
 
 bool pinning_pays(unsigned threads, std::uint64_t bytes, std::uint64_t rows) noexcept {
-  // The driver pins and unpins under one lock, at about the speed at which four threads copy.
+  // The driver pins and unpins under one lock, at the speed at which four to six threads copy.
   return threads <= 4 && bytes >= 128 * base::mib && bytes / rows >= 256 * base::kib;
 }
 

@@ -46,7 +46,7 @@ const char* obstacle_to(Route route, Cache cache, const Request& request,
 }  // namespace
 
 Router::Router(const Request& request, std::span<const Chunk> chunks,
-               const TransferOptions& options, Services& services, Outcome& outcome)
+               const TransferOptions& options, Caller caller, Services& services, Outcome& outcome)
     : request_{&request},
       services_{&services},
       outcome_{&outcome},
@@ -62,7 +62,9 @@ Router::Router(const Request& request, std::span<const Chunk> chunks,
     if (is_read ? cache_ != Cache::keep : writes_direct(cache_, is_durable_)) {
       cufile_.resize(request.sources().size());
     }
-    pins_.store(is_read && !options.enqueue && !request.is_indirect() && should_pin(chunks));
+    // Unpinning waits for every stream, so the caller's kernels and the read would take turns.
+    const bool is_alone = !options.enqueue && caller != Caller::computes;
+    pins_.store(is_read && is_alone && !request.is_indirect() && should_pin(chunks));
   }
 }
 

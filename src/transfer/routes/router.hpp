@@ -27,7 +27,7 @@ class Router {
 
   /// Throws `unsupported` if a forced route cannot work.
   Router(const Request& request, std::span<const Chunk> chunks, const TransferOptions& options,
-         Services& services, Outcome& outcome);
+         Caller caller, Services& services, Outcome& outcome);
 
   [[nodiscard]] Route forced() const noexcept { return forced_; }
 
