@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 
+from targets import verdicts
 from workers import Measure, Values, Worker, ask_fresh, fio_random_reads, in_rounds
 
 HERE = Path(__file__).resolve().parent
@@ -228,6 +229,15 @@ def describe(results: Results) -> Iterator[str]:
         yield f"  {name:<42}{'  '.join(cells)}".rstrip()
 
 
+def judged(workload: str, rows: Results) -> dict[str, object]:
+    """Prints the rows, and adds one for each target."""
+    print(workload, *describe(rows), sep="\n", flush=True)
+    targets = verdicts(workload, rows)
+    for name, (ratio, target, met) in targets.items():
+        print(f"  {name:<42}{ratio:8.3f}  {target}: {'met' if met else 'MISSED'}", flush=True)
+    return {**rows, **{name: verdict._asdict() for name, verdict in targets.items()}}
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, default=Path(), help="where the test file goes")
@@ -256,10 +266,9 @@ def main() -> None:
         bench.ours.ask("read")
         for name, work in WORKLOADS.items():
             if name in arguments.only:
-                results[name] = work(bench)
-                print(name, *describe(results[name]), sep="\n", flush=True)
-    if arguments.json:
-        arguments.json.write_text(json.dumps(results, indent=2))
+                results[name] = judged(name, work(bench))
+                if arguments.json:
+                    arguments.json.write_text(json.dumps(results, indent=2))
 
 
 if __name__ == "__main__":

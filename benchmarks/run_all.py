@@ -22,13 +22,15 @@ SCRIPTS = {"bytes": "compare.py", "models": "models/run.py"} | {
         *("matmul", "chunks", "replicas", "remote"),
     )
 }
+ON_TMPFS = ("checkpoints", "chunks", "replicas")  # A disk would add only waiting to these.
 PACKAGES = re.compile(
     r"boto3|cupy.*|.*safetensors|instanttensor|kvikio.*|runai.*|torch|transformers"
 )
 
 
 def flags_for(name: str, arguments: argparse.Namespace) -> list[str]:
-    device, flags = arguments.device, [f"--folder={arguments.folder}"]
+    folder = arguments.tmpfs if name in ON_TMPFS else arguments.folder
+    device, flags = arguments.device, [f"--folder={folder}"]
     if name == "bytes":
         mib = max(16, round(4096 * arguments.scale))
         return [*flags, f"--device={'host' if device == 'cpu' else device}", f"--mib={mib}"]
@@ -90,6 +92,7 @@ def main() -> None:
     arguments = parse_arguments()
     arguments.output.mkdir(parents=True, exist_ok=True)
     machine = describe_machine(arguments)
+    (arguments.output / "machine.json").write_text(json.dumps(machine, indent=2))
     results = {name: run(name, arguments) for name in SCRIPTS if name in arguments.only}
     (arguments.output / "table.md").write_text(report.table(results, machine))
     report.draw(results, machine, arguments.output / "chart.svg")

@@ -99,6 +99,8 @@ class Bench:
         # A setting that was slow and lost is not worth its time on the next file system.
         self.candidates = list(dict.fromkeys(self.quick(self.candidates, model) + peers))
         raw = Job("headrace", "headrace raw read", partial(trials.raw_read, model, self.device))
+        link = Job("headrace", "link", partial(trials.link, model, self.device))
+        ceilings = [raw] if self.device == "cpu" else [link, raw]
         ours = {
             "load": self.load(HEADRACE, model),
             "iter_tensors": self.load(HEADRACE, model, True),
@@ -108,7 +110,7 @@ class Bench:
         reference = [job for job in loads if job.worker == "safetensors"]
         iterations = [self.load(p, model, True) for p in peers if p.library != "safetensors"]
         board.in_turns(
-            dict.fromkeys([raw, *ours.values()], rounds)
+            dict.fromkeys([*ceilings, *ours.values()], rounds)
             | {self.load(contender, model): count for contender, count in others}
             | {self.load(peer, model): 1 for peer in self.quick(peers, model)}
             | dict.fromkeys(iterations, 1)
@@ -116,8 +118,10 @@ class Bench:
         for (form, job), rivals in zip(ours.items(), (loads, iterations + reference), strict=True):
             speed = board.value(job)
             board.ratio(f"{form} / raw read", speed, board.value(raw), ">= 0.9")
-            board.ratio(f"{form} / safetensors", speed, self.best(reference), ">= 8")
+            board.ratio(f"{form} / safetensors", speed, self.best(reference), ">= 10")
             board.ratio(f"{form} / best peer", speed, self.best(rivals), ">= 1")
+        if link in ceilings:
+            board.ratio("load / link", board.value(ours["load"]), board.value(link), ">= 0.9")
 
     def best(self, jobs: list[Job]) -> float:
         return max(map(self.board.value, jobs), default=0)
@@ -171,14 +175,14 @@ class Bench:
         save = Job("headrace", "headrace save", partial(trials.save, self.medium, self.device))
         read = Job("headrace", "disk, reading", partial(trials.disk_read, self.medium))
         value, cold = self.board.value, self.cold(HEADRACE)
-        self.board.in_turns(dict.fromkeys((write, save, read, cold), 2))
+        self.board.in_turns(dict.fromkeys((write, save, read, cold), 3))
         self.board.ratio("save / disk", value(save) if value(cold) else 0, value(write), ">= 0.9")
         self.board.ratio("cold load / disk", value(cold), value(read), ">= 0.95")
 
     def cold_peers(self) -> None:
         if not self.medium.files:
             self.board.attempt(self.creation(self.medium))
-        self.board.in_turns({self.cold(peer): 1 for peer in COLD_PEERS})
+        self.board.in_turns({self.cold(each): 2 for each in (HEADRACE, *COLD_PEERS)})
 
 
 # The most important come first, since those that the time limit cuts off are left out.

@@ -94,6 +94,18 @@ def raw_read(model: Model, device: str) -> Values:
     return values
 
 
+def link(model: Model, device: str) -> Values:
+    """As many bytes as the model has, by DMA from pinned memory."""
+    piece = 64 << 20
+    source = torch.empty(piece, dtype=torch.uint8, pin_memory=True).random_()
+    destination = source.to(device)
+    copies = max(model.size // piece, 1)
+    with timed(copies * piece, device) as values:
+        for _ in range(copies):
+            destination.copy_(source, non_blocking=True)
+    return values
+
+
 def save(model: Model, device: str, shard_size: str = "5GB") -> Values:
     import headrace as hr
 

@@ -8,6 +8,7 @@ import pytest
 from conftest import BUILD, ROOT
 
 report = runpy.run_path(str(ROOT / "benchmarks/report.py"))
+targets = runpy.run_path(str(ROOT / "benchmarks/targets.py"))
 
 RESULTS = {
     "models": {
@@ -33,11 +34,27 @@ def test_the_chart_has_headraces_default_and_each_peers_best_even_if_that_wins()
 def test_the_table_shows_misses_and_failures_as_plain_text():
     lines = report["table"](RESULTS, {"torch": "2.1"}).splitlines()
     assert {
+        "| A cached model | 3 | safetensors 4 | 0.75 |",
         "| torch | 2.1 |",
         "| warm | headrace | 3.000 GB/s, range 25% |",
         r"| warm | instanttensor MMAP | Failed: a \| b \<c> |",
         "| warm | load / best peer | 0.750, MISSED: >= 1 |",
     } <= set(lines)
+
+
+def test_a_target_is_held_against_the_lower_ceiling_and_the_peers_fastest_setting():
+    rows = {
+        "link": {"speed": 50},
+        "page cache": {"speed": 40},
+        "Headrace": {"speed": 40, "cpu_per_byte": 3},
+        "kvikIO defaults": {"speed": 5, "cpu_per_byte": 1},
+        "kvikIO threads=8": {"speed": 20, "cpu_per_byte": 4},
+    }
+    assert targets["verdicts"]("warm-read", rows) == {
+        "read / ceiling": (1, ">= 0.98", True),
+        "read / kvikIO": (2, ">= 1.1", True),
+        "CPU time / kvikIO's": (0.75, "<= 0.5", False),
+    }
 
 
 @pytest.mark.parametrize(("device", "status"), [("cpu", 0), ("cuda:99", 1)])

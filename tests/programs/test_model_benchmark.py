@@ -56,7 +56,7 @@ def test_a_ratio_compares_with_the_best_setting(results):
     warm = results["warm"]
     best = max(warm[f"safetensors {backend}"]["speed"] for backend in ("mmap", "pread"))
     ratio = warm["headrace"]["speed"] / best
-    assert warm["load / safetensors"] == {"ratio": ratio, "target": ">= 8", "met": ratio >= 8}
+    assert warm["load / safetensors"] == {"ratio": ratio, "target": ">= 10", "met": ratio >= 10}
 
 
 @pytest.mark.parametrize(
