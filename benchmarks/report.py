@@ -16,10 +16,10 @@ LINK = "The link"
 # A bar is the fastest row that its pattern matches. Headrace's match only its default settings.
 LOADERS = {
     "Headrace": "headrace",
-    "InstantTensor": "instanttensor [^,]*",
-    "fastsafetensors": "fastsafetensors [^,]*",
-    "Run:ai": "runai_model_streamer [^,]*",
-    "safetensors": "safetensors [^,]*",
+    "InstantTensor": "instanttensor (?!.*iterating).*",
+    "fastsafetensors": "fastsafetensors (?!.*iterating).*",
+    "Run:ai": "runai_model_streamer (?!.*iterating).*",
+    "safetensors": "safetensors (?!.*iterating).*",
 }
 PANELS = {
     "A cached file": (

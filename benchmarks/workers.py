@@ -4,6 +4,7 @@ import json
 import os
 import statistics
 import subprocess
+import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
@@ -47,6 +48,7 @@ class Worker:
         traceback: TracebackType | None,
     ) -> None:
         self._process.__exit__(kind, error, traceback)
+        time.sleep(0.1)  # Freed GPU memory stalls all DMA for a while, which the next must not pay.
 
 
 def ask_fresh(command: Sequence[str | Path], request: str) -> Values:

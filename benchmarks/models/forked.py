@@ -2,6 +2,7 @@
 
 import gc
 import multiprocessing
+import time
 import warnings
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -11,6 +12,9 @@ import torch
 from trials import Values
 
 Trial = Callable[[], Values]
+
+# After memory is freed, all DMA stalls for about 2.5 ms a GiB. The next trial must not pay for that.
+CLEARING_SECONDS = 0.1
 
 
 class TrialError(Exception):
@@ -33,6 +37,8 @@ def serve(connection: Connection, other_end: Connection, device: str) -> None:
         # Every load pays for its allocations, as a first one does, and finds no stale bytes.
         gc.collect()
         torch.cuda.empty_cache()
+        if device != "cpu":
+            time.sleep(CLEARING_SECONDS)
         connection.send(answer)
 
 

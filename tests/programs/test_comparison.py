@@ -17,7 +17,7 @@ RESULTS = {
             "headrace verify=False": {"speed": 9e9},
             "safetensors mmap": {"speed": 1e9},
             "safetensors pread": {"speed": 4e9},
-            "fastsafetensors buffered": {"speed": 2e9},
+            "fastsafetensors one,two": {"speed": 2e9},
             "fastsafetensors buffered, iterating": {"speed": 8e9},
             "instanttensor MMAP": {"failed": "a | b\n<c>"},
             "load / best peer": {"ratio": 0.75, "target": ">= 1", "met": False},
