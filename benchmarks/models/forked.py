@@ -13,7 +13,7 @@ from trials import Values
 
 Trial = Callable[[], Values]
 
-# After memory is freed, all DMA stalls for about 2.5 ms a GiB. The next trial must not pay for that.
+# Freeing GPU memory stalls all DMA for about 2.5 ms a GiB. The next trial must not pay for that.
 CLEARING_SECONDS = 0.1
 
 
