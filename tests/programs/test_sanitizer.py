@@ -1,0 +1,32 @@
+"""The built-in kernels under NVIDIA's compute-sanitizer."""
+
+import re
+import shutil
+
+import pytest
+from conftest import BUILD
+
+# Between them they run the checksum, the conversions, and the repacking both ways.
+TESTS = (
+    "*.CastsNumbersThatStraddleChunks/gpu",
+    "*.AnUnalignedPlainTensorIsRightBesideOneThatIsCast/gpu",
+    "*.ThousandsOfTinyCastsFitTheSmallestStaging/gpu",
+    "*.StridedRowsMoveBothWaysAndLeaveTheGapsAlone/gpu",
+    "*.ManyFilesFillManyAllocationsByEveryRoute/gpu",
+    "Routes.PinnedIsExactAtAnyOffsetWarmOrCold",
+)
+
+
+@pytest.mark.parametrize("machine", ["real"], indirect=True)
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
+def test_it_finds_no_fault(machine, tool):
+    sanitizer = shutil.which("compute-sanitizer") or shutil.which(
+        "/usr/local/cuda/bin/compute-sanitizer"
+    )
+    if not sanitizer:
+        pytest.skip("compute-sanitizer, from the CUDA toolkit, is not installed")
+    flags = (f"--tool={tool}", "--error-exitcode=9", "--report-api-errors=no")
+    tests = (BUILD / "bin/headrace_tests", f"--gtest_filter={':'.join(TESTS)}")
+    result = machine.run(sanitizer, *flags, *tests)
+    assert result.returncode == 0, result.stdout
+    assert re.search(rf"PASSED  \] {len(TESTS)} tests", result.stdout), result.stdout
