@@ -51,6 +51,7 @@ add_executable(
   transfer/gds_test.cpp
   transfer/long_read_test.cpp
   transfer/plan_test.cpp
+  transfer/process_test.cpp
   transfer/read_test.cpp
   transfer/routes_test.cpp
   transfer/stream_test.cpp

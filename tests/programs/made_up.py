@@ -4,8 +4,12 @@ import json
 import os
 import shutil
 
+from conftest import Machine
+
 GPU = "0000:1b:00.0"
 DRIVE = "0000:1c:00.0"
+NAMESPACE = f"sys/bus/pci/devices/{DRIVE}/nvme/nvme0/nvme0n1"
+GPU_FOLDER = f"sys/bus/pci/devices/{GPU}"
 SWITCH = ("pci0000:16", "0000:16:01.0", "0000:17:00.0")
 NVIDIA_FS = "proc/driver/nvidia-fs"
 BANNER = "NVRM version: NVIDIA UNIX {}  580.95.05  Release Build  (builder@forge7)  Tue Sep 23\n"
@@ -174,3 +178,17 @@ class MadeUp:
     def set_iommu(self, mode):
         self.fill("sys/kernel/iommu_groups/7", type=mode)
         self.link(f"{self.pci(GPU)}/iommu_group", "sys/kernel/iommu_groups/7")
+
+
+def doctor(root, *arguments, status=0):
+    result = Machine().headrace("doctor", "--sysroot", root, "--json", *arguments, timeout=20)
+    assert (result.returncode, result.stderr) == (status, "")
+    return json.loads(result.stdout)
+
+
+def finding(report, name):
+    return next(found for found in report["findings"] if found["id"] == name)
+
+
+def having(report, *statuses):
+    return [found["id"] for found in report["findings"] if found["status"] in statuses]
