@@ -9,6 +9,12 @@ namespace headrace::storage {
 using base::align_down;
 using base::align_up;
 
+std::uint64_t total_length(std::span<const Segment> segments) noexcept {
+  std::uint64_t bytes = 0;
+  for (const Segment& segment : segments) bytes += segment.length;
+  return bytes;
+}
+
 Aligned cut_at(std::size_t unit, const Segment& segment) noexcept {
   const std::uint64_t first = align_up(segment.offset, unit);
   const std::uint64_t last = align_down(segment.end(), unit);

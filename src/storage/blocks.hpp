@@ -46,4 +46,6 @@ struct Window {
 /// stays within `capacity`. The count is 0 if not even the first fits.
 [[nodiscard]] Window window_over(std::span<const Segment> segments, std::size_t capacity) noexcept;
 
+[[nodiscard]] std::uint64_t total_length(std::span<const Segment> segments) noexcept;
+
 }  // namespace headrace::storage

@@ -32,12 +32,6 @@ constexpr std::size_t bulk_size = base::mib;
 
 std::string reason(int error) { return std::generic_category().message(error); }
 
-std::uint64_t total_length(Segments segments) {
-  std::uint64_t bytes = 0;
-  for (const Segment& segment : segments) bytes += segment.length;
-  return bytes;
-}
-
 void read_each(const OpenFile& file, Segments segments) {
   for (const Segment& segment : segments) file.read_fully(segment);
 }

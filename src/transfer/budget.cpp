@@ -71,6 +71,8 @@ Budget divide_budget(const EngineOptions& options, unsigned usable_cpus, std::ui
   const std::size_t half = options.staging_limit / 2;
   const std::size_t queues_part =
       doubles ? std::min(half, options.staging_limit - doubled_shares(threads, chunk_size)) : half;
+  const std::size_t queued_slots = std::min(most_queued_slots, queues_part / chunk_size);
+  const std::size_t undiminished = std::min(most_queued_slots, half / chunk_size);
   // Each has two slots and their mailboxes, and so has the caller.
   const std::size_t network_shares = options.staging_limit / 2 / (chunk_size / 4 * 9);
   // With a worker on each of 16 CPUs, a caller's kernel launches took half as long again.
@@ -81,8 +83,8 @@ Budget divide_budget(const EngineOptions& options, unsigned usable_cpus, std::ui
       .network_threads = static_cast<unsigned>(std::min(most_network_threads, network_shares - 1)),
       .chunk_size = chunk_size,
       .slot_size = doubles ? 2 * chunk_size : chunk_size,
-      .queued_slots = std::min(most_queued_slots, queues_part / chunk_size),
-      .lone_streams_slots = std::min(most_queued_slots, half / chunk_size) / 2};
+      .queued_slots = queued_slots,
+      .lone_streams_slots = std::min(undiminished / 2, queued_slots / 5 * 4)};
 }
 
 }  // namespace headrace::transfer

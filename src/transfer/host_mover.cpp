@@ -1,5 +1,8 @@
 #include "transfer/host_mover.hpp"
 
+#include "storage/memory_source.hpp"
+#include "storage/remote/interruption.hpp"
+#include "storage/remote_file.hpp"
 #include "transfer/plan/segments.hpp"
 #include "transfer/routes/choice.hpp"
 
@@ -42,12 +45,37 @@ void HostMover::move_staged(const Claim& claim, std::byte* slot) noexcept {
 void HostMover::move_segments(const Claim& claim, Route route, base::Clock::time_point start) {
   Job& job = claim.job();
   const std::uint32_t source = claim.chunks().front().source;
-  const std::uint64_t bytes = count_bytes(pieces_);
-  const TraceRange trace{"storage", bytes};
   const bool is_cached = job.router().is_cached(source, segments_);
   if (!is_cached) job.router().pass_over_cufile();
-  job.router().move_on_host(source, segments_, is_cached, io_);
-  job.count(route, bytes, is_cached, start);
+  access(claim, segments_, is_cached);
+  job.count(route, count_bytes(pieces_), is_cached, start);
+}
+
+void HostMover::access(const Claim& claim, std::span<const storage::Segment> segments,
+                       bool is_cached) {
+  using storage::ReadMode;
+  Job& job = claim.job();
+  const std::uint32_t number = claim.chunks().front().source;
+  storage::Source& source = job.request().sources()[number];
+  const TraceRange trace{"storage", storage::total_length(segments)};
+  if (const auto* const remote = dynamic_cast<const storage::RemoteFile*>(&source)) {
+    remote->fetch(segments, io_, [&job] { return job.outcome().has_failed(); });
+  } else if (storage::needs_server(source)) {
+    const storage::remote::Interruption interruption{[&job] {
+      if (job.outcome().has_failed())
+        throw Error{{.code = ErrorCode::cancelled, .operation = "read"}};
+    }};
+    source.read(segments, ReadMode::cached, io_);
+  } else if (job.direction() == Direction::read) {
+    source.read(segments, is_cached ? ReadMode::cached : job.router().cold_read_mode(), io_);
+  } else if (storage::LocalFile* const file = source.local()) {
+    const storage::WriteMode mode{.is_direct = job.router().is_direct(),
+                                  .fresh_from = job.request().sources().size_of(number)};
+    file->writer().write(segments, mode, io_);
+  } else {
+    dynamic_cast<const storage::MemorySource&>(source).write(segments);
+  }
+  for (std::string& note : io_.take_notes()) job.outcome().note(std::move(note));
 }
 
 }  // namespace headrace::transfer

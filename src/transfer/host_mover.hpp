@@ -21,7 +21,8 @@ class HostMover {
   /// To or from a staging slot that someone else connects to the GPU.
   void move_staged(const Claim& claim, std::byte* slot) noexcept;
 
-  [[nodiscard]] storage::IoContext& io() noexcept { return io_; }
+  /// Reads or writes segments of the claim's source, in the way that its router says. This throws.
+  void access(const Claim& claim, std::span<const storage::Segment> segments, bool is_cached);
 
  private:
   void move_segments(const Claim& claim, Route route, base::Clock::time_point start);

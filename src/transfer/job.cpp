@@ -89,6 +89,12 @@ Job::Job(Request request, const TransferOptions& options, Caller caller, Service
   request_->sources().prepare(request_->extents(), chunks_, options.enqueue);
 }
 
+bool Job::suits_conveyor() const noexcept {
+  const Budget& budget = services_->settings.budget;
+  return direction_ == Direction::read && !target_.is_host() && !is_indirect_ &&
+         total_bytes_ > 2 * budget.chunk_size * budget.threads;
+}
+
 Claim Job::claim(std::uint64_t bytes, Continuing how) noexcept {
   const auto continues = [how](const Chunk& chunk, const Chunk& next) {
     return how == Continuing::in_file ? chunk.meets_in_file(next) : chunk.source == next.source;

@@ -70,10 +70,8 @@ class Job : public std::enable_shared_from_this<Job> {
   [[nodiscard]] const Request& request() const noexcept { return *request_; }
   [[nodiscard]] Router& router() noexcept { return *router_; }
 
-  /// Whether there are more chunks than the workers have slots.
-  [[nodiscard]] bool is_long() const noexcept {
-    return chunks_.size() > std::size_t{2} * services_->settings.budget.threads;
-  }
+  /// Whether it is a plain read to a GPU, of more than two whole chunks for each worker.
+  [[nodiscard]] bool suits_conveyor() const noexcept;
 
   /// The next chunk, and those that continue it up to `bytes` in all. Empty if none is left.
   [[nodiscard]] Claim claim(std::uint64_t bytes = 0, Continuing how = Continuing::in_file) noexcept;

@@ -10,16 +10,22 @@
 #include "transfer/routes/staged.hpp"
 
 namespace headrace::transfer {
+namespace {
+
+bool needs_kernel(Route forced, std::span<const Piece> pieces) noexcept {
+  return staging_route(forced, pieces) == Route::packed && !is_one_run_of_memory(pieces);
+}
+
+}  // namespace
 
 void Mover::move(Claim claim, bool pins) noexcept {
   Job& job = claim.job();
   if (job.target().is_host()) return move_on_host(claim);
-  if (pins && start(free_slot(), claim, Way::pinned)) return;
-  const bool is_plain_read = job.direction() == Direction::read && !job.is_indirect();
-  if (is_plain_read && job.is_long() && start(free_slot(), claim, Way::conveyed)) return;
+  if (pins && start(free_slot(), claim, true)) return;
+  if (claim.chunks().size() > 1 && start(free_slot(), claim, false)) return;
   while (claim && !job.outcome().has_failed()) {
     Claim one = claim.take_first();
-    start(free_slot(), one, Way::any);
+    start(free_slot(), one, false);
   }
 }
 
@@ -60,20 +66,17 @@ Mover::Slot& Mover::free_slot() noexcept {
 }
 
 /// Gives whether the claim has passed to the slot.
-bool Mover::start(Slot& slot, Claim& claim, Way way) noexcept {
+bool Mover::start(Slot& slot, Claim& claim, bool is_pinned) noexcept {
   Job& job = claim.job();
   if (job.outcome().has_failed()) return false;
   slot.start = base::Clock::now();
-  slot.route = way == Way::pinned ? Route::pinned : Route::staged;
+  slot.route = is_pinned ? Route::pinned : Route::staged;
   slot.conveyor.reset();
   try {
     Lane& lane = lane_on(job.target());
     if (!slot.done || slot.done->device() != job.target()) slot.done.emplace(job.target());
     pieces_of(job.request().extents(), claim.chunks(), slot.pieces);
-    if (way == Way::any) {
-      start_staged(slot, claim, lane);
-    } else if (!(way == Way::pinned ? start_pinned(slot, claim, lane)
-                                    : start_conveyed(slot, claim))) {
+    if (!(is_pinned ? start_pinned(slot, claim, lane) : start_staged(slot, claim, lane))) {
       return false;
     }
     const StreamView stream = slot.conveyor.value_or(lane.stream());
@@ -113,36 +116,22 @@ bool Mover::start_pinned(Slot& slot, const Claim& claim, Lane& lane) {
   return true;
 }
 
-/// For cached chunks that fit the slot together, and need nothing of the lane.
-bool Mover::start_conveyed(Slot& slot, const Claim& claim) {
+/// Takes several chunks only for the conveyor, since the lane's scratch holds just one.
+bool Mover::start_staged(Slot& slot, const Claim& claim, Lane& lane) {
   Job& job = claim.job();
   const Chunk& first = claim.chunks().front();
-  slot.route = staging_route(job.forced_route(), slot.pieces);
-  slot.bytes = count_bytes(slot.pieces);
-  if (slot.route == Route::packed && !is_one_run_of_memory(slot.pieces)) return false;
-  if ((first.offset % storage::block_size) + slot.bytes > slot_size_) return false;
-
-  std::byte* const staging =
-      segments_packed(slot.pieces, memory_of(slot, job.target()), slot.segments);
-  slot.is_cached = job.router().is_cached(first.source, slot.segments);
-  if (!slot.is_cached) return false;
-  {
-    const TraceRange trace{"storage", slot.bytes};
-    job.router().move_on_host(first.source, slot.segments, true, host_.io());
-  }
-  slot.conveyor = conveyors_->to(job.target());
-  copy_staged(Direction::read, slot.pieces, staging, *slot.conveyor);
-  return true;
-}
-
-void Mover::start_staged(Slot& slot, const Claim& claim, Lane& lane) {
-  Job& job = claim.job();
-  Router& router = job.router();
-  const std::uint32_t source = claim.chunks().front().source;
-  std::byte* const memory = memory_of(slot, job.target());
   std::span<const Piece> pieces = slot.pieces;
+  const bool is_run = claim.chunks().size() > 1;
+  if (is_run && (first.offset % storage::block_size) + count_bytes(pieces) > slot_size_)
+    return false;
+  std::byte* const memory = memory_of(slot, job.target());
   std::byte* staging = segments_packed(pieces, memory, slot.segments);
-  slot.is_cached = router.is_cached(source, slot.segments);
+  slot.is_cached = job.router().is_cached(first.source, slot.segments);
+  if (slot.is_cached && job.suits_conveyor() && !needs_kernel(job.forced_route(), pieces)) {
+    slot.conveyor = conveyors_->to(job.target());
+  } else if (is_run) {
+    return false;
+  }
   if (!slot.is_cached) finish_all_but(job);
 
   const auto edges = slot.is_cached ? std::nullopt : try_cufile(slot, claim, lane);
@@ -152,19 +141,21 @@ void Mover::start_staged(Slot& slot, const Claim& claim, Lane& lane) {
   }
   slot.route = staging_route(job.forced_route(), pieces);
   slot.bytes = count_bytes(pieces);
-  if (pieces.empty()) return;
+  if (pieces.empty()) return true;
+  if (job.direction() == Direction::read) host_.access(claim, slot.segments, slot.is_cached);
+  queue_copies(slot, job, pieces, staging, lane);
+  return true;
+}
 
-  if (job.direction() == Direction::read) {
-    const TraceRange trace{"storage", slot.bytes};
-    router.move_on_host(source, slot.segments, slot.is_cached, host_.io());
-  }
-  if (job.request().is_indirect()) {
+void Mover::queue_copies(Slot& slot, const Job& job, std::span<const Piece> pieces,
+                         std::byte* staging, Lane& lane) {
+  if (job.is_indirect()) {
     const Piece whole{.memory = lane.scratch(), .length = slot.bytes};
     copy_staged(Direction::read, {&whole, 1}, staging, lane.stream());
-  } else if (slot.route == Route::packed && !is_one_run_of_memory(pieces)) {
+  } else if (needs_kernel(job.forced_route(), pieces)) {
     copy_packed(job.direction(), pieces, staging, route_mailbox(slot, job), lane);
   } else {
-    copy_staged(job.direction(), pieces, staging, lane.stream());
+    copy_staged(job.direction(), pieces, staging, slot.conveyor.value_or(lane.stream()));
   }
 }
 
@@ -195,10 +186,7 @@ void Mover::finish(Slot& slot) noexcept {
     cuda::await(*slot.done);
     slot.window.reset();
     if (job.outcome().has_failed()) return;
-    if (job.direction() == Direction::write) {
-      const TraceRange trace{"storage", slot.bytes};
-      job.router().move_on_host(claim.chunks().front().source, slot.segments, false, host_.io());
-    }
+    if (job.direction() == Direction::write) host_.access(claim, slot.segments, false);
     if (Step* step = job.request().chunk_step()) {
       step->collect(slot.parts, step_mailbox(slot, job), lane_on(job.target()).stream());
     }

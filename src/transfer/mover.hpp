@@ -55,15 +55,14 @@ class Mover {
     std::optional<Event> done{};
   };
 
-  enum class Way { pinned, conveyed, any };
-
   void move_on_host(const Claim& claim) noexcept;
   Slot& free_slot() noexcept;
-  bool start(Slot& slot, Claim& claim, Way way) noexcept;
+  bool start(Slot& slot, Claim& claim, bool is_pinned) noexcept;
   bool start_pinned(Slot& slot, const Claim& claim, Lane& lane);
-  bool start_conveyed(Slot& slot, const Claim& claim);
-  void start_staged(Slot& slot, const Claim& claim, Lane& lane);
+  bool start_staged(Slot& slot, const Claim& claim, Lane& lane);
   std::optional<std::vector<Piece>> try_cufile(Slot& slot, const Claim& claim, Lane& lane);
+  void queue_copies(Slot& slot, const Job& job, std::span<const Piece> pieces, std::byte* staging,
+                    Lane& lane);
   void finish(Slot& slot) noexcept;
   void finish_all_but(const Job& job) noexcept;
   void abort(Slot& slot, Job& job) noexcept;

@@ -149,8 +149,8 @@ void Scheduler::work() {
 Claim Scheduler::claim_for(const Turn& turn) const noexcept {
   Job& job = *turn.job;
   if (turn.pins) return job.claim(PinnedWindow::best_size);
-  if (job.target().is_host() || !job.is_long()) return job.claim(turn.run_size);
-  return job.claim(crew_.slot_size, Continuing::anywhere);
+  if (job.suits_conveyor()) return job.claim(crew_.slot_size, Continuing::anywhere);
+  return job.claim(turn.run_size);
 }
 
 /// Before the worker first touches its staging memory, so that this lands on the GPU's node too.

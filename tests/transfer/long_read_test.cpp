@@ -43,6 +43,12 @@ TEST_F(LongRead, TakesOneCopyForTwoChunks) {
   EXPECT_EQ(engine().counters()[0].operations, 10);
 }
 
+TEST_F(LongRead, IsNotOneThatOnlyHasManySmallChunks) {
+  Buffer memory{(4 * mib) - 1, gpu};
+  long_file().read(memory, 8192);
+  EXPECT_EQ(engine().counters().at(0).operations, 17);
+}
+
 TEST_F(LongRead, IsExactFromAnyOffsetWarmOrCold) {
   const File file = long_file();
   for (const std::size_t offset : {0UL, 1UL, (2 * mib) - 1, (3 * mib) + 4095}) {

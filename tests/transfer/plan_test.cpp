@@ -210,7 +210,7 @@ TEST(Budget, StaysWithinBothLimitsForAnyNumberOfThreads) {
       const std::size_t slots = (threads * budget.slot_size) + budget.chunk_size;
       const std::size_t others = (threads + 1) * (budget.mailbox_size() + budget.bounce_size());
       EXPECT_LT((2 * (slots + others)) + (budget.queued_slots * budget.chunk_size), 256 * mib);
-      EXPECT_LT(budget.lone_streams_slots, budget.queued_slots);
+      EXPECT_GE(budget.queued_slots, budget.lone_streams_slots + 8);
       EXPECT_LE((threads + 1) * budget.chunk_size, 64 * mib);
     }
   }

@@ -126,7 +126,8 @@ std::vector<Chunk> plan(const ExtentList& extents, ChunkLimits limits) {
     if (extent.length == 0) continue;
     planner.add(index, extent);
     // No worker can start meanwhile, and a million rows one by one took a fifth of their gather.
-    if (extents.is_uniform()) index += planner.add_unseen(extent.length, extents.size() - index - 1);
+    if (extents.is_uniform())
+      index += planner.add_unseen(extent.length, extents.size() - index - 1);
   }
   return std::move(planner).finish();
 }

@@ -7,10 +7,7 @@
 #include "base/text.hpp"
 #include "cuda/host_registration.hpp"
 #include "platform/limits.hpp"
-#include "storage/memory_source.hpp"
 #include "storage/page_cache.hpp"
-#include "storage/remote/interruption.hpp"
-#include "storage/remote_file.hpp"
 #include "transfer/routes/choice.hpp"
 
 namespace headrace::transfer {
@@ -156,27 +153,6 @@ storage::ReadMode Router::cold_read_mode() {
       fmt::format("the page cache was bypassed: {} would not fit, with {} of memory available",
                   base::format_size(bytes), base::format_size(*available)));
   return cold_read_mode_.emplace(ReadMode::direct);
-}
-
-void Router::move_on_host(std::uint32_t source, Segments segments, bool is_cached,
-                          storage::IoContext& io) {
-  const SourceSet& sources = request_->sources();
-  if (const auto* const remote = dynamic_cast<const storage::RemoteFile*>(&sources[source])) {
-    remote->fetch(segments, io, [this] { return outcome_->has_failed(); });
-  } else if (storage::needs_server(sources[source])) {
-    const storage::remote::Interruption interruption{[this] {
-      if (outcome_->has_failed()) throw Error{{.code = ErrorCode::cancelled, .operation = "read"}};
-    }};
-    sources[source].read(segments, storage::ReadMode::cached, io);
-  } else if (request_->direction() == Direction::read) {
-    sources[source].read(segments, is_cached ? storage::ReadMode::cached : cold_read_mode(), io);
-  } else if (storage::LocalFile* const file = sources[source].local()) {
-    const storage::WriteMode mode{.is_direct = is_direct(), .fresh_from = sources.size_of(source)};
-    file->writer().write(segments, mode, io);
-  } else {
-    dynamic_cast<const storage::MemorySource&>(sources[source]).write(segments);
-  }
-  for (std::string& note : io.take_notes()) outcome_->note(std::move(note));
 }
 
 std::optional<CuFilePath> Router::cufile_path(std::uint32_t source) {

@@ -10,7 +10,6 @@
 #include <headrace/error.hpp>
 #include <headrace/options.hpp>
 
-#include "storage/io_context.hpp"
 #include "transfer/outcome.hpp"
 #include "transfer/plan/plan.hpp"
 #include "transfer/request.hpp"
@@ -40,9 +39,8 @@ class Router {
   /// Whether this is a read that will find the segments in the page cache.
   [[nodiscard]] bool is_cached(std::uint32_t source, Segments segments) const;
 
-  /// Reads or writes the segments, using the page cache as the transfer's settings say.
-  void move_on_host(std::uint32_t source, Segments segments, bool is_cached,
-                    storage::IoContext& io);
+  /// How to read what is not cached.
+  [[nodiscard]] storage::ReadMode cold_read_mode();
 
   /// The way through cuFile for a chunk that is not cached, if it should take one.
   [[nodiscard]] std::optional<CuFilePath> cufile_path(std::uint32_t source);
@@ -68,7 +66,6 @@ class Router {
   void check_forced(std::span<const Chunk> chunks);
   [[nodiscard]] bool should_pin(std::span<const Chunk> chunks) const;
   [[nodiscard]] bool always_fills_cache() const noexcept;
-  [[nodiscard]] storage::ReadMode cold_read_mode();
 
   const Request* request_;
   Services* services_;
