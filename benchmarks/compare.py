@@ -111,7 +111,7 @@ def first_read(bench: Bench) -> Results:
 
 def few_cpus(bench: Bench) -> Results:
     results: Results = {}
-    for cpus in (2, 4):
+    for cpus in (n for n in (2, 4) if n <= len(os.sched_getaffinity(0))):
         with ExitStack() as stack:
             worker = stack.enter_context(Worker(bench.command(), cpus))
             routes = ("auto", "staged", "pinned") if bench.has_gpu else ("auto",)

@@ -70,6 +70,8 @@ def _figure(entry: Entry) -> str:
     cells = [f"{entry['speed'] / 1e9:.3f} GB/s"] if "speed" in entry else []
     if "spread" in entry:
         cells.append(f"range {entry['spread']:.0%}")
+    if "cpu_per_byte" in entry:
+        cells.append(f"{entry['cpu_per_byte'] * 1e12:.0f} CPU-ms per GB")
     return ", ".join(cells) or ", ".join(f"{key} {value}" for key, value in entry.items())
 
 

@@ -60,6 +60,7 @@ def describe_machine(arguments: argparse.Namespace) -> dict[str, str]:
         "CPUs": f"{len(os.sched_getaffinity(0))} of {cpu[1] if cpu else platform.machine()}",
         "Linux": platform.release(),
         "Device": arguments.device,
+        "On tmpfs": ", ".join((*ON_TMPFS, "matmul's inputs", "the tmpfs rows of models")),
         "Scale of the data": f"{arguments.scale:g}",
     }
     if arguments.device != "cpu" and shutil.which("nvidia-smi"):

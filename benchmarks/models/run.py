@@ -25,7 +25,7 @@ from synthetic import Model, transformer, uniform
 
 LIBRARIES = ("headrace", *dict.fromkeys(peer.library for peer in WARM_PEERS))
 GPU_STAGING_BUDGET = 64 << 20
-SLOW_SECONDS = 1.5  # A peer that takes longer gets no further round.
+SLOW_SECONDS = 1.5
 
 
 class Bench:
@@ -112,8 +112,8 @@ class Bench:
         board.in_turns(
             dict.fromkeys([*ceilings, *ours.values()], rounds)
             | {self.load(contender, model): count for contender, count in others}
-            | {self.load(peer, model): 1 for peer in self.quick(peers, model)}
-            | dict.fromkeys(iterations, 1)
+            | dict.fromkeys(loads, 2)  # With the sweep's, three.
+            | dict.fromkeys(iterations, 3)
         )
         for (form, job), rivals in zip(ours.items(), (loads, iterations + reference), strict=True):
             speed = board.value(job)
