@@ -137,6 +137,13 @@ OBSTACLES = {
         ),
         ("open-module", "nvidia_p2p_", "nvidia-open"),
     ),
+    "proprietary, with the first nvidia-fs that needs the open module": (
+        after(
+            file("proc/driver/nvidia/version", PROPRIETARY),
+            file(f"{NVIDIA_FS}/version", "version: 2.17.5\n"),
+        ),
+        ("open-module", "nvidia_p2p_", "nvidia-open"),
+    ),
     "volta, which the open module cannot drive": (
         after(file("proc/driver/nvidia/version", PROPRIETARY), seen({"gpu.0.name": "Tesla V100"})),
         ("open-module", "before Turing", "Keep this driver"),

@@ -83,7 +83,7 @@ Finding check_open_module(const Facts& facts) {
                     fmt::format("{} says Open Kernel Module", driver_file));
   }
   const std::string evidence = fmt::format("{} does not say Open Kernel Module", driver_file);
-  if (is_before(facts.nvidia_fs.version, {2, 18, 0})) {
+  if (is_before(facts.nvidia_fs.version, {2, 17, 5})) {
     return check.ok("The driver uses the proprietary kernel module, as this nvidia-fs allows",
                     evidence);
   }
