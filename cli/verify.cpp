@@ -29,7 +29,7 @@ class Verify final : public Command {
     flags.name("verify", "Prove every route in and out of a folder, or check a model's checksums",
                "  headrace verify /mnt/nvme\n  headrace verify /mnt/nvme --route gds\n"
                "  headrace verify llama/ --cache bypass");
-    flags.required("PATH", path_, "A folder, a model's folder or a model's file");
+    flags.required("PATH", path_, "A folder, or a model's folder, file or URL");
     flags.toggle("--raw", raw_, "Check a folder's routes even if it holds a model");
     flags.size("--size", size_, "The longest transfer in a folder; by default 8MiB");
     shared_.declare(flags);

@@ -53,20 +53,20 @@ struct MatmulOptions {
 };
 
 /// What kept a product from being faster.
-enum class Limit {
+enum class MatmulLimit {
   storage,     ///< A disk, or copying out of or into the page cache.
   link,        ///< The way between host memory and the GPU.
   arithmetic,  ///< The GPU, or the CPUs.
 };
 
-[[nodiscard]] HEADRACE_API std::string_view to_string(Limit limit) noexcept;
+[[nodiscard]] HEADRACE_API std::string_view to_string(MatmulLimit limit) noexcept;
 
 /// The members of `Report` sum up the product's transfers, and `target` is what computed. Of
 /// several devices it is the first, and the limit and the stages' times are the slowest one's.
 struct MatmulReport : Report {
   Shape shape{};  ///< Of the result.
   DType dtype{};  ///< Of the result.
-  Limit limit = Limit::arithmetic;
+  MatmulLimit limit = MatmulLimit::arithmetic;
   std::uint64_t operations = 0;  ///< Multiplications and additions.
   /// These add up to `bytes`. A matrix that is used where it lies counts in neither.
   std::uint64_t read_bytes = 0;

@@ -37,7 +37,7 @@ class HEADRACE_API Ranks {
   [[nodiscard]] virtual Device device() const = 0;
 
   /// Every rank's message, in the order of the ranks.
-  [[nodiscard]] virtual std::vector<std::string> gather(std::string_view message) = 0;
+  [[nodiscard]] virtual std::vector<std::string> all_gather(std::string_view message) = 0;
 
   /// `memory` is one part for each rank, in order, of these sizes. Each rank has filled its own,
   /// and on return has them all.

@@ -63,13 +63,13 @@ class HEADRACE_API Stream {
   std::unique_ptr<void, Destroy> handle_;
 };
 
-enum class Timing { off, on };
+enum class EventTiming { off, on };
 
 /// Owns a mark in a stream.
 class HEADRACE_API Event {
  public:
   /// Throws `no_device` if the GPU cannot be used.
-  explicit Event(Device device, Timing timing = Timing::off);
+  explicit Event(Device device, EventTiming timing = EventTiming::off);
 
   /// Moves the mark behind the work queued so far on `stream`, which is on the event's device.
   void record(StreamView stream);
@@ -77,7 +77,8 @@ class HEADRACE_API Event {
   [[nodiscard]] bool done() const;
   void synchronize() const;
 
-  /// Waits for this event, and gives the device's time from `start` to it. Both need `Timing::on`.
+  /// Waits for this event, and gives the device's time from `start` to it. Both need
+  /// `EventTiming::on`.
   [[nodiscard]] double seconds_since(const Event& start) const;
 
   [[nodiscard]] void* native_handle() const noexcept { return handle_.get(); }

@@ -24,10 +24,10 @@ class PythonRanks final : public Ranks {
   [[nodiscard]] Device device() const override { return device_; }
   [[nodiscard]] GilReleased& released() noexcept { return released_; }
 
-  std::vector<std::string> gather(std::string_view message) override {
+  std::vector<std::string> all_gather(std::string_view message) override {
     std::vector<std::string> messages;
     released_.holding([&] {
-      const nb::object all = ranks_.attr("gather")(nb::bytes{message.data(), message.size()});
+      const nb::object all = ranks_.attr("all_gather")(nb::bytes{message.data(), message.size()});
       for (const nb::handle each : all) {
         const auto bytes = nb::cast<nb::bytes>(each);
         messages.emplace_back(bytes.c_str(), bytes.size());

@@ -1,14 +1,15 @@
 """Engines."""
 
 import functools
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from headrace import _core
 from headrace._arguments import natural, size, text, wrong_type
 
 
-class Counters(NamedTuple):
-    """What one route has done for one device. An operation is one chunk."""
+@dataclass(frozen=True)
+class Counters:
+    """What one route has done for one device. An operation is a chunk, or a run moved as one."""
 
     route: str
     device: str

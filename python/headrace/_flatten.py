@@ -26,7 +26,7 @@ def named_views(tensors: Mapping[Any, Any], stream: object) -> dict[str, View]:
     for name, value in tensors.items():
         if is_plain(value) or isinstance(value, Mapping | list | tuple):
             raise ArgumentTypeError(
-                f"cannot save {name!r}: NumPy's formats hold only tensors, not a "
+                f"cannot save {name!r}: NumPy's formats hold only tensors, and this is of type "
                 f"{type(value).__name__}. Save to a .safetensors file or a folder."
             )
         views[text(name, "a tensor's name")] = _buffers.values(

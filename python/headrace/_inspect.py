@@ -10,7 +10,7 @@ from headrace._engine import Engine, core_engine
 from headrace._wanted import Form
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TensorInfo:
     dtype: str
     """As "bfloat16". For a type that only NumPy has, its description there."""
@@ -20,7 +20,7 @@ class TensorInfo:
     has_checksum: bool
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ModelInfo:
     format: str
     """One of "safetensors", "npy" and "npz"."""
@@ -42,6 +42,15 @@ def inspect(path: Path) -> ModelInfo:
     tensors = {}
     for name in model.forms(False, Form):
         (dtype, shape, nbytes, numpy_type), file, has_checksum = model.describe(name)
-        tensors[name] = TensorInfo(numpy_type or dtype, shape, nbytes, files[file], has_checksum)
+        tensors[name] = TensorInfo(
+            dtype=numpy_type or dtype,
+            shape=shape,
+            nbytes=nbytes,
+            file=files[file],
+            has_checksum=has_checksum,
+        )
     metadata = {key: value for key, value in model.metadata().items() if key != METADATA_KEY}
-    return ModelInfo(model.format(), files, tensors, metadata, read_checkpoint(model).ties)
+    ties = read_checkpoint(model).ties
+    return ModelInfo(
+        format=model.format(), files=files, tensors=tensors, metadata=metadata, ties=ties
+    )

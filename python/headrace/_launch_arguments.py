@@ -21,7 +21,7 @@ the numbers of a vector, or is one that the bindings run by themselves."""
 
 
 class _HostArray:
-    role: ClassVar[Role]
+    _role: ClassVar[Role]
 
     def __init__(self, array: Any) -> None:
         self.array = array
@@ -33,19 +33,19 @@ class _HostArray:
 class In(_HostArray):
     """An array that a kernel reads. One on the host is copied to the GPU for the launch."""
 
-    role = Role.IN
+    _role = Role.IN
 
 
 class Out(_HostArray):
     """An array that a kernel writes. One on the host is complete when the launch returns."""
 
-    role = Role.OUT
+    _role = Role.OUT
 
 
 class InOut(_HostArray):
     """An array that a kernel changes. One on the host is copied both ways."""
 
-    role = Role.IN_OUT
+    _role = Role.IN_OUT
 
 
 def _order_of(value: object, view: View) -> Order:
@@ -100,7 +100,7 @@ def _reader_for(kind: type) -> Reader:
     if issubclass(kind, tuple | list):
         return list
     if issubclass(kind, _HostArray):
-        return lambda wrapped: _read_array(wrapped.array, wrapped.role)
+        return lambda wrapped: _read_array(wrapped.array, wrapped._role)
     if issubclass(kind, Array):
         return _read_native
     return quick_reader(kind, _read_array) or _read_array

@@ -15,7 +15,7 @@ from headrace._view import NOT_CONTIGUOUS, View
 from headrace._wanted import Form
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class MatmulReport(Report):
     """The fields of `Report` sum up the product's transfers, and `target` is what computed."""
 

@@ -1,9 +1,11 @@
 """The public names of the Python package, as it is imported."""
 
+import ast
 import enum
 import importlib
 import inspect
 import re
+import typing
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -14,6 +16,12 @@ from interface import ROOT
 PROTOCOLS = re.compile(
     r"__(a?enter|a?exit|await|call|contains|getitem|iter|len|next|array.*|cuda_.*|dlpack.*)__"
 )
+
+# Only the package makes these, so their constructors are no promise.
+MADE_BY_THE_PACKAGE = {
+    *("Array", "IOFuture", "IOFutureStream", "RemoteFile", "Transfer"),
+    *("Counters", "MatmulReport", "ModelInfo", "Report", "TensorInfo"),
+}
 
 
 def modules() -> Iterator[tuple[str, ModuleType]]:
@@ -40,6 +48,21 @@ def is_private(base: type) -> bool:
     return base.__module__.startswith("headrace") and base.__name__ not in public
 
 
+def _keywords(function: Any, annotation: Any) -> list[str]:
+    """Those that `**options: Unpack[Options]` stands for."""
+    match = re.search(r"Unpack\[(?:[\w.]+\.)?(\w+)\]", str(annotation))
+    return list(typing.get_type_hints(function.__globals__[match[1]])) if match else []
+
+
+def _native_keywords(name: str, cls: type) -> Iterator[str]:
+    """A native method has no signature, so the type checker's file speaks for it."""
+    stubs = ast.parse((ROOT / "python/headrace/_core.pyi").read_text())
+    for stub in stubs.body:
+        if isinstance(stub, ast.ClassDef) and stub.name == cls.__name__:
+            for method in (each for each in stub.body if isinstance(each, ast.FunctionDef)):
+                yield from (f"{name}.{method.name}({it.arg}=...)" for it in method.args.kwonlyargs)
+
+
 def _parameters(name: str, function: Any) -> Iterator[str]:
     try:
         parameters = inspect.signature(function).parameters
@@ -51,6 +74,8 @@ def _parameters(name: str, function: Any) -> Iterator[str]:
         text = re.sub(r" at 0x\w+", "", str(each.replace(annotation=each.empty)))
         is_positional = each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
         yield f"{name}({text}) is argument {place}" if is_positional else f"{name}({text})"
+        if each.kind is each.VAR_KEYWORD:
+            yield from (f"{name}({key}=...)" for key in _keywords(function, each.annotation))
         if each.default is each.empty and not text.startswith("*"):
             required.append(each.name)
     yield f"{name}() needs {', '.join(required) or 'nothing'}"
@@ -60,7 +85,10 @@ def _members(name: str, cls: type) -> Iterator[str]:
     if issubclass(cls, enum.Enum):  # Its bases and its constructor vary with Python's version.
         yield from (f"{name}.{key} = {it.value!r}" for key, it in cls.__members__.items())
         return
-    yield from _parameters(name, cls)
+    if cls.__name__ not in MADE_BY_THE_PACKAGE:
+        yield from _parameters(name, cls)
+    if cls.__module__ == "headrace._core":
+        yield from _native_keywords(name, cls)
     for base in cls.__mro__[:-1]:
         if base is not cls and not is_private(base):
             yield f"{name} is a {base.__name__}"

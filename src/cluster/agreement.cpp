@@ -65,7 +65,7 @@ std::vector<std::string> Agreement::meet(const std::function<void(Message&)>& wr
   attempt([&] { write(own); });
   if (error_) own = encode(details_of(error_, operation_));
   std::vector<std::string> messages =
-      ranks_->gather(Message{}.add(operation_).add(error_ ? 1U : 0U).add(own.bytes()).bytes());
+      ranks_->all_gather(Message{}.add(operation_).add(error_ ? 1U : 0U).add(own.bytes()).bytes());
   if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
 
   for (std::size_t rank = 0; rank < messages.size(); ++rank) {

@@ -119,9 +119,9 @@ class Product {
     report_.seconds = base::seconds_since(start_);
     const double moving = std::max(report_.read_seconds, report_.write_seconds);
     report_.limit = report_.arithmetic_seconds >= std::max(moving, sharing_seconds_)
-                        ? Limit::arithmetic
-                    : moving >= sharing_seconds_ ? Limit::storage
-                                                 : Limit::link;
+                        ? MatmulLimit::arithmetic
+                    : moving >= sharing_seconds_ ? MatmulLimit::storage
+                                                 : MatmulLimit::link;
     return std::move(report_);
   }
 

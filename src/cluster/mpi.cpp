@@ -64,7 +64,7 @@ class MpiRanks final : public Ranks {
   [[nodiscard]] std::size_t size() const override { return static_cast<std::size_t>(size_); }
   [[nodiscard]] Device device() const override { return Device::host(); }
 
-  std::vector<std::string> gather(std::string_view message) override {
+  std::vector<std::string> all_gather(std::string_view message) override {
     const std::uint64_t own_size = message.size();
     std::vector<std::uint64_t> sizes(size());
     MPI_Request request = MPI_REQUEST_NULL;

@@ -109,8 +109,8 @@ class EventTimer {
         patience_seconds_{patience_seconds},
         flag_{sizeof(std::uint32_t), stream.device(), {.kind = MemoryKind::mapped}},
         filler_{flush_cache ? cache_size(stream.device()) : 0, stream.device()},
-        start_{stream.device(), Timing::on},
-        stop_{stream.device(), Timing::on} {}
+        start_{stream.device(), EventTiming::on},
+        stop_{stream.device(), EventTiming::on} {}
   EventTimer(const EventTimer&) = delete;
   EventTimer& operator=(const EventTimer&) = delete;
   ~EventTimer() { cuda::quiesce(stream_); }  // It may still be reading the flag.

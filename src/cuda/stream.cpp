@@ -43,10 +43,10 @@ void Stream::Destroy::operator()(void* handle) const noexcept {
                    [&](const auto& cuda) { cuda->stream_destroy(static_cast<CUstream>(handle)); });
 }
 
-Event::Event(Device device, Timing timing) : handle_{nullptr, Destroy{device}} {
+Event::Event(Device device, EventTiming timing) : handle_{nullptr, Destroy{device}} {
   if (device.is_host()) return;
   CUevent event = nullptr;
-  const unsigned flags = timing == Timing::on ? CU_EVENT_DEFAULT : CU_EVENT_DISABLE_TIMING;
+  const unsigned flags = timing == EventTiming::on ? CU_EVENT_DEFAULT : CU_EVENT_DISABLE_TIMING;
   check(ContextScope { device } -> event_create(&event, flags), "create an event");
   handle_.reset(event);
 }

@@ -277,13 +277,13 @@ class Replacing final : public Ranks {
   void share(std::span<std::byte> memory, std::span<const std::uint64_t> sizes) override {
     world().share(memory, sizes);
   }
-  std::vector<std::string> gather(std::string_view message) override {
+  std::vector<std::string> all_gather(std::string_view message) override {
     ++meetings_;
     if (is_first() && meetings_ == 2) {
       fs::rename(from_, to_);
       barrier();
     }
-    std::vector<std::string> messages = world().gather(message);
+    std::vector<std::string> messages = world().all_gather(message);
     if (!is_first() && meetings_ == 1) barrier();
     return messages;
   }

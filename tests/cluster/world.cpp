@@ -18,7 +18,7 @@ Ranks& world() {
 
 std::uint64_t sum_over_ranks(std::uint64_t own) {
   std::uint64_t sum = 0;
-  for (const std::string& each : world().gather(std::to_string(own))) sum += std::stoull(each);
+  for (const std::string& each : world().all_gather(std::to_string(own))) sum += std::stoull(each);
   return sum;
 }
 
@@ -30,7 +30,7 @@ std::optional<ErrorCode> common_outcome(const std::function<void()>& action) {
     code = error.code();
   }
   const std::string_view own = code ? to_string(*code) : "success";
-  for (const std::string& each : world().gather(own)) EXPECT_EQ(each, own);
+  for (const std::string& each : world().all_gather(own)) EXPECT_EQ(each, own);
   return code;
 }
 

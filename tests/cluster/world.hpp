@@ -19,7 +19,7 @@ Ranks& world();
 
 inline bool is_first() { return world().rank() == 0; }
 inline bool is_last() { return world().rank() + 1 == world().size(); }
-inline void barrier() { std::ignore = world().gather(""); }
+inline void barrier() { std::ignore = world().all_gather(""); }
 
 std::uint64_t sum_over_ranks(std::uint64_t own);
 
@@ -42,7 +42,9 @@ class Detour final : public Ranks {
   [[nodiscard]] std::size_t rank() const override { return world().rank(); }
   [[nodiscard]] std::size_t size() const override { return world().size(); }
   [[nodiscard]] Device device() const override { return device_; }
-  std::vector<std::string> gather(std::string_view text) override { return world().gather(text); }
+  std::vector<std::string> all_gather(std::string_view text) override {
+    return world().all_gather(text);
+  }
   void share(std::span<std::byte> memory, std::span<const std::uint64_t> sizes) override;
 
  private:
@@ -53,7 +55,7 @@ class Detour final : public Ranks {
 /// Has rank 0's folder, which all ranks see, beside each one's own.
 class RanksTest : public TargetTest {
  protected:
-  RanksTest() : shared_{world().gather(folder().path().native()).front()} {}
+  RanksTest() : shared_{world().all_gather(folder().path().native()).front()} {}
   ~RanksTest() override { barrier(); }
 
   [[nodiscard]] std::filesystem::path shared(std::string_view name) const { return shared_ / name; }

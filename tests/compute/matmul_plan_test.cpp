@@ -252,13 +252,13 @@ TEST(MatmulLimit, IsWhatHeldUpTheBusiestStage) {
   const Flow fast_file{.seconds = 2, .bytes = 90, .file_bytes = 90};
   const Flow slow_file{.seconds = 3, .bytes = 6, .file_bytes = 6};
   const Flow array{.seconds = 3, .bytes = 6};
-  EXPECT_EQ(limit_of({fast_file, 4, slow_file}, link), Limit::arithmetic);
-  EXPECT_EQ(limit_of({fast_file, 1, {}}, link), Limit::link);
-  EXPECT_EQ(limit_of({slow_file, 1, {}}, link), Limit::storage);
-  EXPECT_EQ(limit_of({fast_file, 1, slow_file}, link), Limit::storage);
-  EXPECT_EQ(limit_of({fast_file, 1, array}, link), Limit::link);
-  EXPECT_EQ(limit_of({fast_file, 1, {}}, {}), Limit::storage);
-  EXPECT_EQ(limit_of({array, 1, {}}, {}), Limit::arithmetic);
+  EXPECT_EQ(limit_of({fast_file, 4, slow_file}, link), MatmulLimit::arithmetic);
+  EXPECT_EQ(limit_of({fast_file, 1, {}}, link), MatmulLimit::link);
+  EXPECT_EQ(limit_of({slow_file, 1, {}}, link), MatmulLimit::storage);
+  EXPECT_EQ(limit_of({fast_file, 1, slow_file}, link), MatmulLimit::storage);
+  EXPECT_EQ(limit_of({fast_file, 1, array}, link), MatmulLimit::link);
+  EXPECT_EQ(limit_of({fast_file, 1, {}}, {}), MatmulLimit::storage);
+  EXPECT_EQ(limit_of({array, 1, {}}, {}), MatmulLimit::arithmetic);
 }
 
 }  // namespace

@@ -193,7 +193,7 @@ TEST_P(Matmul, SlowStorageIsNamedAndProgressCanAbandonTheProduct) {
   }};
   std::vector<double> shares;
   MatmulOptions how{.device = target(), .on_progress = [&](double it) { shares.push_back(it); }};
-  EXPECT_EQ(example.to_file(how, engine()).limit, Limit::storage);
+  EXPECT_EQ(example.to_file(how, engine()).limit, MatmulLimit::storage);
   EXPECT_TRUE(std::ranges::is_sorted(shares));
   EXPECT_EQ(shares.back(), 1);
 

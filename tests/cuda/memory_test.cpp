@@ -49,8 +49,8 @@ TEST_P(AnyMemory, CopiesAndFillsInStreamOrder) {
   const Bytes bytes = random_bytes(1000);
   const Stream stream{target()};
   Buffer memory{2000, target()};
-  Event start{target(), Timing::on};
-  Event end{target(), Timing::on};
+  Event start{target(), EventTiming::on};
+  Event end{target(), EventTiming::on};
   start.record(stream);
   fill(memory, 7, stream);
   copy(memory, bytes, stream);

@@ -258,7 +258,7 @@ def test_a_rank_that_drops_out_once_the_shards_are_named_leaves_the_previous_mod
     saved, victim, monkeypatch
 ):
     group = dist.new_group(timeout=timedelta(seconds=80))
-    gather = Ranks.gather
+    gather = Ranks.all_gather
 
     def gather_until_named(self, message):
         if victim == RANK and any(saved.glob(f"model*-0000{RANK + 1}-of-00003.*")):
@@ -268,7 +268,7 @@ def test_a_rank_that_drops_out_once_the_shards_are_named_leaves_the_previous_mod
     if RANK == 0:
         hr.save(MODEL, saved)  # As one file, so that any shard is a new one.
     dist.barrier()
-    monkeypatch.setattr(Ranks, "gather", gather_until_named)
+    monkeypatch.setattr(Ranks, "all_gather", gather_until_named)
     with pytest.raises(KeyboardInterrupt if victim == RANK else RuntimeError) as caught:
         hd.save({f"w{RANK}": MODEL["embed"]}, saved, group=group)
     # Its connections close with the last reference, as they would if the process had died.

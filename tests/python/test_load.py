@@ -73,7 +73,9 @@ def test_inspect_lists_tensors_with_their_shards(tmp_path):
     assert info.format == "safetensors"
     assert info.files == sorted(map(str, tmp_path.glob("*.safetensors")))
     assert list(info.tensors) == ["a", *SHARDS[1]]
-    assert info.tensors["a"] == hr.TensorInfo("bfloat16", (2, 3), 12, info.files[0], False)
+    assert info.tensors["a"] == hr.TensorInfo(
+        dtype="bfloat16", shape=(2, 3), nbytes=12, file=info.files[0], has_checksum=False
+    )
     assert info.tensors["layer3"].file == info.files[1]
 
 

@@ -27,10 +27,10 @@ def agree(
         result = work()
         message = json.dumps([operation, None, summary(result)])
     except BaseException as error:
-        ranks.gather(json.dumps([operation, _describe(error), None]).encode())
+        ranks.all_gather(json.dumps([operation, _describe(error), None]).encode())
         raise
     summaries = []
-    for rank, heard in enumerate(ranks.gather(message.encode())):
+    for rank, heard in enumerate(ranks.all_gather(message.encode())):
         theirs, failure, said = json.loads(heard)
         if theirs != operation:
             raise ArgumentError(

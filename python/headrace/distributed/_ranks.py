@@ -37,7 +37,7 @@ class Ranks:
         if self._backends.get("cuda") == "nccl":
             self.device = self._gpu()
 
-    def gather(self, message: bytes) -> list[bytes]:
+    def all_gather(self, message: bytes) -> list[bytes]:
         """Every rank's message, in the order of the ranks. None may be empty."""
         torch = self._torch
         place = "cpu" if self._message_device == HOST else f"cuda:{self._message_device}"

@@ -24,8 +24,8 @@ double measure_link(Device gpu) {
   const Buffer from{size, gpu, {.kind = MemoryKind::pinned}};
   Buffer to{size, gpu};
   const Stream stream{gpu};
-  Event start{gpu, Timing::on};
-  Event end{gpu, Timing::on};
+  Event start{gpu, EventTiming::on};
+  Event end{gpu, EventTiming::on};
   double seconds = std::numeric_limits<double>::infinity();
   try {
     for (int round = 0; round < 3; ++round) {
@@ -45,15 +45,15 @@ double measure_link(Device gpu) {
 
 }  // namespace
 
-Limit limit_of(const Stages& stages, const std::function<double()>& link_speed) {
+MatmulLimit limit_of(const Stages& stages, const std::function<double()>& link_speed) {
   const Flow& flow = stages.read.seconds >= stages.write.seconds ? stages.read : stages.write;
-  if (stages.arithmetic_seconds >= flow.seconds) return Limit::arithmetic;
+  if (stages.arithmetic_seconds >= flow.seconds) return MatmulLimit::arithmetic;
   const bool is_of_files = 2 * flow.file_bytes >= flow.bytes;
   // On the host, an array moves only to be converted.
-  if (!link_speed) return is_of_files ? Limit::storage : Limit::arithmetic;
-  if (!is_of_files) return Limit::link;
+  if (!link_speed) return is_of_files ? MatmulLimit::storage : MatmulLimit::arithmetic;
+  if (!is_of_files) return MatmulLimit::link;
   const double speed = static_cast<double>(flow.bytes) / flow.seconds;
-  return speed >= full_link * link_speed() ? Limit::link : Limit::storage;
+  return speed >= full_link * link_speed() ? MatmulLimit::link : MatmulLimit::storage;
 }
 
 double link_speed_of(Device gpu) try {
@@ -67,8 +67,10 @@ double link_speed_of(Device gpu) try {
 
 }  // namespace compute::matmul
 
-std::string_view to_string(Limit limit) noexcept {
-  return limit == Limit::storage ? "storage" : limit == Limit::link ? "link" : "arithmetic";
+std::string_view to_string(MatmulLimit limit) noexcept {
+  return limit == MatmulLimit::storage ? "storage"
+         : limit == MatmulLimit::link  ? "link"
+                                       : "arithmetic";
 }
 
 }  // namespace headrace

@@ -22,7 +22,7 @@ struct Stages {
 
 /// Names what held up the busiest stage. Pure. `link_speed` gives bytes per second, is called only
 /// if the answer depends on it, and is empty on the host.
-[[nodiscard]] Limit limit_of(const Stages& stages, const std::function<double()>& link_speed);
+[[nodiscard]] MatmulLimit limit_of(const Stages& stages, const std::function<double()>& link_speed);
 
 /// By DMA from pinned memory, measured once in a process. Infinite if that cannot be done.
 [[nodiscard]] double link_speed_of(Device gpu);

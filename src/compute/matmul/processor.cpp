@@ -24,7 +24,8 @@ Processor::Processor(Device device, Types types, bool tf32)
       blas_{device.is_host() ? open_openblas(types.factor)
                              : open_cublas(types.factor, tf32, stream_)} {
   for (std::uint64_t i = 0; i < most_pending; ++i) {
-    marks_.push_back({.start = Event{device, Timing::on}, .end = Event{device, Timing::on}});
+    marks_.push_back(
+        {.start = Event{device, EventTiming::on}, .end = Event{device, EventTiming::on}});
   }
   if (device.is_host() || types.sum == types.result) return;
   mailboxes_ = {most_pending * most_runs * sizeof(cuda::NumberRun), device, {MemoryKind::mapped}};
