@@ -16,6 +16,7 @@ from web import other_web, settings, web  # noqa: F401
 pytest.register_assert_rewrite("places", "processes", "references", "streams")
 
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+os.environ["CUFILE_LOGFILE_PATH"] = os.devnull  # Or the drop-ins' originals leave a log here.
 os.environ.pop("JAX_PLATFORMS", None)
 if not HAS_REAL_GPU:
     os.environ["JAX_PLATFORMS"] = "cpu"  # Or it would probe the fake driver.
