@@ -59,6 +59,10 @@ def _row(*cells: str) -> str:
     return f"| {' | '.join(plain)} |"
 
 
+def _digits(speed: float) -> str:
+    return f"{speed:#.3g}".rstrip(".")
+
+
 def _figure(entry: Entry) -> str:
     if "failed" in entry:
         return f"Failed: {entry['failed'][:200]}"
@@ -81,11 +85,24 @@ def _headlines(results: Results) -> Iterator[str]:
         others = [label for label in speeds if label not in ("Headrace", LINK)]
         if "Headrace" in speeds and others:
             ours, best = speeds["Headrace"], speeds[others[0]]
-            yield _row(title, f"{ours:.3g}", f"{others[0]} {best:.3g}", f"{ours / best:.2f}")
+            yield _row(title, _digits(ours), f"{others[0]} {_digits(best)}", f"{ours / best:.2f}")
+
+
+def _left_out(results: Results) -> str:
+    """Names the contenders that lack a bar for a failure, so that none seems to have lost."""
+    drawn = bars(results)
+    failed = {
+        label: None
+        for title, label, entry in _panel_entries(results)
+        if "failed" in entry and label not in drawn.get(title, {})
+    }
+    return f"Left out where it could not be run: {', '.join(failed)}" if failed else ""
 
 
 def _lines(results: Results, machine: Mapping[str, str]) -> Iterator[str]:
     yield from ("# Side by side", "", *_headlines(results))
+    if note := _left_out(results):
+        yield from ("", note)
     yield from ("", _row("Of this run", ""), _row("---", "---"))
     yield from (_row(*fact) for fact in machine.items())
     for script, tables in results.items():
@@ -99,23 +116,26 @@ def table(results: Results, machine: Mapping[str, str]) -> str:
     return "\n".join(_lines(results, machine)) + "\n"
 
 
+def _panel_entries(results: Results) -> Iterator[tuple[str, str, Entry]]:
+    """Each row that belongs to a bar, after the panel's title and the bar's label."""
+    for title, (script, work, patterns) in PANELS.items():
+        for label, pattern in patterns.items():
+            for name, entry in results.get(script, {}).get(work, {}).items():
+                if re.fullmatch(pattern, name):
+                    yield title, label, entry
+
+
 def bars(results: Results) -> dict[str, dict[str, float]]:
     """For each panel that was measured, its speeds in GB/s, the fastest first."""
-    panels = {}
-    for title, (script, work, patterns) in PANELS.items():
-        entries = results.get(script, {}).get(work, {})
-        speeds = [
-            (entry["speed"] / 1e9, label)
-            for label, pattern in patterns.items()
-            for name, entry in entries.items()
-            if "speed" in entry and re.fullmatch(pattern, name)
-        ]
-        best: dict[str, float] = {}
-        for speed, label in sorted(speeds, reverse=True):
-            best.setdefault(label, speed)
-        if best:
-            panels[title] = best
-    return panels
+    panels: dict[str, dict[str, float]] = {}
+    for title, label, entry in _panel_entries(results):
+        if "speed" in entry:
+            speeds = panels.setdefault(title, {})
+            speeds[label] = max(speeds.get(label, 0), entry["speed"] / 1e9)
+    return {
+        title: dict(sorted(speeds.items(), key=lambda bar: -bar[1]))
+        for title, speeds in panels.items()
+    }
 
 
 def draw(results: Results, machine: Mapping[str, str], path: Path) -> None:
@@ -127,11 +147,13 @@ def draw(results: Results, machine: Mapping[str, str], path: Path) -> None:
     figure = Figure(figsize=(9, 0.6 + 1.3 * rows), layout="constrained")
     place = machine.get("GPUs and driver", machine["Device"])
     figure.suptitle(f"GB/s, with each peer at its best\n{place}; {machine['CPUs']}", size="medium")
+    if note := _left_out(results):
+        figure.supxlabel(note, size="small")
     for number, (title, speeds) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(rows, 2, number)
         colours = ["#0b6e99" if label == "Headrace" else "#b0b7bd" for label in speeds]
         drawn = axes.barh(list(speeds), list(speeds.values()), color=colours)
-        axes.bar_label(drawn, fmt="%.3g", padding=3)
+        axes.bar_label(drawn, fmt=_digits, padding=3)
         axes.set_title(title, loc="left", size="medium")
         axes.set(xticks=[], xmargin=0.15, frame_on=False)
         axes.tick_params(length=0)

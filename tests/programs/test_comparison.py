@@ -17,6 +17,7 @@ RESULTS = {
             "headrace verify=False": {"speed": 9e9},
             "safetensors mmap": {"speed": 1e9},
             "safetensors pread": {"speed": 4e9},
+            "safetensors other": {"failed": "one setting of several"},
             "fastsafetensors one,two": {"speed": 2e9},
             "fastsafetensors buffered, iterating": {"speed": 8e9},
             "instanttensor MMAP": {"failed": "a | b\n<c>"},
@@ -34,7 +35,8 @@ def test_the_chart_has_headraces_default_and_each_peers_best_even_if_that_wins()
 def test_the_table_shows_misses_and_failures_as_plain_text():
     lines = report["table"](RESULTS, {"torch": "2.1"}).splitlines()
     assert {
-        "| A cached model | 3 | safetensors 4 | 0.75 |",
+        "| A cached model | 3.00 | safetensors 4.00 | 0.75 |",
+        "Left out where it could not be run: InstantTensor",
         "| torch | 2.1 |",
         "| warm | headrace | 3.000 GB/s, range 25% |",
         r"| warm | instanttensor MMAP | Failed: a \| b \<c> |",
