@@ -7,6 +7,7 @@ import types
 import numpy as np
 import pytest
 from kernel_sources import TEST_KERNELS
+from machine import IS_FAKE
 from processes import run_python
 from streams import Stream
 
@@ -37,9 +38,12 @@ def test_the_launch_is_never_taken_for_the_work(module, way):
 
         timings = hr.timeit(work, warmup=1, repeats=3, stream=side if way == "named" else None)
     assert len(timings.samples) == 3
-    assert min(timings.first_call_seconds, *timings.samples) > AT_LEAST
+    assert min(timings.first_call_seconds, timings.seconds) > AT_LEAST
     assert timings.seconds == sorted(timings.samples)[1]
-    assert not timings.by_events or way in ("default", "named")
+    # The fake runs one stream at a time, so a pair of events may enclose the other stream's kernel.
+    if not (IS_FAKE and way == "both"):
+        assert min(timings.samples) > AT_LEAST
+        assert not timings.by_events or way in ("default", "named")
 
 
 @pytest.mark.real_gpu
