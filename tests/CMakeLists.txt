@@ -75,7 +75,7 @@ foreach(call fallocate fdatasync fsync io_uring_queue_init io_uring_submit_and_w
 endforeach()
 
 # C uses the default engine, whose threads stay. The other tests would count them as leaks.
-add_executable(headrace_c_tests c/api_test.cpp main.cpp)
+add_executable(headrace_c_tests c/api_test.cpp c/contract_test.cpp main.cpp)
 target_link_libraries(headrace_c_tests PRIVATE test_support)
 add_dependencies(headrace_tests headrace_c_tests)
 

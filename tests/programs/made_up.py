@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import tarfile
 
 from conftest import Machine
 
@@ -192,3 +193,17 @@ def finding(report, name):
 
 def having(report, *statuses):
     return [found["id"] for found in report["findings"] if found["status"] in statuses]
+
+
+def after(*steps):
+    return lambda m: [step(m) for step in steps]
+
+
+def seen(values):
+    return after(MadeUp.start_cuda, lambda m: m.observe(values))
+
+
+def unpack(bundle):
+    with tarfile.open(bundle) as archive:
+        archive.extractall(bundle.parent / "unpacked")
+    return bundle.parent / "unpacked"
