@@ -221,6 +221,7 @@ add_library(
   transfer/routes/gds_probe.cpp
   transfer/routes/packed.cpp
   transfer/routes/router.cpp
+  transfer/routes/side_staging.cpp
   transfer/routes/staged.cpp
   transfer/scheduler.cpp
   transfer/source_set.cpp

@@ -48,6 +48,7 @@ add_executable(
   transfer/engine_test.cpp
   transfer/extents_test.cpp
   transfer/fault_test.cpp
+  transfer/few_threads_test.cpp
   transfer/gds_test.cpp
   transfer/long_read_test.cpp
   transfer/plan_test.cpp

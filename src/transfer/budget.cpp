@@ -44,6 +44,15 @@ bool doubling_pays(unsigned threads, std::size_t chunk_size, std::uint64_t cache
          4 * chunk_size * threads <= cache_size / 2;
 }
 
+/// One thread pins as fast as 4.5 copy.
+std::size_t side_size_for(unsigned threads, std::size_t chunk_size, std::size_t staging_limit) {
+  if (threads > Budget::most_pinning_threads) return 0;
+  const std::size_t helpers = threads - 1;
+  const std::size_t in_step = Budget::pinned_run_size * 2 * helpers / ((2 * helpers) + 9);
+  const std::size_t spare = (staging_limit - (chunk_size * limit_per_chunk_byte(threads))) / 2;
+  return base::align_down(std::min(in_step, spare / 2), chunk_size);
+}
+
 }  // namespace
 
 Budget divide_budget(const EngineOptions& options, unsigned usable_cpus, std::uint64_t cache_size) {
@@ -83,6 +92,7 @@ Budget divide_budget(const EngineOptions& options, unsigned usable_cpus, std::ui
       .network_threads = static_cast<unsigned>(std::min(most_network_threads, network_shares - 1)),
       .chunk_size = chunk_size,
       .slot_size = doubles ? 2 * chunk_size : chunk_size,
+      .side_size = side_size_for(threads, chunk_size, options.staging_limit),
       .queued_slots = queued_slots,
       .lone_streams_slots = std::min(undiminished / 2, queued_slots / 5 * 4)};
 }

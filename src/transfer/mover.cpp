@@ -16,6 +16,12 @@ bool needs_kernel(Route forced, std::span<const Piece> pieces) noexcept {
   return staging_route(forced, pieces) == Route::packed && !is_one_run_of_memory(pieces);
 }
 
+void copy_run(const Job& job, std::span<const Chunk> chunks, std::byte* from, Lane& lane) {
+  std::vector<Piece> pieces;
+  pieces_of(job.request().extents(), chunks, pieces);
+  copy_staged(Direction::read, pieces, from, lane.stream());
+}
+
 }  // namespace
 
 void Mover::move(Claim claim, bool pins) noexcept {
@@ -97,22 +103,28 @@ bool Mover::start(Slot& slot, Claim& claim, bool is_pinned) noexcept {
 bool Mover::start_pinned(Slot& slot, const Claim& claim, Lane& lane) {
   Job& job = claim.job();
   finish_all_but(job);
-  const Chunk& first = claim.chunks().front();
-  const storage::OpenFile& file = job.request().sources()[first.source].local()->file();
-  const storage::Range range{first.offset, count_bytes(slot.pieces)};
-  const TraceRange trace{"pin", range.length};
-  slot.bytes = range.length;
-  slot.is_cached = storage::page_cache::holds(file, range);
+  const auto chunks = claim.chunks();
+  const storage::OpenFile& file = job.request().sources()[chunks.front().source].local()->file();
+  const storage::Range run{chunks.front().offset, count_bytes(slot.pieces)};
+  const TraceRange trace{"pin", run.length};
+  slot.is_cached = storage::page_cache::holds(file, run);
   try {
-    slot.window.emplace(file, range, job.target());
+    if (job.forced_route() != Route::pinned) {
+      slot.tail = side_staging_->start(file, chunks, job.target());
+    }
+    slot.bytes = run.length - slot.tail.bytes();
+    slot.window.emplace(file, storage::Range{run.offset, slot.bytes}, job.target());
   } catch (const Error& error) {
+    slot.tail = {};
     job.router().give_up_pinning(error);
     return false;
   }
   // Unpinning waits for all copies. So the last window, whose copy has hidden this pinning, goes
   // before the next copy starts.
   drain();
-  copy_staged(Direction::read, slot.pieces, slot.window->data(), lane.stream());
+  const std::size_t in_window = chunks.size() - slot.tail.chunks();
+  copy_run(job, chunks.first(in_window), slot.window->data(), lane);
+  if (slot.tail) copy_run(job, chunks.subspan(in_window), slot.tail.finish(), lane);
   return true;
 }
 
@@ -185,12 +197,14 @@ void Mover::finish(Slot& slot) noexcept {
   try {
     cuda::await(*slot.done);
     slot.window.reset();
+    const std::uint64_t tail_bytes = std::exchange(slot.tail, {}).bytes();
     if (job.outcome().has_failed()) return;
     if (job.direction() == Direction::write) host_.access(claim, slot.segments, false);
     if (Step* step = job.request().chunk_step()) {
       step->collect(slot.parts, step_mailbox(slot, job), lane_on(job.target()).stream());
     }
     job.count(slot.route, slot.bytes, slot.is_cached, slot.start);
+    job.count(Route::staged, tail_bytes, slot.is_cached, slot.start);
   } catch (...) {
     abort(slot, job);
   }
@@ -204,6 +218,7 @@ void Mover::abort(Slot& slot, Job& job) noexcept {
   }
   if (slot.conveyor) cuda::quiesce(*slot.conveyor);
   slot.window.reset();
+  slot.tail = {};
 }
 
 Lane& Mover::lane_on(Device device) {

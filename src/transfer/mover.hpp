@@ -12,6 +12,7 @@
 #include "transfer/job.hpp"
 #include "transfer/lane.hpp"
 #include "transfer/routes/pinned.hpp"
+#include "transfer/routes/side_staging.hpp"
 #include "transfer/staging_buffer.hpp"
 
 namespace headrace::transfer {
@@ -22,14 +23,16 @@ namespace headrace::transfer {
 /// on the other. They are not shared, so that no thread waits for another's.
 class Mover {
  public:
-  Mover(const Settings& settings, std::size_t slot_size, Conveyors& conveyors)
+  Mover(const Settings& settings, std::size_t slot_size, Conveyors& conveyors,
+        SideStaging& side_staging)
       : settings_{&settings},
         slot_size_{slot_size},
         conveyors_{&conveyors},
+        side_staging_{&side_staging},
         host_{settings.budget} {}
 
   /// Starts the claim's chunks. They may still be on their way when it returns. With `pins`, they
-  /// are one run of the file, which is staged only if it cannot be pinned.
+  /// are one run of the file, which is pinned but for an end that other threads stage.
   void move(Claim claim, bool pins) noexcept;
 
   /// Finishes all that is on its way.
@@ -48,10 +51,11 @@ class Mover {
     std::vector<Part> parts{};
     std::vector<storage::Segment> segments{};  // What passes through the slot's own memory.
     Route route = Route::staged;
-    std::uint64_t bytes = 0;  // On that route: the rest went through cuFile.
+    std::uint64_t bytes = 0;  // On that route: the rest went through cuFile, or is the tail.
     bool is_cached = false;
     std::optional<StreamView> conveyor{};  // If its copy is there, and not on the lane's stream.
     std::optional<PinnedWindow> window{};
+    SideStaging::Tail tail{};
     std::optional<Event> done{};
   };
 
@@ -76,6 +80,7 @@ class Mover {
   const Settings* settings_;
   std::size_t slot_size_;
   Conveyors* conveyors_;
+  SideStaging* side_staging_;
   HostMover host_;
   StagingBuffer memory_;
   StagingBuffer landing_;  // Stands in for `memory_` until there is a GPU to pin that for.

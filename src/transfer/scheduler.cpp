@@ -122,7 +122,7 @@ Scheduler::Turn Scheduler::exchange(Turn used, Mover& mover) {
 }
 
 void Scheduler::work() {
-  Mover mover{*settings_, crew_.slot_size, conveyors_};
+  Mover mover{*settings_, crew_.slot_size, conveyors_, side_staging_};
   bool is_settled = false;
   for (Turn turn = exchange({}, mover); turn.job; turn = exchange(std::move(turn), mover)) {
     Job& job = *turn.job;
@@ -148,7 +148,7 @@ void Scheduler::work() {
 
 Claim Scheduler::claim_for(const Turn& turn) const noexcept {
   Job& job = *turn.job;
-  if (turn.pins) return job.claim(PinnedWindow::best_size);
+  if (turn.pins) return job.claim(Budget::pinned_run_size);
   if (job.suits_conveyor()) return job.claim(crew_.slot_size, Continuing::anywhere);
   return job.claim(turn.run_size);
 }

@@ -13,6 +13,7 @@
 #include "transfer/conveyors.hpp"
 #include "transfer/job.hpp"
 #include "transfer/mover.hpp"
+#include "transfer/routes/side_staging.hpp"
 
 namespace headrace::transfer {
 
@@ -35,7 +36,8 @@ class Scheduler {
   Scheduler(const Settings& settings, Crew crew)
       : settings_{&settings},
         crew_{crew},
-        callers_mover_{settings, settings.budget.chunk_size, conveyors_} {}
+        side_staging_{settings},
+        callers_mover_{settings, settings.budget.chunk_size, conveyors_, side_staging_} {}
   Scheduler(const Scheduler&) = delete;
   Scheduler& operator=(const Scheduler&) = delete;
   ~Scheduler();
@@ -72,6 +74,7 @@ class Scheduler {
   const Settings* settings_;
   Crew crew_;
   Conveyors conveyors_;
+  SideStaging side_staging_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Turn> turns_;

@@ -207,7 +207,7 @@ TEST(Budget, StaysWithinBothLimitsForAnyNumberOfThreads) {
   for (unsigned threads = 1; threads <= EngineOptions::max_threads; ++threads) {
     for (const std::size_t cache : {0 * mib, 1024 * mib}) {
       const Budget budget = divide_budget({.threads = threads}, 1, cache);
-      const std::size_t slots = (threads * budget.slot_size) + budget.chunk_size;
+      const std::size_t slots = (threads * budget.slot_size) + budget.chunk_size + budget.side_size;
       const std::size_t others = (threads + 1) * (budget.mailbox_size() + budget.bounce_size());
       EXPECT_LT((2 * (slots + others)) + (budget.queued_slots * budget.chunk_size), 256 * mib);
       EXPECT_GE(budget.queued_slots, budget.lone_streams_slots + 8);
@@ -221,6 +221,14 @@ TEST(Budget, DoublesTheSlotsOfManyWorkersWhereTheCacheHasRoom) {
   EXPECT_EQ(divide_budget({}, 16, 300 * mib).lone_streams_slots, 32);
   EXPECT_EQ(divide_budget({}, 16, 105 * mib).slot_size, 2 * mib);
   EXPECT_EQ(divide_budget({}, 4, 300 * mib).slot_size, 2 * mib);
+}
+
+TEST(Budget, StagesBesideThePinningAsFarAsThreadsAndLimitAllow) {
+  EXPECT_EQ(divide_budget({}, 1).side_size, 0);
+  EXPECT_EQ(divide_budget({}, 4).side_size, 24 * mib);
+  EXPECT_EQ(divide_budget({}, 7).side_size, 0);
+  EXPECT_EQ(divide_budget({.staging_limit = 100 * mib}, 4).side_size, 6 * mib);
+  EXPECT_EQ(divide_budget({.staging_limit = 70 * mib}, 4).side_size, 0);
 }
 
 TEST(Budget, UrlsAddAtMostHalfOfTheLimit) {

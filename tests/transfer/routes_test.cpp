@@ -119,39 +119,6 @@ TEST_F(Routes, PinnedIsExactAtAnyOffsetWarmOrCold) {
   }
 }
 
-TEST_F(Routes, PinnedIsPickedOnFewCpusAndGivenUpIfTheDriverRefuses) {
-  use_engine(Engine{{.threads = 2}});
-  const Bytes large = random_bytes(130 * mib);
-  const File file = file_with(large);
-  Buffer memory{large.size(), gpu};
-  make_cold(file.path());
-  EXPECT_TRUE(went_by(file.read(memory), "staged"));
-  if (!storage::page_cache::is_on_huge_pages(detail::Access::source(file)->local()->file(),
-                                             64 * mib)) {
-    GTEST_SKIP() << "this file system does not cache on huge pages";
-  }
-  fill(memory, poison);
-  EXPECT_TRUE(file.read(memory).routes.contains("pinned"));
-  EXPECT_TRUE(same_bytes(download(memory), large));
-  EXPECT_TRUE(
-      went_by(File{file.path(), Mode::read, Engine{{.threads = 16}}}.read(memory), "staged"));
-  transfer::Request request{Direction::read,
-                            {&detail::Access::source(file), 1},
-                            detail::Access::core(engine()).services().ledger};
-  request.set_range(memory, 0);
-  EXPECT_TRUE(went_by(
-      detail::Access::start(engine(), std::move(request), {}, transfer::Caller::computes).wait(),
-      "staged"));
-
-  if (fake_driver() == nullptr) return;
-  fill(memory, poison);
-  fake_driver()->fail("cuMemHostRegister", 0, CUDA_ERROR_NOT_SUPPORTED);
-  const Report report = file.read(memory);
-  EXPECT_TRUE(went_by(report, "staged"));
-  EXPECT_TRUE(has_note(report, "pinned was given up"));
-  EXPECT_TRUE(same_bytes(download(memory), large));
-}
-
 TEST_F(Routes, OneThatIsForcedAndCannotWorkIsRefusedWithTheCause) {
   const File file = file_with(bytes(), Mode::update);
   Buffer memory = poisoned(mib, gpu);

@@ -1,6 +1,7 @@
 #include "transfer/routes/choice.hpp"
 
 #include "base/size.hpp"
+#include "transfer/budget.hpp"
 
 namespace headrace::transfer {
 
@@ -19,8 +20,8 @@ bool writes_direct(Cache cache, bool is_durable) noexcept {
 }
 
 bool pinning_pays(unsigned threads, std::uint64_t bytes, std::uint64_t rows) noexcept {
-  // The driver pins and unpins under one lock, at the speed at which four to six threads copy.
-  return threads <= 4 && bytes >= 128 * base::mib && bytes / rows >= 256 * base::kib;
+  return threads <= Budget::most_pinning_threads && bytes >= 128 * base::mib &&
+         bytes / rows >= 256 * base::kib;
 }
 
 }  // namespace headrace::transfer

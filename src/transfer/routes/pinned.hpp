@@ -14,9 +14,6 @@ namespace headrace::transfer {
 /// The `pinned` route's stand-in for a staging slot: a range of the page cache, pinned in place.
 class PinnedWindow {
  public:
-  /// Pinning has a fixed cost that this makes small, and a transfer has at most two at once.
-  static constexpr std::size_t best_size = 64 * base::mib;
-
   PinnedWindow(const storage::OpenFile& file, storage::Range range, Device device)
       : mapping_{storage::page_cache::map_present(file, range)} {
     if (mapping_) {

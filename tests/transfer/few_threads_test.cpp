@@ -1,0 +1,163 @@
+// Large cached reads on few threads, which pin the start of each run and stage its end.
+
+#include <atomic>
+#include <deque>
+#include <map>
+#include <optional>
+#include <thread>
+
+#include "storage/page_cache.hpp"
+#include "support/test.hpp"
+#include "transfer/access.hpp"
+
+namespace headrace {
+namespace {
+
+using Shares = std::map<std::string, std::uint64_t>;
+
+const Bytes& bytes() {
+  static const Bytes shared = random_bytes((130 * mib) + 11, 9);
+  return shared;
+}
+
+class FewThreads : public GpuTest {
+ protected:
+  void SetUp() override {
+    GpuTest::SetUp();
+    if (has_ended()) return;
+    use_engine(Engine{{.threads = 4}});
+    file_.emplace(file_with(bytes()));
+    memory_ = Buffer{bytes().size(), gpu};
+    make_cold(file().path());
+    ASSERT_TRUE(went_by(file().read(memory()), "staged"));
+    const storage::OpenFile& raw = detail::Access::source(file())->local()->file();
+    if (!storage::page_cache::is_on_huge_pages(raw, 64 * mib)) {
+      GTEST_SKIP() << "this file system does not cache on huge pages";
+    }
+    fill(memory(), poison);
+  }
+
+  [[nodiscard]] const File& file() const { return file_.value(); }
+  std::span<std::byte> memory() { return memory_; }
+
+  /// Reads all from `offset`, and checks the bytes and their checksum.
+  Report checked_read(const File& file, std::size_t offset = 0) {
+    const auto expected = std::span{bytes()}.subspan(offset);
+    const auto destination = memory().first(expected.size());
+    fill(memory(), poison);
+    Report report = file.read(destination, offset, {.checksum = true});
+    EXPECT_EQ(report.crc32c, crc32c(expected));
+    EXPECT_EQ(report.cached_bytes, expected.size());
+    EXPECT_TRUE(same_bytes(download(destination), expected));
+    return report;
+  }
+
+  Report checked_read(EngineOptions options) {
+    return checked_read(File{file().path(), Mode::read, Engine{std::move(options)}});
+  }
+
+ private:
+  std::optional<File> file_;
+  Buffer memory_;
+};
+
+TEST_F(FewThreads, ReportWhatWasPinnedAndWhatStagedFromAnyOffset) {
+  // The tail is whole chunks, so a first run that is a little short stages one fewer.
+  for (const auto& [offset, tails] : {std::pair{0UL, 48 * mib}, std::pair{4097UL, 46 * mib}}) {
+    const Shares expected{{"pinned", (130 * mib) - offset - tails}, {"staged", tails + 11}};
+    const Report report = checked_read(file(), offset);
+    EXPECT_EQ(Shares(report.routes.begin(), report.routes.end()), expected);
+  }
+}
+
+TEST_F(FewThreads, FillExtentsThatLieApartInMemory) {
+  constexpr std::size_t length = (13 * mib) + 1;
+  std::vector<Extent> extents;
+  Bytes expected(10 * length);
+  for (std::size_t i = 0; i < 10; ++i) {
+    extents.push_back({&file(), i * length, length, &memory()[(9 - i) * length]});
+    put(part(bytes(), i * length, length), &expected[(9 - i) * length]);
+  }
+  EXPECT_EQ(engine().read(extents).routes.size(), 2);
+  EXPECT_TRUE(same_bytes(download(memory().first(expected.size())), expected));
+}
+
+TEST_F(FewThreads, ShareTwoBuffersAmongSeveralReads) {
+  std::deque<Buffer> destinations;
+  std::vector<Transfer> reads;
+  while (reads.size() < 3) {
+    const std::size_t offset = reads.size();
+    reads.push_back(file().read_async(destinations.emplace_back(128 * mib, gpu), offset));
+  }
+  for (std::size_t i = 0; i < reads.size(); ++i) {
+    EXPECT_TRUE(reads[i].wait().routes.contains("pinned"));
+    EXPECT_TRUE(same_bytes(download(destinations[i]), part(bytes(), i, 128 * mib)));
+  }
+}
+
+TEST_F(FewThreads, OnlyPinIfForcedAloneOrShortOfStaging) {
+  EXPECT_TRUE(went_by(checked_read({.threads = 4, .route = Route::pinned}), "pinned"));
+  EXPECT_TRUE(went_by(checked_read({.threads = 1}), "pinned"));
+  EXPECT_TRUE(went_by(checked_read({.threads = 4, .staging_limit = 70 * mib}), "pinned"));
+}
+
+TEST_F(FewThreads, DoNotPinIfTheyAreManyOrTheCallerComputes) {
+  EXPECT_TRUE(went_by(checked_read({.threads = 7}), "staged"));
+  transfer::Request request{Direction::read,
+                            {&detail::Access::source(file()), 1},
+                            detail::Access::core(engine()).services().ledger};
+  request.set_range(memory(), 0);
+  EXPECT_TRUE(went_by(
+      detail::Access::start(engine(), std::move(request), {}, transfer::Caller::computes).wait(),
+      "staged"));
+}
+
+TEST_F(FewThreads, FailWithTheCauseOfAStagedReadAndRecover) {
+  for (const std::uint64_t bad : {40 * mib, (128 * mib) - (512 * kib)}) {
+    const IoFaults faults{[bad](Call call, std::uint64_t offset) {
+      return Fault{.error = call == Call::read && offset == bad ? EIO : 0};
+    }};
+    EXPECT_TRUE(fails_with(ErrorCode::io, "Input/output error", [&] { file().read(memory()); }));
+  }
+  EXPECT_EQ(checked_read(file()).routes.at("staged"), (48 * mib) + 11);
+}
+
+TEST_F(FewThreads, ReadNothingMoreOnceACancelHasReturned) {
+  std::atomic<int> begun{0};
+  std::atomic<int> ended{0};
+  const IoFaults slow{[&](Call call, std::uint64_t /*offset*/) {
+    if (call != Call::read) return Fault{};
+    ++begun;
+    std::this_thread::sleep_for(20ms);
+    ++ended;
+    return Fault{};
+  }};
+  const Transfer read = file().read_async(memory());
+  while (begun == 0 && !read.done()) std::this_thread::yield();
+  read.cancel();
+  EXPECT_TRUE(fails_with(ErrorCode::cancelled, "cancelled", [&] { read.wait(); }));
+  const int in_all = ended;
+  std::this_thread::sleep_for(50ms);
+  EXPECT_EQ(begun, in_all);
+}
+
+TEST_F(FewThreads, StageTheRestIfTheDriverRefusesABufferOrAWindow) {
+  if (fake_driver() == nullptr) GTEST_SKIP() << "this needs the fake driver";
+  const auto pinned_until_then = [&] {
+    Report report = checked_read(file());
+    EXPECT_TRUE(has_note(report, "pinned was given up"));
+    return report.routes["pinned"];
+  };
+  fake_driver()->fail_once("cuMemHostRegister", 0, CUDA_ERROR_OUT_OF_MEMORY);
+  fake_driver()->fail_once("cuMemHostAlloc", 0, CUDA_ERROR_OUT_OF_MEMORY);
+  EXPECT_EQ(pinned_until_then(), 0);
+
+  checked_read(file());
+  for (const long windows : {0, 1}) {
+    fake_driver()->fail_once("cuMemHostRegister", windows, CUDA_ERROR_NOT_SUPPORTED);
+    EXPECT_EQ(pinned_until_then(), windows == 0 ? 0 : 40 * mib);
+  }
+}
+
+}  // namespace
+}  // namespace headrace
