@@ -60,7 +60,8 @@ class Loader:
         for name, form in wanted.items():
             if form not in makers:
                 makers[form] = self._maker(model, name, form)
-        tensors = [makers[form]() for form in wanted.values()]
+        forms = self._framework.with_room(wanted.values(), self._device)
+        tensors = [makers[form]() for form in forms]
         return tensors, list(map(self._framework.address_of, tensors))
 
     def require_type(self, empty: Form) -> None:

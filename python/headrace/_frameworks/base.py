@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeAlias
 
 from headrace import _core
@@ -38,6 +38,10 @@ class Framework(ABC):
     @abstractmethod
     def address_of(self, tensor: Any) -> int:
         """Of a tensor that a maker has just given."""
+
+    def with_room(self, forms: Collection[Form], device: int) -> Iterable[Form]:
+        """The same forms, for tensors that are made as they come. Its allocator may get ready."""
+        return forms
 
     def recycled(self, form: Form, device: int, recycler: _core.Recycler) -> Any:
         """A new tensor that is freed without a wait for the GPU, as most allocators' are."""

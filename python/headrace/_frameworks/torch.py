@@ -1,14 +1,15 @@
 """PyTorch."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from headrace import _core
-from headrace._arguments import HOST, Stream
+from headrace._arguments import HOST, Shape, Stream
 from headrace._dtypes import DLPACK, FLOAT4
 from headrace._errors import UnsupportedError
 from headrace._frameworks.base import Framework, QuickRead, Read
+from headrace._frameworks.torch_blocks import in_blocks
 from headrace._launch_fields import CODES, Fields
 from headrace._numpy_types import import_optional
 from headrace._view import NOT_CONTIGUOUS, View
@@ -65,16 +66,16 @@ class Torch(Framework):
                 raise self.lacks(f"{FLOAT4} with an odd last axis", "")
             shape = (*shape[:-1], shape[-1] // 2)
         place = "cpu" if device == HOST else f"cuda:{device}"
-        first = self._torch.empty(shape, dtype=self._dtypes[form.dtype], device=place)
-        # Parsing those arguments takes as long as allocating does, and `empty_like` has none.
-        others = map(self._torch.empty_like, itertools.repeat(first))
-        tensors = itertools.chain([first], others)
+        tensors = self._alike(shape, self._dtypes[form.dtype], place)
         if device == HOST and form.nbytes >= HOLDS_A_HUGE_PAGE:
             return map(on_huge_pages, tensors).__next__
         return tensors.__next__
 
     def address_of(self, tensor: Any) -> int:
         return int(tensor.data_ptr())
+
+    def with_room(self, forms: Collection[Form], device: int) -> Iterable[Form]:
+        return forms if device == HOST else in_blocks(self._torch, forms, device)
 
     def dense(self, tensor: Any) -> Any:
         if not isinstance(tensor, self._torch.Tensor):
@@ -142,6 +143,12 @@ class Torch(Framework):
             raise UnsupportedError(
                 "this PyTorch cannot use CUDA. Install one that is built for it."
             )
+
+    def _alike(self, shape: Shape, dtype: Any, place: str) -> Iterator[Any]:
+        first = self._torch.empty(shape, dtype=dtype, device=place)
+        yield first
+        # Parsing those arguments takes as long as allocating does, and `empty_like` has none.
+        yield from map(self._torch.empty_like, itertools.repeat(first))
 
     def _require_plain(self, tensor: Any) -> None:
         if tensor.is_meta:
