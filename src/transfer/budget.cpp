@@ -44,11 +44,11 @@ bool doubling_pays(unsigned threads, std::size_t chunk_size, std::uint64_t cache
          4 * chunk_size * threads <= cache_size / 2;
 }
 
-/// One thread pins as fast as 4.5 copy.
+/// One thread pins as fast as 5.5 stage beside it.
 std::size_t side_size_for(unsigned threads, std::size_t chunk_size, std::size_t staging_limit) {
   if (threads > Budget::most_pinning_threads) return 0;
   const std::size_t helpers = threads - 1;
-  const std::size_t in_step = Budget::pinned_run_size * 2 * helpers / ((2 * helpers) + 9);
+  const std::size_t in_step = Budget::pinned_run_size * 2 * helpers / ((2 * helpers) + 11);
   const std::size_t spare = (staging_limit - (chunk_size * limit_per_chunk_byte(threads))) / 2;
   return base::align_down(std::min(in_step, spare / 2), chunk_size);
 }

@@ -63,7 +63,7 @@ class FewThreads : public GpuTest {
 
 TEST_F(FewThreads, ReportWhatWasPinnedAndWhatStagedFromAnyOffset) {
   // The tail is whole chunks, so a first run that is a little short stages one fewer.
-  for (const auto& [offset, tails] : {std::pair{0UL, 48 * mib}, std::pair{4097UL, 46 * mib}}) {
+  for (const auto& [offset, tails] : {std::pair{0UL, 44 * mib}, std::pair{4097UL, 42 * mib}}) {
     const Shares expected{{"pinned", (130 * mib) - offset - tails}, {"staged", tails + 11}};
     const Report report = checked_read(file(), offset);
     EXPECT_EQ(Shares(report.routes.begin(), report.routes.end()), expected);
@@ -113,13 +113,13 @@ TEST_F(FewThreads, DoNotPinIfTheyAreManyOrTheCallerComputes) {
 }
 
 TEST_F(FewThreads, FailWithTheCauseOfAStagedReadAndRecover) {
-  for (const std::uint64_t bad : {40 * mib, (128 * mib) - (512 * kib)}) {
+  for (const std::uint64_t bad : {42 * mib, (128 * mib) - (512 * kib)}) {
     const IoFaults faults{[bad](Call call, std::uint64_t offset) {
       return Fault{.error = call == Call::read && offset == bad ? EIO : 0};
     }};
     EXPECT_TRUE(fails_with(ErrorCode::io, "Input/output error", [&] { file().read(memory()); }));
   }
-  EXPECT_EQ(checked_read(file()).routes.at("staged"), (48 * mib) + 11);
+  EXPECT_EQ(checked_read(file()).routes.at("staged"), (44 * mib) + 11);
 }
 
 TEST_F(FewThreads, ReadNothingMoreOnceACancelHasReturned) {
@@ -155,7 +155,7 @@ TEST_F(FewThreads, StageTheRestIfTheDriverRefusesABufferOrAWindow) {
   checked_read(file());
   for (const long windows : {0, 1}) {
     fake_driver()->fail_once("cuMemHostRegister", windows, CUDA_ERROR_NOT_SUPPORTED);
-    EXPECT_EQ(pinned_until_then(), windows == 0 ? 0 : 40 * mib);
+    EXPECT_EQ(pinned_until_then(), windows == 0 ? 0 : 42 * mib);
   }
 }
 

@@ -225,7 +225,7 @@ TEST(Budget, DoublesTheSlotsOfManyWorkersWhereTheCacheHasRoom) {
 
 TEST(Budget, StagesBesideThePinningAsFarAsThreadsAndLimitAllow) {
   EXPECT_EQ(divide_budget({}, 1).side_size, 0);
-  EXPECT_EQ(divide_budget({}, 4).side_size, 24 * mib);
+  EXPECT_EQ(divide_budget({}, 4).side_size, 22 * mib);
   EXPECT_EQ(divide_budget({}, 7).side_size, 0);
   EXPECT_EQ(divide_budget({.staging_limit = 100 * mib}, 4).side_size, 6 * mib);
   EXPECT_EQ(divide_budget({.staging_limit = 70 * mib}, 4).side_size, 0);
