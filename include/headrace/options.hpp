@@ -43,10 +43,10 @@ enum class Cache {
 struct EngineOptions {
   static constexpr unsigned max_threads = 256;
 
-  /// 0 is one per CPU that the process may use, up to 16.
+  /// How many move one transfer. 0 is one per CPU that the process may use, up to 16.
   unsigned threads = 0;
   /// The most host memory that staging may take, whatever is moved; URLs may add half as much. The
-  /// route `pinned` takes none, but locks up to 128 MiB of the page cache for each transfer.
+  /// route `pinned` also locks up to 128 MiB of the page cache for each transfer.
   std::size_t staging_limit = std::size_t{256} << 20;
   /// Defaults for transfers that set none.
   Route route = Route::automatic;

@@ -2,16 +2,20 @@
 
 import contextlib
 import os
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 from headrace import _core
 from headrace._arguments import HOST, Stream, device_number, stream_from
-from headrace._errors import FormatError, UnsupportedError
+from headrace._errors import Error, FormatError, UnsupportedError
 from headrace._frameworks import framework_named
 from headrace._options import core_options
 from headrace._transfer import Transfer
 from headrace._wanted import Form, Wanted
+
+_BULK = 1 << 30
+"""Above the usual batches of a read-ahead, whose memory an allocator has cached anyway."""
 
 
 class Loader:
@@ -56,12 +60,15 @@ class Loader:
 
     def allocate(self, model: _core.Model, wanted: Wanted) -> tuple[list[Any], list[int]]:
         """Tensors that are yet to be filled, and their addresses."""
+        counts = Counter(wanted.values())
+        is_bulk = sum(form.nbytes * count for form, count in counts.items()) > _BULK
         makers: dict[Form, Callable[[], Any]] = {}
-        for name, form in wanted.items():
-            if form not in makers:
-                makers[form] = self._maker(model, name, form)
-        forms = self._framework.with_room(wanted.values(), self._device)
-        tensors = [makers[form]() for form in forms]
+        for form, count in counts.items():
+            try:
+                makers[form] = self._maker(form, count if is_bulk else 1)
+            except (FormatError, UnsupportedError) as error:
+                raise _refusal(model, wanted, form, error) from None
+        tensors = [makers[form]() for form in wanted.values()]
         return tensors, list(map(self._framework.address_of, tensors))
 
     def require_type(self, empty: Form) -> None:
@@ -89,14 +96,10 @@ class Loader:
         """For a transfer into tensors that have just been made."""
         return core_options(self._follows(), self._route, self._cache, verify=self._verify)
 
-    def _maker(self, model: _core.Model, name: str, form: Form) -> Callable[[], Any]:
-        try:
-            return self._framework.maker(form, self._device)
-        except (FormatError, UnsupportedError) as error:
-            path = os.fsdecode(model.files()[model.describe(form.tied_to or name)[1]])
-            refusal = type(error)(f"cannot load the tensor {name!r} of {path!r}: {error}")
-            refusal.path = path
-            raise refusal from None
+    def _maker(self, form: Form, in_bulk: int) -> Callable[[], Any]:
+        if in_bulk > 1:
+            return self._framework.bulk_maker(form, self._device, in_bulk)
+        return self._framework.maker(form, self._device)
 
     def _follows(self) -> Stream | None:
         # A caching allocator hands out memory that its stream's queued kernels still use.
@@ -104,3 +107,12 @@ class Loader:
         if current and self._stream and current != self._stream:
             _core.synchronize(current)
         return self._stream or current
+
+
+def _refusal(model: _core.Model, wanted: Wanted, form: Form, error: Error) -> Error:
+    """Names the first tensor of that form, and its file."""
+    name = next(name for name, each in wanted.items() if each == form)
+    path = os.fsdecode(model.files()[model.describe(form.tied_to or name)[1]])
+    refusal = type(error)(f"cannot load the tensor {name!r} of {path!r}: {error}")
+    refusal.path = path
+    return refusal

@@ -44,13 +44,14 @@ bool doubling_pays(unsigned threads, std::size_t chunk_size, std::uint64_t cache
          4 * chunk_size * threads <= cache_size / 2;
 }
 
-/// One thread pins as fast as 5.5 stage beside it.
+/// One thread pins as fast as 5.5 stage beside it. Seven are faster by staging it all, and so are
+/// five if the limit cuts their share.
 std::size_t side_size_for(unsigned threads, std::size_t chunk_size, std::size_t staging_limit) {
-  if (threads > Budget::most_pinning_threads) return 0;
   const std::size_t helpers = threads - 1;
   const std::size_t in_step = Budget::pinned_run_size * 2 * helpers / ((2 * helpers) + 11);
-  const std::size_t spare = (staging_limit - (chunk_size * limit_per_chunk_byte(threads))) / 2;
-  return base::align_down(std::min(in_step, spare / 2), chunk_size);
+  const std::size_t room = (staging_limit - (chunk_size * limit_per_chunk_byte(threads))) / 4;
+  if (threads >= 7 || (threads >= 5 && room < in_step)) return 0;
+  return base::align_down(std::min(in_step, room), chunk_size);
 }
 
 }  // namespace

@@ -26,9 +26,6 @@ struct Budget {
   /// Pinning has a fixed cost that this makes small, and a transfer has at most two runs at once.
   static constexpr std::size_t pinned_run_size = std::size_t{64} << 20;
 
-  /// The driver pins and unpins under one lock, so more threads are faster by staging it all.
-  static constexpr unsigned most_pinning_threads = 6;
-
   unsigned threads = 0;
   unsigned threads_beside_caller = 0;  ///< Of those, for a caller that needs a CPU itself.
   unsigned network_threads = 0;

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "storage/page_cache.hpp"
+#include "support/accountant.hpp"
 #include "support/test.hpp"
 #include "transfer/access.hpp"
 
@@ -122,29 +123,43 @@ TEST_F(FewThreads, FailWithTheCauseOfAStagedReadAndRecover) {
   EXPECT_EQ(checked_read(file()).routes.at("staged"), (44 * mib) + 11);
 }
 
-TEST_F(FewThreads, ReadNothingMoreOnceACancelHasReturned) {
+TEST_F(FewThreads, TakeTheirBuffersFromTheProgramsAllocatorWithinTheLimit) {
+  const auto accountant = std::make_shared<Accountant>();
+  const Report report =
+      checked_read({.threads = 4, .staging_limit = 100 * mib, .allocator = accountant});
+  EXPECT_EQ(report.routes.at("staged"), (12 * mib) + 11);
+  EXPECT_GT(accountant->total(MemoryKind::mapped), 12 * mib);
+  EXPECT_LE(accountant->total(MemoryKind::mapped), 15 * mib);
+  EXPECT_TRUE(accountant->has_all_back());
+}
+
+TEST_F(FewThreads, LeaveNoReadRunningWhenTheWindowsCopyFails) {
+  if (fake_driver() == nullptr) GTEST_SKIP() << "this needs the fake driver";
+  std::atomic<int> running{0};
   std::atomic<int> begun{0};
-  std::atomic<int> ended{0};
   const IoFaults slow{[&](Call call, std::uint64_t /*offset*/) {
     if (call != Call::read) return Fault{};
+    ++running;
     ++begun;
-    std::this_thread::sleep_for(20ms);
-    ++ended;
+    std::this_thread::sleep_for(100ms);
+    --running;
     return Fault{};
   }};
-  const Transfer read = file().read_async(memory());
-  while (begun == 0 && !read.done()) std::this_thread::yield();
-  read.cancel();
-  EXPECT_TRUE(fails_with(ErrorCode::cancelled, "cancelled", [&] { read.wait(); }));
-  const int in_all = ended;
-  std::this_thread::sleep_for(50ms);
-  EXPECT_EQ(begun, in_all);
+  // The failure may come before any helper has woken.
+  for (int tries = 0; tries < 100 && begun < 9; ++tries) {
+    fake_driver()->fail_once("cuMemcpyAsync", 0, CUDA_ERROR_UNKNOWN);
+    EXPECT_TRUE(fails_with(ErrorCode::device, "CUDA_ERROR", [&] { file().read(memory()); }));
+    ASSERT_EQ(running, 0);
+  }
+  EXPECT_GT(begun, 0);
 }
 
 TEST_F(FewThreads, StageTheRestIfTheDriverRefusesABufferOrAWindow) {
   if (fake_driver() == nullptr) GTEST_SKIP() << "this needs the fake driver";
   const auto pinned_until_then = [&] {
-    Report report = checked_read(file());
+    fill(memory(), poison);
+    Report report = file().read(memory());  // A checksum's mailboxes would be pinned too.
+    EXPECT_TRUE(same_bytes(download(memory()), bytes()));
     EXPECT_TRUE(has_note(report, "pinned was given up"));
     return report.routes["pinned"];
   };

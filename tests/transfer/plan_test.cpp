@@ -226,6 +226,7 @@ TEST(Budget, DoublesTheSlotsOfManyWorkersWhereTheCacheHasRoom) {
 TEST(Budget, StagesBesideThePinningAsFarAsThreadsAndLimitAllow) {
   EXPECT_EQ(divide_budget({}, 1).side_size, 0);
   EXPECT_EQ(divide_budget({}, 4).side_size, 22 * mib);
+  EXPECT_EQ(divide_budget({}, 6).side_size, 30 * mib);
   EXPECT_EQ(divide_budget({}, 7).side_size, 0);
   EXPECT_EQ(divide_budget({.staging_limit = 100 * mib}, 4).side_size, 6 * mib);
   EXPECT_EQ(divide_budget({.staging_limit = 70 * mib}, 4).side_size, 0);
@@ -259,6 +260,13 @@ TEST(Budget, FollowsTheCpusAndShedsThreadsForASmallLimit) {
                          [] { const Engine engine{{.staging_limit = 16}}; }));
   EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, "too many",
                          [] { const Engine engine{{.threads = 1000}}; }));
+}
+
+TEST(Choice, FiveOrSixThreadsPinOnlyWithRoomToStageBesideIt) {
+  for (unsigned cpus = 1; cpus <= 16; ++cpus) {
+    EXPECT_EQ(pinning_pays(divide_budget({}, cpus), gib, 1), cpus <= 6);
+    EXPECT_EQ(pinning_pays(divide_budget({.staging_limit = 99 * mib}, cpus), gib, 1), cpus <= 4);
+  }
 }
 
 TEST(Choice, AHostDestinationCountsAgainstTheCache) {

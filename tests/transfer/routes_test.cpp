@@ -1,7 +1,6 @@
 #include <thread>
 
 #include "cuda/context.hpp"
-#include "storage/page_cache.hpp"
 #include "support/test.hpp"
 #include "transfer/access.hpp"
 

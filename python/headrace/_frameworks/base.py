@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from headrace import _core
@@ -39,9 +39,9 @@ class Framework(ABC):
     def address_of(self, tensor: Any) -> int:
         """Of a tensor that a maker has just given."""
 
-    def with_room(self, forms: Collection[Form], device: int) -> Iterable[Form]:
-        """The same forms, for tensors that are made as they come. Its allocator may get ready."""
-        return forms
+    def bulk_maker(self, form: Form, device: int, count: int) -> Callable[[], Any]:
+        """A maker for just `count` tensors of a large load, which may make some ahead of time."""
+        return self.maker(form, device)
 
     def recycled(self, form: Form, device: int, recycler: _core.Recycler) -> Any:
         """A new tensor that is freed without a wait for the GPU, as most allocators' are."""

@@ -1,7 +1,7 @@
 """PyTorch."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from headrace import _core
@@ -74,8 +74,9 @@ class Torch(Framework):
     def address_of(self, tensor: Any) -> int:
         return int(tensor.data_ptr())
 
-    def with_room(self, forms: Collection[Form], device: int) -> Iterable[Form]:
-        return forms if device == HOST else in_blocks(self._torch, forms, device)
+    def bulk_maker(self, form: Form, device: int, count: int) -> Callable[[], Any]:
+        make = self.maker(form, device)
+        return make if device == HOST else in_blocks(self._torch, make, form.nbytes, count, device)
 
     def dense(self, tensor: Any) -> Any:
         if not isinstance(tensor, self._torch.Tensor):

@@ -1,53 +1,40 @@
-"""Has PyTorch's allocator ask the driver once for several tensors of a large load.
+"""Has PyTorch's allocator ask the driver once for several tensors of one form.
 
 It asks for each large tensor singly, which takes 6% of a cached model's load. But it caches a block
 that is freed, and cuts the next tensors from that. Each can still be freed and reused by itself.
+
+A block goes back to the driver only with the last of its tensors. So it is kept small, and holds
+tensors that are alike: programs drop a kind of weight or a range of layers, which empties blocks.
 """
 
-import contextlib
-from collections.abc import Collection, Iterable, Iterator
+import os
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from headrace._wanted import Form
-
-BLOCK = 512 << 20
-"""A block goes back to the driver only with the last of its tensors, so it is kept small."""
-
-_LARGE_LOAD = 2 * BLOCK  # Above the batches of a read-ahead, which reuse what is cached anyway.
+_BLOCK = 512 << 20
 _SMALL_TENSOR = 1 << 20  # Up to this size, they come from a pool of their own.
 _GRAIN = 512
+_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_NO_CUDA_MEMORY_CACHING")
 
 
-def blocks(forms: Iterable[Form]) -> Iterator[tuple[list[Form], int]]:
-    """Runs of the forms, each with the bytes that its tensors take of a block."""
-    run: list[Form] = []
-    size = 0
-    for form in forms:
-        need = -(-form.nbytes // _GRAIN) * _GRAIN if form.nbytes > _SMALL_TENSOR else 0
-        if size and need and size + need > BLOCK:
-            yield run, size
-            run, size = [], 0
-        run.append(form)
-        size += need
-    if run:
-        yield run, size
+def in_blocks(
+    torch: Any, make: Callable[[], Any], nbytes: int, count: int, gpu: int
+) -> Callable[[], Any]:
+    """Stands in for `make`, which is to be called `count` times for tensors of `nbytes`."""
+    # Another allocator, or a tuned one, may round otherwise or refuse to cut a block.
+    is_stock = torch.cuda.get_allocator_backend() == "native" and not any(map(os.getenv, _SETTINGS))
+    if not is_stock or nbytes <= _SMALL_TENSOR:
+        return make
+    return _cut(torch, make, -(-nbytes // _GRAIN) * _GRAIN, count, gpu).__next__
 
 
-def in_blocks(torch: Any, forms: Collection[Form], gpu: int) -> Iterator[Form]:
-    """Yields the forms. Each one's tensor must be made before the next is asked for."""
-    if sum(form.nbytes for form in forms) <= _LARGE_LOAD or not _cuts_blocks(torch, gpu):
-        yield from forms
-        return
-    for run, size in blocks(forms):
-        # Singly, the tensors may still fit into the gaps between others.
-        with contextlib.suppress(torch.cuda.OutOfMemoryError):
-            torch.empty(size, dtype=torch.uint8, device=f"cuda:{gpu}")
-        yield from run
-
-
-def _cuts_blocks(torch: Any, gpu: int) -> bool:
-    """Not with another allocator, nor with `max_split_size_mb`."""
-    torch.cuda.init()
-    if torch.cuda.get_allocator_backend() != "native":
-        return False
-    return bool(torch.cuda.memory_stats(gpu)["max_split_size"] < 0)
+def _cut(torch: Any, make: Callable[[], Any], size: int, count: int, gpu: int) -> Iterator[Any]:
+    while (together := min(count, _BLOCK // size)) > 1:
+        try:
+            torch.empty(together * size, dtype=torch.uint8, device=f"cuda:{gpu}")
+        except torch.cuda.OutOfMemoryError:
+            break  # Singly, they may still fit into the gaps between others.
+        count -= together
+        yield from [make() for _ in range(together)]  # At once, before another form takes the room.
+    for _ in range(count):
+        yield make()

@@ -1,7 +1,6 @@
 #include "transfer/routes/choice.hpp"
 
 #include "base/size.hpp"
-#include "transfer/budget.hpp"
 
 namespace headrace::transfer {
 
@@ -19,9 +18,10 @@ bool writes_direct(Cache cache, bool is_durable) noexcept {
   return cache == Cache::bypass || (cache == Cache::automatic && is_durable);
 }
 
-bool pinning_pays(unsigned threads, std::uint64_t bytes, std::uint64_t rows) noexcept {
-  return threads <= Budget::most_pinning_threads && bytes >= 128 * base::mib &&
-         bytes / rows >= 256 * base::kib;
+bool pinning_pays(const Budget& budget, std::uint64_t bytes, std::uint64_t rows) noexcept {
+  // The driver pins and unpins under one lock, at the speed at which four to six threads copy.
+  const bool is_faster = budget.threads <= 4 || budget.side_size > 0;
+  return is_faster && bytes >= 128 * base::mib && bytes / rows >= 256 * base::kib;
 }
 
 }  // namespace headrace::transfer

@@ -5,6 +5,7 @@
 
 #include <headrace/options.hpp>
 
+#include "transfer/budget.hpp"
 #include "transfer/plan/piece.hpp"
 
 // The rules by which chunks are routed. All pure.
@@ -21,6 +22,7 @@ namespace headrace::transfer {
 [[nodiscard]] bool writes_direct(Cache cache, bool is_durable) noexcept;
 
 /// Whether pinning cached huge pages in place beats copying them.
-[[nodiscard]] bool pinning_pays(unsigned threads, std::uint64_t bytes, std::uint64_t rows) noexcept;
+[[nodiscard]] bool pinning_pays(const Budget& budget, std::uint64_t bytes,
+                                std::uint64_t rows) noexcept;
 
 }  // namespace headrace::transfer

@@ -88,7 +88,7 @@ bool Router::should_pin(std::span<const Chunk> chunks) const {
   std::uint64_t rows = 0;
   for (const Chunk& chunk : chunks) rows += chunk.rows;
   if (cache_ == Cache::bypass ||
-      !pinning_pays(services_->settings.budget.threads, request_->extents().bytes(), rows) ||
+      !pinning_pays(services_->settings.budget, request_->extents().bytes(), rows) ||
       !is_dense_in_file(chunks) ||
       !cuda::ReadOnlyRegistration::is_supported(request_->placement().target())) {
     return false;
