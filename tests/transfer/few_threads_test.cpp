@@ -1,5 +1,8 @@
 // Large cached reads on few threads, which pin the start of each run and stage its end.
 
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <atomic>
 #include <deque>
 #include <map>
@@ -32,6 +35,10 @@ class FewThreads : public GpuTest {
     make_cold(file().path());
     ASSERT_TRUE(went_by(file().read(memory()), "staged"));
     const storage::OpenFile& raw = detail::Access::source(file())->local()->file();
+    // Where that is allowed, since the route changes if the system reclaims a page meanwhile. The
+    // sanitizers ignore the C library's mlock.
+    held_ = storage::page_cache::map_present(raw, {0, bytes().size()});
+    ::syscall(SYS_mlock, held_.data(), bytes().size());
     if (!storage::page_cache::is_on_huge_pages(raw, 64 * mib)) {
       GTEST_SKIP() << "this file system does not cache on huge pages";
     }
@@ -60,6 +67,7 @@ class FewThreads : public GpuTest {
  private:
   std::optional<File> file_;
   Buffer memory_;
+  base::Mapping held_;
 };
 
 TEST_F(FewThreads, ReportWhatWasPinnedAndWhatStagedFromAnyOffset) {
