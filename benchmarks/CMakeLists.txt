@@ -6,3 +6,7 @@ target_link_libraries(headrace_benchmark_counters PRIVATE headrace_verify)
 
 add_executable(headrace_benchmark_languages languages/from_c.c languages/main.cpp)
 target_link_libraries(headrace_benchmark_languages PRIVATE headrace::shared ${CMAKE_DL_LIBS})
+
+add_custom_target(headrace_benchmarks)
+add_dependencies(headrace_benchmarks headrace_benchmark_counters headrace_benchmark_languages
+                 headrace_benchmark_worker)

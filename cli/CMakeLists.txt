@@ -1,29 +1,7 @@
-add_executable(
-  headrace_cli
-  bench.cpp
-  bench_page.cpp
-  bench_plots.cpp
-  bench_records.cpp
-  bench_table.cpp
-  command_line.cpp
-  completion.cpp
-  doctor.cpp
-  doctor_output.cpp
-  engine_arguments.cpp
-  gdsio.cpp
-  inspect.cpp
-  load.cpp
-  main.cpp
-  matmul.cpp
-  output.cpp
-  selftest.cpp
-  stats.cpp
-  stats_view.cpp
-  status_line.cpp
-  verify.cpp
-  verify_output.cpp)
+add_executable(headrace_cli command_line.cpp) # It alone includes CLI11, and is slow to compile.
+headrace_add_unit(headrace_cli commands FOLDERS . EXCEPT command_line.cpp)
 set_target_properties(headrace_cli PROPERTIES OUTPUT_NAME headrace)
-target_include_directories(headrace_cli PRIVATE .)
+target_include_directories(headrace_cli PRIVATE . "${CMAKE_CURRENT_BINARY_DIR}")
 target_link_libraries(headrace_cli PRIVATE headrace_diagnose)
 # Arguments and printing need no speed, and this halves their time to compile.
 target_compile_options(headrace_cli PRIVATE -O1)
@@ -37,8 +15,6 @@ foreach(shell bash fish zsh)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS shells/headrace.${shell})
 endforeach()
 configure_file(shells/scripts.hpp.in shell_scripts.hpp @ONLY)
-set_source_files_properties(completion.cpp PROPERTIES INCLUDE_DIRECTORIES
-                                                      "${CMAKE_CURRENT_BINARY_DIR}")
 
 function(headrace_install_completion share)
   set(shells "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/shells")

@@ -10,14 +10,15 @@
 namespace headrace::cli {
 namespace {
 
-constexpr double width = 960;
+constexpr double plot_width = 960;
 constexpr double label_width = 290;  // Left of a plot of rows.
 constexpr double row_width = 570;
 constexpr double row_height = 24;
 constexpr std::size_t colours = 8;
 
 std::string svg(double height, const std::string& content) {
-  return fmt::format("<svg viewBox='0 0 {} {}' role='img'>\n{}</svg>\n", width, height, content);
+  return fmt::format("<svg viewBox='0 0 {} {}' role='img'>\n{}</svg>\n", plot_width, height,
+                     content);
 }
 
 std::string text(double x, double y, const char* anchor, std::string_view words) {
@@ -76,7 +77,7 @@ std::string plot_bars(std::span<const Bar> bars, FormatValue format) {
       const double x = label_width + (row_width * *mark / most);
       content += line("mark", x, y - 10, x, y + 10);
     }
-    content += text(width - 4, y, "end", format(value));
+    content += text(plot_width - 4, y, "end", format(value));
   }
   return svg(static_cast<double>(bars.size()) * row_height, content);
 }

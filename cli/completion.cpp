@@ -16,7 +16,7 @@ namespace {
 
 using Words = std::vector<std::string>;
 
-constexpr const char* help = R"(Usage: headrace completion bash|fish|zsh
+constexpr const char* completion_help = R"(Usage: headrace completion bash|fish|zsh
 
 Prints the script that completes commands, flags and their values in that shell.
 
@@ -147,7 +147,7 @@ class Completion final : public Command {
     if (words_ == Words{"bash"}) return bash_script;
     if (words_ == Words{"fish"}) return fish_script;
     if (words_ == Words{"zsh"}) return zsh_script;
-    return words_ == Words{"--help"} || words_ == Words{"-h"} ? help : nullptr;
+    return words_ == Words{"--help"} || words_ == Words{"-h"} ? completion_help : nullptr;
   }
 
   void print_offers() const {

@@ -21,7 +21,7 @@ constexpr int other_failure = 255;
 
 constexpr const char* version = "gdsio version :1.12 (headrace " HEADRACE_VERSION ")\n";
 
-constexpr const char* help = R"(Usage: headrace gdsio FLAG...
+constexpr const char* gdsio_help = R"(Usage: headrace gdsio FLAG...
        headrace gdsio JOB_FILE
 
 A job; repeat these for more:
@@ -92,7 +92,7 @@ class Gdsio final : public Command {
   [[nodiscard]] int run() const override try {
     const auto asks_for_help = [](const auto& word) { return word == "-h" || word == "--help"; };
     if (words_.empty() || std::ranges::any_of(words_, asks_for_help)) {
-      fmt::print("{}{}", version, help);
+      fmt::print("{}{}", version, gdsio_help);
       return words_.empty() ? other_failure : done;
     }
     if (words_.front() == "-v") {

@@ -35,10 +35,10 @@ class Selftest final : public Command {
     if (folder_.empty()) throw usage_error("PATH is empty");
   }
 
-  [[nodiscard]] int run() const override { return print_verdict(test(), json_); }
+  [[nodiscard]] int run() const override { return print_checks(test(), json_); }
 
  private:
-  [[nodiscard]] Verdict test() const {
+  [[nodiscard]] Checks test() const {
     StatusLine status;
     const Target target = choose_target(device_);
     return {

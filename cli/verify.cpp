@@ -15,12 +15,11 @@
 namespace headrace::cli {
 namespace {
 
-using verify::Result;
 using verify::Status;
 
-std::size_t count_skipped(const Verdict& verdict) {
+std::size_t count_skipped(const Checks& checks) {
   return static_cast<std::size_t>(
-      std::ranges::count(verdict.results, Status::skipped, &Result::status));
+      std::ranges::count(checks.results, Status::skipped, &verify::Result::status));
 }
 
 class Verify final : public Command {
@@ -49,7 +48,7 @@ class Verify final : public Command {
   }
 
   [[nodiscard]] int run() const override {
-    return print_verdict(is_model_ ? check_model() : check_folder(), shared_.json);
+    return print_checks(is_model_ ? check_model() : check_folder(), shared_.json);
   }
 
  private:
@@ -62,48 +61,46 @@ class Verify final : public Command {
                   .hint = std::move(hint)}};
   }
 
-  [[nodiscard]] Verdict check_folder() const {
+  [[nodiscard]] Checks check_folder() const {
     StatusLine status;
-    Verdict verdict{.subject = "the routes of " + base::quote(path_),
-                    .kind = "directory",
-                    .target = choose_target(shared_.device),
-                    .results = {}};
-    verdict.results = verify::check_routes({.folder = path_,
-                                            .device = verdict.target.device,
-                                            .longest = size_.value_or(8 * base::mib),
-                                            .seed = verify::fresh_seed(),
-                                            .announce = [&](auto name) { status.show(name); }},
-                                           Engine{shared_.engine});
-    if (count_skipped(verdict) < verdict.results.size()) return verdict;
+    Checks checks{.subject = "the routes of " + base::quote(path_),
+                  .kind = "directory",
+                  .target = choose_target(shared_.device),
+                  .results = {}};
+    checks.results = verify::check_routes({.folder = path_,
+                                           .device = checks.target.device,
+                                           .longest = size_.value_or(8 * base::mib),
+                                           .seed = verify::fresh_seed(),
+                                           .announce = [&](auto name) { status.show(name); }},
+                                          Engine{shared_.engine});
+    if (count_skipped(checks) < checks.results.size()) return checks;
     throw nothing_checked(
         fmt::format(
             "the route {} cannot be used: {}", to_string(shared_.engine.route),
-            verdict.results.empty() ? "it has no such cache mode" : verdict.results.front().detail),
+            checks.results.empty() ? "it has no such cache mode" : checks.results.front().detail),
         "Leave the route on auto");
   }
 
-  [[nodiscard]] Verdict check_model() const {
+  [[nodiscard]] Checks check_model() const {
     const Model model{path_, Engine{shared_.engine}};
     if (std::ranges::none_of(model.tensors(), &TensorInfo::has_checksum)) {
       throw nothing_checked("it has no stored checksums",
                             "Only .npz files have them, and safetensors as Headrace saved them");
     }
     StatusLine status;
-    Verdict verdict{
-        .subject = fmt::format("{} of {}", format_count(model.tensors().size(), "tensor"),
-                               base::quote(path_)),
-        .kind = "model",
-        .target = choose_target(shared_.device),
-        .results = {},
-        .lists_only_failures = true};
-    verdict.results = verify::check_checksums(
-        model,
-        {.device = verdict.target.device, .announce = [&](auto text) { status.show(text); }});
-    if (const std::size_t skipped = count_skipped(verdict)) {
-      verdict.target.notes.push_back(
+    Checks checks{.subject = fmt::format("{} of {}", format_count(model.tensors().size(), "tensor"),
+                                         base::quote(path_)),
+                  .kind = "model",
+                  .target = choose_target(shared_.device),
+                  .results = {},
+                  .lists_only_failures = true};
+    checks.results = verify::check_checksums(
+        model, {.device = checks.target.device, .announce = [&](auto text) { status.show(text); }});
+    if (const std::size_t skipped = count_skipped(checks)) {
+      checks.target.notes.push_back(
           fmt::format("no checksum is stored for {}", format_count(skipped, "tensor")));
     }
-    return verdict;
+    return checks;
   }
 
   std::string path_;

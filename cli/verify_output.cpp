@@ -13,20 +13,19 @@
 namespace headrace::cli {
 namespace {
 
-using verify::Result;
 using verify::Status;
 
 const char* name_of(Status status) {
   return std::array{"passed", "failed", "skipped"}[static_cast<std::size_t>(status)];
 }
 
-std::ptrdiff_t count(const Verdict& verdict, Status status) {
-  return std::ranges::count(verdict.results, status, &Result::status);
+std::ptrdiff_t count(const Checks& checks, Status status) {
+  return std::ranges::count(checks.results, status, &verify::Result::status);
 }
 
-std::vector<std::string> notes_of(const Verdict& verdict) {
-  std::vector<std::string> notes = verdict.target.notes;
-  for (const Result& result : verdict.results) {
+std::vector<std::string> notes_of(const Checks& checks) {
+  std::vector<std::string> notes = checks.target.notes;
+  for (const verify::Result& result : checks.results) {
     for (const std::string& note : result.notes) {
       if (std::ranges::count(notes, note) == 0) notes.push_back(note);
     }
@@ -34,7 +33,7 @@ std::vector<std::string> notes_of(const Verdict& verdict) {
   return notes;
 }
 
-Json json_of(const Result& result) {
+Json json_of(const verify::Result& result) {
   Json check{{"name", result.name}, {"status", name_of(result.status)}, {"detail", result.detail}};
   if (!result.routes.empty()) check["routes"] = result.routes;
   if (const auto& byte = result.wrong_byte) {
@@ -48,35 +47,35 @@ Json json_of(const Result& result) {
   return check;
 }
 
-void print_for_programs(const Verdict& verdict) {
-  Json document{{"kind", verdict.kind}, {"target", to_string(verdict.target.device)}};
+void print_for_programs(const Checks& checks) {
+  Json document{{"kind", checks.kind}, {"target", to_string(checks.target.device)}};
   for (const Status status : {Status::passed, Status::failed, Status::skipped}) {
-    document[name_of(status)] = count(verdict, status);
+    document[name_of(status)] = count(checks, status);
   }
   document["checks"] = Json::array();
-  for (const Result& result : verdict.results) document["checks"].push_back(json_of(result));
-  document["notes"] = notes_of(verdict);
+  for (const verify::Result& result : checks.results) document["checks"].push_back(json_of(result));
+  document["notes"] = notes_of(checks);
   print_json(document);
 }
 
-void print_for_people(const Verdict& verdict) {
-  fmt::print("Checked {} with {}\n", verdict.subject, verdict.target.description);
-  for (const Result& result : verdict.results) {
+void print_for_people(const Checks& checks) {
+  fmt::print("Checked {} with {}\n", checks.subject, checks.target.description);
+  for (const verify::Result& result : checks.results) {
     const bool has_failed = result.status == Status::failed;
-    if (verdict.lists_only_failures && !has_failed) continue;
+    if (checks.lists_only_failures && !has_failed) continue;
     fmt::print("  {:<7} {:<27}  {}\n", has_failed ? "FAILED" : name_of(result.status),
                base::printable(result.name), base::printable(result.detail));
   }
-  print_notes(notes_of(verdict));
-  fmt::print("{} passed, {} failed, {} skipped\n", count(verdict, Status::passed),
-             count(verdict, Status::failed), count(verdict, Status::skipped));
+  print_notes(notes_of(checks));
+  fmt::print("{} passed, {} failed, {} skipped\n", count(checks, Status::passed),
+             count(checks, Status::failed), count(checks, Status::skipped));
 }
 
 }  // namespace
 
-int print_verdict(const Verdict& verdict, bool as_json) {
-  as_json ? print_for_programs(verdict) : print_for_people(verdict);
-  return count(verdict, Status::failed) == 0 ? done : failed;
+int print_checks(const Checks& checks, bool as_json) {
+  as_json ? print_for_programs(checks) : print_for_people(checks);
+  return count(checks, Status::failed) == 0 ? done : failed;
 }
 
 }  // namespace headrace::cli

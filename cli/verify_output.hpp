@@ -9,7 +9,7 @@
 namespace headrace::cli {
 
 /// What `verify` or `selftest` has found.
-struct Verdict {
+struct Checks {
   std::string subject;  ///< For people: "the routes of 'data'".
   const char* kind;     ///< For programs: "directory", "model" or "installation".
   Target target;
@@ -18,6 +18,6 @@ struct Verdict {
 };
 
 /// Gives the exit status.
-[[nodiscard]] int print_verdict(const Verdict& verdict, bool as_json);
+[[nodiscard]] int print_checks(const Checks& checks, bool as_json);
 
 }  // namespace headrace::cli

@@ -1,20 +1,20 @@
+add_custom_target(headrace_examples)
+
+function(headrace_add_example name source library)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE ${library})
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/examples")
+  add_dependencies(headrace_examples ${name})
+endfunction()
+
 foreach(example convert_array first_gds_program gather_rows launch_kernel load_tensors
                 multiply_files overlap_on_streams read_file)
-  add_executable(${example} ${example}.cpp)
-  target_link_libraries(${example} PRIVATE headrace::headrace)
-  set_target_properties(${example} PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/examples")
+  headrace_add_example(${example} ${example}.cpp headrace::headrace)
 endforeach()
-
+headrace_add_example(read_file_c c/read_file.c headrace::shared)
 if(TARGET headrace::mpi)
-  add_executable(work_on_ranks work_on_ranks.cpp)
-  target_link_libraries(work_on_ranks PRIVATE headrace::mpi)
-  set_target_properties(work_on_ranks PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/examples")
+  headrace_add_example(work_on_ranks work_on_ranks.cpp headrace::mpi)
 endif()
-
-add_executable(read_file_c c/read_file.c)
-target_link_libraries(read_file_c PRIVATE headrace::shared)
-set_target_properties(read_file_c PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/examples")
-
 if(NOT HEADRACE_SANITIZERS)
   add_subdirectory(libraries)
 endif()

@@ -3,16 +3,23 @@ include(../cmake/python.cmake)
 # The project's warnings are not for nanobind's own sources.
 get_directory_property(options COMPILE_OPTIONS)
 set_directory_properties(PROPERTIES COMPILE_OPTIONS "")
-nanobind_add_module(
-  headrace_python STABLE_ABI NB_SUPPRESS_WARNINGS NB_DOMAIN headrace
-  bindings/arrays.cpp bindings/models.cpp bindings/module.cpp bindings/transfers.cpp)
-target_sources(headrace_python PRIVATE bindings/chunks.cpp bindings/matmul.cpp bindings/timeit.cpp)
-target_sources(headrace_python PRIVATE bindings/ranks.cpp)
+nanobind_add_module(headrace_python STABLE_ABI NB_SUPPRESS_WARNINGS NB_DOMAIN headrace)
 target_compile_options(headrace_python PRIVATE ${options})
-# nanobind optimises for size, which a launch would pay for.
 set(launching bindings/kernels.cpp bindings/launch_arguments.cpp bindings/quick_readers.cpp)
-target_sources(headrace_python PRIVATE ${launching})
-set_source_files_properties(${launching} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
+headrace_add_unit(headrace_python bindings FOLDERS bindings EXCEPT ${launching})
+
+# nanobind optimises the module for size, which a kernel's launch would pay for.
+add_library(headrace_python_launching OBJECT)
+headrace_add_unit(headrace_python_launching launching FILES ${launching})
+get_target_property(nanobind_library headrace_python LINK_LIBRARIES)
+target_compile_definitions(headrace_python_launching
+                           PRIVATE $<TARGET_PROPERTY:headrace_python,COMPILE_DEFINITIONS>)
+target_compile_options(headrace_python_launching
+                       PRIVATE $<TARGET_PROPERTY:headrace_python,COMPILE_OPTIONS> $<$<CONFIG:Release>:-O2>)
+target_include_directories(headrace_python_launching SYSTEM PRIVATE ${Python_INCLUDE_DIRS})
+target_link_libraries(headrace_python_launching PRIVATE ${nanobind_library} headrace_internal)
+target_sources(headrace_python PRIVATE $<TARGET_OBJECTS:headrace_python_launching>)
+
 target_link_libraries(headrace_python PRIVATE headrace headrace_internal)
 target_compile_definitions(headrace_python PRIVATE HEADRACE_VERSION="${PROJECT_VERSION}")
 target_link_options(headrace_python PRIVATE LINKER:--exclude-libs,ALL)

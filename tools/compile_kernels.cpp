@@ -1,10 +1,11 @@
 // Compiles the built-in kernels with NVRTC, and writes them out as the C++ source that defines
-// `kernel_images`. Usage: compile_kernels SOURCE INCLUDE_FOLDER OUTPUT
+// `kernel_images`. Usage: compile_kernels SOURCE INCLUDE_FOLDER OUTPUT ARCHITECTURE...
 
 #include <algorithm>
 #include <array>
 #include <cstdio>
 #include <fstream>
+#include <span>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -15,20 +16,19 @@
 
 namespace {
 
-/// The lowest of each generation, newest first. Those that this NVRTC lacks are left out.
-constexpr std::array wanted_architectures{120, 110, 100, 90, 80, 75, 70, 60, 50};
-
 void check(nvrtcResult result) {
   if (result != NVRTC_SUCCESS) throw std::runtime_error{nvrtcGetErrorString(result)};
 }
 
-std::vector<int> architectures() {
+/// The architectures that are wanted, without those that this NVRTC lacks.
+std::vector<int> architectures(std::span<char*> wanted) {
   int count = 0;
   check(nvrtcGetNumSupportedArchs(&count));
   std::vector<int> supported(static_cast<std::size_t>(count));
   check(nvrtcGetSupportedArchs(supported.data()));
   std::vector<int> chosen;
-  for (const int architecture : wanted_architectures) {
+  for (const char* number : wanted) {
+    const int architecture = std::stoi(number);
     if (std::ranges::count(supported, architecture) > 0) chosen.push_back(architecture);
   }
   return chosen;
@@ -67,7 +67,8 @@ std::string as_literal(const std::string& bytes) {
   return text;
 }
 
-std::string generate(const std::string& source, const std::string& include_folder) {
+std::string generate(const std::string& source, const std::string& include_folder,
+                     const std::vector<int>& chosen) {
   std::string arrays;
   std::string entries;
   const auto add = [&](int architecture, bool is_ptx) {
@@ -77,7 +78,6 @@ std::string generate(const std::string& source, const std::string& include_folde
     entries +=
         fmt::format("{{{}, {}, {}, {}}},\n", architecture / 10, architecture % 10, is_ptx, name);
   };
-  const std::vector<int> chosen = architectures();
   if (chosen.empty()) throw std::runtime_error{"this NVRTC knows none of the wanted GPUs"};
   for (const int architecture : chosen) add(architecture, false);
   add(chosen.back(), true);
@@ -94,11 +94,13 @@ std::span<const KernelImage> kernel_images() noexcept {{ return images; }}
 }  // namespace
 
 int main(int argc, char** argv) try {
-  if (argc != 4) throw std::runtime_error{"usage: compile_kernels SOURCE INCLUDE_FOLDER OUTPUT"};
+  if (argc < 5) {
+    throw std::runtime_error{"usage: compile_kernels SOURCE INCLUDE_FOLDER OUTPUT ARCHITECTURE..."};
+  }
   const std::ifstream input{argv[1]};
   std::ostringstream source;
   if (!(source << input.rdbuf())) throw std::runtime_error{"cannot read the source"};
-  const std::string text = generate(source.str(), argv[2]);
+  const std::string text = generate(source.str(), argv[2], architectures({argv + 4, argv + argc}));
   if (!(std::ofstream{argv[3]} << text << std::flush)) throw std::runtime_error{"cannot write"};
   return 0;
 } catch (const std::exception& error) {

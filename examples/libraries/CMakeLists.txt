@@ -16,7 +16,5 @@ endif()
 
 # The project's warnings are not for nvcc.
 set_directory_properties(PROPERTIES COMPILE_OPTIONS "")
-add_executable(thrust_scan thrust_scan.cu)
-target_link_libraries(thrust_scan PRIVATE headrace::headrace)
-set_target_properties(thrust_scan PROPERTIES CUDA_STANDARD 20 RUNTIME_OUTPUT_DIRECTORY
-                                                              "${PROJECT_BINARY_DIR}/examples")
+headrace_add_example(thrust_scan thrust_scan.cu headrace::headrace)
+set_target_properties(thrust_scan PROPERTIES CUDA_STANDARD 20)

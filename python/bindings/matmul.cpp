@@ -19,7 +19,7 @@ std::variant<std::filesystem::path, BasicMatrix<Byte>> operand_of(nb::handle ope
                            is_fortran_order};
 }
 
-nb::tuple describe(nb::handle a, nb::handle b) {
+nb::tuple describe_product(nb::handle a, nb::handle b) {
   const MatmulInput left = operand_of<const std::byte>(a);
   const MatmulInput right = operand_of<const std::byte>(b);
   const TensorInfo product = opening([&] { return describe_product(left, right); });
@@ -59,7 +59,7 @@ nb::dict multiply(nb::handle a, nb::handle b, nb::handle out, const std::vector<
 }  // namespace
 
 void bind_matmul(nb::module_& module) {
-  module.def("describe_product", describe);
+  module.def("describe_product", describe_product);
   module.def("matmul", multiply);
 }
 

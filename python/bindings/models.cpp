@@ -47,7 +47,7 @@ nb::tuple to_form(const TensorInfo& tensor) {
                         tensor.numpy_type);
 }
 
-nb::tuple describe(const Model& model, std::string_view name) {
+nb::tuple describe_tensor(const Model& model, std::string_view name) {
   const TensorInfo& tensor = model.at(name);
   return nb::make_tuple(to_form(tensor), tensor.file, tensor.has_checksum);
 }
@@ -172,7 +172,7 @@ void bind_models(nb::module_& module) {
       .def("files", list_files)
       .def("metadata", &Model::metadata)
       .def("forms", list_forms)
-      .def("describe", describe)
+      .def("describe", describe_tensor)
       .def("has",
            [](const Model& model, std::string_view name) { return model.find(name) != nullptr; })
       .def("measure", measure)

@@ -15,16 +15,16 @@ namespace {
 
 using storage::block_size;
 
-constexpr std::size_t step = base::mib;
+constexpr std::size_t piece_size = base::mib;
 
 /// `view` gives the bytes of a range in host memory, and may use the room that it is handed.
 template <typename View>
 BlockSums sum_blocks(std::uint64_t size, unsigned threads, const View& view) {
   BlockSums sums(size / block_size);
-  Buffer room{threads * step, Device::host()};
-  time_in_parallel(threads, size, step, [&](unsigned thread, storage::Range range) {
+  Buffer room{threads * piece_size, Device::host()};
+  time_in_parallel(threads, size, piece_size, [&](unsigned thread, storage::Range range) {
     const std::span<const std::byte> bytes =
-        view(range, room.span().subspan(thread * step, range.length));
+        view(range, room.span().subspan(thread * piece_size, range.length));
     for (std::size_t at = 0; at < bytes.size(); at += block_size) {
       sums[(range.offset + at) / block_size] =
           base::crc::remainder(base::crc::Polynomial::castagnoli, bytes.subspan(at, block_size));

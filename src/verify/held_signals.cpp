@@ -9,11 +9,11 @@ namespace {
 
 constexpr unsigned patience_seconds = 15;
 
-std::atomic<int> pending{0};
+std::atomic<int> pending_signal{0};
 
 // Blocking the signals would not do, since the driver's threads could still take them.
 void remember(int signal) {
-  if (pending.exchange(signal) == 0) ::alarm(patience_seconds);
+  if (pending_signal.exchange(signal) == 0) ::alarm(patience_seconds);
 }
 
 }  // namespace
@@ -30,7 +30,7 @@ HeldSignals::HeldSignals() noexcept {
 
 HeldSignals::~HeldSignals() {
   for (std::size_t i = 0; i < signals.size(); ++i) ::sigaction(signals[i], &previous_[i], nullptr);
-  if (const int signal = pending.exchange(0)) {
+  if (const int signal = pending_signal.exchange(0)) {
     ::alarm(0);
     std::raise(signal);
   }

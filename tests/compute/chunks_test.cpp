@@ -9,7 +9,7 @@
 #include "support/models.hpp"
 #include "transfer/access.hpp"
 
-namespace headrace {
+namespace headrace::chunks_test {
 namespace {
 
 using compute::RowCuts;
@@ -143,7 +143,7 @@ TEST_P(Chunks, AFailedChunkIsNeverSkipped) {
 }
 
 TEST_P(Chunks, AStreamThatIsLargerThanTheMemoryLeavesTheCacheAlone) {
-  if (!folder().is_on_disk()) GTEST_SKIP() << "files here are always cached";
+  if (!folder().is_on_disk()) GTEST_SKIP() << "files here cannot be cold";
   std::filesystem::create_directory(folder() / "proc");
   folder().write("proc/meminfo", "MemAvailable: 4096 kB\n");
   use_engine(detail::Access::make_engine({.threads = 2}, platform::SystemFiles{folder().path()}));
@@ -209,4 +209,4 @@ TEST_F(ChunksOnFake, AChunkThatOutlivesItsStreamHoldsOnlyItsOwnMemory) {
 }
 
 }  // namespace
-}  // namespace headrace
+}  // namespace headrace::chunks_test

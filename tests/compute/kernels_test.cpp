@@ -13,7 +13,7 @@
 #include "cuda/kernel_images.hpp"
 #include "support/test.hpp"
 
-namespace headrace::compute {
+namespace headrace::compute::kernels_test {
 namespace {
 
 namespace fs = std::filesystem;
@@ -220,4 +220,4 @@ TEST_F(FakeLaunch, AFailureLeavesTheHostArrayAndNoCopy) {
 }
 
 }  // namespace
-}  // namespace headrace::compute
+}  // namespace headrace::compute::kernels_test

@@ -9,7 +9,7 @@
 #include "compute/matmul/limit.hpp"
 #include "compute/matmul/schedule.hpp"
 
-namespace headrace::compute::matmul {
+namespace headrace::compute::matmul::matmul_plan_test {
 namespace {
 
 using base::gib;
@@ -262,4 +262,4 @@ TEST(MatmulLimit, IsWhatHeldUpTheBusiestStage) {
 }
 
 }  // namespace
-}  // namespace headrace::compute::matmul
+}  // namespace headrace::compute::matmul::matmul_plan_test

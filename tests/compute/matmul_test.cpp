@@ -14,7 +14,7 @@
 #include "support/models.hpp"
 #include "transfer/access.hpp"
 
-namespace headrace {
+namespace headrace::matmul_test {
 namespace {
 
 using Floats = std::vector<float>;
@@ -272,4 +272,4 @@ TEST_F(MatmulOnFakeGpu, AFailureOfTheGpuLeavesNoFileAndNoLeak) {
 }
 
 }  // namespace
-}  // namespace headrace
+}  // namespace headrace::matmul_test

@@ -3,7 +3,7 @@
 #include "cuda/ordering.hpp"
 #include "support/models.hpp"
 
-namespace headrace {
+namespace headrace::writer_test {
 namespace {
 
 Rows rows_of(std::span<const std::byte> memory) {
@@ -126,4 +126,4 @@ TEST_F(WritingOnFake, MemoryStaysWithinWriteBehindHoweverLargeTheRows) {
 }
 
 }  // namespace
-}  // namespace headrace
+}  // namespace headrace::writer_test

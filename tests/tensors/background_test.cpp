@@ -6,7 +6,7 @@
 #include "support/models.hpp"
 #include "tensors/background_saves.hpp"
 
-namespace headrace {
+namespace headrace::background_test {
 namespace {
 
 constexpr std::size_t size = (3 * mib) + 1;
@@ -124,4 +124,4 @@ TEST_F(EngineTest, ForkedChildThatExitsFinishesItsSave) {
 }
 
 }  // namespace
-}  // namespace headrace
+}  // namespace headrace::background_test

@@ -9,7 +9,7 @@
 #include "support/models.hpp"
 #include "tensors/load_originals.hpp"
 
-namespace headrace {
+namespace headrace::devices_test {
 namespace {
 
 constexpr std::size_t size = (3 * mib) + 4;
@@ -247,4 +247,4 @@ TEST_F(DevicesOnFakeGpu, AFailureOnOneGpuAbandonsTheWholeProduct) {
 }
 
 }  // namespace
-}  // namespace headrace
+}  // namespace headrace::devices_test

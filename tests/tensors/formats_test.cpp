@@ -3,7 +3,7 @@
 #include "support/models.hpp"
 #include "tensors/formats/zip.hpp"
 
-namespace headrace {
+namespace headrace::formats_test {
 namespace {
 
 class Formats : public EngineTest {
@@ -246,4 +246,4 @@ TEST_F(Folders, AnIndexMayNotLeaveItsFolderOrBlockOnAPipe) {
 }
 
 }  // namespace
-}  // namespace headrace
+}  // namespace headrace::formats_test

@@ -6,7 +6,7 @@
 
 #include "support/models.hpp"
 
-namespace headrace {
+namespace headrace::load_test {
 namespace {
 
 using Reads = std::vector<TensorRead>;
@@ -262,4 +262,4 @@ TEST_F(LoadOnGpu, AForcedRouteChecksTooOrSaysWhyItCannotCast) {
 }
 
 }  // namespace
-}  // namespace headrace
+}  // namespace headrace::load_test

@@ -9,7 +9,7 @@
 #include "base/descriptor.hpp"
 #include "support/models.hpp"
 
-namespace headrace {
+namespace headrace::save_test {
 namespace {
 
 using Writes = std::vector<TensorWrite>;
@@ -241,4 +241,4 @@ TEST_F(SaveFromGpu, TensorsOnTheHostAndTheGpuShareAFileAndFollowTheStream) {
 }
 
 }  // namespace
-}  // namespace headrace
+}  // namespace headrace::save_test

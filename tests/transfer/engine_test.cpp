@@ -14,7 +14,7 @@
 #include "support/turnstile.hpp"
 #include "transfer/access.hpp"
 
-namespace headrace {
+namespace headrace::engine_test {
 namespace {
 
 using Engines = TargetTest;
@@ -345,4 +345,4 @@ TEST(Environment, SetsOptionsAndNamesWhatItCannotRead) {
 }
 
 }  // namespace
-}  // namespace headrace
+}  // namespace headrace::engine_test

@@ -5,7 +5,7 @@
 
 #include "support/test.hpp"
 
-namespace headrace {
+namespace headrace::extents_test {
 namespace {
 
 using Numbers = std::vector<std::uint64_t>;
@@ -242,4 +242,4 @@ TEST_F(GpuTest, AnExtentMustStayInItsAllocationAndOnOneDevice) {
 }
 
 }  // namespace
-}  // namespace headrace
+}  // namespace headrace::extents_test

@@ -12,7 +12,7 @@
 #include "base/text.hpp"
 #include "support/test.hpp"
 
-namespace headrace {
+namespace headrace::fault_test {
 namespace {
 
 constexpr std::size_t lanes = 4;
@@ -266,4 +266,4 @@ TEST_F(Faults, NeverMakeAWrongByteOrAHang) {
 }
 
 }  // namespace
-}  // namespace headrace
+}  // namespace headrace::fault_test

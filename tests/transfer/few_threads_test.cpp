@@ -14,7 +14,7 @@
 #include "support/test.hpp"
 #include "transfer/access.hpp"
 
-namespace headrace {
+namespace headrace::few_threads_test {
 namespace {
 
 using Shares = std::map<std::string, std::uint64_t>;
@@ -40,7 +40,7 @@ class FewThreads : public GpuTest {
     held_ = storage::page_cache::map_present(raw, {0, bytes().size()});
     ::syscall(SYS_mlock, held_.data(), bytes().size());
     if (!storage::page_cache::is_on_huge_pages(raw, 64 * mib)) {
-      GTEST_SKIP() << "this file system does not cache on huge pages";
+      GTEST_SKIP() << "this kernel or file system does not cache files on huge pages";
     }
     fill(memory(), poison);
   }
@@ -142,7 +142,7 @@ TEST_F(FewThreads, TakeTheirBuffersFromTheProgramsAllocatorWithinTheLimit) {
 }
 
 TEST_F(FewThreads, LeaveNoReadRunningWhenTheWindowsCopyFails) {
-  if (fake_driver() == nullptr) GTEST_SKIP() << "this needs the fake driver";
+  if (fake_driver() == nullptr) GTEST_SKIP() << "it needs the fake driver";
   std::atomic<int> running{0};
   std::atomic<int> begun{0};
   const IoFaults slow{[&](Call call, std::uint64_t /*offset*/) {
@@ -163,7 +163,7 @@ TEST_F(FewThreads, LeaveNoReadRunningWhenTheWindowsCopyFails) {
 }
 
 TEST_F(FewThreads, StageTheRestIfTheDriverRefusesABufferOrAWindow) {
-  if (fake_driver() == nullptr) GTEST_SKIP() << "this needs the fake driver";
+  if (fake_driver() == nullptr) GTEST_SKIP() << "it needs the fake driver";
   const auto pinned_until_then = [&] {
     fill(memory(), poison);
     Report report = file().read(memory());  // A checksum's mailboxes would be pinned too.
@@ -183,4 +183,4 @@ TEST_F(FewThreads, StageTheRestIfTheDriverRefusesABufferOrAWindow) {
 }
 
 }  // namespace
-}  // namespace headrace
+}  // namespace headrace::few_threads_test

@@ -4,7 +4,7 @@
 #include "support/test.hpp"
 #include "transfer/access.hpp"
 
-namespace headrace {
+namespace headrace::gds_test {
 namespace {
 
 using Numbers = std::vector<std::uint64_t>;
@@ -79,7 +79,7 @@ class StandInCuFile : public CuFileTest {
   void SetUp() override {
     CuFileTest::SetUp();
     if (has_ended()) return;
-    if (stand_in_resources() == nullptr) GTEST_SKIP() << "only the stand-in can give these answers";
+    if (stand_in_resources() == nullptr) GTEST_SKIP() << "it needs the fake cuFile";
     if (!folder().is_on_disk()) GTEST_SKIP() << "files here cannot be cold";
   }
 
@@ -201,7 +201,7 @@ class RealCuFile : public CuFileTest {
     CuFileTest::SetUp();
     if (has_ended()) return;
     if (stand_in_resources() != nullptr || fake_driver() != nullptr)
-      GTEST_SKIP() << "this needs the real libraries";
+      GTEST_SKIP() << "it needs the real driver and the real cuFile";
   }
 
   [[nodiscard]] std::filesystem::path file_in_memory() const {
@@ -240,4 +240,4 @@ TEST_F(RealCuFile, ShowsItsCompatModeToTheProbe) {
 }
 
 }  // namespace
-}  // namespace headrace
+}  // namespace headrace::gds_test

@@ -7,7 +7,7 @@
 #include "support/test.hpp"
 #include "transfer/access.hpp"
 
-namespace headrace {
+namespace headrace::long_read_test {
 namespace {
 
 const Bytes& bytes() {
@@ -90,7 +90,7 @@ TEST_F(LongRead, LeavesTheGapsBetweenRowsAlone) {
 }
 
 TEST_F(LongRead, ThatFailsLeavesNoCopyBehindAndHarmsNoLaterOne) {
-  if (fake_driver() == nullptr) GTEST_SKIP() << "it needs the fake driver's errors";
+  if (fake_driver() == nullptr) GTEST_SKIP() << "it needs the fake driver";
   const File file = long_file();
   Buffer memory{bytes().size(), gpu};
   for (const char* function : {"cuMemcpyAsync", "cuEventRecord", "cuEventQuery"}) {
@@ -106,4 +106,4 @@ TEST_F(LongRead, ThatFailsLeavesNoCopyBehindAndHarmsNoLaterOne) {
 }
 
 }  // namespace
-}  // namespace headrace
+}  // namespace headrace::long_read_test

@@ -11,7 +11,7 @@
 #include "transfer/plan/overlap.hpp"
 #include "transfer/routes/choice.hpp"
 
-namespace headrace::transfer {
+namespace headrace::transfer::plan_test {
 namespace {
 
 constexpr ChunkLimits limits{.size = 8192, .rows = 16};
@@ -277,4 +277,4 @@ TEST(Choice, AHostDestinationCountsAgainstTheCache) {
 }
 
 }  // namespace
-}  // namespace headrace::transfer
+}  // namespace headrace::transfer::plan_test

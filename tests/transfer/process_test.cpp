@@ -8,7 +8,7 @@
 #include "support/test.hpp"
 #include "support/turnstile.hpp"
 
-namespace headrace {
+namespace headrace::process_test {
 namespace {
 
 using Processes = TargetTest;
@@ -94,4 +94,4 @@ TEST_P(Processes, MayExitWithTransfersInFlight) {
 }
 
 }  // namespace
-}  // namespace headrace
+}  // namespace headrace::process_test

@@ -7,7 +7,7 @@
 #include "support/test.hpp"
 #include "transfer/access.hpp"
 
-namespace headrace {
+namespace headrace::read_test {
 namespace {
 
 namespace fs = std::filesystem;
@@ -122,8 +122,7 @@ TEST_P(Read, ReachesOffsetsBeyondFourGibibytes) {
 }
 
 TEST_P(Read, IsExactAboveTwoGibibytes) {
-  if (fake_driver() != nullptr || gpu_count() == 0)
-    GTEST_SKIP() << "left to machines with a real GPU";
+  if (fake_driver() != nullptr || gpu_count() == 0) GTEST_SKIP() << "it needs a real GPU";
   const File file = file_with(bytes());
   std::ofstream{file.path(), std::ios::in}.seekp(4 * gib).write(
       reinterpret_cast<const char*>(bytes().data()), 5000);
@@ -257,4 +256,4 @@ TEST_F(EngineTest, MemoryThatCannotBeWrittenIsAnErrorAndNoSignal) {
 }
 
 }  // namespace
-}  // namespace headrace
+}  // namespace headrace::read_test

@@ -4,7 +4,7 @@
 #include "support/test.hpp"
 #include "transfer/access.hpp"
 
-namespace headrace {
+namespace headrace::routes_test {
 namespace {
 
 using Routes = GpuTest;
@@ -168,4 +168,4 @@ TEST_F(FakeRoutes, PlainTransfersNeedNoKernel) {
 }
 
 }  // namespace
-}  // namespace headrace
+}  // namespace headrace::routes_test

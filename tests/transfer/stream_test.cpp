@@ -7,7 +7,7 @@
 #include "cuda/ordering.hpp"
 #include "support/test.hpp"
 
-namespace headrace {
+namespace headrace::stream_test {
 namespace {
 
 const Bytes& bytes() {
@@ -310,7 +310,8 @@ TEST_F(StreamOrder, SixtyFourStreamsQueueAtOnceEvenWithTooFewSlots) {
 }
 
 TEST_F(StreamOrder, AGpuFaultEndsTransfersThatWaitForTheStream) {
-  if (fake_driver() == nullptr) GTEST_SKIP() << "a real fault would end all later tests";
+  // A real fault would end all later tests.
+  if (fake_driver() == nullptr) GTEST_SKIP() << "it needs the fake driver";
   const File file = file_with(bytes());
   Track track;
   Gate gate{track.stream};
@@ -323,4 +324,4 @@ TEST_F(StreamOrder, AGpuFaultEndsTransfersThatWaitForTheStream) {
 }
 
 }  // namespace
-}  // namespace headrace
+}  // namespace headrace::stream_test

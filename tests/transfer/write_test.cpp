@@ -8,7 +8,7 @@
 #include "base/mapping.hpp"
 #include "support/test.hpp"
 
-namespace headrace {
+namespace headrace::write_test {
 namespace {
 
 namespace fs = std::filesystem;
@@ -255,4 +255,4 @@ TEST_F(ForkedReplace, KilledAtAnyMomentLeavesTheOldFileOrTheNew) {
 }
 
 }  // namespace
-}  // namespace headrace
+}  // namespace headrace::write_test

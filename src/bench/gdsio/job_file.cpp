@@ -54,9 +54,9 @@ std::string_view bare(std::string_view value) {
   return base::trim(value.substr(0, std::min(value.find(" #"), value.find("\t#"))));
 }
 
-class Parser {
+class JobFileParser {
  public:
-  explicit Parser(const std::string& path) : path_{&path} {}
+  explicit JobFileParser(const std::string& path) : path_{&path} {}
 
   void take_line(std::string_view line, std::size_t number) {
     line = base::trim(line);
@@ -125,7 +125,7 @@ Settings parse_job_file(std::string_view text, const std::string& path) {
   }
   constexpr std::string_view byte_order_mark = "\xef\xbb\xbf";
   if (text.starts_with(byte_order_mark)) text.remove_prefix(byte_order_mark.size());
-  Parser parser{path};
+  JobFileParser parser{path};
   for (std::size_t number = 1; !text.empty(); ++number) {
     const std::string_view line = text.substr(0, text.find_first_of("\r\n"));
     parser.take_line(line, number);

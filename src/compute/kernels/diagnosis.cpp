@@ -13,8 +13,6 @@
 namespace headrace::compute {
 namespace {
 
-constexpr auto nowhere = std::string_view::npos;
-
 struct Declared {
   std::string_view name_start;  // With its closing quote, it is a whole name.
   std::string_view header;
@@ -43,12 +41,14 @@ constexpr auto cuda_headers =
     std::to_array<std::string_view>({"cooperative_groups", "crt/", "cuComplex.h", "cub/", "cuda.h",
                                      "cuda/", "cuda_", "mma.h", "nv/", "thrust/"});
 
-bool contains(std::string_view text, std::string_view part) { return text.find(part) != nowhere; }
+bool contains(std::string_view text, std::string_view part) {
+  return text.find(part) != std::string_view::npos;
+}
 
 /// Empty if there is no such mark.
 std::string_view after(std::string_view text, std::string_view mark) {
   const std::size_t at = text.find(mark);
-  return at == nowhere ? std::string_view{} : text.substr(at + mark.size());
+  return at == std::string_view::npos ? std::string_view{} : text.substr(at + mark.size());
 }
 
 bool is_error(std::string_view line) {
@@ -59,8 +59,9 @@ bool is_error(std::string_view line) {
 /// ptxas quotes symbols.
 std::string with_source_names(std::string_view error) {
   const std::size_t start = error.find("'_Z");
-  const std::size_t end = start == nowhere ? nowhere : error.find('\'', start + 1);
-  if (end == nowhere) return std::string{error};
+  const std::size_t end =
+      start == std::string_view::npos ? std::string_view::npos : error.find('\'', start + 1);
+  if (end == std::string_view::npos) return std::string{error};
   return fmt::format("{}{}{}", error.substr(0, start + 1),
                      demangle(std::string{error.substr(start + 1, end - start - 1)}),
                      error.substr(end));

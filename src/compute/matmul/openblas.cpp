@@ -21,17 +21,17 @@ namespace fs = std::filesystem;
 
 // CBLAS's values.
 enum class Layout { row_major = 101 };
-enum class Operation { none = 111, transpose = 112 };
+enum class Transpose { none = 111, transpose = 112 };
 
 /// The one way into OpenBLAS. Python's packages build it with a prefix to its names, and NumPy's
 /// also with 64-bit integers and a suffix.
 template <typename Integer>
-struct Table {
+struct CblasTable {
   template <typename Real>
-  using GemmCall = void(Layout, Operation, Operation, Integer, Integer, Integer, Real, const Real*,
+  using GemmCall = void(Layout, Transpose, Transpose, Integer, Integer, Integer, Real, const Real*,
                         Integer, const Real*, Integer, Real, Real*, Integer);
   template <typename Real>
-  using GemvCall = void(Layout, Operation, Integer, Integer, Real, const Real*, Integer,
+  using GemvCall = void(Layout, Transpose, Integer, Integer, Real, const Real*, Integer,
                         const Real*, Integer, Real, Real*, Integer);
 
   base::SharedLibrary library;
@@ -49,7 +49,7 @@ struct Table {
   }
 };
 
-using AnyTable = std::variant<Table<std::int32_t>, Table<std::int64_t>>;
+using AnyCblasTable = std::variant<CblasTable<std::int32_t>, CblasTable<std::int64_t>>;
 
 constexpr const char* install = "pip install scipy-openblas32";
 
@@ -70,10 +70,10 @@ base::WantedLibrary wanted() {
 }
 
 template <typename Integer>
-AnyTable load_as(const fs::path& path) {
+AnyCblasTable load_as(const fs::path& path) {
   const bool has_prefix = path.filename().native().starts_with("libscipy_");
-  Table<Integer> table{.library = base::SharedLibrary{path.c_str()},
-                       .prefix = has_prefix ? "scipy_" : ""};
+  CblasTable<Integer> table{.library = base::SharedLibrary{path.c_str()},
+                            .prefix = has_prefix ? "scipy_" : ""};
   if (!table.library.problem().empty()) {
     throw Error{{.code = ErrorCode::unsupported,
                  .operation = "load OpenBLAS",
@@ -87,8 +87,8 @@ AnyTable load_as(const fs::path& path) {
   return table;
 }
 
-const AnyTable& table() {
-  static const auto* const loaded = new base::Lazy<AnyTable>;
+const AnyCblasTable& cblas() {
+  static const auto* const loaded = new base::Lazy<AnyCblasTable>;
   return loaded->get([] {
     const fs::path path = base::find_library(wanted());
     const bool is_wide = path.filename().native().find("64_") != std::string::npos;
@@ -96,13 +96,13 @@ const AnyTable& table() {
   });
 }
 
-Operation operation(bool is_transposed) {
-  return is_transposed ? Operation::transpose : Operation::none;
+Transpose operation(bool is_transposed) {
+  return is_transposed ? Transpose::transpose : Transpose::none;
 }
 
 template <typename Real, typename Integer>
-void run(const Gemm& gemm, typename Table<Integer>::template GemmCall<Real>* by_matrix,
-         typename Table<Integer>::template GemvCall<Real>* by_vector) {
+void run(const Gemm& gemm, typename CblasTable<Integer>::template GemmCall<Real>* by_matrix,
+         typename CblasTable<Integer>::template GemvCall<Real>* by_vector) {
   const auto number = [](std::uint64_t value) { return static_cast<Integer>(value); };
   const auto* const left = reinterpret_cast<const Real*>(gemm.left.data);
   const auto* const right = reinterpret_cast<const Real*>(gemm.right.data);
@@ -126,7 +126,7 @@ void run(const Gemm& gemm, typename Table<Integer>::template GemmCall<Real>* by_
 template <typename Integer>
 class OpenBlas final : public Blas {
  public:
-  OpenBlas(const Table<Integer>& table, DType type) : table_{&table}, type_{type} {}
+  OpenBlas(const CblasTable<Integer>& table, DType type) : table_{&table}, type_{type} {}
 
   void multiply(const Gemm& gemm) override {
     if (type_ == DType::float64) return run<double, Integer>(gemm, table_->dgemm, table_->dgemv);
@@ -134,7 +134,7 @@ class OpenBlas final : public Blas {
   }
 
  private:
-  const Table<Integer>* table_;
+  const CblasTable<Integer>* table_;
   DType type_;
 };
 
@@ -142,10 +142,10 @@ class OpenBlas final : public Blas {
 
 std::unique_ptr<Blas> open_openblas(DType type) {
   return std::visit(
-      [&]<typename Integer>(const Table<Integer>& found) -> std::unique_ptr<Blas> {
+      [&]<typename Integer>(const CblasTable<Integer>& found) -> std::unique_ptr<Blas> {
         return std::make_unique<OpenBlas<Integer>>(found, type);
       },
-      table());
+      cblas());
 }
 
 }  // namespace headrace::compute::matmul

@@ -11,7 +11,7 @@
 namespace headrace::compute::matmul {
 namespace {
 
-constexpr std::chrono::milliseconds period{50};
+constexpr std::chrono::milliseconds progress_period{50};
 
 /// Makes a matrix start that much later. Its lines keep their stride.
 void skip(StoredMatrix& matrix, std::uint64_t elements) {
@@ -89,7 +89,7 @@ std::vector<Tally> run_shares(std::span<const std::unique_ptr<Share>> shares, co
       threads.push_back(base::start_thread("headrace-matmul", [&run, i] { run(i); }));
     }
     for (bool is_done = false; !is_done;) {
-      is_done = milestones.wait_for(Stage::stored, shares.size(), period);
+      is_done = milestones.wait_for(Stage::stored, shares.size(), progress_period);
       double sum = 0;
       for (const std::atomic<double>& done : progress) sum += done;
       if (on_progress) on_progress(sum / static_cast<double>(shares.size()));

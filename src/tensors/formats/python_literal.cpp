@@ -7,8 +7,6 @@
 namespace headrace::tensors {
 namespace {
 
-using Kind = Literal::Kind;
-
 class Parser {
  public:
   explicit Parser(std::string_view text) : rest_{text} {}
@@ -33,22 +31,22 @@ class Parser {
 
   std::optional<Literal> value(int depth) {
     if (depth > 64) return std::nullopt;
-    if (accept("(")) return items(Kind::tuple, ")", depth);
-    if (accept("[")) return items(Kind::list, "]", depth);
-    if (accept("{")) return items(Kind::dict, "}", depth);
+    if (accept("(")) return items(Literal::Kind::tuple, ")", depth);
+    if (accept("[")) return items(Literal::Kind::list, "]", depth);
+    if (accept("{")) return items(Literal::Kind::dict, "}", depth);
     for (const std::string_view word : {"True", "False"}) {
-      if (accept(word)) return Literal{.kind = Kind::boolean, .source = word};
+      if (accept(word)) return Literal{.kind = Literal::Kind::boolean, .source = word};
     }
     if (rest_.starts_with("u'")) take(1);  // Python 2's.
     return rest_.starts_with('\'') || rest_.starts_with('"') ? string() : natural();
   }
 
-  std::optional<Literal> items(Kind kind, std::string_view close, int depth) {
+  std::optional<Literal> items(Literal::Kind kind, std::string_view close, int depth) {
     Literal literal{.kind = kind};
     bool has_comma = true;
     while (!accept(close)) {
       auto item = has_comma ? value(depth + 1) : std::nullopt;
-      if (item && kind == Kind::dict) {
+      if (item && kind == Literal::Kind::dict) {
         literal.items.push_back(std::move(*item));
         item = accept(":") ? value(depth + 1) : std::nullopt;
       }
@@ -56,13 +54,15 @@ class Parser {
       literal.items.push_back(std::move(*item));
       has_comma = accept(",");
     }
-    const bool is_only_brackets = kind == Kind::tuple && literal.items.size() == 1 && !has_comma;
+    const bool is_only_brackets =
+        kind == Literal::Kind::tuple && literal.items.size() == 1 && !has_comma;
     return is_only_brackets ? std::move(literal.items.front()) : std::move(literal);
   }
 
   std::optional<Literal> string() {
     for (std::size_t at = 1; at < rest_.size() && rest_[at] != '\n'; ++at) {
-      if (rest_[at] == rest_.front()) return Literal{.kind = Kind::string, .source = take(at + 1)};
+      if (rest_[at] == rest_.front())
+        return Literal{.kind = Literal::Kind::string, .source = take(at + 1)};
       if (rest_[at] == '\\') ++at;
     }
     return std::nullopt;
@@ -85,15 +85,16 @@ class Parser {
 std::optional<Literal> parse_literal(std::string_view text) { return Parser{text}.whole(); }
 
 std::string to_python(const Literal& literal) {
-  if (literal.kind == Kind::natural) return std::to_string(literal.natural);
+  if (literal.kind == Literal::Kind::natural) return std::to_string(literal.natural);
   if (!literal.source.empty()) return std::string{literal.source};
   std::string text;
   for (std::size_t i = 0; i < literal.items.size(); ++i) {
-    if (i > 0) text += literal.kind == Kind::dict && i % 2 == 1 ? ": " : ", ";
+    if (i > 0) text += literal.kind == Literal::Kind::dict && i % 2 == 1 ? ": " : ", ";
     text += to_python(literal.items[i]);
   }
-  if (literal.kind == Kind::tuple) return '(' + text + (literal.items.size() == 1 ? ",)" : ")");
-  return literal.kind == Kind::list ? '[' + text + ']' : '{' + text + '}';
+  if (literal.kind == Literal::Kind::tuple)
+    return '(' + text + (literal.items.size() == 1 ? ",)" : ")");
+  return literal.kind == Literal::Kind::list ? '[' + text + ']' : '{' + text + '}';
 }
 
 }  // namespace headrace::tensors

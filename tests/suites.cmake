@@ -1,0 +1,82 @@
+# The suites that ctest runs. Each has a layer as its label, and the target test_LAYER builds what
+# that layer's suites need.
+
+find_program(HEADRACE_PYTEST pytest HINTS "${PROJECT_SOURCE_DIR}/build/venv/bin" REQUIRED)
+set(fake "${PROJECT_BINARY_DIR}/fake")
+set(real_cufile "${HEADRACE_CUFILE_INCLUDE}/../lib")
+cmake_path(GET HEADRACE_NVRTC_LIBRARY PARENT_PATH nvrtc)
+
+# The folders of LIBRARIES lead the library path. A suite that may use a real GPU has it alone.
+function(headrace_add_suite name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "REAL_GPU" "LAYER" "GTEST;PYTEST;LIBRARIES;NEEDS;ENVIRONMENT")
+  if(arg_GTEST)
+    list(POP_FRONT arg_GTEST program)
+    list(APPEND arg_NEEDS ${program})
+    set(command gtest $<TARGET_FILE:${program}> ${arg_GTEST})
+  else()
+    set(command pytest "${HEADRACE_PYTEST}" -q -p no:cacheprovider ${arg_PYTEST})
+    set(cost 1) # The long suites start first.
+  endif()
+  add_test(NAME ${name} COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/run_suite.py" ${command})
+
+  set(variables ${arg_ENVIRONMENT} ${sanitizer_variables} "HEADRACE_BUILD=set:${PROJECT_BINARY_DIR}")
+  foreach(folder ${arg_LIBRARIES})
+    list(APPEND variables "LD_LIBRARY_PATH=path_list_prepend:${folder}")
+  endforeach()
+  set_tests_properties(${name} PROPERTIES LABELS ${arg_LAYER} SKIP_RETURN_CODE 77 TIMEOUT 1200
+                                          COST "${cost}" ENVIRONMENT_MODIFICATION "${variables}")
+  if(arg_REAL_GPU)
+    set_tests_properties(${name} PROPERTIES RESOURCE_LOCK gpu)
+  endif()
+
+  if(NOT TARGET test_${arg_LAYER})
+    add_custom_target(test_${arg_LAYER})
+    file(APPEND "${CMAKE_CURRENT_BINARY_DIR}/layers.txt" "${arg_LAYER}\n")
+  endif()
+  add_dependencies(test_${arg_LAYER} fake_cuda fake_cufile ${arg_NEEDS})
+endfunction()
+file(REMOVE "${CMAKE_CURRENT_BINARY_DIR}/layers.txt")
+
+if(HEADRACE_SANITIZERS)
+  set(sanitizer_variables
+      HEADRACE_SEEDS=set:6 RC_PARAMS=set:max_success=10
+      "TSAN_OPTIONS=set:suppressions=${CMAKE_CURRENT_SOURCE_DIR}/tsan_suppressions.txt")
+endif()
+if(HEADRACE_SANITIZERS STREQUAL "thread")
+  set(layers cuda storage transfer tensors compute c) # The others start no threads of their own.
+  # ThreadSanitizer cannot follow a child that starts threads after a fork. The sweeps over offsets
+  # and sizes take it minutes, and order their threads as the other tests do.
+  set(transfer_filter --gtest_filter=-*Forked*:*AnyOffset*:*Checksum*:*Million*:*Strided*)
+endif()
+
+foreach(layer ${layers})
+  headrace_add_suite(${layer}_on_fake_gpu LAYER ${layer} GTEST headrace_${layer}_tests ${${layer}_filter}
+                     LIBRARIES "${nvrtc}" "${fake}/cufile" "${fake}/cuda")
+  # This runs on whatever the machine has. With no GPU, it skips all that needs one.
+  if(NOT HEADRACE_SANITIZERS)
+    headrace_add_suite(${layer}_on_this_machine LAYER ${layer} GTEST headrace_${layer}_tests
+                       LIBRARIES "${real_cufile}" REAL_GPU)
+  endif()
+endforeach()
+
+set(programs "${CMAKE_CURRENT_SOURCE_DIR}/programs")
+set(python "${CMAKE_CURRENT_SOURCE_DIR}/python")
+set(python_path "PYTHONPATH=set:${PROJECT_BINARY_DIR}/python")
+if(TARGET headrace_mpi_tests)
+  set(mpi_tests headrace_mpi_tests)
+  set(mpi_library headrace_mpi_shared)
+endif()
+
+if(NOT HEADRACE_SANITIZERS)
+  headrace_add_suite(mock_cufile_on_real_gpu LAYER transfer LIBRARIES "${fake}/cufile" REAL_GPU
+                     GTEST headrace_transfer_tests --gtest_filter=StandIn*)
+  headrace_add_suite(cluster LAYER cluster PYTEST "${programs}/test_mpi.py" -k suite REAL_GPU
+                     NEEDS ${mpi_tests})
+  headrace_add_suite(programs LAYER programs PYTEST "${programs}" -k "not (test_mpi and suite)" REAL_GPU
+                     NEEDS headrace_benchmarks headrace_cli headrace_examples headrace_python
+                           headers_alone headrace_shared ${mpi_library})
+  headrace_add_suite(python_on_fake_gpu LAYER python LIBRARIES "${fake}/cuda" ENVIRONMENT ${python_path}
+                     PYTEST "${python}" -m "not real_gpu" NEEDS headrace_cli headrace_python)
+  headrace_add_suite(python_on_real_gpu LAYER python LIBRARIES "${real_cufile}" ENVIRONMENT ${python_path}
+                     PYTEST "${python}" -m "gpu or real_gpu" REAL_GPU)
+endif()
