@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from interface import ROOT
+from interface import ROOT, Fact
 
-BUILD = ROOT / "build"
+BUILD = Path(os.environ.get("HEADRACE_BUILD", ROOT / "build"))
 # The keys of these objects are data, not names.
 MAPS = {"ceilings", "metadata", "routes"}
 # Whether these hold anything depends on the machine.
@@ -26,26 +26,28 @@ def _output(*arguments: str | Path) -> str:
     return subprocess.run(command, env=environment, capture_output=True, text=True).stdout
 
 
-def _flags() -> Iterator[str]:
-    for command in re.findall(r"^  ([a-z]+)  ", _output("--help"), re.MULTILINE):
-        yield f"headrace {command}"
-        for line in re.findall(r"^  (-\S+(?: \S+)*)", _output(command, "--help"), re.MULTILINE):
-            names = re.findall(r"(?:^|, ?)(--?\w[-\w]*)", line)
-            yield from (f"headrace {command} {name}" for name in names)
+def _flags() -> Iterator[Fact]:
+    for word in re.findall(r"^  ([a-z]+)  ", _output("--help"), re.MULTILINE):
+        command = f"headrace {word}"
+        yield Fact(command, "", (command,))
+        for line in re.findall(r"^  (-\S+(?: \S+)*)", _output(word, "--help"), re.MULTILINE):
+            flags = re.findall(r"(?:^|, ?)(--?\w[-\w]*)", line)
+            yield from (Fact(f"{command} {flag}", "", (command, flag)) for flag in flags)
 
 
-def _fields(path: str, value: Any) -> Iterator[str]:
+def _fields(path: str, value: Any) -> Iterator[tuple[str, str]]:
+    """Each field's path, and again with the kind of its value if that is a plain one."""
     if isinstance(value, dict):
         for key, inner in value.items():
             place = f"{path}.{'*' if path.split('.')[-1] in MAPS else key}".lstrip(".")
-            yield place
+            yield place, ""
             if key not in VARYING:
                 yield from _fields(place, inner)
     elif isinstance(value, list):
         for inner in value:
             yield from _fields(f"{path}[]", inner)
     elif value is not None:
-        yield f"{path}: {KINDS[type(value)]}"
+        yield path, KINDS[type(value)]
 
 
 def _runs(folder: Path) -> Iterator[list[str | Path]]:
@@ -66,9 +68,11 @@ def _runs(folder: Path) -> Iterator[list[str | Path]]:
     yield ["stats", str(os.getpid())]  # The saves above have given it counters.
 
 
-def promises() -> Iterator[str]:
+def facts() -> Iterator[Fact]:
     yield from _flags()
     with tempfile.TemporaryDirectory(dir=BUILD) as folder:
         for arguments in _runs(Path(folder)):
-            document = json.loads(_output(*arguments, "--json"))
-            yield from (f"headrace {arguments[0]} --json: {it}" for it in _fields("", document))
+            command = f"headrace {arguments[0]}"
+            for path, kind in _fields("", json.loads(_output(*arguments, "--json"))):
+                words = command, *re.findall(r"\w+", path)
+                yield Fact(f"{command} --json {path}", kind, words)

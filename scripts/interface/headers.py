@@ -1,12 +1,13 @@
 """The public declarations of C and C++, from Clang's syntax tree."""
 
 import json
+import re
 import subprocess
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from interface import ROOT
+from interface import ROOT, Fact
 
 Node = dict[str, Any]
 
@@ -63,7 +64,7 @@ def _public(node: Node, scope: str) -> Iterator[tuple[str, Node]]:
                 yield from _public(child, inner)
 
 
-def _calls(name: str, function: Node) -> Iterator[str]:
+def _calls(function: Node) -> Iterator[str]:
     """One for each number of arguments, so that a new optional parameter takes no line away."""
     parameters = _children(function, "ParmVarDecl")
     types = [parameter["type"]["qualType"] for parameter in parameters]
@@ -73,7 +74,7 @@ def _calls(name: str, function: Node) -> Iterator[str]:
     is_static = function.get("storageClass") == "static"
     required = sum("init" not in parameter for parameter in parameters)
     for count in range(required, len(types) + 1):
-        call = f"{name}({', '.join(types[:count])}){qualifiers} -> {result.strip()}"
+        call = f"({', '.join(types[:count])}){qualifiers} -> {result.strip()}"
         yield f"{call}, static" if is_static else call
 
 
@@ -84,28 +85,50 @@ def _explicit_value(node: Node) -> int | None:
     return next((value for value in values if value is not None), None)
 
 
-def _enumerators(scope: str, enum: Node) -> Iterator[str]:
+def _fact(name: str, detail: str = "", *, also: str = "") -> Fact:
+    """Syntax calls an operator or a range's ends, so a page that shows the class shows those."""
+    path = re.sub(r"<.*|::(operator\b.*|begin|end)$", "", name).removeprefix("headrace::")
+    return Fact(name, detail, (*path.split("::"), *also.split()), types=detail)
+
+
+def _enumerators(scope: str, enum: Node, language: str) -> Iterator[Fact]:
     value = -1
     for constant in _children(enum, "EnumConstantDecl"):
         given = _explicit_value(constant)
         value = value + 1 if given is None else given
-        yield f"{scope}{_name(constant)} = {value}"
+        yield _fact(scope + _name(constant), f"= {value}" if language == "c" else "")
 
 
-def promises(language: str) -> Iterator[str]:
-    fields: Counter[str] = Counter()
+def _field(scope: str, node: Node, earlier: list[str], language: str) -> Iterator[Fact]:
+    """A field's place matters to C's binaries, and where a page fills a C++ struct by position.
+    Initializers that name their fields need only the order."""
+    name, owner = scope + _name(node), scope.split("::")[-2]
+    yield _fact(name, node["type"]["qualType"])
+    place = f"is field {len(earlier)}"
+    if language == "cpp":
+        yield Fact(name, place, (f"{owner}()",))
+        yield from (_fact(name, f"follows {other}", also=other) for other in earlier)
+    else:  # Every option struct starts with its size, which no program names.
+        yield _fact(name, place) if earlier else Fact(name, place, (owner,))
+
+
+def facts(language: str) -> Iterator[Fact]:
+    fields: defaultdict[str, list[str]] = defaultdict(list)
     for scope, node in declarations(language):
         kind, name = node["kind"], scope + _name(node)
         if kind in FUNCTIONS and not node.get("explicitlyDeleted"):
-            yield from _calls(name, node)
+            made = f"{scope.split('::')[-2]}()" if kind == "CXXConstructorDecl" else ""
+            yield from (_fact(name, call, also=made) for call in _calls(node))
         elif kind == "EnumDecl":
-            yield from _enumerators(f"{name}::" if "scopedEnumTag" in node else scope, node)
+            yield from _enumerators(
+                f"{name}::" if "scopedEnumTag" in node else scope, node, language
+            )
         elif kind == "FieldDecl":
-            yield f"{name} is field {fields[scope]}: {node['type']['qualType']}"
-            fields[scope] += 1
+            yield from _field(scope, node, fields[scope], language)
+            fields[scope].append(_name(node))
         elif kind in {"TypedefDecl", "TypeAliasDecl", "VarDecl"}:
-            yield f"{name}: {node['type']['qualType']}"
+            yield _fact(name, node["type"]["qualType"])
         elif kind.endswith("RecordDecl") or kind == "ConceptDecl":
-            yield name
+            yield _fact(name)
             bases = [base for base in node.get("bases", ()) if base["access"] == "public"]
-            yield from (f"{name} is a {base['type']['qualType']}" for base in bases)
+            yield from (_fact(name, f"is a {base['type']['qualType']}") for base in bases)
