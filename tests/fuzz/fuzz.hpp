@@ -1,29 +1,16 @@
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
 #include <cstdlib>
 #include <string_view>
 
-#include "tensors/formats/entry.hpp"
+namespace headrace {
 
-namespace headrace::tensors {
-
-/// Each target's own. It may throw an `Error`, as a refusal; any other exception is a finding.
-void fuzz(std::string_view file);
+/// Each target defines this. It may throw an `Error` to refuse the input. Any other exception is a
+/// finding.
+void fuzz(std::string_view input);
 
 inline void require(bool holds) {
   if (!holds) std::abort();
 }
 
-/// What a load relies on to stay within the file and the memory.
-inline void require_sound(const TensorInfo& tensor, std::uint64_t file_size) {
-  require(tensor.offset <= file_size && tensor.bytes <= file_size - tensor.offset);
-  require(tensor.shape.size() <= max_rank);
-  const auto elements = count_bits(tensor.shape, 1);
-  require(elements.has_value());
-  require(tensor.dtype == DType::opaque ? tensor.bytes == 0 || tensor.bytes % *elements == 0
-                                        : *elements * bits_of(tensor.dtype) == 8 * tensor.bytes);
-}
-
-}  // namespace headrace::tensors
+}  // namespace headrace

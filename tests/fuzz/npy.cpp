@@ -1,9 +1,10 @@
 #include "tensors/formats/npy.hpp"
 
-#include "fuzz.hpp"
+#include "tensor_checks.hpp"
 
-void headrace::tensors::fuzz(std::string_view file) {
-  const npy::Subject subject{"", "", file.size()};
-  const std::uint64_t size = npy::header_size(file.substr(0, npy::start_size), subject);
-  require_sound(npy::parse(file.substr(0, size), subject).info, file.size());
+void headrace::fuzz(std::string_view input) {
+  using namespace tensors;
+  const npy::Subject subject{"", "", input.size()};
+  const std::uint64_t size = npy::header_size(input.substr(0, npy::start_size), subject);
+  require_sound(npy::parse(input.substr(0, size), subject).info, input.size());
 }

@@ -4,8 +4,9 @@
 
 #include "fuzz.hpp"
 
-void headrace::tensors::fuzz(std::string_view file) {
-  const ShardIndex index = parse_shard_index(file, "");
+void headrace::fuzz(std::string_view input) {
+  using namespace tensors;
+  const ShardIndex index = parse_shard_index(input, "");
   for (const std::string& shard : index.shards) {
     require((std::filesystem::path{"/model"} / shard)
                 .lexically_normal()

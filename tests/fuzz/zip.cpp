@@ -2,12 +2,13 @@
 
 #include "fuzz.hpp"
 
-void headrace::tensors::fuzz(std::string_view file) {
+void headrace::fuzz(std::string_view input) {
+  using namespace tensors;
   const auto fetch = [&](std::uint64_t offset, std::size_t size) {
-    require(offset <= file.size() && size <= file.size() - offset);
-    return std::string{file.substr(offset, size)};
+    require(offset <= input.size() && size <= input.size() - offset);
+    return std::string{input.substr(offset, size)};
   };
-  for (const zip::Member& member : zip::list(fetch, file.size(), "")) {
+  for (const zip::Member& member : zip::list(fetch, input.size(), "")) {
     require(member.size <= 1100 * (1 + fetch(member.offset, member.stored_size).size()));
   }
 }
