@@ -236,7 +236,7 @@ TEST_P(LoadOnRanks, ADamagedTensorFailsAllRanks) {
 }
 
 TEST_P(LoadOnRanks, ADriverErrorAtAnyMomentFailsAllRanksOrNone) {
-  if (target().is_host() || fake_driver() == nullptr) GTEST_SKIP() << "it needs the fake GPU";
+  if (target().is_host() || fake_driver() == nullptr) GTEST_SKIP() << "it needs the fake driver";
   const Model model = open(saved());
   long successes = 0;
   for (bool has_failed = true; has_failed; successes += 2) {
@@ -304,7 +304,7 @@ TEST_P(LoadOnRanks, AllOpenTheSameSaveWhileItIsReplaced) {
 }
 
 TEST_P(LoadOnRanks, RanksThatMakeDifferentCallsAreAllRefused) {
-  if (world().size() == 1) GTEST_SKIP() << "it takes two";
+  if (world().size() == 1) GTEST_SKIP() << "it needs two ranks";
   const Model model = open(saved());
   EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, "Make the same calls", [&] {
     is_last() ? save(world(), shared("out"), {}, {}, {}, engine()) : load(world(), model, {});

@@ -10,6 +10,10 @@ ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("HEADRACE_BUILD", ROOT / "build"))
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "unsanitized: cannot run under the sanitizers")
+
+
 class Machine:
     """Runs the built programs with some variables set."""
 

@@ -78,6 +78,7 @@ def test_a_pointer_in_a_models_place_is_explained(no_gpu, tmp_path):
         assert "git lfs pull" in result.stderr
 
 
+@pytest.mark.unsanitized
 def test_the_example_loads_a_ranks_share(machine, model, crc32c):
     result = machine.run("examples/load_tensors", model, "1", "4")
     share = WEIGHTS["embed"][:, 16:32]

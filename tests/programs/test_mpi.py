@@ -2,10 +2,11 @@
 
 import shutil
 import subprocess
+import sys
 
 import numpy as np
 import pytest
-from conftest import BUILD
+from conftest import BUILD, ROOT
 from safetensors.numpy import load_file, save_file
 
 pytestmark = pytest.mark.skipif(
@@ -25,9 +26,9 @@ OPEN_MPI = {
 }
 
 
-def mpirun(machine, ranks, program, *arguments, folder):
+def mpirun(machine, ranks, program, *arguments, folder, wrapper=()):
     command = ["mpirun", "-n", str(ranks), "--oversubscribe", "--bind-to", "none"]
-    command += ["--timeout", "240", BUILD / program, *arguments]
+    command += ["--timeout", "240", *wrapper, BUILD / program, *arguments]
     environment = machine.environment | OPEN_MPI
     return subprocess.run(
         command, cwd=folder, env=environment, capture_output=True, text=True, timeout=300
@@ -35,7 +36,10 @@ def mpirun(machine, ranks, program, *arguments, folder):
 
 
 def assert_suite_passes(machine, ranks, folder):
-    result = mpirun(machine, ranks, "bin/headrace_mpi_tests", "--gtest_brief=1", folder=folder)
+    """Each rank is under run_suite.py, so one that skips everything fails the run."""
+    suite = ("bin/headrace_mpi_tests", "--gtest_brief=1")
+    wrapper = (sys.executable, ROOT / "tests/run_suite.py", "gtest")
+    result = mpirun(machine, ranks, *suite, folder=folder, wrapper=wrapper)
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.count("[  PASSED  ]") == ranks
     assert "there is no GPU" not in result.stdout

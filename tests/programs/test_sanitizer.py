@@ -26,7 +26,10 @@ def test_it_finds_no_fault(machine, tool):
     if not sanitizer:
         pytest.skip("compute-sanitizer, from the CUDA toolkit, is not installed")
     flags = (f"--tool={tool}", "--error-exitcode=9", "--report-api-errors=no")
-    tests = (BUILD / "bin/headrace_tests", f"--gtest_filter={':'.join(TESTS)}")
-    result = machine.run(sanitizer, *flags, *tests)
-    assert result.returncode == 0, result.stdout
-    assert re.search(rf"PASSED  \] {len(TESTS)} tests", result.stdout), result.stdout
+    passed = 0
+    for layer in ("tensors", "transfer"):
+        tests = (BUILD / f"bin/headrace_{layer}_tests", f"--gtest_filter={':'.join(TESTS)}")
+        result = machine.run(sanitizer, *flags, *tests)
+        assert result.returncode == 0, result.stdout
+        passed += int(re.search(r"PASSED  \] (\d+) test", result.stdout)[1])
+    assert passed == len(TESTS)

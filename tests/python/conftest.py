@@ -38,11 +38,36 @@ def pytest_configure(config):
         "gpu: needs a GPU, real or fake",
         "real_gpu(*modules): needs a real GPU, and these modules",
         "fake_gpu: needs the fake driver",
+        "unsanitized: cannot run under the sanitizers",
         "slow: starts first, so that parallel workers end together",
     ):
         config.addinivalue_line("markers", line)
     if IS_FAKE:  # PyTorch finds it too old, and so has no GPU.
         config.addinivalue_line("filterwarnings", "ignore:CUDA initialization")
+
+
+class GpuTests(pytest.Item):
+    """All the GPU tests of one module, on a machine that can run none of them."""
+
+    def runtest(self):
+        raise AssertionError("its mark should have skipped it")
+
+    def reportinfo(self):
+        return self.path, 0, self.name
+
+
+class UnimportedModule(pytest.File):
+    def collect(self):
+        item = GpuTests.from_parent(self, name="gpu_tests")
+        item.add_marker("real_gpu")
+        yield item
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    """Importing the modules takes seconds, which is wasted if all that is selected must skip."""
+    if not HAS_GPU and parent.config.getoption("markexpr") == "gpu or real_gpu":
+        return UnimportedModule.from_parent(parent, path=module_path)
+    return None
 
 
 def pytest_collection_modifyitems(items):

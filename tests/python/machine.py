@@ -25,6 +25,6 @@ def require_hub(model):
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
     try:
-        get_hf_file_metadata(hf_hub_url(model, "config.json"), timeout=10)
+        get_hf_file_metadata(hf_hub_url(model, "config.json"), timeout=60)
     except Exception as error:  # Its type depends on the hub's choice of HTTP library.
         pytest.skip(f"the Hugging Face hub cannot be reached: {error}")

@@ -37,6 +37,13 @@ def running_python(code, *arguments):
             process.kill()
 
 
+def suite_command():
+    """Starts pytest under run_suite.py, so that a nested run obeys the same rules on skips."""
+    run_suite = Path(__file__).parents[1] / "run_suite.py"
+    pytest = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
+    return [sys.executable, run_suite, "pytest", *pytest]
+
+
 def wait_until(condition):
     deadline = time.monotonic() + 20
     while not condition():

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from processes import suite_command
 
 pytestmark = pytest.mark.slow
 
@@ -13,7 +14,7 @@ pytestmark = pytest.mark.slow
 def assert_passes(ranks, backend, marks, folder):
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command += ["-m", "pytest", "-xq", "-p", "no:cacheprovider", "-m", marks]
+    command += ["--no-python", *suite_command(), "-x", "-m", marks]
     command += [Path(__file__).with_name("on_ranks.py")]
     variables = {"RANKS_BACKEND": backend, "RANKS_FOLDER": str(folder), "OMP_NUM_THREADS": "1"}
     variables |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}

@@ -80,6 +80,6 @@ def test_a_full_disk_leaves_each_file_as_it_was(tmp_path, device):
     mount = ["sh", "-c", 'mount -t tmpfs -o size=6m tmpfs "$0" && exec "$@"', tmp_path]
     on_small_disk = ["env", "unshare", "--map-root-user", "--mount", *mount]
     if subprocess.run([*on_small_disk, "true"], capture_output=True).returncode != 0:
-        pytest.skip("a small file system cannot be mounted for one process")
+        pytest.skip("a process cannot have mounts of its own here")
     command = [*on_small_disk, sys.executable, "-c", FILL_THE_DISK, tmp_path, device]
     assert subprocess.check_output(command, text=True, timeout=60).split() == ["True"] * JOBS

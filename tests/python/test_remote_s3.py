@@ -1,7 +1,4 @@
-"""S3: signatures beside botocore's, AWS's settings, SeaweedFS, and kvikIO's `RemoteFile`.
-
-HEADRACE_REQUIRE_S3=1 makes a failure of the skip for want of SeaweedFS.
-"""
+"""S3: signatures beside botocore's, AWS's settings, SeaweedFS, and kvikIO's `RemoteFile`."""
 
 import os
 import re
@@ -160,8 +157,7 @@ def test_a_region_that_stays_wrong_is_named(web):
 def endpoint(tmp_path_factory):
     program = seaweed.find_program()
     if program is None:
-        refuse = pytest.fail if os.environ.get("HEADRACE_REQUIRE_S3") == "1" else pytest.skip
-        refuse("SeaweedFS is not installed: scripts/setup gets it where there is micromamba")
+        pytest.skip("SeaweedFS is not installed: scripts/setup gets it where there is micromamba")
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("AWS_PROFILE", raising=False)
         for name, value in seaweed.variables("http://127.0.0.1:0").items():

@@ -53,7 +53,8 @@ TEST(PageCache, TellsCachedFromCold) {
 
 TEST(PageCache, IsNotFooledByAFileThatTheUserMayNotWrite) {
   const Folder folder;
-  if (!folder.is_on_disk() || ::geteuid() != 0) GTEST_SKIP() << "this needs a disk, and root";
+  if (!folder.is_on_disk()) GTEST_SKIP() << "files here cannot be cold";
+  if (::geteuid() != 0) GTEST_SKIP() << "only root can become another user";
   const auto path = folder.write("file", random_bytes(8 * mib));
   make_cold(path);
   const OpenFile file{path, O_RDONLY};
