@@ -1,15 +1,14 @@
-"""The kvikIO drop-in. Cases that take `library` also run on the original, where it can run."""
+"""The kvikIO drop-in. Cases that take `library` also run on the original."""
 
 import importlib
-import json
 import os
 import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
-from machine import GPU, HAS_REAL_GPU, MIB
+from machine import GPU, MIB
+from original_kvikio import environment_with_kvikio
+from processes import suite_command
 from streams import Stream
 
 import headrace as hr
@@ -19,19 +18,16 @@ from headrace.kvikio import CompatMode, CuFile, defaults
 DATA = np.random.default_rng(0).bytes(MIB + 3)
 
 
-@pytest.fixture(params=["headrace.kvikio", "kvikio"])
+IS_ON_HOST = "HEADRACE_ORIGINAL_KVIKIO" in os.environ
+NEEDS = () if IS_ON_HOST else pytest.mark.real_gpu("kvikio")
+
+
+@pytest.fixture(params=["headrace.kvikio", pytest.param("kvikio", marks=NEEDS, id="original")])
 def library(request):
-    module = pytest.importorskip(request.param)
+    module = importlib.import_module(request.param)
     for part in ("defaults", "numpy"):
         importlib.import_module(f"{request.param}.{part}")
     return module
-
-
-@pytest.fixture
-def mover(library):
-    if library is not kvikio and not HAS_REAL_GPU:
-        pytest.skip("kvikIO needs a real driver, even for host memory")
-    return library
 
 
 @pytest.fixture
@@ -90,30 +86,41 @@ def test_bad_input_raises_the_originals_type(library, path, call, kind):
     assert library is not kvikio or isinstance(caught.value, hr.Error)
 
 
-def test_ranges_move_and_a_read_stops_at_the_end(mover, path):
+def test_ranges_move_and_a_write_may_extend_the_file(library, path):
     buffer = bytearray(8)
-    with mover.CuFile(path, "r+") as file:
+    with library.CuFile(path, "r+") as file:
         assert file.pwrite(b"abcdef", 3, len(DATA), task_size=4096).get() == 3
-        assert file.read(buffer, file_offset=len(DATA) - 1) == 4
-        assert file.read(buffer, file_offset=2 * MIB) == 0
+        assert file.read(buffer, 4, len(DATA) - 1) == 4
     assert buffer == DATA[-1:] + b"abc" + bytes(4)
 
 
-def test_fortran_order_is_moved_as_it_lies(mover, path):
+def test_a_read_stops_at_the_end_where_the_original_raises(library, path):
+    buffer = bytearray(8)
+    with library.CuFile(path) as file:
+        if library is kvikio:
+            assert file.read(buffer, file_offset=len(DATA) - 1) == 1
+            assert file.read(buffer, file_offset=2 * MIB) == 0
+        else:
+            with pytest.raises(RuntimeError, match="EOF"):
+                file.read(buffer, file_offset=len(DATA) - 1)
+    assert buffer == DATA[-1:] + bytes(7)
+
+
+def test_fortran_order_is_moved_as_it_lies(library, path):
     array = np.zeros((2, 3), np.uint8, order="F")
-    with mover.CuFile(path) as file:
+    with library.CuFile(path) as file:
         file.read(array)
     assert array.tobytes("F") == DATA[:6]
 
 
-def test_the_numpy_helpers_agree_with_numpy(mover, path):
+def test_the_numpy_helpers_agree_with_numpy(library, path):
     array = np.arange(12, dtype=np.int32).reshape(3, 4).T
-    mover.numpy.tofile(array, path)
+    library.numpy.tofile(array, path)
     assert path.read_bytes() == array.tobytes()
-    like = mover.numpy.LikeWrapper(np.empty(()))
+    like = library.numpy.LikeWrapper(np.empty(()))
     assert np.fromfile(path, np.int32, 2, offset=4, like=like).tolist() == [4, 8]
     with path.open("rb") as file:
-        assert mover.numpy.fromfile(file, np.int32, 99).tolist() == array.ravel().tolist()
+        assert library.numpy.fromfile(file, np.int32, 99).tolist() == array.ravel().tolist()
 
 
 def test_a_setting_is_restored_after_its_block(library):
@@ -174,16 +181,18 @@ def test_compat_mode_rules_gds_out_or_demands_it(path):
 
 
 @pytest.mark.real_gpu("cupy")
-def test_the_numpy_helpers_take_cupy_arrays(mover, path):
+def test_the_numpy_helpers_take_cupy_arrays(library, path):
     cupy = importlib.import_module("cupy")
-    mover.numpy.tofile(cupy.arange(6).reshape(2, 3).T, path)
-    array = mover.numpy.fromfile(path, int, like=cupy.empty(()))
+    library.numpy.tofile(cupy.arange(6).reshape(2, 3).T, path)
+    array = library.numpy.fromfile(path, int, like=cupy.empty(()))
     assert array.get().tolist() == [0, 3, 1, 4, 2, 5]
 
 
 @pytest.mark.slow
-def test_the_benchmark_runs(folder):
-    script = Path(__file__).parents[2] / "benchmarks/models/run_kvikio.py"
-    options = ["--device=cpu", "--scale=0.0002", f"--folder={folder}", f"--json={folder}/out"]
-    subprocess.run([sys.executable, script, *options], check=True)
-    assert json.loads((folder / "out").read_text())["warm"]["CuFile.read / File.read"]["ratio"]
+def test_the_original_passes_the_same_cases_on_host_memory(tmp_path):
+    """It runs in another process, since it cannot load the fake driver."""
+    command = [*suite_command(), __file__, "-k", "[original", "-m", "not real_gpu"]
+    environment = environment_with_kvikio(tmp_path) | {"HEADRACE_ORIGINAL_KVIKIO": "1"}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "Skipped" not in result.stdout
