@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <deque>
+#include <fstream>
 #include <map>
 #include <optional>
 #include <thread>
@@ -24,6 +25,16 @@ const Bytes& bytes() {
   return shared;
 }
 
+/// The kernel's own count, so that a fault in the library's probe cannot skip these tests.
+std::uint64_t huge_file_bytes_mapped() {
+  std::ifstream counts{"/proc/self/smaps_rollup"};
+  std::uint64_t kibibytes = 0;
+  for (std::string word; counts >> word;) {
+    if (word == "FilePmdMapped:") counts >> kibibytes;
+  }
+  return kibibytes * kib;
+}
+
 class FewThreads : public GpuTest {
  protected:
   void SetUp() override {
@@ -40,6 +51,7 @@ class FewThreads : public GpuTest {
     held_ = storage::page_cache::map_present(raw, {0, bytes().size()});
     ::syscall(SYS_mlock, held_.data(), bytes().size());
     if (!storage::page_cache::is_on_huge_pages(raw, 64 * mib)) {
+      ASSERT_LT(huge_file_bytes_mapped(), 130 * mib) << "the library overlooks huge pages";
       GTEST_SKIP() << "this kernel or file system does not cache files on huge pages";
     }
     fill(memory(), poison);
