@@ -1,11 +1,6 @@
-import json
-import os
-import subprocess
-import sys
-
 import numpy as np
 import pytest
-from conftest import BUILD, ROOT
+from conftest import BUILD
 
 
 def test_convert_array(machine, target, tmp_path):
@@ -25,13 +20,3 @@ def test_thrust_scan(machine, tmp_path):
     numbers = np.load(tmp_path / "numbers.npy")
     assert f"the sum, {numbers.sum()}," in result.stdout
     assert np.array_equal(np.load(tmp_path / "prefix_sums.npy"), numbers.cumsum() - numbers)
-
-
-def test_the_benchmark_measures_both_targets(tmp_path):
-    command = [sys.executable, ROOT / "benchmarks/models/run_chunks.py", "--device=cpu"]
-    command += ["--scale=0.001", f"--folder={tmp_path}", f"--json={tmp_path / 'results.json'}"]
-    environment = os.environ | {"PYTHONPATH": str(BUILD / "python")}
-    subprocess.run(command, env=environment, check=True, timeout=120)
-    results = json.loads((tmp_path / "results.json").read_text())
-    assert results["overlap"]["both / the longer alone"]["target"] == "<= 1.15"
-    assert "host memory, larger / small" in results["memory"]

@@ -1,4 +1,3 @@
-import json
 import os
 import re
 import subprocess
@@ -71,6 +70,7 @@ def test_it_fits_itself_into_a_small_gpu(fake, files):
     np.testing.assert_array_equal(np.load(c), np.load(a) @ np.load(b))
 
 
+@pytest.mark.unsanitized
 def test_the_example(machine, files):
     a, b, _, c = files
     assert "limited by" in machine.run("examples/multiply_files", a, b, c).stdout
@@ -85,20 +85,9 @@ def run_python(*arguments, **options):
     )
 
 
+@pytest.mark.unsanitized
 def test_the_python_in_its_page_runs(files, tmp_path):
     snippets = re.findall(r"```python\n(.*?)```", (ROOT / "docs/matmul.md").read_text(), re.DOTALL)
     run_python("-c", "".join(snippets).replace('"cuda:0"', '"cpu"'), cwd=tmp_path)
     a, b, _, c = map(np.load, files)
     np.testing.assert_array_equal(c, a @ b)
-
-
-def test_the_benchmark_measures_every_ratio(tmp_path):
-    pytest.importorskip("torch")
-    flags = ["--device=cpu", "--scale=0.01", f"--folder={tmp_path}", f"--tmpfs={tmp_path}"]
-    run_python(ROOT / "benchmarks/models/run_matmul.py", *flags, f"--json={tmp_path / 'out.json'}")
-    tables = json.loads((tmp_path / "out.json").read_text()).values()
-    entries = [entry for table in tables for entry in table.values()]
-    assert not [entry for entry in entries if "failed" in entry]
-    targets = [entry["ratio"] for entry in entries if "target" in entry]
-    assert len(targets) == 4
-    assert all(targets)

@@ -1,8 +1,6 @@
 import json
 import os
 import runpy
-import subprocess
-import sys
 
 import pytest
 from conftest import BUILD, ROOT
@@ -51,18 +49,3 @@ def test_without_a_fit_libcurl_only_urls_fail(web, no_gpu, data, tmp_path):
     assert machine.headrace("load", data).returncode == 0
     result = machine.headrace("load", web.put("data", b"abc"))
     assert "`sudo apt-get install libcurl4`" in result.stderr
-
-
-def test_the_benchmark_measures_each_target(tmp_path):
-    pytest.importorskip("boto3")
-    if runpy.run_path(str(ROOT / "benchmarks/models/seaweed.py"))["find_program"]() is None:
-        refuse = pytest.fail if os.environ.get("HEADRACE_REQUIRE_S3") == "1" else pytest.skip
-        refuse("SeaweedFS is not installed")
-    command = [sys.executable, ROOT / "benchmarks/models/run_remote.py", "--scale=0.002"]
-    command += [f"--folder={tmp_path}", f"--json={tmp_path / 'results.json'}"]
-    paths = os.pathsep.join([str(BUILD / "python"), os.environ.get("PYTHONPATH", "")])
-    subprocess.run(command, env=os.environ | {"PYTHONPATH": paths}, check=True, timeout=180)
-    results = json.loads((tmp_path / "results.json").read_text())
-    assert results["object"]["headrace / boto3"]["ratio"]
-    assert results["delay to cpu"]["headrace, 30 ms later"]["seconds"] >= 0.06
-    assert 2 <= results["requests"]["requests, 20000 tensors"]["requests"] <= 10

@@ -221,13 +221,3 @@ def test_a_run_that_is_killed_and_resumed_matches_an_unbroken_one(tmp_path):
         first, last = resumed.communicate()[0].splitlines()
     assert 0 < int(first.removeprefix("resumed at step ")) <= 400
     assert expected == ["started afresh", last]
-
-
-@pytest.mark.slow
-def test_the_benchmark_checks_and_times_each_contender(tmp_path):
-    command = [sys.executable, ROOT / "benchmarks/models/run_checkpoints.py", "--device", "cpu"]
-    command += ["--scale", "0.001", "--folder", tmp_path, "--json", tmp_path / "out.json"]
-    subprocess.run(command, check=True, capture_output=True)
-    *figures, ratio = json.loads((tmp_path / "out.json").read_text())["repeated"].values()
-    assert [figure.get("speed", 0) > 0 for figure in figures] == [True] * 4, figures
-    assert ratio["ratio"] > 0

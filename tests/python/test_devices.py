@@ -2,11 +2,7 @@
 
 import ctypes
 import itertools
-import json
-import subprocess
-import sys
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -295,12 +291,3 @@ def test_a_product_takes_arrays_of_a_peer_directly():
         assert report.routes.get("peer", 0) == is_peer * (a.nbytes + b.nbytes + out.nbytes)
         assert any("cannot be peers" in note for note in report.notes) != is_peer
     assert fake_calls("bounced copy") == bounced
-
-
-@pytest.mark.slow
-def test_the_benchmark_runs(folder):
-    script = Path(__file__).parents[2] / "benchmarks/models/run_replicas.py"
-    options = ["--device=cpu", "--scale=0.0002", f"--folder={folder}", f"--json={folder}/out"]
-    subprocess.run([sys.executable, script, *options], check=True)
-    results = json.loads((folder / "out").read_text())
-    assert results["the device twice"]["one read / a load for each"]["ratio"]

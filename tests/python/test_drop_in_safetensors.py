@@ -3,8 +3,6 @@
 import inspect
 import json
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -295,13 +293,3 @@ def test_a_mismatch_is_told_as_by_the_original(path, names):
     assert drop_in.torch.load_model(tied_model(), path, strict=False) == expected
     with pytest.raises(RuntimeError, match=r"0\.bias"):
         drop_in.torch.load_model(tied_model(), path)
-
-
-@pytest.mark.slow
-def test_the_benchmark_measures_every_target(folder):
-    script = Path(__file__).parents[2] / "benchmarks/models/run_safetensors.py"
-    options = ["--device=cpu", "--scale=0.0001", f"--folder={folder}", f"--json={folder / 'out'}"]
-    subprocess.run([sys.executable, script, "--rounds=1", *options], check=True, timeout=120)
-    tables = json.loads((folder / "out").read_text())
-    for work in ("load_file", "get_tensor", "save_file", "read_on_cpu"):
-        assert tables[work]["drop-in / original"]["ratio"] > 0

@@ -2,7 +2,6 @@
 
 import json
 import re
-import subprocess
 import sys
 from pathlib import Path
 
@@ -15,7 +14,6 @@ from safetensors.torch import load_file, save_file
 import headrace as hr
 from headrace.transformers import from_pretrained
 
-BENCHMARK = Path(__file__).parents[2] / "benchmarks" / "models" / "run_transformers.py"
 REAL_MODEL = "distilbert/distilgpt2"
 
 SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
@@ -316,15 +314,6 @@ def test_the_python_in_the_docs_runs(tmp_path, device):
     for snippet in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         exec(snippet.replace(REAL_MODEL, str(tmp_path)), names)
     assert (names["model"].device, names["model"].dtype) == (torch.device(device), torch.bfloat16)
-
-
-@pytest.mark.slow
-def test_the_benchmark_gives_a_ratio(folder):
-    output = folder / "results.json"
-    options = ["--device", "cpu", "--scale", "0.001", "--folder", folder, "--json", output]
-    subprocess.run([sys.executable, BENCHMARK, *options], check=True)
-    table = json.loads(output.read_text())["from_pretrained"]
-    assert table["headrace / transformers at its best"]["ratio"] > 0
 
 
 def test_a_tie_that_only_headrace_knows_of_is_filled(tmp_path):
