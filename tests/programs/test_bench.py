@@ -4,6 +4,7 @@ import io
 import json
 import os
 import re
+import runpy
 import shutil
 import signal
 import subprocess
@@ -23,7 +24,7 @@ ODD_NAME = "=cmd|'<img src=x onerror=alert(1)>\",&amp;{0}"
 def disk(no_gpu, tmp_path):
     """A folder that is on a disk."""
     if no_gpu.headrace("bench", tmp_path, *QUICK, "--io", "read", "--state", "cold").returncode:
-        pytest.skip("the temporary folder is not on a disk")
+        pytest.skip("files here cannot be cold")
     return tmp_path
 
 
@@ -204,7 +205,7 @@ function observe(frame) {
 def in_browser(page, folder):
     browser = shutil.which("chromium") or shutil.which("google-chrome")
     if not browser:
-        (pytest.fail if "HEADRACE_REQUIRE_BROWSER" in os.environ else pytest.skip)("no chromium")
+        pytest.skip("there is no chromium: `scripts/setup lint` installs it")
     observer = folder / "observer.html"
     observer.write_text(OBSERVER.replace("WIDTH", "1100").replace("PAGE", html.escape(page)))
     # The sandbox refuses root, which is who runs in a container.
@@ -233,7 +234,20 @@ def test_the_page_draws_its_figures_in_a_browser(no_gpu, tmp_path):
 def test_the_benchmark_against_other_tools_runs_without_them(no_gpu, disk):
     command = [sys.executable, ROOT / "benchmarks/operator_tools.py", "--folder", disk]
     command += ["--mib", "64", "--rounds", "1", "--headrace", BUILD / "bin/headrace"]
-    command += ["--fio", "", "--gdsio", "", "--only", "gdsio"]
+    command += ["--fio", "", "--gdsio", "", "--only", "gdsio", "--ways", "1"]
     result = subprocess.run(command, env=no_gpu.environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert re.search(r"-x 1 read.* [\d.]+ GB/s.*left out", result.stdout)
+    titles = re.findall(r"  -x 1 (.*?) +[\d.]+ GB/s .* peer left out\n", result.stdout)
+    assert titles == [
+        "read, 1 thread",
+        "write, 8 threads",
+        "random 4K, 8 threads",
+        "read, 8 threads",
+    ]
+
+
+def test_the_ratio_to_another_tool_is_that_of_the_median_speeds():
+    compare = runpy.run_path(str(ROOT / "benchmarks/operator_tools.py"))["compare"]
+    ours, peers = iter([1e9, 9e9, 3e9]), iter([2e9, 1e9, 8e9])
+    (line,) = compare("read", 3, lambda: {"engine": next(ours)}, lambda: next(peers))
+    assert re.fullmatch(r"  read engine +3.000 GB/s .* peer +2.000 GB/s .* ratio 1.50", line)

@@ -1,3 +1,4 @@
+import json
 import os
 import runpy
 import subprocess
@@ -59,14 +60,49 @@ def test_a_target_is_held_against_the_lower_ceiling_and_the_peers_fastest_settin
     }
 
 
-@pytest.mark.parametrize(("device", "status"), [("cpu", 0), ("cuda:99", 1)])
-def test_a_run_writes_what_it_measured_and_owns_up_to_the_rest(tmp_path, device, status):
+def run_all(folder, device):
     command = [sys.executable, ROOT / "benchmarks/run_all.py", "--only=bytes", "--scale=0.001"]
-    command += [f"--device={device}", f"--folder={BUILD}", f"--output={tmp_path}"]
+    command += [f"--device={device}", f"--folder={BUILD}", f"--output={folder}"]
     environment = os.environ | {"PYTHONPATH": str(BUILD / "python")}
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == status, result.stderr
-    table = (tmp_path / "table.md").read_text()
-    assert ("| warm-read | Headrace | " in table) == (status == 0)
-    assert ("| unfinished | compare.py | Failed" in table) == (status == 1)
-    assert ElementTree.parse(tmp_path / "chart.svg").getroot().tag.endswith("svg")
+    assert ElementTree.parse(folder / "chart.svg").getroot().tag.endswith("svg")
+    return result, (folder / "table.md").read_text()
+
+
+def test_a_run_measures_every_workload_and_its_ratios_follow_from_the_speeds(tmp_path):
+    result, table = run_all(tmp_path, "cpu")
+    assert result.returncode == 0, result.stderr
+    tables = json.loads((tmp_path / "bytes.json").read_text())
+    speeds = {
+        workload: {name: row["speed"] for name, row in rows.items() if "speed" in row}
+        for workload, rows in tables.items()
+    }
+    gathers = {f"{who}, {row}" for who in ("Headrace", "pread") for row in ("4 KiB", "512 B")}
+    for workload, rows in {
+        "warm-read": {"page cache", "Headrace, with checksum", "CRC-32C alone", "read plus copy"},
+        "first-read": {"Headrace", "Headrace, warm"},
+        "warm-rows": {"Headrace, whole file", *gathers},
+        "cached-write": {"Headrace"},
+        "durable-write": {"disk", "Headrace"},
+        "cold-read": {"disk", "Headrace", "Headrace, next load"},
+        "cold-rows": {"Headrace"},
+    }.items():
+        assert rows <= set(speeds[workload]), workload
+    assert list(tables["planning"]) == ["1000000 extents"]
+    assert list(tables["memory"]) == [f"{n} MiB, {it}" for n in (8, 80) for it in ("cold", "warm")]
+    for workload, ratio, ours, rival in [
+        ("warm-rows", "4 KiB / whole file", "Headrace, 4 KiB", "Headrace, whole file"),
+        ("warm-rows", "512 B / pread", "Headrace, 512 B", "pread, 512 B"),
+        ("durable-write", "write / disk", "Headrace", "disk"),
+    ]:
+        expected = speeds[workload][ours] / speeds[workload][rival]
+        assert tables[workload][ratio]["ratio"] == pytest.approx(expected)
+    assert f"| warm-read | Headrace | {speeds['warm-read']['Headrace'] / 1e9:.3f} GB/s" in table
+    assert "| unfinished |" not in table
+
+
+def test_a_run_that_fails_says_so_in_its_table(tmp_path):
+    result, table = run_all(tmp_path, "cuda:99")
+    assert result.returncode == 1
+    assert "| unfinished | compare.py | Failed" in table
+    assert "| warm-read |" not in table

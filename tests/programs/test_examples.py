@@ -41,14 +41,6 @@ def test_each_cpp_snippet_in_the_docs_is_part_of_an_example():
         assert any("".join(snippet.split()) in example for example in examples), snippet
 
 
-def test_the_comparison_runs_every_workload():
-    command = [sys.executable, ROOT / "benchmarks/compare.py", "--device", "host", "--mib", "16"]
-    command += ["--folder", BUILD, "--worker", BUILD / "bin/headrace_benchmark_worker"]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    assert "cold-rows\n  Headrace" in result.stdout
-
-
 def test_the_layering_check_catches_an_include_that_points_up(tmp_path):
     (tmp_path / "src/base").mkdir(parents=True)
     (tmp_path / "src/base/low.cpp").write_text("#include <headrace/file.hpp>\n")

@@ -1,6 +1,5 @@
 """The C API as a C program sees it, the Rust crate and the Julia module."""
 
-import os
 import re
 import runpy
 import shutil
@@ -27,8 +26,7 @@ def output_of(machine, *command, **options):
 def program(name, how_to_get_it):
     path = shutil.which(name) or shutil.which(name, path=ROOT / "build" / name / "bin")
     if path is None:
-        is_required = "HEADRACE_REQUIRE_LANGUAGES" in os.environ
-        (pytest.fail if is_required else pytest.skip)(f"there is no {name}: {how_to_get_it}")
+        pytest.skip(f"there is no {name}: {how_to_get_it}")
     return path
 
 
@@ -161,9 +159,19 @@ def test_the_crate_names_a_missing_library(cargo, user_of_the_crate, no_gpu, tmp
     assert "which has no libheadrace.so. Run `scripts/build`" in result.stderr
 
 
-def test_the_benchmark_runs_each_language(cargo, no_gpu):
-    output = output_of(no_gpu, ROOT / "benchmarks/languages/run", "host", "2", "0")
-    assert len(re.findall(r"[\d.]+% +[\d.]+%", output)) == 3
+def test_the_benchmark_gives_each_language_a_turn_in_every_order(cargo, no_gpu):
+    _, *lines = output_of(no_gpu, ROOT / "benchmarks/languages/run", "host", "2", "0").splitlines()
+    rows = [re.fullmatch(r" *(\d+) +(\d+) +[\d.]+ +[\d.]+% +[\d.]+%", line) for line in lines]
+    assert [row.groups() for row in rows] == [("2048", "6"), ("1024", "6"), ("4", "6")]
+
+
+def test_the_benchmark_catches_a_language_that_reads_nothing(no_gpu, tmp_path):
+    source = "long read_from_rust(char* path, void* memory, long size) { return size; }"
+    command = ["cc", "-shared", "-fPIC", "-o", tmp_path / "idle.so", "-xc", "-"]
+    subprocess.run(command, input=source, text=True, check=True)
+    arguments = (tmp_path / "idle.so", tmp_path / "file", "host", "1", "0")
+    result = no_gpu.run("bin/headrace_benchmark_languages", *arguments)
+    assert (result.returncode, result.stderr) == (1, "a contender delivered wrong bytes\n")
 
 
 def test_the_julia_module_passes_its_tests(julia, machine, target):
@@ -187,8 +195,10 @@ def test_the_julia_in_the_docs_runs(julia, fake, tmp_path):
 def test_julias_own_libcurl_trusts_the_systems_authorities(julia, no_gpu, tmp_path):
     unshare = [shutil.which("unshare") or "/bin/false", "--map-root-user", "--mount"]
     bundle = Path("/etc/ssl/certs/ca-certificates.crt")
-    if not bundle.exists() or no_gpu.run(*unshare, "true").returncode != 0:
-        pytest.skip("the system's authorities cannot be replaced for one process")
+    if not bundle.exists():
+        pytest.skip(f"there is no {bundle}")
+    if no_gpu.run(*unshare, "true").returncode != 0:
+        pytest.skip("a process cannot have mounts of its own here")
     certificate = tmp_path / "server.pem"
     command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
     command += " -subj /CN=test -addext subjectAltName=IP:127.0.0.1 -keyout - -out -"

@@ -303,14 +303,16 @@ def test_the_python_in_the_docs_runs(shared, monkeypatch):
     assert_same_model(stored(shared / "out"), weights)
 
 
-def test_the_benchmark_meets_its_targets(shared, monkeypatch):
+def test_the_benchmark_counts_each_byte_once(shared, monkeypatch):
     script = ROOT / "benchmarks/models/run_ranks.py"
     flags = ["--device=cpu", "--scale=0.02", f"--folder={shared}", f"--json={shared / 'out.json'}"]
     monkeypatch.setattr(sys, "argv", [str(script), *flags, "--rounds=1"])
     monkeypatch.syspath_prepend(script.parent)
     runpy.run_path(str(script), run_name="__main__")
     dist.barrier()
-    ratios = json.loads((shared / "out.json").read_text())["bytes"]
+    tables = json.loads((shared / "out.json").read_text())
+    assert list(tables["cold"]) == list(tables["warm"]) == ["together", "each by itself"]
+    ratios = tables["bytes"]
     assert 1 <= ratios["sent to a rank / its slices"]["ratio"] <= 1.1
     storage = ratios["read from storage / the model"]["ratio"]
     if storage is None:
