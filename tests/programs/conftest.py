@@ -9,6 +9,9 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("HEADRACE_BUILD", ROOT / "build"))
 
+# Idle threads of OpenMP and OpenBLAS would spin, on cores that other suites need.
+os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_THREAD_TIMEOUT="4")
+
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "unsanitized: cannot run under the sanitizers")
