@@ -4,7 +4,7 @@ set_target_properties(headrace_cli PROPERTIES OUTPUT_NAME headrace)
 target_include_directories(headrace_cli PRIVATE . "${CMAKE_CURRENT_BINARY_DIR}")
 target_link_libraries(headrace_cli PRIVATE headrace_diagnose)
 # Arguments and printing need no speed, and this halves their time to compile.
-target_compile_options(headrace_cli PRIVATE -O1)
+target_compile_options(headrace_cli PRIVATE $<$<CONFIG:Release>:-O1>)
 target_compile_definitions(headrace_cli PRIVATE HEADRACE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(headrace_cli PRIVATE headrace_bench CLI11::CLI11 nlohmann_json::nlohmann_json)
 target_link_libraries(headrace_cli PRIVATE headrace_monitor headrace_verify)

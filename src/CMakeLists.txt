@@ -110,7 +110,7 @@ endif()
 add_library(headrace_diagnose STATIC)
 headrace_add_unit(headrace_diagnose facts FOLDERS diagnose diagnose/bundle diagnose/facts diagnose/live)
 headrace_add_unit(headrace_diagnose rules FOLDERS diagnose/rules)
-target_compile_options(headrace_diagnose PRIVATE -O1) # It is all text, and needs no speed.
+target_compile_options(headrace_diagnose PRIVATE $<$<CONFIG:Release>:-O1>) # It is all text, and needs no speed.
 target_link_libraries(headrace_diagnose PUBLIC headrace headrace_internal
                       PRIVATE nlohmann_json::nlohmann_json)
 

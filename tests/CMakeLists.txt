@@ -27,7 +27,7 @@ add_library(test_support OBJECT)
 headrace_add_unit(test_support support FOLDERS support)
 target_include_directories(test_support PUBLIC .)
 target_link_libraries(test_support PUBLIC headrace headrace_internal GTest::gtest rapidcheck)
-target_compile_options(test_support PUBLIC $<$<CONFIG:Release>:-O0>) # It compiles twice as fast.
+target_compile_options(test_support PUBLIC $<$<CONFIG:Release>:-O1>)
 add_dependencies(test_support fake_cuda fake_cufile)
 foreach(call fallocate fdatasync fsync io_uring_queue_init io_uring_submit_and_wait pread
              process_vm_readv process_vm_writev pwrite)

@@ -49,9 +49,10 @@ if(HEADRACE_SANITIZERS STREQUAL "thread")
   set(transfer_filter --gtest_filter=-*Forked*:*AnyOffset*:*Checksum*:*Million*:*Strided*)
 endif()
 
+set(gpu_required HEADRACE_REQUIRE_GPU=set:1) # So a fake driver that does not load is a failure.
 foreach(layer ${layers})
   headrace_add_suite(${layer}_on_fake_gpu LAYER ${layer} GTEST headrace_${layer}_tests ${${layer}_filter}
-                     LIBRARIES "${nvrtc}" "${fake}/cufile" "${fake}/cuda")
+                     ENVIRONMENT ${gpu_required} LIBRARIES "${nvrtc}" "${fake}/cufile" "${fake}/cuda")
   # This runs on whatever the machine has. With no GPU, it skips all that needs one.
   if(NOT HEADRACE_SANITIZERS)
     headrace_add_suite(${layer}_on_this_machine LAYER ${layer} GTEST headrace_${layer}_tests
@@ -75,8 +76,31 @@ if(NOT HEADRACE_SANITIZERS)
   headrace_add_suite(programs LAYER programs PYTEST "${programs}" -k "not (test_mpi and suite)" REAL_GPU
                      NEEDS headrace_benchmarks headrace_cli headrace_examples headrace_python
                            headers_alone headrace_shared ${mpi_library})
-  headrace_add_suite(python_on_fake_gpu LAYER python LIBRARIES "${fake}/cuda" ENVIRONMENT ${python_path}
-                     PYTEST "${python}" -m "not real_gpu" NEEDS headrace_cli headrace_python)
+  headrace_add_suite(python_on_fake_gpu LAYER python LIBRARIES "${fake}/cuda" NEEDS headrace_cli headrace_python
+                     ENVIRONMENT ${python_path} ${gpu_required} PYTEST "${python}" -m "not real_gpu")
   headrace_add_suite(python_on_real_gpu LAYER python LIBRARIES "${real_cufile}" ENVIRONMENT ${python_path}
                      PYTEST "${python}" -m "gpu or real_gpu" REAL_GPU)
+elseif(HEADRACE_SANITIZERS MATCHES address AND TARGET headrace_python)
+  # Open MPI and Python keep memory until the process ends, which LeakSanitizer would report.
+  set(no_leak_check ASAN_OPTIONS=set:detect_leaks=0)
+  headrace_add_suite(cluster LAYER cluster PYTEST "${programs}/test_mpi.py" -k "suite and fake and 2"
+                     ENVIRONMENT ${no_leak_check} NEEDS ${mpi_tests})
+
+  set(tests command completion doctor doctor_files doctor_output doctor_rules gdsio matmul_command
+            models stats verify)
+  list(TRANSFORM tests REPLACE ".+" "${programs}/test_\\0.py")
+  headrace_add_suite(programs LAYER programs PYTEST ${tests} -m "not unsanitized" NEEDS headrace_cli)
+
+  # ASan must be the first library in Python's process, and must find libstdc++ there to see throws.
+  foreach(library asan stdc++)
+    execute_process(COMMAND "${CMAKE_CXX_COMPILER}" -print-file-name=lib${library}.so
+                    OUTPUT_VARIABLE path OUTPUT_STRIP_TRAILING_WHITESPACE)
+    list(APPEND preload "LD_PRELOAD=path_list_append:${path}")
+  endforeach()
+  set(tests array bad_files checksums chunks errors file into iter_tensors launch load matmul module
+            numpy_files quick_readers remote save save_async slices streams timeit transfer)
+  list(TRANSFORM tests REPLACE ".+" "${python}/test_\\0.py")
+  headrace_add_suite(python_on_fake_gpu LAYER python LIBRARIES "${nvrtc}" "${fake}/cuda"
+                     ENVIRONMENT ${python_path} ${preload} ${no_leak_check}
+                     PYTEST ${tests} -m "not real_gpu and not unsanitized" NEEDS headrace_python)
 endif()

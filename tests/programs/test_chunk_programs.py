@@ -14,7 +14,7 @@ def test_convert_array(machine, target, tmp_path):
 @pytest.mark.parametrize("machine", ["real"], indirect=True)
 def test_thrust_scan(machine, tmp_path):
     if not (BUILD / "examples/thrust_scan").exists():
-        pytest.skip("CMake found no CUDA toolkit")
+        pytest.skip("there is no CUDA toolkit")
     result = machine.run("examples/thrust_scan", tmp_path)
     assert result.returncode == 0, result.stderr
     numbers = np.load(tmp_path / "numbers.npy")

@@ -57,7 +57,7 @@ def test_the_example_that_nvcc_builds(project, data):
     if "CMAKE_CUDA_COMPILER_VERSION" not in "".join(
         path.read_text() for path in project.glob("CMakeFiles/*/CMakeCUDACompiler.cmake")
     ):
-        pytest.skip("there is no nvcc")
+        pytest.skip("there is no CUDA toolkit")
     result = Machine().run(project / "count_lines", data)
     if "cannot use a GPU" in result.stderr and "HEADRACE_REQUIRE_GPU" not in os.environ:
         pytest.skip("it is built, but there is no GPU")

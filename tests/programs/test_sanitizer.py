@@ -24,7 +24,7 @@ def test_it_finds_no_fault(machine, tool):
         "/usr/local/cuda/bin/compute-sanitizer"
     )
     if not sanitizer:
-        pytest.skip("compute-sanitizer, from the CUDA toolkit, is not installed")
+        pytest.skip("there is no CUDA toolkit")
     flags = (f"--tool={tool}", "--error-exitcode=9", "--report-api-errors=no")
     passed = 0
     for layer in ("tensors", "transfer"):

@@ -293,6 +293,7 @@ def test_ctrl_c_abandons_the_product(folder):
     assert list(folder.iterdir()) == [path]
 
 
+@pytest.mark.unsanitized
 def test_host_memory_does_not_grow_with_the_input(folder):
     """The files are sparse, and their rows are read in short parts that lie far apart."""
     for name, rows in (("small", 256), ("large", 2560)):

@@ -293,7 +293,8 @@ def test_a_cut_cubin_never_reaches_the_driver():
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(shutil.which("nvcc") is None, reason="only a toolkit makes fatbins")
+@pytest.mark.skipif(shutil.which("nvcc") is None, reason="there is no CUDA toolkit")
+@pytest.mark.unsanitized
 def test_a_fatbin_runs_compressed_or_not(tmp_path):
     def fatbin(*flags):
         path, chip = tmp_path / "kernels.fatbin", "sm_80" if IS_FAKE else "native"
@@ -349,6 +350,7 @@ def test_nvrtc_is_no_newer_than_the_driver(driver):
 
 
 @pytest.mark.fake_gpu
+@pytest.mark.unsanitized
 def test_a_missing_nvrtc_comes_with_the_line_that_installs_it(tmp_path):
     if ctypes.util.find_library("nvrtc") == "libnvrtc.so.12":
         pytest.skip("NVRTC 12 is on the loader's path")
