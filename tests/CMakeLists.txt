@@ -1,19 +1,22 @@
 find_package(GTest 1.12 REQUIRED)
 find_package(rapidcheck REQUIRED)
 
-# Each in a folder of its own, so that a run can put either or both on its library path.
-function(headrace_add_fake name soversion)
-  add_library(fake_${name} SHARED)
-  headrace_add_unit(fake_${name} ${name} ${ARGN})
+# Each in a folder of its own, so that a run can put any of them on its library path.
+function(headrace_add_fake name library soversion)
+  add_library(fake_${name} SHARED ${ARGN})
   target_include_directories(fake_${name} PRIVATE . ../src)
   target_link_libraries(fake_${name} PRIVATE headrace_nvidia_headers Threads::Threads ${CMAKE_DL_LIBS})
   set_target_properties(
-    fake_${name} PROPERTIES OUTPUT_NAME ${name} SOVERSION ${soversion}
+    fake_${name} PROPERTIES OUTPUT_NAME ${library} SOVERSION ${soversion}
                             LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/fake/${name}")
 endfunction()
 
-headrace_add_fake(cuda 1 FOLDERS fake EXCEPT fake/cufile.cpp)
-headrace_add_fake(cufile 0 FILES fake/cufile.cpp)
+headrace_add_fake(cuda cuda 1)
+headrace_add_unit(fake_cuda cuda FOLDERS fake EXCEPT fake/cufile.cpp)
+headrace_add_fake(cufile cufile 0 fake/cufile.cpp)
+headrace_add_fake(cufile_1_14 cufile 0 fake/cufile.cpp)
+target_compile_definitions(fake_cufile_1_14 PRIVATE HEADRACE_WITHOUT_STATISTICS)
+add_dependencies(fake_cufile fake_cufile_1_14)
 
 # A library of that name without its functions. It hides the real cuFile, which hangs on the fake.
 file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/fake/no_cufile")
@@ -28,7 +31,6 @@ headrace_add_unit(test_support support FOLDERS support)
 target_include_directories(test_support PUBLIC .)
 target_link_libraries(test_support PUBLIC headrace headrace_internal GTest::gtest rapidcheck)
 target_compile_options(test_support PUBLIC $<$<CONFIG:Release>:-O1>)
-add_dependencies(test_support fake_cuda fake_cufile)
 foreach(call fallocate fdatasync fsync io_uring_queue_init io_uring_submit_and_wait pread
              process_vm_readv process_vm_writev pwrite)
   target_link_options(test_support PUBLIC LINKER:--wrap=${call})

@@ -45,9 +45,11 @@ CUcontext primary_context(Device device) {
 
 ContextScope::ContextScope(Device device) : driver_{&driver()} {
   check(driver_->context_push(primary_context(device)), "enter the GPU's context");
+  driver_->exchange_capture_mode(&capture_mode_);
 }
 
 ContextScope::~ContextScope() {
+  driver_->exchange_capture_mode(&capture_mode_);
   CUcontext popped = nullptr;
   driver_->context_pop(&popped);
 }
@@ -68,6 +70,13 @@ std::string pci_address(Device device) {
   std::array<char, 32> text{};
   check(driver().device_pci_address(text.data(), text.size(), handle_of(device)), "place the GPU");
   return text.data();
+}
+
+std::array<CUuuid, 2> uuids(Device device) {
+  std::array<CUuuid, 2> both{};
+  check(driver().device_uuid(&both[0], handle_of(device)), "identify the GPU");
+  check(driver().instance_uuid(&both[1], handle_of(device)), "identify the GPU");
+  return both;
 }
 
 }  // namespace headrace::cuda

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 #include <mutex>
 #include <utility>
 
@@ -12,6 +11,7 @@
 
 #include <headrace/error.hpp>
 
+#include "base/environment.hpp"
 #include "base/lazy.hpp"
 #include "base/library_search.hpp"
 #include "base/system_error.hpp"
@@ -93,8 +93,8 @@ Error unusable(std::string_view cause) {
 }
 
 CuFileTable load() try {
-  // Else cuFile drops a log in the working folder. It offers no other way that all versions heed.
-  ::setenv("CUFILE_LOGFILE_PATH", "/dev/null", 0);
+  // Else cuFile drops a log in the working folder, even if its parameter for that path is set.
+  base::set_default_variable("CUFILE_LOGFILE_PATH", "/dev/null");
   // Once it is loaded, from wherever, the table finds it by its soname.
   static_cast<void>(
       base::find_library({.name = "cuFile", .sonames = {"libcufile.so.0"}, .install = {}}));

@@ -26,6 +26,7 @@ struct CuFileTable {
 
   As<cuFileDriverOpen> open = library.required("cuFileDriverOpen");
   As<cuFileDriverClose> close = library.required("cuFileDriverClose_v2");
+  As<cuFileDriverGetProperties> properties = library.required("cuFileDriverGetProperties");
   As<cuFileHandleRegister> handle_register = library.required("cuFileHandleRegister");
   As<cuFileHandleDeregister> handle_deregister = library.required("cuFileHandleDeregister");
   As<cuFileBufRegister> buffer_register = library.required("cuFileBufRegister");

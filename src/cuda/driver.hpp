@@ -28,6 +28,8 @@ struct Driver {
   As<cuDeviceGet> device_get = library.required("cuDeviceGet");
   As<cuDeviceGetName> device_name = library.required("cuDeviceGetName");
   As<cuDeviceGetPCIBusId> device_pci_address = library.required("cuDeviceGetPCIBusId");
+  As<cuDeviceGetUuid> device_uuid = library.required("cuDeviceGetUuid");
+  As<cuDeviceGetUuid> instance_uuid = library.required("cuDeviceGetUuid_v2");
   As<cuDeviceGetAttribute> device_attribute = library.required("cuDeviceGetAttribute");
   As<cuDevicePrimaryCtxRetain> context_retain = library.required("cuDevicePrimaryCtxRetain");
   As<cuDevicePrimaryCtxGetState> context_state = library.required("cuDevicePrimaryCtxGetState");
@@ -53,24 +55,14 @@ struct Driver {
   As<cuMemcpyAsync> copy_async = library.required("cuMemcpyAsync");
   As<cuMemcpy2DAsync> copy_lines_async = library.required("cuMemcpy2DAsync_v2");
   As<cuMemsetD8Async> fill_async = library.required("cuMemsetD8Async");
-  // CUDA 13's header gives this name to a later form.
-  CUresult (*prefetch_async)(CUdeviceptr, std::size_t, CUdevice, CUstream) =
-      library.required("cuMemPrefetchAsync");
-
-  As<cuMemGetAllocationGranularity> pages_unit = library.required("cuMemGetAllocationGranularity");
-  As<cuMemCreate> pages_create = library.required("cuMemCreate");
-  As<cuMemRelease> pages_release = library.required("cuMemRelease");
-  As<cuMemAddressReserve> address_reserve = library.required("cuMemAddressReserve");
-  As<cuMemAddressFree> address_free = library.required("cuMemAddressFree");
-  As<cuMemMap> address_map = library.required("cuMemMap");
-  As<cuMemUnmap> address_unmap = library.required("cuMemUnmap");
-  As<cuMemSetAccess> address_set_access = library.required("cuMemSetAccess");
 
   As<cuStreamCreate> stream_create = library.required("cuStreamCreate");
   As<cuStreamDestroy> stream_destroy = library.required("cuStreamDestroy_v2");
   As<cuStreamGetId> stream_id = library.required("cuStreamGetId");
   As<cuStreamQuery> stream_query = library.required("cuStreamQuery");
   As<cuStreamIsCapturing> stream_is_capturing = library.required("cuStreamIsCapturing");
+  As<cuThreadExchangeStreamCaptureMode> exchange_capture_mode =
+      library.required("cuThreadExchangeStreamCaptureMode");
   As<cuStreamSynchronize> stream_synchronize = library.required("cuStreamSynchronize");
   As<cuStreamWaitEvent> stream_wait_event = library.required("cuStreamWaitEvent");
   As<cuStreamWaitValue32> stream_wait_value = library.required("cuStreamWaitValue32_v2");

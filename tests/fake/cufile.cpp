@@ -3,7 +3,9 @@
 // probe's child process too:
 //
 //   compat, compat-batches   statistics show the fall-back, for all calls or for batches
-//   silent                   statistics show nothing
+//   forced-compat            the same, by a setting that wins over CUFILE_ALLOW_COMPAT_MODE
+//   silent                   statistics show no way for the calls
+//   moved, miscounted        statistics have an unknown layout, or totals that disagree
 //   crash, hang              opening aborts the process, or never returns
 //   refuse-file, no-bar      handles, or buffers, cannot be registered
 //   short                    calls move half of what they are asked to
@@ -12,6 +14,9 @@
 //   lose                     calls report success and move nothing
 //   wrap                     file offsets lose all but their lower 32 bits
 //   abort                    calls abort the process
+//
+// HEADRACE_FAKE_CUFILE_VERSION picks the layout of the statistics, as 1170 or 1200 does. A second
+// build, with HEADRACE_WITHOUT_STATISTICS, stands for the cuFile of CUDA 12.
 
 #include <dlfcn.h>
 #include <unistd.h>
@@ -21,6 +26,7 @@
 #include <cerrno>
 #include <cstddef>
 #include <cstdlib>
+#include <cstring>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -39,6 +45,7 @@ struct Library {
   std::atomic<long> handles;
   std::atomic<long> batches;
   std::atomic<std::uint64_t> calls;
+  std::atomic<std::uint64_t> bytes;
   std::atomic<std::uint64_t> batch_submits;
   std::mutex mutex;
   std::map<const void*, std::size_t> buffers;
@@ -52,6 +59,13 @@ Library& library() {
 bool is_set(const std::string& word) {
   const char* const words = std::getenv("HEADRACE_FAKE_CUFILE");
   return words != nullptr && word == words;
+}
+
+bool is_in_compat_mode() { return is_set("compat") || is_set("forced-compat"); }
+
+bool allows_compat_mode() {
+  const char* const allowed = std::getenv("CUFILE_ALLOW_COMPAT_MODE");
+  return is_set("forced-compat") || allowed == nullptr || std::string{allowed} != "false";
 }
 
 template <typename Function>
@@ -102,6 +116,7 @@ ssize_t move(CUfileOpcode_t way, CUfileHandle_t handle, const void* base, std::s
   if (is_set("wrap")) file_offset &= 0xffff'ffff;
   if (is_set("short")) size = std::max(block, size / 2 / block * block);
   ++library().calls;
+  library().bytes += size;
   if (is_set("lose")) return static_cast<ssize_t>(size);
 
   const int descriptor = *static_cast<int*>(handle);
@@ -133,7 +148,15 @@ extern "C" __attribute__((visibility("default"))) long headrace_fake_cufile_reso
 CUfileError_t cuFileDriverOpen() {
   if (is_set("crash")) std::abort();
   while (is_set("hang")) ::pause();
+  if (is_in_compat_mode() && !allows_compat_mode()) {
+    return {CU_FILE_DRIVER_NOT_INITIALIZED, CUDA_SUCCESS};
+  }
   ++library().opens;
+  return success;
+}
+
+CUfileError_t cuFileDriverGetProperties(CUfileDrvProps_t* properties) {
+  properties->nvfs.dcontrolflags = allows_compat_mode() ? 1U << CU_FILE_ALLOW_COMPAT_MODE : 0U;
   return success;
 }
 
@@ -233,15 +256,45 @@ CUfileError_t cuFileWriteAsync(CUfileHandle_t handle, void* base, std::size_t* s
   return success;
 }
 
+#ifdef HEADRACE_WITHOUT_STATISTICS
+
+CUfileError_t cuFileGetVersion(int* version) {
+  *version = 1140;
+  return success;
+}
+
+#else
+
+CUfileError_t cuFileGetVersion(int* version) {
+  const char* const chosen = std::getenv("HEADRACE_FAKE_CUFILE_VERSION");
+  *version = chosen == nullptr ? 1170 : std::stoi(chosen);
+  return success;
+}
+
 CUfileError_t cuFileSetStatsLevel(int /*level*/) { return success; }
 CUfileError_t cuFileStatsStart() { return success; }
 
+// Every call counts as a read on the current GPU, whose entry lies where the real libraries put it.
 CUfileError_t cuFileGetStatsL3(CUfileStatsLevel3_t* statistics) {
-  if (is_set("silent")) return success;
-  CUfilePerGpuStats_t& gpu = statistics->per_gpu_stats[0];
   CUfileStatsLevel1_t& all = statistics->detailed.basic;
-  (is_set("compat") ? gpu.n_posix_reads : gpu.n_nvfs_reads) = library().calls;
+  all.read_bytes = library().bytes + (is_set("miscounted") ? block : 0);
+  all.batch_submit_ops.ok = library().batch_submits;
   (is_set("compat-batches") ? all.batch_posix_enqueued_ops : all.batch_nvfs_submit_ops).ok =
       library().batch_submits;
+
+  CUfilePerGpuStats_t gpu{};
+  CUdevice device = 0;
+  driver_function<CUresult (*)(CUdevice*)>("cuCtxGetDevice")(&device);
+  driver_function<CUresult (*)(char*, CUdevice)>("cuDeviceGetUuid")(std::data(gpu.uuid), device);
+  gpu.read_bytes = library().bytes;
+  gpu.n_total_reads = library().calls;
+  if (!is_set("silent"))
+    (is_in_compat_mode() ? gpu.n_posix_reads : gpu.n_nvfs_reads) = library().calls;
+  int version = 0;
+  cuFileGetVersion(&version);
+  const std::size_t offset = (version < 1190 ? 1032U : 1144U) + (is_set("moved") ? 112U : 0U);
+  std::memcpy(reinterpret_cast<std::byte*>(statistics) + offset, &gpu, sizeof gpu);
   return success;
 }
+
+#endif

@@ -81,7 +81,8 @@ CUresult cuModuleLoadDataEx(CUmodule* module, const void* image, unsigned /*coun
 }
 
 CUresult cuModuleUnload(CUmodule module) {
-  return call(__func__, Needs::nothing, [&](Lock&) {
+  return call(__func__, Needs::nothing, [&](Lock& lock) {
+    wait_for_all_exclusively(lock);
     if (modules().erase(module) == 0) misuse("a module was unloaded twice");
     for (const std::uintptr_t start : module->variables) state().regions.erase(start);
     delete module;

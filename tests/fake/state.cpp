@@ -2,9 +2,12 @@
 
 #include "fake/state.hpp"
 
+#include <algorithm>
 #include <array>
 #include <cstdio>
 #include <cstdlib>
+#include <string_view>
+#include <utility>
 
 #include "fake/twins.hpp"
 
@@ -14,6 +17,7 @@ namespace {
 // With no destructor, since the driver is also called while a thread or the process ends.
 thread_local std::array<CUcontext, 16> context_stack{};
 thread_local std::size_t context_depth = 0;
+thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
 CUcontext current_context() {
   return context_depth == 0 ? nullptr : context_stack.at(context_depth - 1);
@@ -30,6 +34,18 @@ CUresult injected_error(const char* name) {
   const CUresult result = failure->second.result;
   if (failure->second.is_once) state().failures.erase(failure);
   return result;
+}
+
+/// These are the calls that driver 580 refuses while any thread captures in the global mode.
+bool ruins_capture(std::string_view name) {
+  if (name.starts_with("cuCtxSynchronize")) return true;
+  const auto is_it = [&](std::string_view start) { return name.starts_with(start); };
+  return capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED &&
+         std::ranges::any_of(
+             std::array{"cuEventQuery", "cuEventSynchronize", "cuMemAlloc", "cuMemFree",
+                        "cuMemHostAlloc", "cuMemHostRegister", "cuMemHostUnregister",
+                        "cuModuleUnload", "cuStreamQuery", "cuStreamSynchronize"},
+             is_it);
 }
 
 template <typename Value>
@@ -67,6 +83,10 @@ CUresult call(const char* name, Needs needs, const std::function<CUresult(Lock&)
   ++all.calls[name];
   if (needs == Needs::context && current_device() < 0) return CUDA_ERROR_INVALID_CONTEXT;
   if (needs == Needs::context && all.has_crashed) return CUDA_ERROR_ILLEGAL_ADDRESS;
+  if (all.capturing != nullptr && ruins_capture(name)) {
+    all.is_capture_ruined = true;
+    return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  }
   if (const CUresult error = injected_error(name)) return error;
   return body(lock);
 }
@@ -161,6 +181,23 @@ CUresult cuDeviceGetPCIBusId(char* address, int size, CUdevice device) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuDeviceGetUuid_v2(CUuuid* uuid, CUdevice device) {
+  std::snprintf(std::data(uuid->bytes), sizeof uuid->bytes, "fake-gpu-%06d", device % 100);
+  return CUDA_SUCCESS;
+}
+
+// This is the first form's name, which newer headers turn into the second's.
+#undef cuDeviceGetUuid
+extern "C" __attribute__((visibility("default"))) CUresult cuDeviceGetUuid(CUuuid* uuid,
+                                                                           CUdevice device) {
+  return cuDeviceGetUuid_v2(uuid, device);
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  std::swap(*mode, fake::capture_mode);
+  return CUDA_SUCCESS;
+}
+
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice /*device*/) {
   return answer<int>(__func__, value, [&] {
     if (attribute == CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN) {
@@ -196,6 +233,11 @@ CUresult cuCtxPopCurrent(CUcontext* context) {
 
 CUresult cuCtxGetCurrent(CUcontext* context) {
   *context = fake::current_context();
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetDevice(CUdevice* device) {
+  *device = fake::current_device();
   return CUDA_SUCCESS;
 }
 

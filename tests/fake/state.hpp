@@ -69,6 +69,8 @@ struct State {
   std::set<CUevent> events;   // The driver owns them, so those left at the exit are no leak.
   bool is_exclusive = false;  // Someone waits for all streams, and holds up every other call.
   bool has_crashed = false;
+  CUstream capturing = nullptr;  // The stream that is capturing a graph, in the global mode.
+  bool is_capture_ruined = false;
   std::mt19937_64 random;
   std::vector<CUctx_st> contexts;
   std::map<std::uintptr_t, Region> regions;

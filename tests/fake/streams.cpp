@@ -138,8 +138,28 @@ CUresult cuStreamGetId(CUstream stream, unsigned long long* id) {
 }
 
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
-  *status = CU_STREAM_CAPTURE_STATUS_NONE;
-  return on_queue(__func__, stream, [](Lock&, Queue&) { return CUDA_SUCCESS; });
+  return on_queue(__func__, stream, [&](Lock&, Queue&) {
+    const bool is_capturing = stream != nullptr && stream == state().capturing;
+    *status = is_capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+    return CUDA_SUCCESS;
+  });
+}
+
+// A capture records nothing here. It only makes other calls fail, as on a real driver.
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode /*mode*/) {
+  return on_queue(__func__, stream, [&](Lock&, Queue&) {
+    state().capturing = stream;
+    state().is_capture_ruined = false;
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
+  return on_queue(__func__, stream, [&](Lock&, Queue&) {
+    *graph = nullptr;
+    state().capturing = nullptr;
+    return state().is_capture_ruined ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED : CUDA_SUCCESS;
+  });
 }
 
 CUresult cuStreamQuery(CUstream stream) {

@@ -155,6 +155,8 @@ TEST_F(StandInCuFile, IsNotOpenedWhereItCannotHelp) {
 TEST_F(StandInCuFile, IsNeverCalledGdsWithoutProof) {
   for (const auto& [words, reason] : {std::pair{"compat", "compat mode"},
                                       {"silent", "no direct transfer"},
+                                      {"moved", "unknown layout"},
+                                      {"miscounted", "unknown layout"},
                                       {"crash", "crashed"},
                                       {"refuse-file", "5027"}}) {
     behave(words);
@@ -166,6 +168,20 @@ TEST_F(StandInCuFile, IsNeverCalledGdsWithoutProof) {
     EXPECT_TRUE(went_by(report, "staged"));
     EXPECT_TRUE(has_note(report, reason));
   }
+}
+
+TEST_F(StandInCuFile, IsJudgedByTheLayoutOfItsVersion) {
+  for (const char* version : {"1150", "1180", "1190", "1200"}) {
+    ::setenv("HEADRACE_FAKE_CUFILE_VERSION", version, 1);
+    behave("compat");
+    use_machine(machine());
+    EXPECT_TRUE(fails_with(ErrorCode::unsupported, "compat mode",
+                           [&] { check_read(file_with(bytes()), 0, {.route = Route::gds}); }));
+    behave("");
+    use_machine(machine());
+    EXPECT_EQ(check_read(file_with(bytes()), 0, {.route = Route::gds}).routes.at("gds"), 6 * mib);
+  }
+  ::unsetenv("HEADRACE_FAKE_CUFILE_VERSION");
 }
 
 TEST_F(StandInCuFile, FallsBackForOneFileAndSaysWhy) {

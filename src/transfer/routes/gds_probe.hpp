@@ -15,7 +15,8 @@ struct Proof {
 };
 
 /// Makes a small real transfer in a child process, and asks cuFile's statistics which way it went.
-/// A child, because those statistics are process-wide, and because cuFile has hung or crashed on
+/// A cuFile without statistics is forbidden its compat mode, so that success is the proof. It takes
+/// a child because both settings are process-wide, and because cuFile has hung or crashed on
 /// machines that it does not support. A write is tried on a scratch file beside `file`.
 [[nodiscard]] Proof probe_gds(const storage::OpenFile& file, Device device, Direction direction);
 
