@@ -14,7 +14,7 @@ option(HEADRACE_INSTALL "Install the shared library, its headers and the command
 option(HEADRACE_BUILD_TESTS "Build the tests, the examples and the benchmarks" OFF)
 option(HEADRACE_BUILD_PYTHON "Build the Python package" OFF)
 option(HEADRACE_WARNINGS_AS_ERRORS "Fail the build on a warning" OFF)
-set(HEADRACE_GPU_ARCHITECTURES "120;110;100;90;80;75;70;60;50"
+set(HEADRACE_GPU_ARCHITECTURES "120;110;100;90;87;80;75;70;60;50"
     CACHE STRING "The compute capabilities to compile the built-in kernels for, newest first")
 set(HEADRACE_SANITIZERS "" CACHE STRING "What to pass to -fsanitize=, such as address,undefined")
 

@@ -12,6 +12,7 @@
 
 #include "base/clock.hpp"
 #include "base/system_error.hpp"
+#include "base/thread.hpp"
 
 namespace headrace::base {
 namespace {
@@ -80,6 +81,19 @@ std::optional<std::string> read_until_end(const Descriptor& pipe, Clock::time_po
   }
 }
 
+/// A child that is stuck in a driver outlives even SIGKILL, so a thread takes over a long wait.
+void end_child(pid_t child) {
+  const auto deadline = Clock::now() + std::chrono::seconds{1};
+  // `waitpid` fails in a program that reaps all children itself, and then there is none to kill.
+  while (::waitpid(child, nullptr, WNOHANG) == 0) {
+    ::kill(child, SIGKILL);
+    if (Clock::now() > deadline) {
+      return start_thread("headrace-reaper", [child] { ::waitpid(child, nullptr, 0); }).detach();
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds{2});
+  }
+}
+
 }  // namespace
 
 std::optional<std::string> run_child(std::span<const std::byte> image,
@@ -95,9 +109,7 @@ std::optional<std::string> run_child(std::span<const std::byte> image,
                   out_of_the_way(to_parent));
   }
   auto output = read_until_end(from_child, Clock::now() + time_limit);
-  if (!output) ::kill(child, SIGKILL);
-  // This fails, harmlessly, in a program that reaps all children itself.
-  uninterrupted([&] { return ::waitpid(child, nullptr, 0); });
+  end_child(child);
   return output;
 }
 

@@ -16,8 +16,9 @@ namespace headrace::base {
 inline constexpr int child_input = 3;
 inline constexpr int child_output = 4;
 
-/// Runs the executable `image` from memory, and gives its output. A child that has not ended
-/// within `time_limit` is killed, and gives nothing. Throws if it cannot be started.
+/// Runs the executable `image` from memory, and gives its output. A child that has not closed
+/// its output within `time_limit` gives nothing. It is killed in either case, and waited for no
+/// longer than a second. Throws if it cannot be started.
 [[nodiscard]] std::optional<std::string> run_child(std::span<const std::byte> image,
                                                    std::vector<std::string> arguments,
                                                    const Descriptor& input,

@@ -26,10 +26,8 @@ Kernels load(Device device) {
   const int major = attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
   const int minor = attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
   const auto images = kernel_images();
-  const auto image = std::ranges::find_if(images, [&](const KernelImage& candidate) {
-    return candidate.major == major ? candidate.minor <= minor
-                                    : candidate.is_ptx && candidate.major < major;
-  });
+  const auto image = std::ranges::find_if(
+      images, [&](const KernelImage& candidate) { return candidate.runs_on(major, minor); });
   if (image == images.end()) {
     throw Error{
         {.code = ErrorCode::unsupported,

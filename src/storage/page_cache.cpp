@@ -4,7 +4,6 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/uio.h>
-#include <sys/utsname.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -76,17 +75,6 @@ bool by_sample(const OpenFile& file, Range range) {
          thread_usage().ru_inblock == blocks_read;
 }
 
-/// Linux reads a huge page per fault from 5.18, if it was built with transparent huge pages.
-bool kernel_reads_huge_pages() {
-  utsname system{};
-  if (::uname(&system) != 0) return false;
-  const auto parts = base::split(std::data(system.release), '.');
-  if (parts.size() < 2) return false;
-  const std::pair version{base::parse_integer<int>(parts[0]).value_or(0),
-                          base::parse_integer<int>(parts[1]).value_or(0)};
-  return version >= std::pair{5, 18} && ::access("/sys/kernel/mm/transparent_hugepage", F_OK) == 0;
-}
-
 }  // namespace
 
 bool holds(const OpenFile& file, Range range) {
@@ -96,8 +84,19 @@ bool holds(const OpenFile& file, Range range) {
   return by_sample(file, range);
 }
 
+bool kernel_reads_huge_pages(const platform::SystemFiles& system) {
+  const std::string release = system.read("/proc/sys/kernel/osrelease");
+  const auto parts = base::split(release, '.');
+  if (parts.size() < 2) return false;
+  const std::pair version{base::parse_integer<int>(parts[0]).value_or(0),
+                          base::parse_integer<int>(parts[1]).value_or(0)};
+  const std::string size = system.read("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size");
+  return version >= std::pair{5, 18} &&
+         base::parse_integer<std::size_t>(base::trim(size)) == base::huge_page_size;
+}
+
 bool fills_in_bulk(const OpenFile& file) {
-  static const bool kernel_can = kernel_reads_huge_pages();
+  static const bool kernel_can = kernel_reads_huge_pages(platform::SystemFiles{});
   return kernel_can && file.file_system() != FileSystem::other;
 }
 

@@ -3,6 +3,7 @@
 #include <cstddef>
 
 #include "base/mapping.hpp"
+#include "platform/system_files.hpp"
 #include "storage/blocks.hpp"
 #include "storage/open_file.hpp"
 
@@ -11,6 +12,10 @@ namespace headrace::storage::page_cache {
 
 /// Whether all of `range` is cached. Where the kernel will not tell, one byte is sampled.
 [[nodiscard]] bool holds(const OpenFile& file, Range range);
+
+/// Whether a fault can read a huge page of 2 MiB, as from Linux 5.18. With pages of 64 KiB, a huge
+/// one has 512 MiB, and faults would read a small page at a time.
+[[nodiscard]] bool kernel_reads_huge_pages(const platform::SystemFiles& system);
 
 /// Whether faults can bring the file in by huge pages. That is faster than buffered reads, and
 /// makes later warm reads faster too.

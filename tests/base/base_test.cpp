@@ -4,6 +4,7 @@
 
 #include "base/child_process.hpp"
 #include "base/crc.hpp"
+#include "base/environment.hpp"
 #include "base/process_id.hpp"
 #include "base/system_error.hpp"
 #include "base/text.hpp"
@@ -117,6 +118,24 @@ TEST(ChildProcess, GetsItsInputAndGivesOnlyItsOutput) {
 
 TEST(ChildProcess, IsKilledAtItsTimeLimit) {
   EXPECT_EQ(run_shell("while :; do :; done", 50ms), std::nullopt);
+}
+
+TEST(ChildProcess, IsNotWaitedForOnceItsOutputIsClosed) {
+  EXPECT_EQ(run_shell("echo done >&4; exec 4>&-; while :; do :; done", 60s), "done\n");
+}
+
+TEST(Environment, GainsADefaultAndKeepsTheListThatAReaderHolds) {
+  char** const held = environ;
+  const std::vector<std::string> before{
+      held, std::ranges::find(held, std::unreachable_sentinel, nullptr)};
+  set_default_variable("HEADRACE_TEST_DEFAULT", "first");
+  set_default_variable("HEADRACE_TEST_DEFAULT", "second");
+  EXPECT_STREQ(std::getenv("HEADRACE_TEST_DEFAULT"), "first");
+  EXPECT_NE(environ, held);
+  EXPECT_TRUE(std::ranges::equal(before, std::span{held, before.size()}));
+  EXPECT_TRUE(std::ranges::equal(before, std::span{environ, before.size()}));
+  EXPECT_EQ(held[before.size()], nullptr);
+  ::unsetenv("HEADRACE_TEST_DEFAULT");
 }
 
 }  // namespace

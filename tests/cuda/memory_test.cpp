@@ -1,3 +1,4 @@
+#include "cuda/kernel_images.hpp"
 #include "support/test.hpp"
 
 namespace headrace {
@@ -120,6 +121,19 @@ TEST_F(FakeDriver, CountsWhatIsAllocated) {
   const fake::Resources before = fake_driver()->resources();
   const Buffer memory{123, gpu};
   EXPECT_EQ(fake_driver()->resources().device_bytes, before.device_bytes + 123);
+}
+
+TEST(KernelImages, OfADesktopGpuAndOfAJetsonDoNotServeEachOther) {
+  constexpr cuda::KernelImage ampere{8, 0, false, nullptr};
+  constexpr cuda::KernelImage orin{8, 7, false, nullptr};
+  constexpr cuda::KernelImage ptx{5, 0, true, nullptr};
+  EXPECT_TRUE(ampere.runs_on(8, 9));
+  EXPECT_FALSE(ampere.runs_on(8, 7));
+  EXPECT_FALSE(ampere.runs_on(9, 0));
+  EXPECT_TRUE(orin.runs_on(8, 7));
+  EXPECT_FALSE(orin.runs_on(8, 9));
+  EXPECT_TRUE(ptx.runs_on(5, 3));
+  EXPECT_TRUE(ptx.runs_on(11, 0));
 }
 
 }  // namespace

@@ -98,10 +98,9 @@ CUmodule Image::handle() const {
 }
 
 void Image::Unload::operator()(CUmodule module) const noexcept {
-  cuda::release_on(device, [&](const auto& cuda) {
-    cuda->context_synchronize();  // Its kernels may still be queued.
-    cuda->module_unload(module);
-  });
+  // The driver waits for queued kernels by itself. Synchronising the context first would ruin any
+  // CUDA graph that is being captured.
+  cuda::release_on(device, [&](const auto& cuda) { cuda->module_unload(module); });
 }
 
 }  // namespace headrace::compute
