@@ -344,3 +344,17 @@ def test_a_product_of_one_wrong_number_is_caught(benchmark, folder):
     damage(a.path)
     with pytest.raises(ValueError, match="wrong values"):
         products.into_array(products.Product(a, b, "cpu"))
+
+
+def test_a_build_that_loads_wrong_values_fails_the_comparison_of_builds(tmp_path):
+    (tmp_path / "headrace").mkdir()
+    (tmp_path / "headrace/__init__.py").write_text("""
+saved = {}
+def save(tensors, *_, **__): saved.update(tensors)
+def load(*_, dtype, **__): return {name: -it.to(dtype) for name, it in saved.items()}
+""")
+    flags = ["--device", "cpu", "--scale", str(SCALE), "--rounds", "1", "--folder", tmp_path]
+    command = [sys.executable, BENCHMARKS / "run_builds.py", tmp_path, *flags]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 1
+    assert "wrong bytes" in result.stderr
