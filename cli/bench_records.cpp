@@ -120,7 +120,9 @@ void print_bench_csv(const BenchResults& results) {
     }
     print_row([&](const char* column) { return cell_of(record[column]); });
   }
-  for (const std::string& note : results.survey.notes) fmt::print(stderr, "headrace: {}\n", note);
+  for (const std::string& note : results.survey.notes) {
+    fmt::print(stderr, "headrace: {}\n", base::printable(note));
+  }
 }
 
 }  // namespace headrace::cli

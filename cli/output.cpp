@@ -15,8 +15,9 @@
 namespace headrace::cli {
 
 void print_json(const Json& document) {
+  // All but ASCII is escaped, since JSON lets through some characters that a terminal acts on.
   // A path need not be UTF-8, but JSON must.
-  fmt::print("{}\n", document.dump(2, ' ', false, Json::error_handler_t::replace));
+  fmt::print("{}\n", document.dump(2, ' ', true, Json::error_handler_t::replace));
 }
 
 void print_error(const std::exception& error, bool as_json) {
@@ -30,7 +31,7 @@ void print_error(const std::exception& error, bool as_json) {
 }
 
 void print_notes(std::span<const std::string> notes) {
-  for (const std::string& note : notes) fmt::print("  note    {}\n", note);
+  for (const std::string& note : notes) fmt::print("  note    {}\n", base::printable(note));
 }
 
 std::string format_count(std::uint64_t count, std::string_view noun) {

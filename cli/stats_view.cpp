@@ -131,7 +131,7 @@ std::vector<std::string> stats_table(const Sample& now, const std::optional<Samp
   std::vector<std::string> lines = align(table);
   if (now.census.processes.empty()) lines = {"No process in sight is using Headrace"};
   if (now.nvidia_fs) add_module_lines(*now.nvidia_fs, lines);
-  for (const std::string& note : now.notes()) lines.push_back("note: " + note);
+  for (const std::string& note : now.notes()) lines.push_back("note: " + base::printable(note));
   return lines;
 }
 

@@ -9,7 +9,8 @@
 
 namespace headrace::base {
 
-/// `text` with control characters and broken UTF-8 escaped, so that it stays text on a terminal.
+/// `text` with broken UTF-8 and control characters escaped byte by byte, so that it stays text on a
+/// terminal. Unicode's line separators and its controls of the writing direction count as such.
 [[nodiscard]] std::string printable(std::string_view text);
 
 /// `printable(text)` in single quotes.

@@ -54,6 +54,18 @@ TEST(Text, ControlCharactersAndBrokenUtf8AreEscaped) {
   EXPECT_EQ(printable("\xff\xc2\x9b\xc0\xaf\xe2\x82"), R"(\xff\xc2\x9b\xc0\xaf\xe2\x82)");
 }
 
+TEST(Text, WhatReordersOrBreaksALineIsEscaped) {
+  // NOLINTBEGIN(misc-misleading-bidirectional)
+  EXPECT_EQ(printable("a\u202eb"), R"(a\xe2\x80\xaeb)");
+  for (const char* control : {"\u061c", "\u200e", "\u200f", "\u2028", "\u2066", "\u2069"}) {
+    EXPECT_TRUE(printable(control).starts_with(R"(\x)")) << printable(control);
+  }
+  // NOLINTEND(misc-misleading-bidirectional)
+  // Their neighbours are text, and Persian needs its joiners.
+  constexpr const char* text = "\u00a0\u200c\u200d\u2010\u2027\u202f\u0634";
+  EXPECT_EQ(printable(text), text);
+}
+
 TEST(Errors, AMessageHoldsTheOperationPathOffsetCauseAndHint) {
   const Error error = system_error(ENOSPC, "write", "out.bin", 8192);
   EXPECT_STREQ(error.what(),

@@ -26,6 +26,23 @@ def test_load_reports_what_it_did(machine, target, data, crc32c):
     assert any("no GPU" in note for note in report["notes"]) == (target == "host")
 
 
+@pytest.mark.parametrize("form", [[], ["--json"]], ids=["text", "json"])
+@pytest.mark.parametrize("command", ["inspect", "verify", "doctor", "load"])
+def test_no_output_holds_a_character_that_a_terminal_acts_on(no_gpu, tmp_path, command, form):
+    name = "a\u009b2J\u202e\x7fz"
+    tensor = {"dtype": "U8", "shape": [1], "data_offsets": [0, 1]}
+    header = json.dumps({"__metadata__": {name: name}, name: tensor}).encode()
+    path = tmp_path / f"{name}.safetensors"
+    path.write_bytes(len(header).to_bytes(8, "little") + header + b"\1")
+    for given in (path, tmp_path / name):  # The second is absent, and so is named in an error.
+        result = no_gpu.headrace(command, given, *form)
+        assert not set(result.stdout + result.stderr) & set("\u009b\u202e\x7f")
+        if not form:
+            assert r"a\xc2\x9b2J\xe2\x80\xae\x7fz" in result.stdout + result.stderr
+    if form and command == "inspect":
+        assert no_gpu.json(command, path)["metadata"] == {name: name}
+
+
 def test_load_takes_a_part(machine, data, crc32c):
     report = machine.json("load", data, "--checksum", "--offset", "1k", "--size", "1.5 kB")
     assert report["crc32c"] == f"{crc32c(data.read_bytes()[1024:2524]):08x}"
