@@ -35,7 +35,8 @@ All jobs:
   -x N         0 GDS, 1 host only, 2 through the host, 3 managed memory, 4 the page cache,
                5 GDS on streams, 6 GDS in batches, 7 GDS in batches on streams
   -I N         0 read, 1 write, 2 random read, 3 random write. Writes overwrite the file
-  -o, -s SIZE  Where the data starts and ends in each file
+  -o, -s SIZE  Where the data starts and ends in each file. Threads that share a file need -s.
+               Without it, a read with -V takes the whole file, and others make one request
   -i SIZE      The size of a request, or MIN:MAX:STEP; by default 1M
   -T SECONDS   Loop for this long
   -V           Write a pattern and read it back, or check it while reading
@@ -76,9 +77,7 @@ void run_job(gdsio::Settings settings) {
   run_and_print(settings, proof);
   if (!settings.verifies || !writes(settings.operation)) return;
   fmt::print("Verifying data \n");
-  settings.operation =
-      is_random(settings.operation) ? bench::Operation::random_read : bench::Operation::read;
-  run_and_print(settings, proof);
+  run_and_print(read_back(settings), proof);
 }
 
 class Gdsio final : public Command {

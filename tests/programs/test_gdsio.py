@@ -110,6 +110,24 @@ def test_a_wrong_byte_is_located(no_gpu, gdsio, tmp_path):
     assert_fails(gdsio(no_gpu, "-f a -x 1 -V"), 255, "at offset 700001")
 
 
+def test_a_verifying_read_passes_over_no_data(no_gpu, gdsio, tmp_path):
+    (tmp_path / "a").write_bytes(pattern(0, 2**16) + b"X" + pattern(2**16 + 1, 2**17))
+    assert_fails(gdsio(no_gpu, "-f a -x 1 -i 4K -V"), 255, "at offset 65536")
+    assert_fails(gdsio(no_gpu, "-f a -x 1 -i 4K -V -w 2"), 255, "needs a size (-s)")
+    (tmp_path / "job").write_text(
+        "[global]\nxfer_type=1\ndo_verify=1\n[a]\nfilename=a\nnum_threads=2"
+    )
+    assert_fails(gdsio(no_gpu, "job"), 255, "needs a size (-s)")
+    (tmp_path / "a").write_bytes(pattern(0, 2**16))
+    assert_fails(gdsio(no_gpu, "-f a -x 1 -i 4K -V -s 128K"), 255, "the file ends at 65536")
+
+
+def test_a_write_with_no_size_reads_back_only_its_request(no_gpu, gdsio, tmp_path):
+    (tmp_path / "a").write_bytes(bytes(MIB))
+    write, read = results(gdsio(no_gpu, "-f a -x 1 -I 1 -i 4K -V"))
+    assert write["moved"] == read["moved"] == "4"
+
+
 def test_a_write_keeps_to_its_range_and_a_read_to_the_file(no_gpu, gdsio, tmp_path):
     (tmp_path / "a").write_bytes(bytes(MIB))
     write, _ = results(gdsio(no_gpu, "-f a -x 1 -I 3 -o 256K -s 512K -i 4K -w 2 -V -k 7"))
@@ -193,6 +211,7 @@ def test_a_bad_job_file_names_its_line(no_gpu, gdsio, tmp_path, old, new, words)
         ("-f gone -x 1", 1, "No such file"),
         ("-f a -x 1 -s 8Q", 1, "'8Q' is not a size"),
         ("-f a -x 1 -I 1 -s 1M -w 4", 255, "one request by each thread"),
+        ("-f a -x 1 -I 1 -w 4", 255, "needs a size (-s)"),
         ("-f a -x 1 -I 1 -i 1000", 255, "multiples of 4K"),
         ("-f a -x 1 -I 1 -n 999", 255, "no such node"),
         ("-P sockfs://a:1 -d 0", 255, "the RDMA target 'sockfs://a:1' is not supported"),

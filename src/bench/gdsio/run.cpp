@@ -100,11 +100,24 @@ class Plan {
   [[nodiscard]] std::uint64_t end_of(const Job& job) const {
     constexpr std::uint64_t farthest = std::uint64_t{1} << 62;
     const std::uint64_t offset = std::min(job.offset.value_or(settings_->offset), farthest);
-    if (!job.length) {
-      return settings_->size.value_or(offset + (settings_->request_sizes.most * sharers_of(job)));
-    }
+    if (!job.length) return settings_->size.value_or(offset + settings_->request_sizes.most);
     const unsigned times = is_batched(settings_->way) ? sharers_of(job) : 1;
     return offset + (std::min(*job.length, (farthest - 1) / times) * times);
+  }
+
+  /// Other reads stop where the file does, but one that verifies must pass over no data.
+  [[nodiscard]] std::uint64_t end_in(const storage::OpenFile& file, const Job& job) const {
+    const std::uint64_t stored = file.version().size;
+    const std::uint64_t end = end_of(job);
+    if (!settings_->verifies || writes(settings_->operation)) return std::min(end, stored);
+    if (!settings_->size && !job.length) return stored;
+    if (end <= stored) return end;
+    throw Error{
+        {.code = ErrorCode::out_of_range,
+         .operation = "verify",
+         .path = file.path(),
+         .cause = fmt::format("the data should end at {}, but the file ends at {}", end, stored),
+         .hint = "Unless the file was cut short, give the size (-s) that it was written with"}};
   }
 
   /// What lies between the job's offset and `end`, which must be a request for each thread.
@@ -160,7 +173,7 @@ class Plan {
     const storage::OpenFile& file = open(path);
     if (needs_proof_ && read_percent_ < 100) prove(file, device_of(job), Direction::write);
     if (writes(settings_->operation)) grow(file, end_of(job));
-    const std::uint64_t end = std::min(end_of(job), file.version().size);
+    const std::uint64_t end = end_in(file, job);
     const storage::Range range = range_of(job, end);
     if (needs_proof_ && read_percent_ > 0) prove(file, device_of(job), Direction::read);
     requested_bytes_ += job.length ? range.length : end;

@@ -183,6 +183,8 @@ void check(const Settings& settings) {
             "files (-f) and directories (-D) cannot be mixed");
     require(job.gpu || settings.way == Way::host_only,
             "a job names no GPU (-d); only -x 1 needs none");
+    require(settings.size || job.length || job.is_folder || settings.threads_of(job) == 1,
+            "a file that threads share (-w) needs a size (-s), such as -s 1G");
     threads += settings.threads_of(job);
   }
   require(threads <= Settings::max_threads, "there are more than 4096 threads");
@@ -198,6 +200,15 @@ void check(const Settings& settings) {
       settings.way == Way::batch || (!uses_cufile(settings.way) && settings.uses_o_direct());
   require(!needs_alignment || is_aligned(settings),
           "this transfer type (-x) needs sizes and offsets that are multiples of 4K");
+}
+
+Settings read_back(Settings writing) {
+  writing.operation = is_random(writing.operation) ? Operation::random_read : Operation::read;
+  for (Job& job : writing.jobs) {
+    // With no size, a write makes one request, but a verifying read would take the whole file.
+    if (!writing.size && !job.length) job.length = writing.request_sizes.most;
+  }
+  return writing;
 }
 
 }  // namespace headrace::bench::gdsio

@@ -92,4 +92,7 @@ struct Origin {
 /// Throws `invalid_argument` if the settings contradict each other.
 void check(const Settings& settings);
 
+/// The settings that read exactly what `writing` wrote.
+[[nodiscard]] Settings read_back(Settings writing);
+
 }  // namespace headrace::bench::gdsio
