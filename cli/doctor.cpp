@@ -27,7 +27,7 @@ class Doctor final : public Command {
         });
     flags.option("--sysroot", "DIR", "Judge a saved machine, such as an unpacked bundle",
                  [this](const std::string& folder) { options_.sysroot = folder; });
-    flags.option("--bundle", "FILE", "Write a .tar.gz for support, without names or serial numbers",
+    flags.option("--bundle", "FILE", "Write a .tar.gz for support, without names or secrets",
                  [this](const std::string& file) { bundle_ = file; });
     flags.option("--log", "FILE", "Explain this cufile.log",
                  [this](const std::string& file) { options_.log = file; });

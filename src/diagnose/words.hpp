@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <initializer_list>
 #include <optional>
@@ -36,6 +37,20 @@ using Version = std::array<unsigned, 3>;
 /// The lines of `text` that hold one of `parts`.
 [[nodiscard]] std::string lines_with(std::string_view text,
                                      std::initializer_list<std::string_view> parts);
+
+/// Applies `change` to each run of text between `cuts`.
+template <typename Change>
+[[nodiscard]] std::string change_words(std::string_view text, std::string_view cuts,
+                                       const Change& change) {
+  std::string result;
+  while (!text.empty()) {
+    const std::size_t end = std::min(text.find_first_of(cuts), text.size());
+    if (end > 0) result += change(text.substr(0, end));
+    result += text.substr(end, 1);
+    text.remove_prefix(std::min(end + 1, text.size()));
+  }
+  return result;
+}
 
 /// To and from the octal escapes of the mount table, where a space is "\040".
 [[nodiscard]] std::string escape(std::string_view text, std::string_view special = " \t\n");

@@ -2,11 +2,13 @@
 
 #include <zlib.h>
 
+#include <memory>
 #include <new>
 
 #include <fmt/core.h>
 
 #include "base/size.hpp"
+#include "base/system_error.hpp"
 
 namespace headrace::diagnose {
 namespace {
@@ -82,6 +84,15 @@ std::string make_archive(const Snapshot& tree, std::string_view folder) {
   }
   tar.append(2 * block, '\0');
   return gzip(std::move(tar));
+}
+
+bool is_archive_of(const std::string& path, std::string_view folder) {
+  const std::unique_ptr<gzFile_s, int (*)(gzFile)> file{::gzopen(path.c_str(), "rbe"), ::gzclose};
+  if (!file) throw base::system_error(errno, "open", path);
+  std::string header(block, '\0');
+  ::gzread(file.get(), header.data(), block);
+  // zlib also reads a file that is not compressed, which it calls direct.
+  return ::gzdirect(file.get()) == 0 && header.starts_with(fmt::format("{}/", folder));
 }
 
 }  // namespace headrace::diagnose

@@ -3,12 +3,15 @@
 #include <pwd.h>
 
 #include <cstdlib>
+#include <filesystem>
 
 #include "base/size.hpp"
 #include "base/system_error.hpp"
 #include "diagnose/bundle/archive.hpp"
+#include "diagnose/bundle/redacted_settings.hpp"
 #include "diagnose/bundle/redaction.hpp"
 #include "diagnose/live/signal_hold.hpp"
+#include "diagnose/secrets.hpp"
 #include "storage/replacement.hpp"
 
 namespace headrace::diagnose {
@@ -22,7 +25,8 @@ void read_extras(MachineFiles& files) {
   files.read("/proc/meminfo");
   files.read("/etc/os-release", [](auto text) { return lines_with(text, {"PRETTY_NAME="}); });
   files.read("/proc/cmdline", [](std::string_view text) {
-    return lines_with(join(split_names(text, ' '), "\n"), {"iommu", "pci=", "nvme_core.", "data="});
+    return lines_with(join(split_names(text, ' '), "\n"),
+                      {"iommu", "pci=", "nvme_core.", "rootflags=data="});
   });
 }
 
@@ -53,7 +57,7 @@ Redaction learn_names(const Examination& examination, const std::vector<Mount>& 
   for (const auto& [key, value] : settings.values) {
     for (const std::string& item : value.items) {
       if (key.ends_with("rdma_dev_addr_list")) redaction.add_host(item);
-      if (key.ends_with("rdma_dc_key")) redaction.add_secret(item);
+      if (names_a_secret(key)) redaction.add_secret(item);
     }
   }
   if (examination.facts.log) redaction.learn_from(examination.facts.log->text);
@@ -65,6 +69,7 @@ std::string redacted(const Examination& examination, const Redaction& redaction)
   for (const auto& [key, value] : examination.observed.values) {
     // The bundle has the file at the usual place.
     if (key == "env.CUFILE_ENV_PATH_JSON" && examination.facts.cufile.settings.text) continue;
+    if (names_a_secret(key)) continue;
     if (key == "child.log") {
       text += Observations::line(key, redaction.log(value));
       continue;
@@ -73,6 +78,18 @@ std::string redacted(const Examination& examination, const Redaction& redaction)
     text += Observations::line(key, is_hardware ? value : redaction.text(value));
   }
   return text;
+}
+
+/// The flag is easily taken to name an input, as in `--bundle model.safetensors`.
+void refuse_other_file(const std::string& path) {
+  std::error_code error;
+  const auto size = std::filesystem::file_size(path, error);
+  if (error || size == 0 || is_archive_of(path, bundle_folder)) return;
+  throw Error{{.code = ErrorCode::invalid_argument,
+               .operation = "write a bundle to",
+               .path = path,
+               .cause = "that would replace a file which is not a bundle",
+               .hint = "Give --bundle a new name, such as support.tar.gz"}};
 }
 
 }  // namespace
@@ -99,13 +116,16 @@ Snapshot make_bundle(const Examination& examination) {
     put(*table, lines);
   }
   const Facts& facts = examination.facts;
-  if (const auto& text = facts.cufile.settings.text) put("/etc/cufile.json", redaction.json(*text));
+  if (const auto& text = facts.cufile.settings.text) {
+    put("/etc/cufile.json", redacted_settings(*text, redaction));
+  }
   if (facts.log) put(saved_log, redaction.log(facts.log->text));
   put(Observations::saved_at, redacted(examination, redaction));
   return tree;
 }
 
 void write_bundle(const Examination& examination, const std::string& path) {
+  refuse_other_file(path);
   const std::string archive = make_archive(make_bundle(examination), bundle_folder);
   const SignalHold hold;
   storage::Replacement replacement{path};

@@ -7,28 +7,15 @@
 #include <fmt/core.h>
 
 #include "base/text.hpp"
+#include "diagnose/secrets.hpp"
 
 namespace headrace::diagnose {
 namespace {
 
 constexpr std::string_view separators = " \t\r\n\"'(),;=[]{}<>/";
-constexpr std::string_view removed = "removed";
 
 bool is_letter_or_digit(char letter) {
   return (letter >= 'a' && letter <= 'z') || (letter >= '0' && letter <= '9');
-}
-
-/// Applies `change` to each run of text between `cuts`.
-template <typename Change>
-std::string change_words(std::string_view text, std::string_view cuts, const Change& change) {
-  std::string result;
-  while (!text.empty()) {
-    const std::size_t end = std::min(text.find_first_of(cuts), text.size());
-    if (end > 0) result += change(text.substr(0, end));
-    result += text.substr(end, 1);
-    text.remove_prefix(std::min(end + 1, text.size()));
-  }
-  return result;
 }
 
 bool is_address(int family, std::string_view word) {
@@ -54,7 +41,7 @@ std::string without_long_numbers(std::string_view word) {
 std::string without_labelled_value(std::string_view line) {
   const std::string lower = base::lower_case(line);
   std::size_t end = std::string::npos;
-  for (const std::string_view label : {"wwid", "fsid", "uuid", "serial", "gid:", "dc key"}) {
+  for (const std::string_view label : {"wwid", "fsid", "uuid", "serial", "gid:"}) {
     for (std::size_t at = 0; (at = lower.find(label, at)) < end;) {
       at += label.size();
       const std::size_t value = at + (lower[at] == ':' ? 1 : 0);
@@ -100,6 +87,11 @@ void Redaction::add_host(std::string_view name) {
   add(name.substr(0, name.find('.')), "host");
 }
 
+void Redaction::add_secret(std::string_view word) {
+  // A shorter value, such as "true", is no secret, and the rules may go by it elsewhere.
+  if (word.size() >= 8) add(word, "secret");
+}
+
 void Redaction::learn_from(std::string_view text) {
   for (const std::string_view home : {"/home/", "/media/", "/users/", "/Users/"}) {
     for (std::size_t at = 0; (at = text.find(home, at)) != std::string_view::npos;) {
@@ -109,6 +101,7 @@ void Redaction::learn_from(std::string_view text) {
   }
   if (text.starts_with("//")) add_host(text.substr(2, text.find('/', 2) - 2));  // An SMB share.
   for (std::size_t at = 0; (at = text.find(":/", at + 1)) != std::string_view::npos;) {
+    if (text.substr(at).starts_with("://")) continue;  // A URL's scheme is not a host.
     const std::size_t start = text.find_last_of(separators, at) + 1;
     const auto names = base::split(text.substr(start, at - start), '@');
     if (names.size() == 2) add_user(names.front());
@@ -118,7 +111,7 @@ void Redaction::learn_from(std::string_view text) {
 }
 
 std::string Redaction::text(std::string_view text) const {
-  const std::string plain = without_identifiers(text);
+  const std::string plain = without_identifiers(without_urls(text));
   const std::string lower = base::lower_case(plain);
   std::string result;
   for (std::size_t at = 0; at < plain.size();) {
@@ -140,16 +133,9 @@ std::string Redaction::text(std::string_view text) const {
 }
 
 std::string Redaction::log(std::string_view text) const {
-  return this->text(change_words(text, "\n", without_labelled_value));
-}
-
-std::string Redaction::json(std::string_view text) const {
-  return change_words(text, "\"", [&](std::string_view part) {
-    const std::string_view after = text.substr(static_cast<std::size_t>(part.end() - text.begin()));
-    const bool is_key = !after.empty() && base::trim(after.substr(1)).starts_with(':') &&
-                        part.find_first_of("/.") == std::string_view::npos;
-    return is_key ? std::string{part} : this->text(part);
-  });
+  return this->text(change_words(text, "\n", [](std::string_view line) {
+    return without_labelled_value(without_credentials(line));
+  }));
 }
 
 Mount Redaction::mount(Mount mount) const {

@@ -69,7 +69,7 @@ void observe_process(Observations& observed) {
   for (char** variable = environ; *variable != nullptr; ++variable) {
     const std::string_view setting = *variable;
     const std::string_view name = setting.substr(0, setting.find('='));
-    if ((name.starts_with("CUFILE_") && !name.ends_with("_KEY")) ||
+    if (name.starts_with("CUFILE_") ||
         is_one_of(name, {"CUDA_VISIBLE_DEVICES", "HEADRACE_ROUTE"})) {
       observed.values[fmt::format("env.{}", name)] =
           setting.substr(std::min(name.size() + 1, setting.size()));

@@ -7,6 +7,7 @@
 #include "base/text.hpp"
 #include "diagnose/rules/fixes.hpp"
 #include "diagnose/rules/rules.hpp"
+#include "diagnose/secrets.hpp"
 
 namespace headrace::diagnose {
 namespace {
@@ -30,7 +31,7 @@ constexpr std::array<Explanation, 16> explanations{{
      fixes::bare_nvme},
     {"log-raid",
      {"raid level not supported", "raid member not supported"},
-     "The file lay on a RAID that is not a RAID0 of NVMe drives",
+     "The file lay on a RAID that is not of NVMe drives, or of a level that cuFile refuses",
      fixes::bare_nvme},
     {"log-udev",
      {"udev property not found", "error creating udev"},
@@ -126,7 +127,7 @@ Findings explain_log(const Log& log) {
     findings.push_back(Check{explanation.id, log.path}.warn(
         explanation.cause,
         fmt::format("{} line{}, the last: {}", found.count, found.count == 1 ? "" : "s",
-                    found.last.substr(0, longest_quote)),
+                    without_credentials(found.last).substr(0, longest_quote)),
         explanation.fix));
   };
   std::ranges::for_each(explanations, add);
