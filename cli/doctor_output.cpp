@@ -49,12 +49,14 @@ void print_verdicts(const std::vector<Verdict>& verdicts) {
   }
 }
 
-/// What is broken comes before what merely lacks GDS.
+/// What is broken comes before what merely lacks GDS, and that before what cannot be mended.
+int urgency(const Finding& finding) { return finding.is_fault ? 2 : finding.is_final ? 0 : 1; }
+
 void print_first_fix(const std::vector<Verdict>& verdicts) {
   const Finding* first = nullptr;
   for (const Verdict& verdict : verdicts) {
     if (!verdict.first_fix) continue;
-    if (first == nullptr || (verdict.first_fix->is_fault && !first->is_fault)) {
+    if (first == nullptr || urgency(*verdict.first_fix) > urgency(*first)) {
       first = &*verdict.first_fix;
     }
   }
@@ -62,7 +64,7 @@ void print_first_fix(const std::vector<Verdict>& verdicts) {
   const bool is_for_all = std::ranges::all_of(verdicts, [&](const Verdict& verdict) {
     return verdict.first_fix && verdict.first_fix->summary == first->summary;
   });
-  fmt::print("Fix first{}: {}\n",
+  fmt::print("{}{}: {}\n", first->is_final ? "GDS is impossible" : "Fix first",
              is_for_all || first->subject.empty() ? "" : ", for " + first->subject, first->summary);
   print_fix(first->fix, "    ");
 }
@@ -147,6 +149,7 @@ void print_diagnosis_json(const Facts& facts, const Diagnosis& diagnosis) {
                         {"device", verdict.device},
                         {"route", verdict.route},
                         {"confirmed", verdict.is_confirmed},
+                        {"gds_possible", verdict.is_gds_possible},
                         {"first_fix", verdict.first_fix ? Json(verdict.first_fix->id) : Json()}});
   }
   Json findings = Json::array();

@@ -73,7 +73,7 @@ std::optional<Log> find_log(const Examination& examination) {
 
 Log named_log(const std::string& path) {
   const storage::OpenFile readable{path, O_RDONLY};  // Else it throws the reason.
-  return {path, read_regular(path, log_tail).value_or("")};
+  return {.path = path, .text = read_regular(path, log_tail).value_or(""), .is_named = true};
 }
 
 }  // namespace

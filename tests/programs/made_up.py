@@ -156,20 +156,30 @@ class MadeUp:
         self.write("sys/module/nvme_core/parameters/multipath", "N\n")
         self.fill(f"{self.pci(GPU)}/p2pmem", available=80 << 30)
 
-    def use_network(self, kind, hook, options="rw"):
+    def use_network(self, kind, hook=None, options="rw"):
         self.mount(kind, options, source="filer9.example.org:/export")
-        self.write(f"{NVIDIA_FS}/modules", f"{hook}: 1.0\n")
+        # While no process holds its devices, nvidia-fs lists only this, whatever is installed.
+        self.write(f"{NVIDIA_FS}/modules", "wekafsio: 1\n")
+        self.symbols(*[f"{hook}_register_nvfs_dma_ops\t[client]"] if hook else [])
         self.write("sys/class/infiniband/mlx5_0/ports/1/state", "4: ACTIVE\n")
 
     def use_weka(self):
-        self.use_network("wekafs", "wekafsio")
+        self.use_network("wekafs")
         self.modules("nvidia", "nvidia_fs", "nvidia_peermem")
         self.settings({"properties": {"rdma_dev_addr_list": ["192.0.2.17"]}})
 
-    def use_raid0(self):
-        self.stack("md0", {"md/level": "raid0"})
-        record = "E:ID_FS_TYPE=ext4\nE:ID_FS_USAGE=filesystem\nE:MD_LEVEL=raid0\n"
+    def use_raid(self, level="raid0"):
+        self.stack("md0", {"md/level": level})
+        record = f"E:ID_FS_TYPE=ext4\nE:ID_FS_USAGE=filesystem\nE:MD_LEVEL={level}\n"
         self.write("run/udev/data/b259:1", record)
+
+    def use_cufile(self, version):
+        self.remove("usr/local/cuda-13.0/lib64/libcufile.so.*")
+        self.write(f"usr/local/cuda-13.0/lib64/libcufile.so.{version}", "")
+
+    def remove_gpu(self):
+        self.remove(self.pci(GPU), GPU_FOLDER, "proc/driver", "usr", "dev")
+        self.modules("nvme")
 
     def use_multipath(self):
         subsystem = "sys/devices/virtual/nvme-subsystem/nvme-subsys0"

@@ -123,7 +123,7 @@ def test_a_garbled_file_gives_unknown(m, garble, path, name):
 
 
 def test_no_mix_of_cut_and_swapped_files_crashes(m):
-    m.use_raid0()
+    m.use_raid()
     m.settings(P2PDMA)
     m.start_cuda()
     files = {path: path.read_bytes() for path in sorted(m.root.rglob("*")) if path.is_file()}

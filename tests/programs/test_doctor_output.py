@@ -1,5 +1,8 @@
 """What the doctor hands to people: its text and its bundle."""
 
+import gzip
+import io
+import json
 import tarfile
 
 import pytest
@@ -11,6 +14,7 @@ from made_up import (
     SWITCH,
     MadeUp,
     doctor,
+    finding,
     having,
     seen,
     unpack,
@@ -43,6 +47,13 @@ def test_people_are_sent_to_a_wrong_byte_before_a_lack_of_gds(m):
     seen({"path.0": "/", "path.1": "/data", "path.1.cuda:0.read.error": "byte 7 arrived wrong"})(m)
     lines = Machine().headrace("doctor", "--sysroot", m.root).stdout.splitlines()
     assert lines[2] == "Fix first, for /data, cuda:0: A trial transfer failed"
+
+
+def test_people_are_sent_to_what_can_be_mended_before_a_geforce(m):
+    m.mount("ext4")
+    m.add_gpu((*SWITCH, "0000:18:02.0", "0000:1a:00.0"), model="NVIDIA GeForce RTX 3090")
+    lines = Machine().headrace("doctor", "/data", "--sysroot", m.root).stdout.splitlines()
+    assert lines[1].startswith("Fix first, for /data: data=ordered")
 
 
 def test_people_read_a_finding_once_for_all_gpus(m):
@@ -101,3 +112,85 @@ def test_a_bundle_holds_no_names_or_serial_numbers(m, tmp_path):
     again = doctor(unpack(tmp_path / "bundle.tar.gz") / "headrace-machine", "--require", "gds")
     assert having(again, "ok", "warn") == having(report, "ok", "warn")
     assert again["topology"] == report["topology"]
+
+
+def bundle_of(m):
+    report = doctor(m.root, "/data", "--bundle", m.root.parent / "bundle.tar.gz")
+    return report, gzip.decompress((m.root.parent / "bundle.tar.gz").read_bytes()).decode()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "GET https://example.org/a.bin?X-Amz-Signature=PRIVATE&b=1 failed",
+        "cannot open 'ftp://ann:PRIVATE/;x@example.org/a'",
+        "cannot open /mnt/https:/example.org/a?sig=PRIVATE",
+        "AWS_SECRET_ACCESS_KEY=PRIVATE",
+        "Authorization: Bearer PRIVATE",
+        'reply {"sessionToken":"PRIVATE"}',
+        "run with --password PRIVATE",
+        "dc key:PRIVATE",
+    ],
+)
+def test_secrets_in_a_log_reach_neither_bundle_nor_report(m, line):
+    m.write("cufile.log", f" ERROR  cufio:1 {line}\n ERROR  cufio:2 Unsupported block device\n")
+    seen({"child.log": f" ERROR  cufio:3 {line}"})(m)
+    report, bundle = bundle_of(m)
+    assert "cufio:1" in finding(report, "log-other")["evidence"]
+    assert "PRIVATE" not in bundle + json.dumps(report)
+    assert all(kept in bundle for kept in ("cufio:1", "cufio:3", "Unsupported block device"))
+
+
+SECRET_SETTINGS = r"""{"logging": {"dir": "https:\/\/example.org\/logs?sig=PRIVATE",
+"level": "WARN"},
+"store": {"token": "PRIVATE", "pin_key": 90210, "unheard_of": ["a \" PRIVATE"]},
+"properties": {"max_direct_io_size_kb": 64,
+"rdma_dc_key": "0xPRIVATE"}}
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("", ""),
+        ("64,", "64"),
+        ('dc_key":', 'dc_key"'),
+        ('dc_key"', "dc_key"),
+        ('"0xPRIVATE"', "0xPRIVATE"),
+    ],
+    ids=["sound", "lost comma", "lost colon", "lost quote", "bare word"],
+)
+def test_secrets_in_settings_stay_out_of_a_bundle_even_if_the_file_is_broken(m, tmp_path, old, new):
+    m.write("etc/cufile.json", SECRET_SETTINGS.replace(old, new))
+    m.write("proc/cmdline", "iommu=pt user-data=PRIVATE\n")
+    seen({"env.CUFILE_STORE_TOKEN": "PRIVATE", "env.CUFILE_STORE": "s3://b/k?a=PRIVATE"})(m)
+    report, bundle = bundle_of(m)
+    assert ("PRIVATE" in bundle, "90210" in bundle) == (False, False)
+    assert all(kept in bundle for kept in ('"level": "WARN"', '_kb": 64', "iommu=pt"))
+    assert doctor(unpack(tmp_path / "bundle.tar.gz"))["findings"] == report["findings"]
+
+
+def archive_of_a_model():
+    content = io.BytesIO()
+    with tarfile.open(fileobj=content, mode="w:gz") as archive:
+        archive.addfile(tarfile.TarInfo("llama/model.safetensors"))
+    return content.getvalue()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b"\2\0\0\0\0\0\0\0{}", archive_of_a_model(), b"headrace-machine/notes"],
+    ids=["model", "archive", "text"],
+)
+def test_a_bundle_replaces_no_other_file(m, tmp_path, content):
+    (path := tmp_path / "mine.tar.gz").write_bytes(content)
+    result = Machine().headrace("doctor", "--sysroot", m.root, "--bundle", path)
+    assert (result.returncode, path.read_bytes()) == (1, content)
+    assert "not a bundle" in result.stderr
+
+
+def test_a_bundle_replaces_an_empty_file_and_an_older_bundle(m, tmp_path):
+    (tmp_path / "bundle.tar.gz").touch()
+    assert "9.9.9" not in bundle_of(m)[1]
+    m.write("proc/sys/kernel/osrelease", "9.9.9\n")
+    assert "9.9.9" in bundle_of(m)[1]

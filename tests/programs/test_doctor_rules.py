@@ -24,6 +24,21 @@ from made_up import (
 )
 
 PROPRIETARY = BANNER.format("x86_64 Kernel Module")
+SETTINGS_OF_1_20 = {
+    "logging": {"max_file_size_mb": 32},
+    "properties": {
+        "allow_rdma_token_reset": False,
+        "compat_odirect_unaligned_read_split": False,
+        "compat_odirect_unaligned_read_split_min_size_kb": 128,
+        "gpu_bounce_buffer_mode": "default",
+        "rdma_multipath_enabled": False,
+        "vanilla_posix_io_mode": False,
+    },
+    "fs": {"panfs": {"use_pci_p2pdma": False}},
+    "block": {"raid1": {"use_pci_p2pdma": False}, "raid10": {"use_pci_p2pdma": False}},
+    "miscellaneous": {"enable_static_config": False},
+    "sparse": {"p2p_compat_enable": True},
+}
 
 
 @pytest.fixture
@@ -34,7 +49,7 @@ def m(tmp_path):
 HEALTHY = {
     "nvidia-fs": lambda m: None,
     "xfs": lambda m: m.mount("xfs"),
-    "raid0": MadeUp.use_raid0,
+    "raid0": MadeUp.use_raid,
     "multipath": MadeUp.use_multipath,
     "iommu in pass-through": lambda m: m.set_iommu("identity"),
     "acs elsewhere": lambda m: m.write(f"{NVIDIA_FS}/bridges", "0000:97:01.0\n"),
@@ -48,7 +63,36 @@ HEALTHY = {
         m.settings(P2PDMA | {"fs": {"virtiofs": {"use_pci_p2pdma": True}}}),
     ),
     "nfs": lambda m: m.use_network("nfs4", "rpcrdma", "rw,proto=rdma"),
-    "lustre": lambda m: m.use_network("lustre", "lnet"),
+    "lustre": lambda m: m.use_network("lustre", "lustre_v1"),
+    "lustre, while cuFile is open": lambda m: (
+        m.use_network("lustre"),
+        m.write(f"{NVIDIA_FS}/modules", "lnet: 0.7.0\n"),
+    ),
+    "beegfs": lambda m: m.use_network("beegfs", "beegfs_v1"),
+    "scatefs": lambda m: m.use_network("scatefs", "scatefs"),
+    "panfs": lambda m: (m.use_network("panfs", "panfs"), m.use_cufile("1.19.1")),
+    "scaleflux": lambda m: (
+        m.put_data_on("sys/devices/virtual/block/sfdv0n1"),
+        m.symbols("sfxv_v1_register_nvfs_dma_ops"),
+    ),
+    "nvmesh": lambda m: (
+        m.put_data_on("sys/devices/virtual/block/nvmesh0"),
+        m.symbols("nvmesh_v1_register_nvfs_dma_ops"),
+    ),
+    "raid1": lambda m: (m.use_raid("raid1"), m.use_cufile("1.19.0")),
+    "raid10 by p2pdma": lambda m: (
+        m.use_p2pdma(),
+        m.use_raid("raid10"),
+        m.use_cufile("1.20.1"),
+        m.write("proc/sys/kernel/osrelease", "7.2.1\n"),
+        m.settings(P2PDMA | {"block": {"raid10": {"use_pci_p2pdma": True}}}),
+    ),
+    "p2pdma on rhel 9.4": lambda m: (
+        m.use_p2pdma(),
+        m.write("proc/sys/kernel/osrelease", "5.14.0-427.13.1.el9_4.x86_64\n"),
+    ),
+    "the cufile of cuda 12": lambda m: m.use_cufile("1.14.1"),
+    "the settings of cufile 1.20": lambda m: m.settings(SETTINGS_OF_1_20),
     "weka": MadeUp.use_weka,
     "an old nvidia-fs on the proprietary driver": lambda m: (
         m.write("proc/driver/nvidia/version", PROPRIETARY),
@@ -202,7 +246,7 @@ OBSTACLES = {
         ("p2pdma-kernel", "6.2", "linux-generic"),
     ),
     "kernel without p2pdma": (p2pdma(lambda m: m.symbols()), ("p2pdma-kernel", "built", "linux")),
-    "p2pdma on raid": (p2pdma(MadeUp.use_raid0), ("p2pdma-kernel", "7.1", "nvidia-fs")),
+    "p2pdma on raid": (p2pdma(MadeUp.use_raid), ("p2pdma-kernel", "7.1", "nvidia-fs")),
     "multipath": (
         p2pdma(file("sys/module/nvme_core/parameters/multipath", "Y\n")),
         ("nvme-multipath", "is on", "multipath=N"),
@@ -276,8 +320,42 @@ OBSTACLES = {
         file(f"{NVIDIA_FS}/version", "version: 2.9\n"),
         ("nvidia-fs", "2.12", "dkms"),
     ),
-    "old cufile": (seen({"cufile.version": "1.9"}), ("cufile", "1.15", "libcufile")),
-    "no cufile": (seen({"cufile.problem": "no such file"}), ("cufile", "not load", "libcufile")),
+    "no cufile": (seen({"cufile.problem": "absent"}), ("cufile", "not load", "libcufile-13")),
+    "no cufile, and a driver for cuda 12": (
+        seen({"cufile.problem": "absent", "cuda.version": 12080}),
+        ("cufile", "not load", "libcufile-12"),
+    ),
+    "p2pdma with an old cufile": (
+        p2pdma(lambda m: m.use_cufile("1.11.1")),
+        ("p2pdma-setting", "1.13", "libcufile"),
+    ),
+    "p2pdma on rhel 9.3": (
+        p2pdma(file("proc/sys/kernel/osrelease", "5.14.0-362.8.1.el9_3.x86_64\n")),
+        ("p2pdma-kernel", "RHEL 9.4", "dnf"),
+    ),
+    "raid1 with an old cufile": (
+        after(lambda m: m.use_raid("raid1"), lambda m: m.use_cufile("1.18.1")),
+        ("block-device", "1.19", "nvidia-cufile"),
+    ),
+    "raid1 on raid5": (
+        after(
+            lambda m: m.use_cufile("1.19.1"),
+            lambda m: m.use_raid("raid1"),
+            file("sys/devices/virtual/block/md1/md/level", "raid5\n"),
+            lambda m: m.link(
+                "sys/devices/virtual/block/md0/slaves/md1", "sys/devices/virtual/block/md1"
+            ),
+        ),
+        ("block-device", "RAID levels", "NVMe"),
+    ),
+    "panfs with an old cufile": (
+        lambda m: m.use_network("panfs", "panfs"),
+        ("file-system", "1.19", "nvidia-cufile"),
+    ),
+    "lustre without hooks": (
+        lambda m: m.use_network("lustre", "nvme_v1"),
+        ("storage-driver", "lnet has no hooks", "vendor's client"),
+    ),
     "compat by file": (
         setting({"properties": {"force_compat_mode": True}}),
         ("settings", "forced", "force_compat_mode"),
@@ -494,6 +572,70 @@ def test_forbidding_compat_mode_matters_where_there_is_no_gds(m, forbid):
     change = after(forbid, lambda m: m.mount("ext4"))
     case = (change, ("compat-mode", "forbidden", "_"))
     assert check_case(m, case, "warn") == ("staged", "ext4-mode")
+
+
+def test_hooks_that_nothing_shows_are_unknown(m):
+    HEALTHY["lustre"](m)
+    m.remove("proc/kallsyms")
+    assert finding(doctor(m.root, "/data"), "storage-driver")["status"] == "unknown"
+
+
+@pytest.mark.parametrize("name", ["nvidia-fs", "p2pdma", "weka"])
+def test_a_lost_comma_is_the_only_complaint(m, name):
+    HEALTHY[name](m)
+    m.write("etc/cufile.json", '{"properties": {\n"use_pci_p2pdma": true\n"io_batchsize": 128}}')
+    report = doctor(m.root, "/data")
+    assert having(report, "warn", "fail") == [report["verdicts"][0]["first_fix"]] == ["settings"]
+    assert "line 3: a comma is missing" in finding(report, "settings")["evidence"]
+
+
+NO_GDS = {
+    "no gpu": MadeUp.remove_gpu,
+    "no gpu, and no bus": after(
+        MadeUp.remove_gpu,
+        without("sys/bus"),
+        lambda m: m.observe({"cuda.problem": "no NVIDIA driver is installed"}),
+    ),
+    **{name: OBSTACLES[name][0] for name in ("geforce", "no rdma", "wsl")},
+}
+
+
+@pytest.mark.parametrize("name", NO_GDS)
+def test_where_gds_is_impossible_nothing_is_prescribed(m, name):
+    after(MadeUp.unload_nvidia_fs, lambda m: m.mount("ext4"), lambda m: m.set_iommu("DMA"))(m)
+    m.write("cufile.log", " NOTICE  cufio-drv:1 nvidia-fs.ko driver not loaded\n")
+    NO_GDS[name](m)
+    report = doctor(m.root, "/data")
+    assert [verdict["gds_possible"] for verdict in report["verdicts"]] == [False]
+    complaints = [each for each in report["findings"] if each["status"] in ("warn", "fail")]
+    assert ["Nothing need be done" in each["fix"] for each in complaints] == [True, True]
+    text = Machine().headrace("doctor", "/data", "--sysroot", m.root).stdout
+    assert text.splitlines()[1].startswith("GDS is impossible: ")
+    assert "sudo" not in text
+
+
+def test_a_hidden_geforce_needs_only_to_be_shown(m):
+    after(MadeUp.unload_nvidia_fs, OBSTACLES["geforce"][0], NO_GPU["hidden"][0])(m)
+    assert having(doctor(m.root, "/data"), "warn", "fail") == ["driver", "gpu"]
+
+
+def test_a_wrong_byte_needs_mending_even_where_gds_is_impossible(m):
+    after(NO_GDS["wsl"], seen({"path.0.cuda:0.read.error": "byte 7 arrived wrong"}))(m)
+    assert doctor(m.root, status=1)["verdicts"][0]["first_fix"] == "transfer"
+
+
+def test_a_log_from_another_machine_keeps_its_fixes(m, tmp_path):
+    m.remove_gpu()
+    (tmp_path / "log").write_text(" NOTICE  cufio-drv:1 nvidia-fs.ko driver not loaded\n")
+    assert "modprobe" in finding(doctor(m.root, "--log", tmp_path / "log"), "log-nvidia-fs")["fix"]
+
+
+@pytest.mark.parametrize(("has_statistics", "proof"), [(0, "forbidden"), (1, "statistics")])
+def test_the_proof_that_is_named_is_the_one_that_cufile_can_give(m, has_statistics, proof):
+    seen({"cufile.statistics": has_statistics, "path.0.cuda:0.read.route": "gds"})(m)
+    report = doctor(m.root, "--require", "gds")
+    assert having(report, "warn", "fail") == []
+    assert proof in finding(report, "transfer")["evidence"]
 
 
 def test_the_drive_is_shown_to_be_the_ceiling(m):

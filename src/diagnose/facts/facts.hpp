@@ -56,6 +56,7 @@ struct CuFile {
 struct Log {
   std::string path{};
   std::string text{};
+  bool is_named = false;  ///< By the user, who may have it from another machine.
 };
 
 struct Link {
@@ -89,6 +90,12 @@ struct Gpu {
   std::optional<std::uint64_t> p2p_memory{};
   std::optional<double> busy_link_speed{};
   Names nvlinks{};  ///< The far end of each active link.
+
+  /// Volta shares its major compute capability with Turing, so it is known by its names.
+  [[nodiscard]] bool is_before_turing() const {
+    return generation.value_or(7) < 7 ||
+           !lines_with(name, {"V100", "TITAN V", "P100", "P40"}).empty();
+  }
 };
 
 struct Drive {
@@ -103,11 +110,15 @@ struct Drive {
 struct Volume {
   std::string name{};
   std::optional<std::string> mapper{};  ///< "LVM" or "CRYPT", if there is a device-mapper layer.
-  bool is_raid = false;
-  std::string raid_level{};  ///< "raid0" only if every layer is that.
+  Names raid_levels{};                  ///< Such as "raid0", for each md layer from the top down.
   std::vector<Drive> drives{};
   std::optional<unsigned> block_size{};
   std::optional<std::string> udev{};
+
+  [[nodiscard]] bool is_raid() const noexcept { return !raid_levels.empty(); }
+  [[nodiscard]] bool is_mirrored() const noexcept {
+    return has(raid_levels, "raid1") || has(raid_levels, "raid10");
+  }
 };
 
 /// A real transfer in one direction.

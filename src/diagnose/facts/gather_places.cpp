@@ -73,10 +73,7 @@ std::optional<Volume> gather_volume(MachineFiles& files, const std::string& numb
       volume.mapper = kind.substr(0, kind.find('-'));
     }
     const bool is_raid = files.exists(disk + "/md");
-    if (is_raid && (!volume.is_raid || volume.raid_level == "raid0")) {
-      volume.is_raid = true;
-      volume.raid_level = raid_level(files, disk);
-    }
+    if (is_raid) volume.raid_levels.push_back(raid_level(files, disk));
     const Names members = files.list(disk + "/slaves");
     for (const std::string& member : members) {
       if (auto below = files.resolve(disk + "/slaves/" + member)) layers.push_back(*below);

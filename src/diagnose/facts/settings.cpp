@@ -42,8 +42,13 @@ void flatten(Settings& settings) {
   };
   try {
     if (!Json::parse(stream, take).is_object()) settings.problem = "line 1: it is not an object";
-  } catch (const Json::exception&) {
-    settings.problem = fmt::format("line {}: this is not JSON", line_now());
+  } catch (const Json::exception& error) {
+    // The parser's own message quotes the file, which may hold a secret.
+    const bool lacks_comma = holds(error.what(), "unexpected string literal; expected '}'") ||
+                             holds(error.what(), "unexpected string literal; expected ']'");
+    settings.problem = fmt::format(
+        "line {}: {}", line_now(),
+        lacks_comma ? "a comma is missing here, or after the entry above" : "this is not JSON");
   } catch (const std::length_error& error) {
     settings.problem = fmt::format("line {}: {}", line_now(), error.what());
   }

@@ -79,10 +79,17 @@ void place_fixes(const Facts& facts, Findings& findings) {
   for (Finding& finding : findings) finding.fix = fixes::from_a_container(finding.fix);
 }
 
-Findings explain_logs(const Facts& facts, bool is_all_gds) {
-  Findings findings = is_all_gds ? Findings{} : explain_log({"the trial's log", facts.child_log});
+Findings explain_logs(const Facts& facts, const Diagnosis& diagnosis) {
+  const bool could_have_gds = std::ranges::any_of(diagnosis.verdicts, &Verdict::is_gds_possible);
+  Findings findings;
+  if (could_have_gds && !diagnosis.is_all_gds()) {
+    findings = explain_log({"the trial's log", facts.child_log});
+  }
   if (facts.log) {
-    const Findings explained = explain_log(*facts.log);
+    Findings explained = explain_log(*facts.log);
+    if (!could_have_gds && !facts.log->is_named) {
+      for (Finding& finding : explained) finding.fix = fixes::nothing_to_do;
+    }
     append(findings, explained);
     if (explained.empty()) {
       findings.push_back(Check{"log", facts.log->path}.ok("cuFile's log has no errors",
@@ -93,25 +100,57 @@ Findings explain_logs(const Facts& facts, bool is_all_gds) {
   return findings;
 }
 
-Verdict judge(const Pair& pair, const Finding& driver, Findings& findings) {
+/// Whether there is a GPU that could do GDS at all, and what affects the other routes too.
+Notes check_machine(const Pair& pair, const Finding& driver) {
   const Facts& facts = pair.facts;
-  Notes notes{.required = {check_platform(facts), driver}};
+  Notes notes{.required = {check_platform(facts), driver},
+              .advice = {check_locked_memory(facts.kernel)}};
+  check_forced_route(facts, notes.advice);
+  const auto has_no_gds = [](const Gpu& gpu) { return check_gpu(gpu).is_final; };
   if (pair.gpu != nullptr) {
-    check_gpu(*pair.gpu, notes);
+    notes.required.push_back(check_gpu(*pair.gpu));
+    check_slots(pair, notes.advice);
   } else if (driver.status == Status::ok) {
     notes.required.push_back(Check{"gpu"}.unseen("any GPU", "/proc/driver/nvidia/gpus"));
+  } else if (!facts.gpus.empty() && std::ranges::all_of(facts.gpus, has_no_gds)) {
+    // CUDA does not start, but the kernel shows that mending that would not bring GDS.
+    notes.required.push_back(check_gpu(facts.gpus.front()));
   }
-  check_storage(facts, pair.place, notes);
-  check_software(facts, notes);
-  const std::string way = choose_way(pair, notes);
-  check_mount(pair.place, notes);
-  check_settings(facts, pair.place, notes);
-  check_fabric(pair, notes.advice);
+  return notes;
+}
 
-  Verdict verdict{.path = pair.place.path,
-                  .device = pair.gpu != nullptr ? pair.gpu->id : "host",
-                  .route = predicted_route(notes, driver)};
+/// Adds what only GDS needs, and gives the name of its way.
+std::string check_gds(const Pair& pair, Notes& notes) {
+  // The checks that follow read the settings, so a flaw in that file must be named before them.
+  notes.required.push_back(check_settings_file(pair.facts));
+  check_storage(pair.facts, pair.place, notes);
+  check_software(pair.facts, notes.required);
+  std::string way = choose_way(pair, notes);
+  check_mount(pair.place, notes);
+  check_settings(pair.facts, pair.place, notes);
+  if (pair.gpu != nullptr) {
+    notes.advice.push_back(check_bar1(*pair.gpu));
+    check_peer_traffic(pair, notes.advice);
+  }
+  return way;
+}
+
+/// What is broken comes before what merely bars GDS.
+const Finding* first_to_fix(const Findings& required) {
+  const auto fault = std::ranges::find_if(required, &Finding::is_fault);
+  return fault != required.end() ? &*fault : first_with(required, Status::fail);
+}
+
+Verdict judge(const Pair& pair, const Finding& driver, Findings& findings) {
+  const Facts& facts = pair.facts;
+  Verdict verdict{.path = pair.place.path, .device = pair.gpu != nullptr ? pair.gpu->id : "host"};
   const Trial* const read = trial_of(pair.place.reads, verdict.device);
+  Notes notes = check_machine(pair, driver);
+  verdict.is_gds_possible = std::ranges::none_of(notes.required, &Finding::is_final) ||
+                            (read != nullptr && read->route == "gds");
+  const std::string way = verdict.is_gds_possible ? check_gds(pair, notes) : "";
+  verdict.route = predicted_route(notes, driver);
+
   const Finding transfer =
       check_read(pair, read, first_with(notes.required, Status::fail) != nullptr);
   verdict.is_confirmed = read != nullptr && read->error.empty();
@@ -130,7 +169,7 @@ Verdict judge(const Pair& pair, const Finding& driver, Findings& findings) {
   }
   if (verdict.route == "staged") check_fall_back(facts, notes.advice);
   for (Findings* some : {&notes.required, &notes.advice}) place_fixes(facts, *some);
-  if (const Finding* first = first_with(notes.required, Status::fail)) {
+  if (const Finding* first = first_to_fix(notes.required)) {
     verdict.first_fix = *first;
   } else if (const Finding* unseen = first_with(notes.required, Status::unknown)) {
     verdict.doubt = unseen->summary;
@@ -181,7 +220,7 @@ Diagnosis diagnose(const Facts& facts) {
                                             fixes::kernel_log));
     for (Verdict& verdict : diagnosis.verdicts) verdict.first_fix = findings.back();
   }
-  append(findings, explain_logs(facts, diagnosis.is_all_gds()));
+  append(findings, explain_logs(facts, diagnosis));
   diagnosis.findings = in_order(findings);
   return diagnosis;
 }

@@ -161,28 +161,30 @@ void check_ceiling(const Pair& pair, const PciDevice& gpu, const Devices& drives
       "headrace bench " + shell_word(pair.place.path)));
 }
 
+Finding not_on_the_bus(const char* id, const Gpu& gpu) {
+  return Check{id, gpu.id}.unseen("the GPU on the PCI bus", "/sys/bus/pci/devices/" + gpu.address);
+}
+
 }  // namespace
 
-void check_fabric(const Pair& pair, Findings& advice) {
-  if (pair.gpu == nullptr) return;
+void check_slots(const Pair& pair, Findings& advice) {
   const PciDevice* const gpu = pair.facts.device_at(pair.gpu->address);
-  if (gpu == nullptr) {
-    for (const char* id : {"iommu", "link"}) {
-      advice.push_back(Check{id, pair.gpu->id}.unseen("the GPU on the PCI bus",
-                                                      "/sys/bus/pci/devices/" + pair.gpu->address));
-    }
-    return;
-  }
+  if (gpu == nullptr) return advice.push_back(not_on_the_bus("link", *pair.gpu));
+  advice.insert(advice.end(),
+                {check_links(pair.facts, *gpu, pair.gpu), check_numa(*pair.gpu, *gpu)});
+  const Devices drives = drives_of(pair);
+  for (const PciDevice* drive : drives) advice.push_back(check_links(pair.facts, *drive, nullptr));
+  if (!drives.empty()) advice.push_back(check_distance(pair, *gpu, drives));
+}
+
+void check_peer_traffic(const Pair& pair, Findings& advice) {
+  const PciDevice* const gpu = pair.facts.device_at(pair.gpu->address);
+  if (gpu == nullptr) return advice.push_back(not_on_the_bus("iommu", *pair.gpu));
   const Devices drives = drives_of(pair);
   Devices ends{gpu};
   ends.insert(ends.end(), drives.begin(), drives.end());
-  advice.insert(advice.end(),
-                {check_iommu(pair, ends), check_acs(pair, ends),
-                 check_links(pair.facts, *gpu, pair.gpu), check_numa(*pair.gpu, *gpu)});
-  if (drives.empty()) return;
-  for (const PciDevice* drive : drives) advice.push_back(check_links(pair.facts, *drive, nullptr));
-  advice.push_back(check_distance(pair, *gpu, drives));
-  check_ceiling(pair, *gpu, drives, advice);
+  advice.insert(advice.end(), {check_iommu(pair, ends), check_acs(pair, ends)});
+  if (!drives.empty()) check_ceiling(pair, *gpu, drives, advice);
 }
 
 }  // namespace headrace::diagnose

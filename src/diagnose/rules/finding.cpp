@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "base/text.hpp"
+#include "diagnose/rules/fixes.hpp"
 #include "diagnose/words.hpp"
 
 namespace headrace::diagnose {
@@ -49,6 +50,12 @@ Finding Check::fail(Text summary, Text evidence, Text fix) const {
 Finding Check::fault(Text summary, Text evidence, Text fix) const {
   Finding finding = fail(summary, evidence, fix);
   finding.is_fault = true;
+  return finding;
+}
+
+Finding Check::impossible(Text summary, Text evidence, Text remark) const {
+  Finding finding = fail(summary, evidence, fmt::format("{}\n{}", remark, fixes::nothing_to_do));
+  finding.is_final = true;
   return finding;
 }
 

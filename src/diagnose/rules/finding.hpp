@@ -21,6 +21,7 @@ struct Finding {
   /// name from the machine appears outside a quoted word.
   std::string fix{};
   bool is_fault = false;  ///< Something is broken, which is more than GDS being absent.
+  bool is_final = false;  ///< No package or setting can give GDS.
 };
 
 using Findings = std::vector<Finding>;
@@ -36,6 +37,9 @@ struct Check {
   [[nodiscard]] Finding warn(Text summary, Text evidence, Text fix) const;
   [[nodiscard]] Finding fail(Text summary, Text evidence, Text fix) const;
   [[nodiscard]] Finding fault(Text summary, Text evidence, Text fix) const;
+
+  /// Fails for good. `remark` is a comment for Bash, and the fix adds that nothing need be done.
+  [[nodiscard]] Finding impossible(Text summary, Text evidence, Text remark) const;
 
   /// Unknown, because `file` is missing or garbled. The fix shows it.
   [[nodiscard]] Finding unseen(Text what, Text file) const;

@@ -1,8 +1,21 @@
 #include "diagnose/rules/fixes.hpp"
 
+#include <algorithm>
+
 #include <fmt/core.h>
 
 namespace headrace::diagnose::fixes {
+
+std::string install_cufile(const Facts& facts) {
+  const bool needs_cuda_12 = facts.driver.cuda_version.value_or(13000) < 13000 ||
+                             is_before(facts.driver.version, {580, 0, 0}) ||
+                             std::ranges::any_of(facts.gpus, &Gpu::is_before_turing);
+  return fmt::format(
+      "# Or, with no root: pip install --upgrade {}, where Headrace is installed.\n"
+      "sudo apt-get install {} && sudo ldconfig",
+      needs_cuda_12 ? "nvidia-cufile-cu12" : "nvidia-cufile",
+      needs_cuda_12 ? "libcufile-12-9" : "libcufile-13-0");
+}
 
 std::string module_option(std::string_view line, std::string_view file) {
   return fmt::format(

@@ -21,6 +21,14 @@ inline constexpr const char* storage_hooks =
     "sudo apt-get install doca-ofed mlnx-nvme-dkms mlnx-nfsrdma-dkms &&\n"
     "  sudo update-initramfs -u -k all";
 
+inline constexpr const char* newest_cufile =
+    "# Into the environment that has Headrace. It needs driver 580 or later.\n"
+    "pip install --upgrade nvidia-cufile";
+
+inline constexpr const char* nothing_to_do =
+    "# Nothing need be done: Headrace works without GDS. This shows how fast:\n"
+    "headrace bench";
+
 inline constexpr const char* ordered_mode =
     "# Add data=ordered to the mount's options in /etc/fstab, and mount it again.\n"
     "# For /, add rootflags=data=ordered to the kernel's command line instead.\n"
@@ -51,6 +59,9 @@ inline constexpr const char* peer_memory = "sudo modprobe nvidia_peermem";
 inline constexpr const char* kernel_log =
     "# On a slow machine, allow more time with --timeout. Else look here:\n"
     "sudo dmesg | tail -n 30";
+
+/// Installs the cuFile of the newest CUDA that the driver and the GPUs can run.
+[[nodiscard]] std::string install_cufile(const Facts& facts);
 
 /// Adds a line such as "options nvme_core multipath=N" to `file` in /etc/modprobe.d.
 [[nodiscard]] std::string module_option(std::string_view line, std::string_view file);

@@ -15,7 +15,11 @@ namespace {
 
 /// The key that must be on beside properties.use_pci_p2pdma.
 std::string p2pdma_key(const Place& place, const std::string& driver) {
-  if (place.volume && place.volume->is_raid) return "block.raid.use_pci_p2pdma";
+  if (place.volume && place.volume->is_raid()) {
+    const std::string& level = place.volume->raid_levels.front();
+    return fmt::format("block.{}.use_pci_p2pdma",
+                       is_one_of(level, {"raid1", "raid10"}) ? level : "raid");
+  }
   if (place.mount && place.mount->type == "virtiofs") return "fs.virtiofs.use_pci_p2pdma";
   return driver == "nvme_rdma" ? "block.nvmeof.use_pci_p2pdma" : "block.nvme.use_pci_p2pdma";
 }
@@ -23,6 +27,11 @@ std::string p2pdma_key(const Place& place, const std::string& driver) {
 Finding check_p2pdma_setting(const Pair& pair, const std::string& driver) {
   const Check check{"p2pdma-setting", pair.place.path};
   const Settings& settings = pair.facts.cufile.settings;
+  if (!settings.problem.empty()) return check.unseen("whether P2PDMA is turned on", settings.path);
+  if (const std::string& version = pair.facts.cufile.version; is_before(version, {1, 13, 0})) {
+    return check.fail("P2PDMA needs cuFile 1.13 or later", "libcufile is " + version,
+                      fixes::install_cufile(pair.facts));
+  }
   const std::string key = p2pdma_key(pair.place, driver);
   const std::string variable = pair.facts.variable("CUFILE_USE_PCIP2PDMA");
   const std::string evidence =
@@ -40,19 +49,30 @@ Finding check_p2pdma_setting(const Pair& pair, const std::string& driver) {
               settings, fmt::format("Set both properties.use_pci_p2pdma and {} to true.", key)));
 }
 
+/// Red Hat took P2PDMA back into the kernel of RHEL 9.4, which is 5.14.0-427.
+bool has_backported_p2pdma(const std::string& release) {
+  const std::string build = field(release, "5.14.0-").value_or("");
+  return holds(build, ".el9") && base::parse_integer<int>(build.substr(0, build.find('.'))) >= 427;
+}
+
 Finding check_p2pdma_kernel(const Pair& pair) {
   const Check check{"p2pdma-kernel", pair.place.path};
   const Kernel& kernel = pair.facts.kernel;
-  constexpr const char* newer =
-      "# Reboot afterwards.\nsudo apt-get install \"linux-generic-hwe-$(lsb_release -rs)\"";
+  const char* const newer =
+      holds(kernel.release, ".el")
+          ? "# Move to RHEL 9.4 or later. Reboot afterwards.\nsudo dnf upgrade kernel"
+          : "# Reboot afterwards.\nsudo apt-get install \"linux-generic-hwe-$(lsb_release -rs)\"";
   const std::string evidence = "the kernel is " + kernel.release;
-  if (is_before(kernel.release, {6, 2, 0})) {
-    return check.fail("P2PDMA needs Linux 6.2 or later", evidence, newer);
+  if (is_before(kernel.release, {6, 2, 0}) && !has_backported_p2pdma(kernel.release)) {
+    return check.fail("P2PDMA needs Linux 6.2 or later, or RHEL 9.4 or later", evidence, newer);
   }
-  if (pair.place.volume && pair.place.volume->is_raid && kernel.is_x86 &&
-      is_before(kernel.release, {7, 1, 0})) {
-    return check.fail("P2PDMA through RAID needs Linux 7.1 or later", evidence,
-                      fmt::format("# Use nvidia-fs instead:\n{}", fixes::nvidia_fs));
+  if (const auto& volume = pair.place.volume; volume && volume->is_raid() && kernel.is_x86) {
+    const Version first{7, volume->is_mirrored() ? 2U : 1U, 0};
+    if (is_before(kernel.release, first)) {
+      return check.fail(
+          fmt::format("P2PDMA through this RAID needs Linux {}.{} or later", first[0], first[1]),
+          evidence, fmt::format("# Use nvidia-fs instead:\n{}", fixes::nvidia_fs));
+    }
   }
   if (!kernel.symbols) return check.unseen("whether the kernel has P2PDMA", "/proc/kallsyms");
   if (!has(*kernel.symbols, "p2pdma_pgmap_ops") &&

@@ -35,14 +35,20 @@ struct Way {
 /// Fails if no GPU can be used.
 [[nodiscard]] Finding check_driver(const Facts& facts);
 [[nodiscard]] Finding check_platform(const Facts& facts);
-void check_software(const Facts& facts, Notes& notes);
-void check_gpu(const Gpu& gpu, Notes& notes);
+[[nodiscard]] Finding check_gpu(const Gpu& gpu);
+[[nodiscard]] Finding check_bar1(const Gpu& gpu);
+[[nodiscard]] Finding check_locked_memory(const Kernel& kernel);
+void check_software(const Facts& facts, Findings& required);
 
 /// What the data lies on, which no package can mend; and then how it is mounted.
 void check_storage(const Facts& facts, const Place& place, Notes& notes);
 void check_mount(const Place& place, Notes& notes);
 
+/// Whether cuFile can use its settings at all; and then what they say.
+[[nodiscard]] Finding check_settings_file(const Facts& facts);
 void check_settings(const Facts& facts, const Place& place, Notes& notes);
+
+void check_forced_route(const Facts& facts, Findings& advice);
 
 /// For a path that has no GDS.
 void check_fall_back(const Facts& facts, Findings& advice);
@@ -57,8 +63,11 @@ void check_fall_back(const Facts& facts, Findings& advice);
 [[nodiscard]] Finding check_read(const Pair& pair, const Trial* read, bool is_explained);
 [[nodiscard]] Finding check_write(const Pair& pair, const Trial& write);
 
-/// The IOMMU, ACS, distance, links, NUMA and the ceiling.
-void check_fabric(const Pair& pair, Findings& advice);
+/// Links, NUMA and distance, which matter to every route. The pair has a GPU.
+void check_slots(const Pair& pair, Findings& advice);
+
+/// The IOMMU, ACS and the ceiling, which matter only to GDS. The pair has a GPU.
+void check_peer_traffic(const Pair& pair, Findings& advice);
 
 /// One finding for each kind of error in the log.
 [[nodiscard]] Findings explain_log(const Log& log);

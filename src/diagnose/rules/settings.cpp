@@ -12,20 +12,20 @@
 namespace headrace::diagnose {
 namespace {
 
-/// By section, as of cuFile 1.17.
+/// By section, as of cuFile 1.20.
 std::string_view known_keys(std::string_view section) {
   if (section.empty()) {
     return " logging profile execution properties fs block denylist blacklist miscellaneous "
            "sparse ";
   }
-  if (section == "logging") return " dir level ";
+  if (section == "logging") return " dir level max_file_size_mb ";
   if (section == "profile") return " nvtx cufile_stats io_batchsize ";
   if (section == "denylist" || section == "blacklist") {
     return " drivers devices mounts filesystems fsids ";
   }
-  if (section == "block") return " nvme nvmeof raid ";
-  if (is_one_of(section, {"block.nvme", "block.nvmeof", "block.raid"})) return " use_pci_p2pdma ";
-  if (section == "fs") return " generic lustre beegfs scatefs nfs gpfs weka virtiofs ";
+  if (section == "block") return " nvme nvmeof raid raid1 raid10 ";
+  if (section.starts_with("block.")) return " use_pci_p2pdma ";
+  if (section == "fs") return " generic lustre beegfs scatefs nfs gpfs weka virtiofs panfs ";
   if (section == "fs.generic") return " posix_unaligned_writes ";
   if (section == "execution") {
     return " max_io_queue_depth max_io_threads parallel_io min_io_threshold_size_kb "
@@ -37,7 +37,9 @@ std::string_view known_keys(std::string_view section) {
          "posix_pool_slab_size_kb posix_pool_slab_count gpu_bounce_buffer_slab_config io_priority "
          "use_poll_mode poll_mode_max_size_kb max_batch_io_timeout_msecs max_batch_io_size "
          "allow_system_memory force_odirect_mode prefer_iouring posix_io_mode gds_fallback_io "
-         "gds_rdma_write_support gpu_bounce_buffer_slab_count gpu_bounce_buffer_slab_size_kb ";
+         "gds_rdma_write_support gpu_bounce_buffer_slab_count gpu_bounce_buffer_slab_size_kb "
+         "gpu_bounce_buffer_mode vanilla_posix_io_mode allow_rdma_token_reset "
+         "compat_odirect_unaligned_read_split compat_odirect_unaligned_read_split_min_size_kb ";
 }
 
 void check_keys(const Settings& settings, Findings& advice) {
@@ -52,33 +54,8 @@ void check_keys(const Settings& settings, Findings& advice) {
   }
   if (unknown.empty()) return;
   advice.push_back(Check{"settings-keys"}.warn(
-      "cufile.json has keys that cuFile 1.17 does not know, and so ignores",
+      "cufile.json has keys that cuFile 1.20 does not know, and so ignores",
       fmt::format("{} {}", settings.path, join(unknown, "; ")), fixes::edit_settings(settings)));
-}
-
-Finding check_file(const Facts& facts) {
-  const Check check{"settings"};
-  const Settings& settings = facts.cufile.settings;
-  if (facts.variable("CUFILE_FORCE_COMPAT_MODE") == "true") {
-    return check.fail("Compat mode is forced", "CUFILE_FORCE_COMPAT_MODE is true",
-                      "unset CUFILE_FORCE_COMPAT_MODE");
-  }
-  if (!settings.problem.empty()) {
-    return check.fail("cufile.json cannot be parsed",
-                      fmt::format("{} {}", settings.path, settings.problem),
-                      fixes::edit_settings(settings));
-  }
-  constexpr const char* force = "properties.force_compat_mode";
-  if (settings.is_on(force) && facts.variable("CUFILE_FORCE_COMPAT_MODE") != "false") {
-    return check.fail("Compat mode is forced", settings.cite(force),
-                      fixes::edit_settings(settings, fmt::format("Set {} to false.", force)));
-  }
-  if (settings.text) return check.ok("Compat mode is not forced", settings.cite(force));
-  const std::string evidence = settings.path + " is missing or unreadable";
-  if (facts.variable("CUFILE_ENV_PATH_JSON").empty()) {
-    return check.ok("cuFile runs on its defaults", evidence);
-  }
-  return check.warn("CUFILE_ENV_PATH_JSON names no file", evidence, "unset CUFILE_ENV_PATH_JSON");
 }
 
 void check_denylist(const Settings& settings, const Place& place, Findings& required) {
@@ -139,6 +116,31 @@ void check_limits(const Settings& settings, const Place& place, Findings& advice
 
 }  // namespace
 
+Finding check_settings_file(const Facts& facts) {
+  const Check check{"settings"};
+  const Settings& settings = facts.cufile.settings;
+  if (facts.variable("CUFILE_FORCE_COMPAT_MODE") == "true") {
+    return check.fail("Compat mode is forced", "CUFILE_FORCE_COMPAT_MODE is true",
+                      "unset CUFILE_FORCE_COMPAT_MODE");
+  }
+  if (!settings.problem.empty()) {
+    return check.fail("cufile.json cannot be parsed",
+                      fmt::format("{} {}", settings.path, settings.problem),
+                      fixes::edit_settings(settings));
+  }
+  constexpr const char* force = "properties.force_compat_mode";
+  if (settings.is_on(force) && facts.variable("CUFILE_FORCE_COMPAT_MODE") != "false") {
+    return check.fail("Compat mode is forced", settings.cite(force),
+                      fixes::edit_settings(settings, fmt::format("Set {} to false.", force)));
+  }
+  if (settings.text) return check.ok("Compat mode is not forced", settings.cite(force));
+  const std::string evidence = settings.path + " is missing or unreadable";
+  if (facts.variable("CUFILE_ENV_PATH_JSON").empty()) {
+    return check.ok("cuFile runs on its defaults", evidence);
+  }
+  return check.warn("CUFILE_ENV_PATH_JSON names no file", evidence, "unset CUFILE_ENV_PATH_JSON");
+}
+
 void check_fall_back(const Facts& facts, Findings& advice) {
   const Check check{"compat-mode"};
   const Settings& settings = facts.cufile.settings;
@@ -158,13 +160,15 @@ void check_fall_back(const Facts& facts, Findings& advice) {
 
 void check_settings(const Facts& facts, const Place& place, Notes& notes) {
   const Settings& settings = facts.cufile.settings;
-  notes.required.push_back(check_file(facts));
   check_denylist(settings, place, notes.required);
   check_keys(settings, notes.advice);
   check_limits(settings, place, notes.advice);
+}
+
+void check_forced_route(const Facts& facts, Findings& advice) {
   if (const std::string route = facts.variable("HEADRACE_ROUTE");
       !is_one_of(route, {"", "auto", "gds"})) {
-    notes.advice.push_back(Check{"forced-route"}.warn(
+    advice.push_back(Check{"forced-route"}.warn(
         "Programs started from here take a forced route, whatever the verdict",
         "HEADRACE_ROUTE is " + route, "unset HEADRACE_ROUTE"));
   }

@@ -33,6 +33,21 @@ std::string install_fabric_manager(const std::string& driver_version) {
       shell_word(package));
 }
 
+bool has_card(const Facts& facts) {
+  return std::ranges::any_of(facts.pci,
+                             [](const auto& device) { return device.second.kind == "gpu"; });
+}
+
+Finding explain_no_card(const Facts& facts, const Check& check) {
+  const std::string& problem = facts.driver.problem;
+  return check.impossible(
+      "This machine has no NVIDIA GPU",
+      fmt::format("none shows on the PCI bus{}{}", problem.empty() ? "" : "; ", problem),
+      facts.kernel.container.empty()
+          ? "# Data goes to host memory."
+          : "# Data goes to host memory. If the host has a GPU, pass it in with --gpus all.");
+}
+
 Finding explain_no_start(const Facts& facts, const Check& check) {
   const Driver& driver = facts.driver;
   const int error = driver.start_error.value_or(0);
@@ -55,23 +70,11 @@ Finding explain_no_start(const Facts& facts, const Check& check) {
     return check.fault("The NVIDIA driver is loaded, but does not start", driver.problem,
                        "nvidia-smi; sudo dmesg | grep NVRM");
   }
-  const bool has_card = std::ranges::any_of(
-      facts.pci, [](const auto& device) { return device.second.kind == "gpu"; });
-  if (!has_card && !facts.pci.empty() && driver.version.empty()) {
-    return check.fail("This machine has no NVIDIA GPU",
-                      fmt::format("none is on the PCI bus; {}", driver.problem),
-                      "# Use a machine that has one. This lists them:\nlspci -d 10de:");
-  }
+  if (!has_card(facts) && driver.version.empty()) return explain_no_card(facts, check);
   return check.fail("No GPU can be used", driver.problem,
                     facts.kernel.container.empty()
                         ? fixes::open_driver
                         : "# Start the container with --gpus all, and look inside it:\nnvidia-smi");
-}
-
-/// Volta shares its major compute capability with Turing, so it is known by its names.
-bool is_before_turing(const Gpu& gpu) {
-  return gpu.generation.value_or(7) < 7 ||
-         !lines_with(gpu.name, {"V100", "TITAN V", "P100", "P40"}).empty();
 }
 
 Finding check_open_module(const Facts& facts) {
@@ -87,7 +90,7 @@ Finding check_open_module(const Facts& facts) {
     return check.ok("The driver uses the proprietary kernel module, as this nvidia-fs allows",
                     evidence);
   }
-  if (std::ranges::any_of(facts.gpus, is_before_turing)) {
+  if (std::ranges::any_of(facts.gpus, &Gpu::is_before_turing)) {
     return check.fail("GDS needs the open kernel module, which cannot drive a GPU before Turing",
                       evidence,
                       "# Keep this driver. Use an nvidia-fs before 2.17.5, or stay with staging:\n"
@@ -99,27 +102,24 @@ Finding check_open_module(const Facts& facts) {
       evidence, fixes::open_driver);
 }
 
-Finding check_cufile(const CuFile& cufile) {
+Finding check_cufile(const Facts& facts) {
   const Check check{"cufile"};
-  constexpr const char* install =
-      "# Or, with no root: pip install nvidia-cufile, into the environment that has Headrace.\n"
-      "sudo apt-get install libcufile-13-0 && sudo ldconfig";
-  if (!cufile.problem.empty()) return check.fail("cuFile does not load", cufile.problem, install);
+  const CuFile& cufile = facts.cufile;
+  if (!cufile.problem.empty()) {
+    return check.fail("cuFile does not load", cufile.problem, fixes::install_cufile(facts));
+  }
   const auto version = parse_version(cufile.version);
   if (!version && !cufile.has_statistics) {
     return check.unknown("Cannot see whether cuFile is installed",
                          "it is loaded only where a GPU can be used, and never under WSL",
                          "ldconfig -p | grep libcufile");
   }
-  const std::string evidence = fmt::format("libcufile {}", version ? cufile.version : "loads");
-  if (!cufile.has_statistics.value_or(version >= Version{1, 15, 0})) {
-    return check.fail("cuFile before 1.15 cannot prove that a transfer was direct", evidence,
-                      install);
-  }
-  return check.ok("cuFile is installed", evidence);
+  return check.ok("cuFile is installed", "libcufile " + (version ? cufile.version : "loads"));
 }
 
-Finding check_class(const Gpu& gpu) {
+}  // namespace
+
+Finding check_gpu(const Gpu& gpu) {
   const Check check{"gpu", gpu.id};
   if (gpu.name.empty()) {
     return check.unseen("the GPU's model", "/proc/driver/nvidia/gpus/" + gpu.address);
@@ -129,15 +129,14 @@ Finding check_class(const Gpu& gpu) {
   };
   const std::string evidence = fmt::format("{} at {}; GPUDirect RDMA: {}; dma-buf: {}", gpu.name,
                                            gpu.address, word(gpu.has_rdma), word(gpu.has_dmabuf));
-  constexpr const char* other_gpu =
-      "# No setting mends this. Use a data-centre or workstation GPU, or stay with staging:\n"
-      "headrace bench";
+  constexpr const char* other_gpu = "# Only data-centre and workstation GPUs have GDS.";
   if (holds(gpu.name, "GeForce")) {
-    return check.fail("GeForce cards have no GDS: pinning their memory fails with -22", evidence,
-                      other_gpu);
+    return check.impossible("GeForce cards have no GDS: pinning their memory fails with -22",
+                            evidence, other_gpu);
   }
   if (gpu.has_rdma == false && gpu.has_dmabuf != true) {
-    return check.fail("This GPU does not offer its memory to other devices", evidence, other_gpu);
+    return check.impossible("This GPU does not offer its memory to other devices", evidence,
+                            other_gpu);
   }
   return check.ok("This GPU can do GDS", evidence);
 }
@@ -173,17 +172,15 @@ Finding check_locked_memory(const Kernel& kernel) {
                     "sudo prlimit --pid $$ --memlock=unlimited");
 }
 
-}  // namespace
-
 Finding check_platform(const Facts& facts) {
   const Check check{"platform"};
   const Kernel& kernel = facts.kernel;
   if (kernel.release.empty()) return check.unseen("the kernel", "/proc/sys/kernel/osrelease");
   const std::string evidence = fmt::format("the kernel is {}", kernel.release);
   if (holds(base::lower_case(kernel.release), "microsoft")) {
-    return check.fail("WSL has no GDS, and cuFile can abort the process there", evidence,
-                      "# Use native Linux for GDS. Here, keep other programs out of cuFile:\n"
-                      "export KVIKIO_COMPAT_MODE=ON");
+    return check.impossible(
+        "WSL has no GDS, and cuFile can abort the process there", evidence,
+        "# Only native Linux has GDS. KVIKIO_COMPAT_MODE=ON keeps kvikIO out of cuFile.");
   }
   if (kernel.container.empty()) return check.ok("Linux", evidence);
   return check.ok("Linux, in a container", fmt::format("{}; {}", evidence, kernel.container));
@@ -215,21 +212,16 @@ Finding check_driver(const Facts& facts) {
   }
   if (!driver.version.empty()) return check.ok("The NVIDIA driver is loaded", evidence);
   if (facts.kernel.modules && !has(*facts.kernel.modules, "nvidia")) {
+    // A saved machine may have come without its PCI bus.
+    if (!facts.pci.empty() && !has_card(facts)) return explain_no_card(facts, check);
     return check.fail("The NVIDIA driver is not loaded", "/proc/modules does not list nvidia",
                       fixes::open_driver);
   }
   return check.unseen("the NVIDIA driver", driver_file);
 }
 
-void check_software(const Facts& facts, Notes& notes) {
-  notes.required.push_back(check_open_module(facts));
-  notes.required.push_back(check_cufile(facts.cufile));
-  notes.advice.push_back(check_locked_memory(facts.kernel));
-}
-
-void check_gpu(const Gpu& gpu, Notes& notes) {
-  notes.required.push_back(check_class(gpu));
-  notes.advice.push_back(check_bar1(gpu));
+void check_software(const Facts& facts, Findings& required) {
+  required.insert(required.end(), {check_open_module(facts), check_cufile(facts)});
 }
 
 }  // namespace headrace::diagnose

@@ -46,6 +46,11 @@ Finding check_file_system(const Facts& facts, const Place& place) {
                     "findmnt --mountpoint {}; sudoedit /etc/fstab",
                     shell_word(mount.point)));
   }
+  if (mount.type == "panfs" && is_before(facts.cufile.version, {1, 19, 0})) {
+    return check.fail("PanFS needs cuFile 1.19.1 or later",
+                      fmt::format("{}; libcufile is {}", evidence, facts.cufile.version),
+                      fixes::newest_cufile);
+  }
   if (is_on_blocks(mount) || mount.type == "virtiofs" || !storage_driver(place).empty()) {
     return check.ok(fmt::format("{} can do GDS", mount.type), evidence);
   }
@@ -84,12 +89,12 @@ Finding check_drives(const Volume& volume, const Check& check) {
         fmt::format("{} ({})", drive.name, drive.is_nvme ? drive.transport : vendor_driver(drive)));
   }
   if (names.empty()) return check.unseen("the drives", "/sys/block/" + volume.name + "/slaves");
-  return check.ok(
-      volume.is_raid ? "The data lies on a RAID0 of NVMe drives" : "The data lies directly on NVMe",
-      fmt::format("{} is on {}", volume.name, join(names, ", ")));
+  return check.ok(volume.is_raid() ? "The data lies on a RAID of NVMe drives"
+                                   : "The data lies directly on NVMe",
+                  fmt::format("{} is on {}", volume.name, join(names, ", ")));
 }
 
-Finding check_block_stack(const Place& place) {
+Finding check_block_stack(const CuFile& cufile, const Place& place) {
   const Check check{"block-device", place.path};
   if (!place.volume) {
     return check.unseen("the block device", "/sys/dev/block/" + place.mount->device);
@@ -105,12 +110,19 @@ Finding check_block_stack(const Place& place) {
                     kind),
         fmt::format("{} is, or lies on, a device-mapper device", volume.name), fixes::bare_nvme);
   }
-  if (volume.is_raid && volume.raid_level.empty()) {
+  if (has(volume.raid_levels, "")) {
     return check.unseen("the RAID's level", "/sys/block/" + volume.name + "/md/level");
   }
-  if (volume.is_raid && volume.raid_level != "raid0") {
-    return check.fail("Of the RAID levels, only RAID0 can do GDS",
-                      fmt::format("{} is {}", volume.name, volume.raid_level), fixes::bare_nvme);
+  const std::string layers = fmt::format("{} is {}", volume.name, join(volume.raid_levels, " on "));
+  for (const std::string& level : volume.raid_levels) {
+    if (is_one_of(level, {"raid0", "raid1", "raid10"})) continue;
+    return check.fail("Of the RAID levels, only RAID0, RAID1 and RAID10 can do GDS", layers,
+                      fixes::bare_nvme);
+  }
+  if (volume.is_mirrored() && is_before(cufile.version, {1, 19, 0})) {
+    return check.fail("RAID1 and RAID10 need cuFile 1.19 or later",
+                      fmt::format("{}; libcufile is {}", layers, cufile.version),
+                      fixes::newest_cufile);
   }
   return check_drives(volume, check);
 }
@@ -173,7 +185,7 @@ Finding check_udev(const Place& place) {
   for (const std::string_view key : {"ID_FS_USAGE", "ID_FS_TYPE", "MD_LEVEL"}) {
     const bool is_raid_key = key == "MD_LEVEL";
     if (field(*volume.udev, fmt::format("E:{}=", key))) continue;
-    if (is_raid_key && (!volume.is_raid || !volume.name.starts_with("md"))) continue;
+    if (is_raid_key && (!volume.is_raid() || !volume.name.starts_with("md"))) continue;
     return check.fail(
         fmt::format("udev's record of the device lacks {}, which cuFile needs", key),
         fmt::format("{} has no E:{}", file, key),
@@ -216,7 +228,7 @@ std::string storage_driver(const Place& place) {
   if (type == "lustre") return "lnet";
   if (type == "gpfs") return "mmfslinux";
   if (type == "wekafs") return "wekafsio";
-  if (is_one_of(type, {"beegfs", "scatefs"})) return type;
+  if (is_one_of(type, {"beegfs", "scatefs", "panfs"})) return type;
   if (!is_on_blocks(*place.mount)) return "";
   if (!place.volume || place.volume->drives.empty()) return "nvme";
   const Drive& drive = place.volume->drives.front();
@@ -227,7 +239,7 @@ std::string storage_driver(const Place& place) {
 void check_storage(const Facts& facts, const Place& place, Notes& notes) {
   notes.required.push_back(check_file_system(facts, place));
   if (place.mount && is_on_blocks(*place.mount)) {
-    notes.required.push_back(check_block_stack(place));
+    notes.required.push_back(check_block_stack(facts.cufile, place));
     if (place.volume) check_metadata(place, notes);
   }
   check_direct_io(place, notes);

@@ -6,6 +6,14 @@
 #include "diagnose/rules/rules.hpp"
 
 namespace headrace::diagnose {
+namespace {
+
+const char* proof_of_gds(const CuFile& cufile) {
+  return cufile.has_statistics == false ? "cuFile moved data with compat mode forbidden"
+                                        : "cuFile's statistics show that it was direct";
+}
+
+}  // namespace
 
 Finding check_read(const Pair& pair, const Trial* read, bool is_explained) {
   const Check check{"transfer", pair.subject()};
@@ -26,7 +34,7 @@ Finding check_read(const Pair& pair, const Trial* read, bool is_explained) {
     return check.fault("A trial transfer failed", read->error, fixes::trace(pair.place));
   const std::string summary =
       fmt::format("A trial read arrived intact, by the route {}", read->route);
-  if (read->route == "gds") return check.ok(summary, "cuFile's statistics show that it was direct");
+  if (read->route == "gds") return check.ok(summary, proof_of_gds(pair.facts.cufile));
   if (read->refusal.empty()) return check.ok(summary, "its bytes equal those of a plain read");
   const std::string evidence = "the engine refused gds: " + read->refusal;
   if (is_explained) return check.ok(summary, evidence);
@@ -41,7 +49,7 @@ Finding check_write(const Pair& pair, const Trial& write) {
   }
   if (write.route == "gds") {
     return check.ok("A trial write arrived intact, by the route gds",
-                    "cuFile's statistics show that it was direct");
+                    proof_of_gds(pair.facts.cufile));
   }
   return check.warn("Reads are direct, but writes are not; with an I/O error, suspect the IOMMU",
                     write.refusal, fixes::trace(pair.place));

@@ -2,6 +2,7 @@
 // from user space.
 
 #include <algorithm>
+#include <array>
 
 #include <fmt/core.h>
 
@@ -83,6 +84,25 @@ void check_device_nodes(const NvidiaFs& module, Findings& required) {
       "printf -- '--device %s ' /dev/nvidia-fs*"));
 }
 
+struct Hook {
+  std::string_view driver;
+  std::string_view symbol;
+};
+
+/// What nvidia-fs looks for in each storage driver, by `modules_list` in its nvfs-dma.c.
+constexpr auto hooks = std::to_array<Hook>({
+    {"nvme", "nvme_v1_register_nvfs_dma_ops"},
+    {"nvme", "nvme_v2_register_nvfs_dma_ops"},
+    {"nvme_rdma", "nvme_rdma_v1_register_nvfs_dma_ops"},
+    {"sfxvdriver", "sfxv_v1_register_nvfs_dma_ops"},
+    {"nvmeib_common", "nvmesh_v1_register_nvfs_dma_ops"},
+    {"lnet", "lustre_v1_register_nvfs_dma_ops"},
+    {"beegfs", "beegfs_v1_register_nvfs_dma_ops"},
+    {"rpcrdma", "rpcrdma_register_nvfs_dma_ops"},
+    {"scatefs", "scatefs_register_nvfs_dma_ops"},
+    {"panfs", "panfs_register_nvfs_dma_ops"},
+});
+
 Finding check_hooks(const Pair& pair, const std::string& driver) {
   const Check check{"storage-driver", pair.place.path};
   const Kernel& kernel = pair.facts.kernel;
@@ -97,21 +117,22 @@ Finding check_hooks(const Pair& pair, const std::string& driver) {
   if (hooked && has(*hooked, driver)) {
     return check.ok(summary, "/proc/driver/nvidia-fs/modules lists it");
   }
-  const bool has_symbol =
-      kernel.symbols && std::ranges::any_of(*kernel.symbols, [&](auto& name) {
-        return name.starts_with(driver + "_v") && name.ends_with("_register_nvfs_dma_ops");
-      });
-  if (has_symbol) return check.ok(summary, "/proc/kallsyms has its register_nvfs_dma_ops");
-  if (!hooked && (!kernel.symbols || driver != "nvme")) {
-    return check.unseen("whether the storage driver has hooks", "/proc/driver/nvidia-fs/modules");
+  // That list is filled only while a process holds a device of nvidia-fs, so a gap proves nothing.
+  if (!kernel.symbols)
+    return check.unseen("whether the storage driver has hooks", "/proc/kallsyms");
+  Names wanted;
+  for (const Hook& hook : hooks) {
+    if (hook.driver != driver) continue;
+    wanted.emplace_back(hook.symbol);
+    if (has(*kernel.symbols, hook.symbol))
+      return check.ok(summary, "/proc/kallsyms has " + wanted.back());
   }
   return check.fail(
       fmt::format("The driver {} has no hooks for nvidia-fs, so gdscheck says Unsupported", driver),
-      hooked ? "/proc/driver/nvidia-fs/modules does not list it"
-             : "/proc/kallsyms has no nvme_v1_ or nvme_v2_register_nvfs_dma_ops",
+      "/proc/kallsyms has no " + join(wanted, " or "),
       is_ofeds ? fixes::storage_hooks
                : "# Install the vendor's client that is built for GDS. It then appears here:\n"
-                 "cat /proc/driver/nvidia-fs/modules");
+                 "grep _register_nvfs_dma_ops /proc/kallsyms");
 }
 
 Way by_nvidia_fs(const Pair& pair, const std::string& driver) {
@@ -154,6 +175,7 @@ Finding check_peer_memory(const Pair& pair) {
 Finding check_addresses(const Pair& pair) {
   const Check check{"rdma-addresses", pair.place.path};
   const Settings& settings = pair.facts.cufile.settings;
+  if (!settings.problem.empty()) return check.unseen("cuFile's RDMA addresses", settings.path);
   for (const auto& [key, value] : settings.values) {
     if (key.ends_with("rdma_dev_addr_list") && !value.items.empty()) {
       return check.ok("cuFile knows the RDMA addresses", settings.cite(key));
