@@ -26,10 +26,10 @@ LockedFolder::LockedFolder(const std::filesystem::path& path) {
 }
 
 LockedFolder::~LockedFolder() {
+  if (held_here == this) held_here = outer_;
   if (!locked_) return;
-  held_here = outer_;
   for (; !made_.empty(); made_.pop_back()) ::rmdir(made_.back().c_str());
-  ::flock(locked_.get(), LOCK_UN);  // Closing would not do, if a forked child has a copy.
+  ::flock(locked_.get(), LOCK_UN);  // A child on its way to exec may still have a copy.
 }
 
 void LockedFolder::make(const std::filesystem::path& folder) {
@@ -45,6 +45,7 @@ void LockedFolder::make(const std::filesystem::path& folder) {
 
 void LockedFolder::refuse_if_held_here(const std::filesystem::path& path) {
   for (const LockedFolder* held = held_here; held != nullptr; held = held->outer_) {
+    if (!held->locked_) continue;  // This is a forked child.
     if (std::error_code ignored; !std::filesystem::equivalent(held->path_, path, ignored)) continue;
     throw Error{
         {.code = ErrorCode::invalid_argument,
@@ -58,12 +59,15 @@ void LockedFolder::refuse_if_held_here(const std::filesystem::path& path) {
 bool LockedFolder::try_lock() {
   refuse_if_held_here(path_);
   make(path_);
-  base::Descriptor folder{::open(path_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)};
-  if (!folder) throw base::system_error(errno, "open the folder", path_.native());
-  if (::flock(folder.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) return false;
+  if (!locked_.open(path_, O_RDONLY | O_DIRECTORY)) {
+    throw base::system_error(errno, "open the folder", path_.native());
+  }
+  const bool is_taken = ::flock(locked_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
   // A writer that made the folder and then failed may have removed it meanwhile.
-  if (::access(path_.c_str(), F_OK) != 0) return false;
-  locked_ = std::move(folder);
+  if (is_taken || ::access(path_.c_str(), F_OK) != 0) {
+    locked_.close();
+    return false;
+  }
   outer_ = std::exchange(held_here, this);
   return true;
 }

@@ -3,12 +3,12 @@
 #include <filesystem>
 #include <vector>
 
-#include "base/descriptor.hpp"
+#include "storage/lock_descriptor.hpp"
 
 namespace headrace::storage {
 
 /// A folder that one writer at a time may change. The lock is flock(2) on the folder itself, so
-/// it leaves no file behind and ends with its process.
+/// it leaves no file behind and ends with its process. A forked child does not hold it.
 class LockedFolder {
  public:
   explicit LockedFolder(const std::filesystem::path& path);
@@ -33,7 +33,7 @@ class LockedFolder {
 
   std::filesystem::path path_;
   std::vector<std::filesystem::path> made_;  // From the outside in.
-  base::Descriptor locked_;
+  LockDescriptor locked_;
   const LockedFolder* outer_ = nullptr;
 };
 
