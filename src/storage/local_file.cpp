@@ -35,11 +35,17 @@ void LocalFile::read(std::span<const Segment> segments, ReadMode mode, IoContext
   storage::read(file_, segments, mode, io);
 }
 
+// cuFile opens a file again by the name that /proc shows for the descriptor. For a file that was
+// opened with no name, /proc shows none even once it has one.
+base::Descriptor LocalFile::reopen_for_cufile(int flags) const {
+  return replacement_ ? file_.reopen_as(temporary_name(), flags) : file_.reopen(flags);
+}
+
 const cuda::CuFileHandle& LocalFile::cufile(Device device) const {
   const Registration& registration = registration_.get([&]() -> Registration {
-    base::Descriptor descriptor = file_.reopen(O_DIRECT);
-    if (!descriptor) descriptor = file_.reopen(0);
     try {
+      base::Descriptor descriptor = reopen_for_cufile(O_DIRECT);
+      if (!descriptor) descriptor = reopen_for_cufile(0);
       return {std::make_unique<cuda::CuFileHandle>(device, std::move(descriptor), name()), nullptr};
     } catch (const Error&) {
       return {nullptr, std::current_exception()};
@@ -69,7 +75,15 @@ void LocalFile::end_write(bool is_whole) noexcept {
   --writes_in_flight_;
 }
 
-void LocalFile::commit() {
+std::filesystem::path LocalFile::temporary_name() const {
+  return replacement_->name(file_.buffered());
+}
+
+void LocalFile::inherit_permissions(const std::filesystem::path& previous) const {
+  replacement_->inherit_permissions(previous);
+}
+
+void LocalFile::commit(Withstands withstands) {
   const auto refuse = [&](const char* cause, const char* hint) {
     return Error{{.code = ErrorCode::invalid_argument,
                   .operation = "commit",
@@ -83,8 +97,24 @@ void LocalFile::commit() {
     throw count == sealed ? refuse("a commit has been made or tried already", start_again)
                           : refuse("a write is still in flight", "Wait for it first");
   }
+  dropped_writes_->close();
   if (has_failed_write_.load()) throw refuse("a write to it failed or was cancelled", start_again);
-  replacement_->publish(file_.buffered());
+  replacement_->publish(file_.buffered(), withstands);
+}
+
+bool LocalFile::awaits_commit() const noexcept {
+  return replacement_ && writes_in_flight_.load() != sealed;
+}
+
+void LocalFile::prepare_to_close() const {
+  if (awaits_commit()) {
+    throw Error{{.code = ErrorCode::invalid_argument,
+                 .operation = "close",
+                 .path = name(),
+                 .cause = "the new file has not been committed",
+                 .hint = "Call commit() to put it in place, or discard() to drop it"}};
+  }
+  dropped_writes_->close();
 }
 
 }  // namespace headrace::storage

@@ -9,6 +9,7 @@
 
 #include "base/lazy.hpp"
 #include "cuda/cufile.hpp"
+#include "storage/dropped_writes.hpp"
 #include "storage/local_write.hpp"
 #include "storage/open_file.hpp"
 #include "storage/replacement.hpp"
@@ -43,7 +44,22 @@ class LocalFile final : public Source {
   void begin_write();
   void end_write(bool is_whole) noexcept;
 
-  void commit();
+  /// Shared with the handles of its writes, which may outlive the file.
+  [[nodiscard]] const std::shared_ptr<DroppedWrites>& dropped_writes() const noexcept {
+    return dropped_writes_;
+  }
+
+  /// These three are for a file that is to replace another, and are as in `Replacement`.
+  [[nodiscard]] std::filesystem::path temporary_name() const;
+  void inherit_permissions(const std::filesystem::path& previous) const;
+  void commit(Withstands withstands = Withstands::power_cut);
+
+  /// Whether it is to replace another, and no commit has been made or tried.
+  [[nodiscard]] bool awaits_commit() const noexcept;
+
+  /// Throws what the user must hear before letting go of the file: that it awaits a commit, or
+  /// else the error of a dropped write.
+  void prepare_to_close() const;
 
  private:
   static constexpr int sealed = -1;
@@ -53,12 +69,15 @@ class LocalFile final : public Source {
     std::exception_ptr refusal;
   };
 
+  [[nodiscard]] base::Descriptor reopen_for_cufile(int flags) const;
+
   std::unique_ptr<Replacement> replacement_;
   OpenFile file_;
   FileWriter writer_;
   base::Lazy<Registration> registration_;
   std::atomic<int> writes_in_flight_{0};  // Or `sealed`, from the start of a commit.
   std::atomic<bool> has_failed_write_{false};
+  std::shared_ptr<DroppedWrites> dropped_writes_ = std::make_shared<DroppedWrites>();
 };
 
 }  // namespace headrace::storage

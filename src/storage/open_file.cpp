@@ -91,14 +91,20 @@ Version OpenFile::version() const {
   return {.size = static_cast<std::uint64_t>(status.st_size), .stamp = stamp};
 }
 
+int OpenFile::reopening_flags() const noexcept {
+  return (is_writable_ ? O_RDWR : O_RDONLY) | O_CLOEXEC;
+}
+
 Descriptor OpenFile::reopen(int flags) const {
-  flags |= (is_writable_ ? O_RDWR : O_RDONLY) | O_CLOEXEC;
-  Descriptor again{::open(descriptor_.proc_path().c_str(), flags)};
+  Descriptor again{::open(descriptor_.proc_path().c_str(), flags | reopening_flags())};
   if (again || errno != ENOENT) return again;
-  // With no /proc the name must do, if it still leads to this file.
+  return reopen_as(path_, flags);  // With no /proc the name must do.
+}
+
+Descriptor OpenFile::reopen_as(const std::string& name, int flags) const {
   Status status{};
-  if (::stat(path_.c_str(), &status) != 0 || !S_ISREG(status.st_mode)) return {};
-  again = Descriptor{::open(path_.c_str(), flags)};
+  if (::stat(name.c_str(), &status) != 0 || !S_ISREG(status.st_mode)) return {};
+  Descriptor again{::open(name.c_str(), flags | reopening_flags())};
   return again && identity_of(again, path_) == identity_ ? std::move(again) : Descriptor{};
 }
 

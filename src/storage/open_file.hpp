@@ -41,6 +41,9 @@ class OpenFile {
   /// Another descriptor of this very file, with `flags` added. Empty if there is none to be had.
   [[nodiscard]] base::Descriptor reopen(int flags) const;
 
+  /// The same, but through `name`, if that leads to this file.
+  [[nodiscard]] base::Descriptor reopen_as(const std::string& name, int flags) const;
+
   /// A mapping of its own for a range, like `bulk_mapping`. Empty on failure.
   [[nodiscard]] base::Mapping map_in_bulk(std::uint64_t offset, std::uint64_t size) const;
 
@@ -56,6 +59,8 @@ class OpenFile {
   void write_fully(Segment segment) const;
 
  private:
+  [[nodiscard]] int reopening_flags() const noexcept;
+
   base::Descriptor descriptor_;
   std::string path_;
   Identity identity_;
