@@ -44,17 +44,20 @@ class Lengths {
   std::optional<List> each_;
 };
 
-/// An open regular file, or an http, https or s3 URL. Memory may be of any kind and alignment.
+/// An open regular file, or an http, https or s3 URL. A `file://` URL is a path, and no other
+/// can be written. Memory may be of any kind and alignment.
 ///
 /// Each operation has a form that waits and one that returns a `Transfer`. Both throw at once for a
-/// request that is refused. Threads may share a file, and transfers outlive it. A moved-from file
-/// may only be assigned to or destroyed.
+/// request that is refused. Threads may share a file, and transfers outlive it. A closed or
+/// moved-from file may only be closed, assigned to or destroyed.
 class HEADRACE_API File {
  public:
   explicit File(const std::filesystem::path& path, Mode mode = Mode::read,
                 const Engine& engine = default_engine());
   File(File&& other) noexcept;
   File& operator=(File&& other) noexcept;
+
+  /// As `discard`. To hear of lost writes, call `close` first.
   ~File();
 
   [[nodiscard]] const std::filesystem::path& path() const noexcept;
@@ -93,10 +96,19 @@ class HEADRACE_API File {
   // NOLINTEND(modernize-use-nodiscard)
 
   /// For `Mode::replace`: makes the new file durable and puts it in place in one step, so that a
-  /// crash leaves the old file or the new one. It takes the old file's permissions. A symbolic link
-  /// is replaced, not followed. Refused while a write is in flight, and after one has failed.
-  /// Without a commit, the new file is dropped.
+  /// crash leaves the old file or the new one. It takes the old file's owner, group, mode and ACL.
+  /// Where this user may not give those, it gets fewer rights, never more. A symbolic link is
+  /// replaced, not followed. Refused while a write is in flight, and after one has failed.
   void commit() const;
+
+  /// Closes the file, and throws the error of a write whose `Transfer` was destroyed with no
+  /// `wait`. For `Mode::replace` with no commit it throws, and leaves the file open. While another
+  /// exception is on its way, it is `discard`. No other thread may be using the file.
+  void close();
+
+  /// Closes the file, and reports nothing. For `Mode::replace` with no commit, that drops the new
+  /// file.
+  void discard() noexcept;
 
  private:
   friend detail::Access;

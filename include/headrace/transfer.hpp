@@ -25,7 +25,7 @@ class [[nodiscard]] HEADRACE_API Transfer {
   Transfer(Transfer&& other) noexcept;
   Transfer& operator=(Transfer&& other) noexcept;
 
-  /// Waits for the transfer, and drops its error.
+  /// Waits for the transfer. If no `wait` has thrown a write's error, `File::close` will.
   ~Transfer();
 
   /// Waits, then gives the report or throws the first error. Either way, nothing touches the

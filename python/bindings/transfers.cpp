@@ -12,6 +12,8 @@
 #include "cuda/ordering.hpp"
 #include "opening.hpp"
 #include "storage/remote/variables.hpp"
+#include "tensors/background_saves.hpp"
+#include "transfer/access.hpp"
 
 namespace headrace::python {
 namespace {
@@ -123,6 +125,45 @@ Pending start_ranges(const File& file, Region memory, Region offsets, std::optio
   });
 }
 
+storage::LocalFile* local_of(const File& file) { return detail::Access::source(file)->local(); }
+
+/// Unlike `File::close`, it leaves the file to other threads until the package lets go of it.
+void prepare_to_close(const File& file) {
+  if (const storage::LocalFile* const local = local_of(file)) local->prepare_to_close();
+}
+
+bool awaits_commit(const File& file) {
+  const storage::LocalFile* const local = local_of(file);
+  return local != nullptr && local->awaits_commit();
+}
+
+/// The number of the file's inode, its size, and a stamp that changes with its content.
+std::tuple<std::uint64_t, std::uint64_t, std::uint64_t> fingerprint_of(const File& file) {
+  const storage::Source& source = *detail::Access::source(file);
+  const storage::Version version = source.version();
+  return {source.identity().object, version.size, version.stamp};
+}
+
+void warn_of_lost_write(const std::exception_ptr& lost) try {
+  std::rethrow_exception(lost);
+} catch (const std::exception& error) {
+  const nb::error_scope keeps_raised_error;
+  if (PyErr_WarnFormat(PyExc_RuntimeWarning, 1, "a write that nobody waited for failed: %s",
+                       error.what()) != 0) {
+    PyErr_WriteUnraisable(nullptr);
+  }
+}
+
+void bind_background_saves(nb::module_& module) {
+  using tensors::BackgroundSaves;
+  module.def(
+      "wait_for_background_saves", [] { BackgroundSaves::instance().wait_for("/", {}); },
+      releases_gil);
+  module.def(
+      "finish_background_saves",
+      [] { return BackgroundSaves::instance().finish_and_print_failures(); }, releases_gil);
+}
+
 void bind_file(nb::module_& module) {
   nb::enum_<Mode>(module, "Mode")
       .value("read", Mode::read)
@@ -142,7 +183,14 @@ void bind_file(nb::module_& module) {
   nb::class_<File>(module, "File")
       .def("__init__", open)
       .def("size", &File::size)
+      .def("path", [](const File& file) { return to_bytes(file.path().native()); })
+      .def("fingerprint", fingerprint_of)
       .def("commit", &File::commit, releases_gil)
+      .def(
+          "commit_without_sync",
+          [](const File& file) { local_of(file)->commit(storage::Withstands::kill); }, releases_gil)
+      .def("awaits_commit", awaits_commit)
+      .def("prepare_to_close", prepare_to_close)
       .def("read_now", move_now<&File::read>)
       .def("write_now", move_now<&File::write>)
       .def("read", start_range<&File::read_async>)
@@ -152,6 +200,15 @@ void bind_file(nb::module_& module) {
 }
 
 }  // namespace
+
+Pending::~Pending() {
+  if (!owners_.is_valid()) return;
+  const std::exception_ptr lost = without_gil([&] {
+    const Transfer dropped = std::move(transfer_);
+    return detail::Access::state(dropped)->drop();
+  });
+  if (lost) warn_of_lost_write(lost);
+}
 
 nb::dict Pending::finish() {
   without_gil([&] {
@@ -169,6 +226,8 @@ void bind_transfers(nb::module_& module) {
   bind_waiting<Pending>(module, "Transfer", [](const Pending& pending) -> auto& {
     return pending.transfer();
   }).def("finish", &Pending::finish);
+  Completions::bind(module);
+  bind_background_saves(module);
   bind_engine(module);
   bind_file(module);
 }

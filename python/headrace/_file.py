@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import os
+import sys
+import warnings
 from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from headrace import _buffers, _core
+from headrace import _buffers, _core, _file_pickling
 from headrace._arguments import Path, natural, path_bytes
 from headrace._engine import Engine, core_engine
-from headrace._errors import ArgumentError
+from headrace._errors import ArgumentError, Error
 from headrace._integers import host_integers
 from headrace._options import ReadOptions, WriteOptions, options_for
 from headrace._report import Report
@@ -39,7 +41,14 @@ class File:
 
     A buffer is any contiguous memory: a tensor, an array, a PyTorch storage, or anything with
     DLPack, `__cuda_array_interface__` or the buffer protocol.
+
+    A file in the mode "r" can be pickled, as for a `DataLoader`'s workers. The copy opens the path
+    again, and raises `FileChangedError` if another file has taken its place. A URL with a password
+    or a query is pickled only by `multiprocessing`, so that its secrets are never stored.
     """
+
+    _file: _core.File | None = None
+    _handled_at_opening: BaseException | None = None
 
     def __init__(self, path: Path, mode: str = "r", *, engine: Engine | None = None) -> None:
         if mode not in _MODES:
@@ -48,9 +57,12 @@ class File:
         self._is_url = _core.is_url(name)
         self.path = os.fsdecode(_core.without_secrets(name) if self._is_url else name)
         self.mode = mode
-        self._file: _core.File | None = _core.File(
-            name, _MODES[mode], core_engine(engine), self._variables()
-        )
+        self._engine = engine
+        self._file = _core.File(name, _MODES[mode], core_engine(engine), self._variables())
+        if mode == "replace":
+            self._handled_at_opening = sys.exc_info()[1]
+        elif self._is_for_reading:
+            self._folder_at_opening = _file_pickling.prepare(self)
 
     @property
     def closed(self) -> bool:
@@ -113,8 +125,30 @@ class File:
         self._open().commit()
         self.close()
 
-    def close(self) -> None:
+    def discard(self) -> None:
+        """For the mode "replace": closes the file and drops it, unless it has been committed."""
+        if self.mode != "replace":
+            raise ArgumentError(
+                f"cannot discard {self.path!r}: it was not opened to be replaced. Call close()."
+            )
         self._file = None
+
+    def close(self) -> None:
+        """Closes the file. Raises the error of a write whose transfer was dropped with no `wait`.
+
+        In the mode "replace" it raises and leaves the file open, until `commit` or `discard`. If an
+        exception is on its way, as in a `finally` block, it discards the file.
+        """
+        file = self._file
+        if file is None:
+            return
+        if not file.awaits_commit():
+            self._file = None
+            file.prepare_to_close()
+        elif sys.exc_info()[1] in (None, self._handled_at_opening):
+            file.prepare_to_close()  # It raises, and the file stays open.
+        else:
+            self.discard()
 
     def __enter__(self) -> Self:
         return self
@@ -125,14 +159,41 @@ class File:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        if self.mode != "replace":
+            self.close()
+            return
         try:
-            if self.mode == "replace" and error is None and not self.closed:
+            if error is None and not self.closed:
                 self.commit()
         finally:
-            self.close()
+            self.discard()
+
+    def __del__(self) -> None:
+        file = self._file
+        if file is None:
+            return
+        if file.awaits_commit():
+            message = f"{self!r} was dropped with no commit() or discard(), so its data is lost"
+            warnings.warn(message, ResourceWarning, stacklevel=2, source=self)
+            return
+        try:
+            file.prepare_to_close()
+        except Error as error:
+            message = f"a write that nobody waited for failed: {error}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return _file_pickling.state_to_store(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _file_pickling.reopen(self, state)
 
     def __repr__(self) -> str:
         return f"File({self.path!r}, {self.mode!r})"
+
+    @property
+    def _is_for_reading(self) -> bool:
+        return _MODES[self.mode] is _core.Mode.read
 
     def _variables(self) -> dict[str, str]:
         """What a URL is opened with in the place of the environment's own."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import warnings
 from collections import deque
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
@@ -27,11 +28,14 @@ class Writer:
     """Streams rows to a `.npy` file, which is unseen until `commit`.
 
     A `with` block commits if it ends without an exception. Otherwise, whatever fails, the path
-    keeps what it had. Threads may share one.
+    keeps what it had. Dropping one with no `commit` or `discard` gives a `ResourceWarning`. Threads
+    may share one.
 
     `write_behind` is the most memory, on the rows' own device, for rows that wait for the disk.
     The other arguments are as in `save`.
     """
+
+    _writer: _core.Writer | None = None
 
     def __init__(
         self,
@@ -46,7 +50,7 @@ class Writer:
         self.path = os.fsdecode(name)
         self._lock = threading.Lock()
         self._borrowed: deque[tuple[int, View]] = deque()  # Each with the bytes up to its end.
-        self._writer: _core.Writer | None = _core.Writer(
+        self._writer = _core.Writer(
             name,
             size(write_behind, "write_behind"),
             core_options(None, route, cache),
@@ -120,6 +124,11 @@ class Writer:
         if error is None and not self.closed:
             self.commit()
         self.discard()
+
+    def __del__(self) -> None:
+        if self._writer is not None:
+            message = f"{self!r} was dropped with no commit() or discard(), so its rows are lost"
+            warnings.warn(message, ResourceWarning, stacklevel=2, source=self)
 
     def __repr__(self) -> str:
         return f"Writer({self.path!r})"

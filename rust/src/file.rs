@@ -176,4 +176,15 @@ impl File {
         // SAFETY: the handle is live.
         check(unsafe { sys::headrace_file_commit(self.0.get()) })
     }
+
+    /// Closes the file, and gives what dropping it would lose: the error of a write whose
+    /// [`Transfer`] was dropped, or for [`Mode::Replace`] that there was no commit.
+    pub fn close(self) -> Result<()> {
+        // SAFETY: the handle is live, and this call ends it whatever it gives.
+        check(unsafe { sys::headrace_file_close(self.0.into_raw()) })
+    }
+
+    /// Closes the file and reports nothing, as dropping it does. A new file that has not been
+    /// committed is removed.
+    pub fn discard(self) {}
 }

@@ -11,8 +11,9 @@ use crate::sys;
 
 /// A read or write in flight. It owns its memory until [`wait`](Self::wait) gives that back.
 ///
-/// Dropping it waits, and then frees the memory. Leaking it leaks the memory too, so the transfer
-/// still has it. Nothing else can use the memory meanwhile:
+/// Dropping it waits, and then frees the memory. If a write failed after it had started, the error
+/// then comes from [`File::close`](crate::File::close). Leaking it leaks the memory too, so the
+/// transfer still has it. Nothing else can use the memory meanwhile:
 ///
 /// ```compile_fail,E0382
 /// # use headrace::*;

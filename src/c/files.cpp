@@ -1,3 +1,5 @@
+#include <memory>
+
 #include <fmt/core.h>
 
 #include <headrace/file.hpp>
@@ -124,5 +126,11 @@ headrace_status headrace_file_commit(const headrace_file* file) {
 }
 
 headrace_status headrace_file_close(headrace_file* file) {
+  return guard([&] {
+    std::unique_ptr<headrace_file> { &required(file, "file") } -> file.close();
+  });
+}
+
+headrace_status headrace_file_discard(headrace_file* file) {
   return guard([&] { delete &required(file, "file"); });
 }

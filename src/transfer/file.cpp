@@ -1,9 +1,11 @@
 #include <fcntl.h>
 
+#include <exception>
 #include <utility>
 
 #include <headrace/file.hpp>
 
+#include "storage/local_path.hpp"
 #include "storage/remote_file.hpp"
 #include "transfer/access.hpp"
 
@@ -16,7 +18,6 @@ using Offsets = std::span<const std::uint64_t>;
 
 std::shared_ptr<storage::Source> open_source(const std::filesystem::path& path, Mode mode) {
   if (mode == Mode::read) return storage::open_for_reading(path);
-  storage::require_local(path);
   if (mode == Mode::replace) {
     return std::make_shared<storage::LocalFile>(path, std::make_unique<storage::Replacement>(path));
   }
@@ -43,8 +44,11 @@ Transfer start(const File& file, std::span<Byte> memory, const TransferOptions& 
 
 }  // namespace
 
-File::File(const std::filesystem::path& path, Mode mode, const Engine& engine)
-    : state_{std::make_unique<State>(State{path, engine, open_source(path, mode)})} {}
+File::File(const std::filesystem::path& path, Mode mode, const Engine& engine) {
+  const std::filesystem::path resolved =
+      mode == Mode::read ? storage::without_file_scheme(path) : storage::path_to_write(path);
+  state_ = std::make_unique<State>(State{resolved, engine, open_source(resolved, mode)});
+}
 
 File::File(File&& other) noexcept = default;
 File& File::operator=(File&& other) noexcept = default;
@@ -98,5 +102,15 @@ void File::commit() const {
   storage::require_local(path());
   state_->source->local()->commit();
 }
+
+void File::close() {
+  const storage::LocalFile* const local = state_ ? state_->source->local() : nullptr;
+  // Another exception is on its way, and a second one would end the program.
+  if (local == nullptr || std::uncaught_exceptions() > 0) return discard();
+  const std::unique_ptr<State> closing = local->awaits_commit() ? nullptr : std::move(state_);
+  local->prepare_to_close();
+}
+
+void File::discard() noexcept { state_.reset(); }
 
 }  // namespace headrace

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include <headrace/error.hpp>
+
 namespace headrace::transfer {
 
 void Outcome::add_bytes(Route route, std::uint64_t bytes, std::uint64_t cached_bytes) {
@@ -44,6 +46,7 @@ void Outcome::publish(Callback callback) noexcept {
   if (callback) {
     callback_thread_ = std::this_thread::get_id();
     lock.unlock();
+    is_heard_.store(error_ != nullptr);
     try {
       callback(report_, error_);
     } catch (...) {
@@ -54,15 +57,14 @@ void Outcome::publish(Callback callback) noexcept {
   }
   is_published_ = true;
   published_.notify_all();
-  if (const auto sequel = std::exchange(sequel_, {})) {
-    lock.unlock();
-    sequel(*this);
-  }
+  const auto sequels = std::exchange(sequels_, {});
+  lock.unlock();
+  for (const auto& sequel : sequels) sequel(*this);
 }
 
 void Outcome::then(std::function<void(const Outcome&)> sequel) noexcept {
   std::unique_lock lock{mutex_};
-  if (!is_published_) return sequel_.swap(sequel);
+  if (!is_published_) return sequels_.push_back(std::move(sequel));
   lock.unlock();
   sequel(*this);
 }
@@ -96,8 +98,20 @@ bool Outcome::wait_for(base::Clock::duration timeout) const {
 }
 
 Report Outcome::get() const {
-  if (error_) std::rethrow_exception(error_);
-  return report_;
+  if (!error_) return report_;
+  is_heard_.store(true);
+  std::rethrow_exception(error_);
+}
+
+std::exception_ptr Outcome::unheard_error() const noexcept {
+  if (!error_ || is_heard_.load()) return nullptr;
+  try {
+    std::rethrow_exception(error_);
+  } catch (const Error& error) {
+    return error.code() == ErrorCode::cancelled ? nullptr : error_;
+  } catch (...) {
+    return error_;
+  }
 }
 
 }  // namespace headrace::transfer

@@ -7,6 +7,7 @@
 #include <mutex>
 #include <string>
 #include <thread>
+#include <vector>
 
 #include <headrace/counters.hpp>
 #include <headrace/report.hpp>
@@ -36,7 +37,7 @@ class Outcome {
   /// After `seal`: calls and destroys `callback`, if there is one, then wakes the waiters.
   void publish(Callback callback) noexcept;
 
-  /// Calls `sequel` once it is published: on the thread that does that, or at once. For one caller.
+  /// Calls `sequel` once it is published: on the thread that does that, or at once.
   void then(std::function<void(const Outcome&)> sequel) noexcept;
 
   /// For an outcome whose callback has to wait its turn: says that the memory is no longer in use.
@@ -52,7 +53,10 @@ class Outcome {
   /// After a wait: the report, or the error thrown.
   [[nodiscard]] Report get() const;
 
-  /// The same, apart.
+  /// After a wait: the error, unless it is a cancellation, or `get` or the callback has given it.
+  [[nodiscard]] std::exception_ptr unheard_error() const noexcept;
+
+  /// The report and the error, which this does not count as heard.
   [[nodiscard]] const Report& report() const noexcept { return report_; }
   [[nodiscard]] std::exception_ptr error() const noexcept { return error_; }
 
@@ -67,7 +71,8 @@ class Outcome {
   bool is_announced_ = false;
   bool is_published_ = false;
   std::thread::id callback_thread_;
-  std::function<void(const Outcome&)> sequel_;
+  std::vector<std::function<void(const Outcome&)>> sequels_;
+  mutable std::atomic<bool> is_heard_{false};
   std::atomic<bool> has_failed_{false};
   std::atomic<std::uint64_t> bytes_{0};
 };

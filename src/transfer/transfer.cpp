@@ -1,3 +1,4 @@
+#include <tuple>
 #include <utility>
 
 #include <headrace/error.hpp>
@@ -7,19 +8,25 @@
 #include "transfer/access.hpp"
 
 namespace headrace {
-namespace {
 
-/// In a forked child the job has no threads, and its locks may be held for ever.
-template <typename State>
-const State& own(const State& state) {
-  if (state.process == base::process_id()) return state;
+const Transfer::State& Transfer::State::own() const {
+  if (process == base::process_id()) return *this;
   throw Error{{.code = ErrorCode::invalid_argument,
                .operation = "use the transfer",
                .cause = "it belongs to the process that this one was forked from",
                .hint = "Start it again here"}};
 }
 
-}  // namespace
+std::exception_ptr Transfer::State::drop() noexcept {
+  if (process != base::process_id()) return nullptr;
+  outcome().wait();
+  const auto files = std::exchange(files_written, {});
+  const std::exception_ptr error = files.empty() ? nullptr : outcome().unheard_error();
+  if (!error) return nullptr;
+  bool is_kept = false;
+  for (const auto& file : files) is_kept |= file->add(error);
+  return is_kept ? nullptr : error;
+}
 
 Transfer::Transfer(std::unique_ptr<State> state) noexcept : state_{std::move(state)} {}
 
@@ -33,20 +40,20 @@ Transfer& Transfer::operator=(Transfer&& other) noexcept {
 Transfer::~Transfer() {
   if (!state_) return;
   if (state_->process == base::process_id()) {
-    state_->outcome().wait();
+    std::ignore = state_->drop();
   } else {
     [[maybe_unused]] const State* const parents_to_clean_up = state_.release();
   }
 }
 
 Report Transfer::wait() const {
-  transfer::Outcome& outcome = own(*state_).outcome();
+  transfer::Outcome& outcome = state_->own().outcome();
   outcome.wait();
   return outcome.get();
 }
 
 bool Transfer::wait_for(std::chrono::nanoseconds timeout) const {
-  return own(*state_).outcome().wait_for(timeout);
+  return state_->own().outcome().wait_for(timeout);
 }
 
 bool Transfer::done() const { return wait_for({}); }
@@ -61,7 +68,7 @@ Progress Transfer::progress() const noexcept {
 }
 
 void Transfer::cancel() const {
-  for (const auto& job : own(*state_).jobs()) job->cancel();
+  for (const auto& job : state_->own().jobs()) job->cancel();
 }
 
 }  // namespace headrace

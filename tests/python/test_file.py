@@ -227,7 +227,7 @@ def test_a_replacement_is_unseen_until_its_block_ends(folder, device):
     assert (path.read_bytes(), file.closed) == (b"new", True)
 
 
-@pytest.mark.parametrize("end", [hr.File.close, lambda file: 1 / 0], ids=["closed", "raised"])
+@pytest.mark.parametrize("end", [hr.File.discard, lambda file: 1 / 0], ids=["discarded", "raised"])
 def test_a_replacement_that_is_not_committed_is_dropped(folder, end):
     (folder / "data").write_bytes(b"older")
     with contextlib.suppress(ZeroDivisionError), hr.File(folder / "data", "replace") as file:
@@ -254,6 +254,7 @@ def test_threads_may_share_a_file(path, device):
         (lambda file: hr.File(file.path + "\0x"), ValueError, "null"),
         (lambda file: file.write(b"x"), PermissionError, "reading"),
         (lambda file: file.commit(), ValueError, "replace"),
+        (lambda file: file.discard(), ValueError, "replace"),
         (lambda file: file.read(bytearray(1), -1), ValueError, "offset is negative"),
         (lambda file: file.read(bytearray(1), 1.0), TypeError, "offset"),
         (lambda file: file.read(bytearray(1), speed=11), TypeError, "speed"),
