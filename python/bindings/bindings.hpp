@@ -10,6 +10,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -18,6 +19,7 @@
 #include <headrace/headrace.hpp>
 
 #include "gil.hpp"
+#include "transfer/outcome.hpp"
 
 // The module `headrace._core`. It takes addresses and handles as integers and trusts them: the
 // package around it knows the frameworks, and checks what users pass.
@@ -75,9 +77,8 @@ class Pending {
   Pending(Pending&&) noexcept = default;
   Pending& operator=(Pending&&) = delete;
 
-  ~Pending() {
-    if (owners_.is_valid()) without_gil([&] { const Transfer waits = std::move(transfer_); });
-  }
+  /// Waits. It warns of a write's failure that no `finish` raised and no `close` can raise.
+  ~Pending();
 
   [[nodiscard]] const Transfer& transfer() const noexcept { return transfer_; }
 
@@ -88,6 +89,25 @@ class Pending {
   Transfer transfer_;
   nb::object owners_;
 };
+
+/// Collects a token for each watched transfer that ends, and has a descriptor that is then
+/// readable.
+class Completions {
+ public:
+  Completions();
+
+  void watch(transfer::Outcome& outcome, std::uint64_t token) const;
+
+  static void bind(nb::module_& module);
+
+ private:
+  class Queue;
+
+  std::shared_ptr<Queue> queue_;
+};
+
+transfer::Outcome& outcome_of(const Transfer& transfer);
+transfer::Outcome& outcome_of(const PendingSave& save);
 
 /// What transfers and background saves have in common. `of` gives one from a `Holder`.
 template <typename Holder, typename Of>
@@ -100,7 +120,12 @@ nb::class_<Holder> bind_waiting(nb::module_& module, const char* name, Of of) {
     const Progress now = of(holder).progress();
     return std::pair{now.bytes, now.total_bytes};
   };
+  const auto notify = [of](const Holder& holder, const Completions& queue, std::uint64_t token) {
+    queue.watch(outcome_of(of(holder)), token);
+  };
   return nb::class_<Holder>(module, name)
+      .def("notify", notify)
+      .def("has_failed", [of](const Holder& holder) { return outcome_of(of(holder)).has_failed(); })
       .def("wait_for", wait_for, releases_gil)
       .def("done", [of](const Holder& holder) { return of(holder).done(); })
       .def(

@@ -6,7 +6,6 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 from headrace import _core
-from headrace._errors import Error
 from headrace._report import Report
 
 _SIGNAL_PERIOD = 0.05  # Python runs signal handlers only between calls.
@@ -24,7 +23,8 @@ _recordings: list[_Recording] = []
 class Transfer:
     """A read or write in flight. It keeps its file and its memory alive, and can be awaited.
 
-    Dropping the last reference waits for it, and drops its error. Threads may share one.
+    Dropping the last reference waits for it. If no `wait` has raised a write's error, closing the
+    file then raises it, or there is a warning if the file is closed already. Threads may share one.
     """
 
     def __init__(self, core: _core.Transfer) -> None:
@@ -40,11 +40,7 @@ class Transfer:
 
         Ctrl-C cancels the transfer.
         """
-        try:
-            self._join()
-        except BaseException:
-            self._abandon()
-            raise
+        self._join_or_abandon()
         with self._lock:
             self._leave_recordings()
             if self._report is None:
@@ -71,9 +67,11 @@ class Transfer:
     async def _wait_in_loop(self) -> Report:
         import asyncio
 
+        from headrace._awaiting import completion_of
+
         try:
             if not self.done():
-                await asyncio.to_thread(self._join)
+                await completion_of(self._core)
         except asyncio.CancelledError:
             self._abandon()
             raise
@@ -82,6 +80,13 @@ class Transfer:
     def _join(self) -> None:
         while not self._core.wait_for(_SIGNAL_PERIOD):
             pass
+
+    def _join_or_abandon(self) -> None:
+        try:
+            self._join()
+        except BaseException:
+            self._abandon()
+            raise
 
     def _abandon(self) -> None:
         self.cancel()
@@ -119,5 +124,6 @@ def record() -> Iterator[list[Report]]:
         _recordings.remove(recording)
         unfinished, recording.unfinished = list(recording.unfinished), {}
     for transfer in unfinished:
-        with contextlib.suppress(Error):  # Whoever holds the transfer still gets it.
-            Transfer.wait(transfer)  # Not an override, for which the error would count as heard.
+        transfer._join_or_abandon()
+        if not transfer._core.has_failed():  # Raising the error here would count it as heard.
+            transfer.wait()
