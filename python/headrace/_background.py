@@ -1,54 +1,63 @@
-"""Sees a background save to its end, and makes sure that a failure is heard of."""
+"""Sees a background save to its end, also where Python skips the library's exit handlers."""
 
 import contextlib
+import functools
 import os
+import sys
 import threading
-import warnings
-import weakref
 
 from headrace import _core
-from headrace._errors import CancelledError, Error
-from headrace._report import Report
 from headrace._transfer import Transfer
 
 
 class BackgroundSave(Transfer):
     """Unlike other transfers, it goes on when it is dropped or its wait is interrupted."""
 
-    def __init__(self, core: _core.Transfer) -> None:
-        super().__init__(core)
-        self._was_heard = threading.Event()
-        # Python waits for this thread even where it skips exit handlers, as in multiprocessing.
-        watcher = threading.Thread(
-            target=_watch, args=(core, weakref.ref(self), self._was_heard), daemon=False
-        )
-        with contextlib.suppress(RuntimeError):  # The exit has begun, and the library will wait.
-            watcher.start()
-
-    def wait(self) -> Report:
-        try:
-            return super().wait()
-        except Error:
-            self._was_heard.set()
-            raise
-
     def _abandon(self) -> None:
         self._leave_recordings()
 
 
-def _watch(core: _core.Transfer, save: weakref.ref[BackgroundSave], heard: threading.Event) -> None:
-    try:
-        core.finish()
-    except CancelledError:
-        pass
-    except Error as error:
-        arguments = (f"a background save failed: {error}", heard, os.getpid())
-        if (handle := save()) is None:
-            _warn(*arguments)
-        else:
-            weakref.finalize(handle, _warn, *arguments)  # That is at the exit at the latest.
+def prepare_exit() -> None:
+    """Makes the exit wait for the saves so far. Call it whenever one may have started."""
+    # Python waits for this thread before its exit handlers, which may move or remove the files.
+    with contextlib.suppress(RuntimeError):  # The exit has begun, and the library will wait.
+        threading.Thread(target=_core.wait_for_background_saves, daemon=False).start()
+    if _is_forked_worker():
+        _guard_worker_exit(os.getpid())
 
 
-def _warn(message: str, heard: threading.Event, process: int) -> None:
-    if not heard.is_set() and os.getpid() == process:
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
+def _is_forked_worker() -> bool:
+    """Such a process of `multiprocessing` ends by `os._exit`."""
+    module = sys.modules.get("multiprocessing")
+    return bool(module and module.parent_process() and module.get_start_method() != "spawn")
+
+
+@functools.cache
+def _guard_worker_exit(process: int) -> None:
+    """Once for each process."""
+    from multiprocessing import util
+
+    if util.is_exiting():
+        _end_worker()
+    else:
+        util.Finalize(None, _end_worker, exitpriority=-sys.maxsize)
+
+
+def _end_worker() -> None:
+    # Some releases of Python run the finalizers before they wait for threads, and others after.
+    if threading.current_thread().is_alive():
+        threading.Thread(target=_exit_if_a_save_was_lost, daemon=False).start()
+    else:
+        _exit_if_a_save_was_lost()
+
+
+def _exit_if_a_save_was_lost() -> None:
+    for thread in threading.enumerate():
+        if not thread.daemon and thread is not threading.current_thread():
+            thread.join()
+    if not _core.finish_background_saves():
+        return
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):  # It is None or closed.
+            stream.flush()
+    os._exit(1)

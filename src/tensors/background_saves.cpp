@@ -1,11 +1,18 @@
 #include "tensors/background_saves.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <atomic>
+#include <cstdio>
+#include <cstdlib>
+#include <optional>
 #include <utility>
 
-#include <headrace/error.hpp>
+#include <fmt/core.h>
 
 #include "base/per_process.hpp"
+#include "base/text.hpp"
 #include "base/thread.hpp"
 #include "storage/locked_folder.hpp"
 #include "transfer/exit_guard.hpp"
@@ -14,7 +21,8 @@ namespace headrace::tensors {
 namespace {
 
 namespace fs = std::filesystem;
-using Results = std::vector<std::shared_future<Report>>;
+
+constinit std::atomic<bool> has_started_a_save{false};
 
 fs::path place_of(const fs::path& path) {
   std::error_code ignored;
@@ -22,16 +30,42 @@ fs::path place_of(const fs::path& path) {
   return place.has_filename() ? place : place.parent_path();
 }
 
-bool is_done(const std::shared_future<Report>& result) {
-  return result.wait_for(std::chrono::seconds{0}) == std::future_status::ready;
-}
-
-void wait_for_all(const Results& results, const SaveOptions& options) {
-  for (const auto& result : results) {
-    while (result.wait_for(progress_period) != std::future_status::ready) {
+void wait_for_all(std::span<const std::shared_ptr<SaveState>> saves, const SaveOptions& options) {
+  for (const auto& save : saves) {
+    while (!save->outcome.wait_for(progress_period)) {
       if (options.on_progress) options.on_progress({});
     }
   }
+}
+
+/// Says whose failure it is, since whoever hears of it has asked for something else.
+ErrorDetails describe_lost_save(const SaveState& save) {
+  ErrorDetails details;
+  try {
+    std::rethrow_exception(save.outcome.error());
+  } catch (const Error& error) {
+    details = error.details();
+  } catch (const std::bad_alloc&) {
+    details = {.code = ErrorCode::out_of_memory, .cause = "host memory ran out"};
+  } catch (const std::exception& error) {
+    details = {.code = ErrorCode::io, .cause = error.what()};
+  }
+  details.operation = "finish an earlier background save to";
+  details.path = save.path;
+  details.offset.reset();
+  return details;
+}
+
+void fail_exit_if_a_save_was_lost(int status, void* /*argument*/) {
+  if (!BackgroundSaves::instance().finish_and_print_failures() || status != 0) return;
+  std::fflush(nullptr);
+  ::_exit(EXIT_FAILURE);
+}
+
+/// Only `_exit` can change the status, and it skips the handlers that have yet to run. Destructor
+/// functions come after the exit handlers, and glibc runs a handler that they add after them all.
+[[gnu::destructor]] void check_saves_last() {
+  if (has_started_a_save.load()) ::on_exit(fail_exit_if_a_save_was_lost, nullptr);
 }
 
 }  // namespace
@@ -41,7 +75,7 @@ struct BackgroundSaves::Task {
   SnapshotPool::Lease snapshot;
   SaveOptions options;
   Engine engine;
-  Results earlier{};
+  States earlier{};
 
   Report run() {
     wait_for_all(earlier, options);
@@ -50,6 +84,8 @@ struct BackgroundSaves::Task {
     // using.
     const Stream idle{snapshot.buffer().location().device};
     options.stream = idle;
+    // The snapshot has staged the tensors, and a route that the engine forces is not meant for it.
+    if (options.route.value_or(Route::staged) == Route::staged) options.route = Route::automatic;
     return plan.run(options, engine);
   }
 };
@@ -59,24 +95,59 @@ BackgroundSaves& BackgroundSaves::instance() {
   return saves->get();
 }
 
-Results BackgroundSaves::related_to(const fs::path& place) {
-  entries_.remove_if([](const Entry& entry) { return is_done(entry.result); });
-  Results results;
-  for (const auto& [other, result] : entries_) {
+BackgroundSaves::States BackgroundSaves::related_to(const fs::path& place) {
+  entries_.remove_if([](const Entry& entry) {
+    return entry.state->outcome.wait_for({}) && !entry.state->outcome.unheard_error();
+  });
+  States states;
+  for (const auto& [other, state] : entries_) {
     const auto [rest, other_rest] =
         std::mismatch(place.begin(), place.end(), other.begin(), other.end());
-    if (rest == place.end() || other_rest == other.end()) results.push_back(result);
+    if (rest == place.end() || other_rest == other.end()) states.push_back(state);
   }
-  return results;
+  return states;
+}
+
+std::vector<ErrorDetails> BackgroundSaves::take_unheard_failures(const SaveState* spared) {
+  std::vector<ErrorDetails> failures;
+  const std::scoped_lock lock{mutex_};
+  entries_.remove_if([&](const Entry& entry) {
+    const SaveState& save = *entry.state;
+    if (&save == spared || !save.outcome.wait_for({})) return false;
+    if (save.outcome.unheard_error()) failures.push_back(describe_lost_save(save));
+    return true;
+  });
+  return failures;
+}
+
+void BackgroundSaves::throw_unheard_failures(const SaveState* own) {
+  std::vector<ErrorDetails> failures = take_unheard_failures(own);
+  if (failures.empty()) return;
+  ErrorDetails& first = failures.front();
+  for (const ErrorDetails& other : std::span{failures}.subspan(1)) {
+    first.cause += fmt::format("; nor that to {}: {}", base::quote(other.path), other.cause);
+  }
+  first.hint += first.hint.empty() ? "" : ". ";
+  first.hint += own != nullptr ? "This call's own save goes on" : "This call's own save succeeded";
+  throw Error{std::move(first)};
+}
+
+bool BackgroundSaves::finish_and_print_failures() {
+  wait_for("/", {});
+  const std::vector<ErrorDetails> failures = take_unheard_failures(nullptr);
+  for (const ErrorDetails& failure : failures) {
+    std::fputs(fmt::format("headrace: {}\n", Error{failure}.what()).c_str(), stderr);
+  }
+  return !failures.empty();
 }
 
 void BackgroundSaves::wait_for(const fs::path& path, const SaveOptions& options) {
   storage::LockedFolder::refuse_if_held_here(path);
   const fs::path place = place_of(path);
   std::unique_lock lock{mutex_};
-  const Results results = related_to(place);
+  const States states = related_to(place);
   lock.unlock();
-  wait_for_all(results, options);
+  wait_for_all(states, options);
 }
 
 std::shared_ptr<SaveState> BackgroundSaves::start(SavePlan plan, SnapshotPool::Lease snapshot,
@@ -84,10 +155,9 @@ std::shared_ptr<SaveState> BackgroundSaves::start(SavePlan plan, SnapshotPool::L
                                                   base::Clock::time_point asked_at) {
   transfer::exit_guard::finish_first([] { instance().wait_for("/", {}); },
                                      snapshot.buffer().location().device);
-  const auto promise = std::make_shared<std::promise<Report>>();
+  has_started_a_save.store(true);
   const auto state = std::make_shared<SaveState>();
   state->path = plan.path();
-  state->result = promise->get_future();
   for (const TensorWrite& tensor : plan.tensors()) state->total_bytes += tensor.memory.size();
 
   const fs::path place = place_of(plan.path());
@@ -101,19 +171,20 @@ std::shared_ptr<SaveState> BackgroundSaves::start(SavePlan plan, SnapshotPool::L
 
   const std::scoped_lock lock{mutex_};
   (*task)->earlier = related_to(place);
-  entries_.push_back({place, state->result});
-  // The task goes before the result is set, so that a waiter finds its snapshot free again.
-  base::start_thread("headrace-save", [task, promise, asked_at] {
+  // Listed only once its thread exists, since nothing else would ever end it.
+  std::list<Entry> entry{{place, state}};
+  base::start_thread("headrace-save", [task, state, asked_at] {
+    Report report;
     try {
-      Report report = (*task)->run();
+      report = (*task)->run();
       report.seconds = base::seconds_since(asked_at);
-      task->reset();
-      promise->set_value(std::move(report));
     } catch (...) {
-      task->reset();
-      promise->set_exception(std::current_exception());
+      state->outcome.fail(std::current_exception());
     }
+    task->reset();  // First, so that a waiter finds the snapshot free again.
+    state->finish(std::move(report));
   }).detach();
+  entries_.splice(entries_.end(), entry);
   return state;
 }
 

@@ -1,29 +1,21 @@
 #pragma once
 
-#include <atomic>
 #include <filesystem>
-#include <functional>
-#include <future>
 #include <list>
 #include <memory>
 #include <mutex>
 #include <vector>
 
+#include <headrace/error.hpp>
+
 #include "base/clock.hpp"
+#include "tensors/pending_save.hpp"
 #include "tensors/snapshot.hpp"
 
 namespace headrace::tensors {
 
-/// What a save's thread shares with those who wait for it.
-struct SaveState {
-  std::filesystem::path path;
-  std::shared_future<Report> result;
-  std::uint64_t total_bytes = 0;
-  std::atomic<std::uint64_t> bytes{0};
-  std::atomic<bool> is_cancelled{false};
-};
-
-/// This process's unfinished saves. Each has a thread, and the process's exit waits for them.
+/// This process's unfinished saves, and those whose failure nobody has heard of. Each save has a
+/// thread. The process's exit waits for them, prints the unheard failures, and then has status 1.
 class BackgroundSaves {
  public:
   [[nodiscard]] static BackgroundSaves& instance();
@@ -38,16 +30,27 @@ class BackgroundSaves {
   /// Waits for the saves so far to that path, or to one above or below it.
   void wait_for(const std::filesystem::path& path, const SaveOptions& options);
 
+  /// For the end of a later save: throws one error for the failures so far that nobody has heard
+  /// of. Those of `own`, which that call has just started, are left to its `wait`.
+  void throw_unheard_failures(const SaveState* own = nullptr);
+
+  /// For the end of the process: waits for all saves, and prints the failures that nobody has heard
+  /// of. Gives whether there were any.
+  [[nodiscard]] bool finish_and_print_failures();
+
  private:
+  using States = std::vector<std::shared_ptr<SaveState>>;
+
   struct Entry {
     std::filesystem::path place;
-    std::shared_future<Report> result;
+    std::shared_ptr<SaveState> state;
   };
   struct Task;
 
   /// With the lock held.
-  [[nodiscard]] std::vector<std::shared_future<Report>> related_to(
-      const std::filesystem::path& place);
+  [[nodiscard]] States related_to(const std::filesystem::path& place);
+
+  [[nodiscard]] std::vector<ErrorDetails> take_unheard_failures(const SaveState* spared);
 
   SnapshotPool pool_;
   std::mutex mutex_;

@@ -3,10 +3,11 @@
 import asyncio
 import contextlib
 import fcntl
-import gc
 import os
 import subprocess
 import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -69,17 +70,58 @@ def test_it_saves_where_the_path_led_at_the_call(tmp_path, monkeypatch):
     assert hr.load(tmp_path) == {"step": 1}
 
 
-def test_a_failure_is_raised_by_wait_or_else_warned_of_once(tmp_path, recwarn):
-    missing = tmp_path / "missing/m.safetensors"
+def failed_save(path):
+    saving = hr.save_async({"step": 1}, path)
+    wait_until(saving.done)
+    return saving
+
+
+def test_a_failure_that_wait_has_raised_is_not_raised_again(tmp_path):
     with pytest.raises(FileNotFoundError):
-        hr.save_async({"step": 1}, missing).wait()
+        hr.save_async({"step": 1}, tmp_path / "missing/m.safetensors").wait()
+    with held(tmp_path):
+        cancelled = hr.save_async({"step": 1}, tmp_path)
+        cancelled.cancel()
+        wait_until(cancelled.done)
+    hr.save({"step": 2}, tmp_path)
+
+
+@pytest.mark.parametrize("save", [hr.save, hr.save_async])
+def test_an_unheard_failure_is_raised_once_by_the_next_save_which_still_works(tmp_path, save):
     with hr.record():
-        saving = hr.save_async({"step": 2}, missing)
-    assert not recwarn
-    del saving
-    gc.collect()
-    wait_until(lambda: len(recwarn) > 0)
-    assert ["background save failed" in str(warning.message) for warning in recwarn] == [True]
+        failed_save(tmp_path / "missing/m.safetensors")
+    with pytest.raises(FileNotFoundError, match=r"earlier background save to .*missing"):
+        save({"step": 2}, tmp_path / "next")
+    hr.save({}, tmp_path)  # It waits for the saves below its path.
+    assert hr.load(tmp_path / "next") == {"step": 2}
+
+
+@pytest.mark.parametrize("by", ["engine", "call"])
+def test_it_saves_when_the_route_staged_is_forced(folder, device, by):
+    forced = {"engine": hr.Engine(route="staged")} if by == "engine" else {"route": "staged"}
+    hr.save_async({"w": hr.to_device(b"weights", device)}, folder, **forced).wait()
+    assert hr.load(folder)["w"].tobytes() == b"weights"
+
+
+class NoPool(ThreadPoolExecutor):
+    def submit(self, *_):
+        raise AssertionError("an await took a thread of the loop's pool")
+
+
+def test_awaits_take_no_thread_and_end_apart(folder):
+    async def main():
+        asyncio.get_running_loop().set_default_executor(NoPool())
+        (folder / "held").mkdir()
+        with held(folder / "held"):
+            saving = hr.save_async({"w": bytearray(3)}, folder / "held")
+            waiting = [asyncio.ensure_future(saving) for _ in range(100)]
+            await asyncio.sleep(0)
+            with hr.File(folder / "data", "w") as file:
+                assert (await file.write_async(bytes(8 << 20))).bytes == 8 << 20
+            assert not any(each.done() for each in waiting)
+        return {report.bytes for report in await asyncio.gather(*waiting)}
+
+    assert asyncio.run(main()) == {3}
 
 
 def test_an_interrupted_wait_leaves_the_save_running(tmp_path):
@@ -107,19 +149,69 @@ def test_a_multiprocessing_child_finishes_its_save(tmp_path):
     assert hr.load(tmp_path)["w"].nbytes == 50_000_000
 
 
-def test_the_exit_waits_for_a_save_and_warns_of_a_failure(tmp_path):
-    code = "hr.save_async({'w': bytearray(50_000_000)}, sys.argv[1])"
-    run_python(code, tmp_path)
-    assert hr.load(tmp_path)["w"].nbytes == 50_000_000
-    command = [
-        sys.executable,
-        "-c",
-        f"import sys, headrace as hr; kept = {code}",
-        tmp_path / "no/m.npz",
-    ]
-    assert (
-        "a background save failed" in subprocess.run(command, capture_output=True, text=True).stderr
+def test_the_exit_waits_for_a_save_before_the_exit_handlers(tmp_path):
+    code = """
+        import atexit
+        hr.save_async({"w": bytearray(50_000_000)}, sys.argv[1])
+        atexit.register(lambda: print(hr.load(sys.argv[1])["w"].nbytes))
+    """
+    assert run_python(code, tmp_path) == ["50000000"]
+
+
+def run_to_its_end(code, folder):
+    """It has `lose_a_save`."""
+    start = """
+        import atexit, ctypes, multiprocessing, sys
+        import headrace as hr
+        def lose_a_save():
+            return hr.save_async({"w": bytearray(1)}, "missing/m.npz")
+    """
+    program = folder / "program.py"
+    program.write_text(textwrap.dedent(start) + textwrap.dedent(code))
+    package = {"PYTHONPATH": os.pathsep.join(sys.path)}
+    return subprocess.run(
+        [sys.executable, program],
+        cwd=folder,
+        env=os.environ | package,
+        capture_output=True,
+        text=True,
+        timeout=60,
     )
+
+
+@pytest.mark.parametrize(
+    ("end", "status"),
+    [
+        ("kept = lose_a_save()", 1),
+        ("lose_a_save(); sys.exit(7)", 7),
+        ("atexit.register(lose_a_save)", 1),
+    ],
+)
+def test_a_lost_save_fails_the_program_after_its_exit_handlers(tmp_path, end, status):
+    code = f"""
+        libc = ctypes.CDLL(None)
+        libc.strdup.restype = ctypes.c_void_p
+        libc.__cxa_atexit(libc.puts, ctypes.c_void_p(libc.strdup(b"C")), None)
+        atexit.register(print, "Python", flush=True)
+        {end}
+    """
+    result = run_to_its_end(code, tmp_path)
+    assert (result.returncode, result.stdout.split()) == (status, ["Python", "C"])
+    assert result.stderr.count("background save to") == 1
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+def test_a_lost_save_fails_a_multiprocessing_child(tmp_path, method):
+    code = f"""
+        if __name__ == "__main__":
+            child = multiprocessing.get_context({method!r}).Process(target=lose_a_save)
+            child.start()
+            child.join()
+            print(child.exitcode)
+    """
+    result = run_to_its_end(code, tmp_path)
+    assert (result.returncode, result.stdout) == (0, "1\n")
+    assert result.stderr.count("background save to") == 1
 
 
 def test_a_forked_child_neither_waits_for_its_parents_save_nor_hangs(tmp_path):
