@@ -188,7 +188,7 @@ headrace_status headrace_transfer_done(const headrace_transfer* transfer, bool* 
 /// Starts no more chunks. The wait then gives HEADRACE_ERROR_CANCELLED, unless it had ended.
 headrace_status headrace_transfer_cancel(const headrace_transfer* transfer);
 
-/// Waits for the transfer, and drops its error.
+/// Waits for the transfer. If no wait has given a write's error, closing its file will.
 headrace_status headrace_transfer_destroy(headrace_transfer* transfer);
 
 // Files -------------------------------------------------------------------------------------------
@@ -238,7 +238,13 @@ headrace_status headrace_file_gather_async(const headrace_file* file, void* memo
 
 /// For HEADRACE_MODE_REPLACE: makes the new file durable, and puts it in place in one step.
 headrace_status headrace_file_commit(const headrace_file* file);
+
+/// Ends the handle, even if it fails. It gives the error of a write that was destroyed with no
+/// wait. For HEADRACE_MODE_REPLACE with no commit, it drops the new file and fails.
 headrace_status headrace_file_close(headrace_file* file);
+
+/// Ends the handle, and reports nothing. It drops a new file that has not been committed.
+headrace_status headrace_file_discard(headrace_file* file);
 
 // Models ------------------------------------------------------------------------------------------
 

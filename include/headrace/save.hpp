@@ -54,6 +54,9 @@ HEADRACE_API Report save(const std::filesystem::path& path, std::span<const Tens
 
 /// A save in the background. It goes on without this handle, and `exit` waits for it. The members
 /// are those of `Transfer`. Copies name the same save. Threads may share one.
+///
+/// A failure that no `wait` has thrown is thrown by the next `save` or `save_async`, after that has
+/// done its own work. If none comes, `exit` prints it, and ends with status 1 in the place of 0.
 class HEADRACE_API PendingSave {
  public:
   Report wait() const;  // NOLINT(modernize-use-nodiscard): the report is optional reading.
@@ -67,6 +70,7 @@ class HEADRACE_API PendingSave {
  private:
   friend PendingSave save_async(const std::filesystem::path&, std::span<const TensorWrite>,
                                 const SaveOptions&, const Engine&);
+  friend detail::Access;
   struct HEADRACE_HIDDEN State;
   explicit PendingSave(std::shared_ptr<const State> state) noexcept : state_{std::move(state)} {}
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from headrace import _core
 from headrace._arguments import Path, metadata_strings, path_bytes, size, wrong_type
-from headrace._background import BackgroundSave
+from headrace._background import BackgroundSave, prepare_exit
 from headrace._checkpoint import METADATA_KEY
 from headrace._engine import Engine, core_engine
 from headrace._flatten import flatten, named_views
@@ -65,7 +65,8 @@ def save_async(
     """As `save`, but it returns once the tensors are copied to host memory, and may change again.
 
     The save goes on if the result is dropped or its wait interrupted, and the exit waits for it.
-    Saves to one path end in call order. A failure that nobody waits for becomes a warning.
+    Saves to one path end in call order. A failure that no `wait` raised is raised by the next save,
+    after that has done its own work. If none comes, the program prints it and ends with status 1.
 
     `snapshot_limit` bounds all snapshots together, by default to half of the available memory. Past
     it the call waits for the disk. Their memory is kept for reuse until `free_snapshot_memory`.
@@ -74,7 +75,10 @@ def save_async(
     request = Request(
         tensors, path, max_shard_size, metadata, repeat_tied, stream, route, cache, engine
     )
-    return BackgroundSave(_core.save_async(*request.arguments, limit))
+    try:
+        return BackgroundSave(_core.save_async(*request.arguments, limit))
+    finally:
+        prepare_exit()  # The save has also started if the call raises an earlier one's failure.
 
 
 def free_snapshot_memory() -> None:

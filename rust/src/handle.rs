@@ -22,7 +22,7 @@ macro_rules! resources {
 }
 resources! {
     headrace_buffer => headrace_buffer_destroy,
-    headrace_file => headrace_file_close,
+    headrace_file => headrace_file_discard,
     headrace_kernel => headrace_kernel_destroy,
     headrace_model => headrace_model_close,
     headrace_module => headrace_module_destroy,
@@ -49,6 +49,11 @@ impl<R: Resource> Handle<R> {
 
     pub fn get(&self) -> *const R {
         self.0.as_ptr()
+    }
+
+    /// Leaves the handle's end to the caller.
+    pub fn into_raw(self) -> *mut R {
+        std::mem::ManuallyDrop::new(self).0.as_ptr()
     }
 }
 

@@ -218,6 +218,7 @@ extern "C" {
     ) -> Status;
     pub fn headrace_file_commit(file: *const headrace_file) -> Status;
     pub fn headrace_file_close(file: *mut headrace_file) -> Status;
+    pub fn headrace_file_discard(file: *mut headrace_file) -> Status;
 
     pub fn headrace_model_open(path: *const c_char, model: *mut *mut headrace_model) -> Status;
     pub fn headrace_model_tensor_count(model: *const headrace_model, count: *mut usize) -> Status;

@@ -119,6 +119,16 @@ fn a_replacement_appears_at_its_commit() -> Result<()> {
 }
 
 #[test]
+fn closing_a_replacement_with_no_commit_is_an_error() -> Result<()> {
+    let scratch = Scratch::new("bin", b"old");
+    let error = File::with_mode(&scratch.0, Mode::Replace)?.close().unwrap_err();
+    assert!(error.to_string().contains("commit"));
+    File::with_mode(&scratch.0, Mode::Replace)?.discard();
+    assert_eq!(fs::read(&scratch.0).unwrap(), b"old");
+    File::open(&scratch.0)?.close()
+}
+
+#[test]
 fn a_gather_takes_one_length_or_one_for_each() -> Result<()> {
     let file = file_with(b"0123456789");
     for device in devices() {

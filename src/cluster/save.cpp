@@ -79,6 +79,8 @@ class Save {
         agreement_.attempt([&] { report_ = plan_->run(options_, *engine_); });
       agreement_.meet();
     }
+    agreement_.attempt([] { tensors::BackgroundSaves::instance().throw_unheard_failures(); });
+    agreement_.meet();
     report_.seconds = base::seconds_since(start_);
     return std::move(report_);
   }

@@ -1,17 +1,12 @@
 #include "cluster/shared_result.hpp"
 
 #include <fcntl.h>
-#include <unistd.h>
-
-#include <cstdio>
-#include <random>
 
 #include <fmt/core.h>
 
 #include "base/system_error.hpp"
 #include "base/text.hpp"
-#include "storage/remote_file.hpp"
-#include "tensors/folder_save.hpp"
+#include "storage/local_path.hpp"
 #include "tensors/formats/npy.hpp"
 #include "transfer/access.hpp"
 
@@ -46,22 +41,13 @@ void lock(const File& file, storage::Range range) {
 
 }  // namespace
 
-SharedResult::~SharedResult() {
-  if (file_ && agreement_->is_leader()) ::unlink(file_->path().c_str());
-}
-
 void SharedResult::create(const TensorInfo& product, const Engine& engine) {
-  storage::require_local(*path_);
-  const std::string suffix = base::lower_case(path_->extension().native());
+  const std::string suffix = base::lower_case(storage::path_to_write(*path_).extension().native());
   if (!path_->has_filename() || suffix == ".safetensors" || suffix == ".npz") {
     throw refusal(fmt::format("{} is no name for a .npy file", base::quote(path_->native())),
                   "Give it the suffix .npy");
   }
-  storage::refuse_irregular(path_->native());
-  std::random_device random;
-  file_.emplace(beside(*path_, fmt::format(".headrace-{:08x}{:08x}.tmp", random(), random())),
-                Mode::write, engine);
-  tensors::inherit_permissions(*path_, *file_);
+  file_.emplace(*path_, Mode::replace, engine);
   std::ignore = compute::matmul::start_npy(*file_, product);
   sync(*file_);  // Or other machines might not see its size.
 }
@@ -71,11 +57,11 @@ StoredMatrix SharedResult::open(const TensorInfo& product, storage::Range own,
   const auto names = agreement_->meet([&](Message& message) {
     if (!agreement_->is_leader()) return;
     create(product, engine);
-    message.add(file_->path().filename().native());
+    message.add(detail::Access::source(*file_)->local()->temporary_name().filename().native());
   });
   StoredMatrix result{.dtype = product.dtype, .shape = product.shape, .bytes = product.bytes};
   agreement_->attempt([&] {
-    const fs::path hidden = beside(*path_, Fields{names.front()}.text());
+    const fs::path hidden = beside(storage::path_to_write(*path_), Fields{names.front()}.text());
     if (std::error_code ignored; !fs::exists(hidden, ignored)) {
       throw refusal(
           fmt::format("{} is not in the folder that rank 0 sees", base::quote(path_->native())),
@@ -94,12 +80,7 @@ void SharedResult::commit() {
   agreement_->attempt([&] { sync(*file_); });
   agreement_->meet();
   agreement_->attempt([&] {
-    if (!agreement_->is_leader()) return;
-    const fs::path& hidden = file_->path();
-    if (std::rename(hidden.c_str(), beside(hidden, path_->filename()).c_str()) != 0) {
-      throw base::system_error(errno, "replace", path_->native());
-    }
-    storage::sync_folder(hidden.parent_path());
+    if (agreement_->is_leader()) file_->commit();
   });
   agreement_->meet();
 }

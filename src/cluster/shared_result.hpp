@@ -17,9 +17,6 @@ class SharedResult {
  public:
   SharedResult(Agreement& agreement, const std::filesystem::path& path) noexcept
       : agreement_{&agreement}, path_{&path} {}
-  SharedResult(const SharedResult&) = delete;
-  SharedResult& operator=(const SharedResult&) = delete;
-  ~SharedResult();
 
   /// Its elements read as zeros. `own` is the part of their bytes that this rank will write.
   [[nodiscard]] compute::matmul::StoredMatrix open(const TensorInfo& product, storage::Range own,

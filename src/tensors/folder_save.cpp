@@ -175,7 +175,7 @@ bool is_announced(const fs::path& folder, const std::string& shard) {
 }
 
 void inherit_permissions(const fs::path& previous, const File& file) {
-  storage::copy_permissions(previous, open_file(file).buffered());
+  detail::Access::source(file)->local()->inherit_permissions(previous);
 }
 
 Report save_to_folder(const fs::path& path, std::vector<NewFile> files, const SaveOptions& options,

@@ -1,5 +1,3 @@
-#include <unistd.h>
-
 #include <thread>
 #include <utility>
 
@@ -8,7 +6,6 @@
 #include <headrace/save.hpp>
 
 #include "platform/limits.hpp"
-#include "storage/locked_folder.hpp"
 #include "storage/remote_file.hpp"
 #include "tensors/background_saves.hpp"
 #include "transfer/access.hpp"
@@ -25,6 +22,7 @@ Report run_here(SavePlan plan, const SaveOptions& options, const Engine& engine,
   BackgroundSaves::instance().wait_for(plan.path(), options);
   Report report = plan.run(options, engine);
   report.seconds = base::seconds_since(start);
+  BackgroundSaves::instance().throw_unheard_failures();
   return report;
 }
 
@@ -36,52 +34,7 @@ std::uint64_t default_snapshot_limit(const Engine& engine) {
          2;
 }
 
-std::shared_ptr<SaveState> finished(Report report) {
-  auto state = std::make_shared<SaveState>();
-  state->bytes = state->total_bytes = report.bytes;
-  std::promise<Report> promise;
-  state->result = promise.get_future();
-  promise.set_value(std::move(report));
-  return state;
-}
-
 }  // namespace
-
-struct PendingSave::State {
-  std::shared_ptr<SaveState> save;
-  pid_t process = ::getpid();
-
-  /// In a forked child the save has no thread, and would never end.
-  [[nodiscard]] SaveState& own() const {
-    if (process == ::getpid()) return *save;
-    throw Error{{.code = ErrorCode::invalid_argument,
-                 .operation = "use the save",
-                 .cause = "it belongs to the process that this one was forked from"}};
-  }
-};
-
-Report PendingSave::wait() const {
-  while (!wait_for(std::chrono::hours{1})) continue;
-  return state_->own().result.get();
-}
-
-bool PendingSave::wait_for(std::chrono::nanoseconds timeout) const {
-  constexpr std::chrono::years longest{100};  // A longer wait could overflow the clock.
-  if (done()) return true;
-  storage::LockedFolder::refuse_if_held_here(state_->save->path);
-  const auto bounded = std::min<std::chrono::nanoseconds>(timeout, longest);
-  return state_->own().result.wait_for(bounded) == std::future_status::ready;
-}
-
-bool PendingSave::done() const {
-  return state_->own().result.wait_for(std::chrono::seconds{0}) == std::future_status::ready;
-}
-
-Progress PendingSave::progress() const noexcept {
-  return {state_->save->bytes.load(), state_->save->total_bytes};
-}
-
-void PendingSave::cancel() const { state_->own().is_cancelled.store(true); }
 
 Report save(const std::filesystem::path& path, std::span<const TensorWrite> writes,
             const SaveOptions& options, const Engine& engine) {
@@ -106,14 +59,16 @@ PendingSave save_async(const std::filesystem::path& path, std::span<const Tensor
     report.notes.push_back(
         fmt::format("the call waited for the disk: a snapshot of {} would pass the limit of {}",
                     base::format_size(needs.size), base::format_size(limit)));
-    return pending(finished(std::move(report)));
+    return pending(tensors::finished(std::move(report)));
   }
 
   BackgroundSaves& saves = BackgroundSaves::instance();
   while (true) {
     if (auto snapshot = saves.pool().try_lease(needs, limit)) {
       tensors::take_snapshot(plan, snapshot->buffer(), options.stream, engine.options().threads);
-      return pending(saves.start(std::move(plan), std::move(*snapshot), options, engine, start));
+      auto state = saves.start(std::move(plan), std::move(*snapshot), options, engine, start);
+      saves.throw_unheard_failures(state.get());
+      return pending(std::move(state));
     }
     if (options.on_progress) options.on_progress({});
     std::this_thread::sleep_for(tensors::progress_period);

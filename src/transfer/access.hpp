@@ -41,6 +41,13 @@ struct Transfer::State {
   std::shared_ptr<transfer::Job> job{};
   std::shared_ptr<transfer::Joint> joint{};  ///< In place of `job`.
   pid_t process = base::process_id();
+  std::vector<std::shared_ptr<storage::DroppedWrites>> files_written{};
+
+  /// Throws in a forked child, where the job has no threads and its locks may be held for ever.
+  [[nodiscard]] const State& own() const;
+
+  /// Waits, and leaves a write's unheard error with its files. Gives the error if all are closed.
+  [[nodiscard]] std::exception_ptr drop() noexcept;
 
   [[nodiscard]] transfer::Outcome& outcome() const noexcept {
     return job ? job->outcome() : joint->outcome();
@@ -59,6 +66,9 @@ struct Access {
 
   [[nodiscard]] static transfer::Core& core(const Engine& engine) { return engine.state_->core(); }
 
+  /// Of a `Transfer` or a `PendingSave`.
+  [[nodiscard]] static const auto& state(const auto& handle) noexcept { return handle.state_; }
+
   [[nodiscard]] static const Engine& engine(const File& file) noexcept {
     return file.state_->engine;
   }
@@ -71,6 +81,12 @@ struct Access {
                                       const TransferOptions& options, transfer::Caller caller) {
     // Allocated first: once the job runs, nothing may throw until a handle can wait for it.
     auto state = std::make_unique<Transfer::State>(Transfer::State{.engine = engine});
+    if (request.direction() == Direction::write && caller != transfer::Caller::waits) {
+      for (std::size_t i = 0; i < request.sources().size(); ++i) {
+        const storage::LocalFile* const file = request.sources()[i].local();
+        if (file != nullptr) state->files_written.push_back(file->dropped_writes());
+      }
+    }
     state->job = core(engine).start(std::move(request), options, caller);
     return Transfer{std::move(state)};
   }

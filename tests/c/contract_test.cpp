@@ -164,6 +164,7 @@ TEST_F(CApi, EveryNullAmongFilesAndTransfersIsAnErrorWithAMessage) {
                        transfer.out());
   expect_refuses_nulls(headrace_file_commit, file);
   expect_refuses_nulls(headrace_file_close, file);
+  expect_refuses_nulls(headrace_file_discard, file);
   ASSERT_TRUE(is_ok(headrace_file_read_async(file, nullptr, 0, 0, nullptr, transfer.out())));
   expect_refuses_nulls(headrace_transfer_wait, transfer, nullptr);
   expect_refuses_nulls(headrace_transfer_done, transfer, &done);

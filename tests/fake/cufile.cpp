@@ -27,6 +27,7 @@
 #include <cstddef>
 #include <cstdlib>
 #include <cstring>
+#include <filesystem>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -167,6 +168,11 @@ CUfileError_t cuFileDriverClose() {
 
 CUfileError_t cuFileHandleRegister(CUfileHandle_t* handle, CUfileDescr_t* description) {
   if (is_set("refuse-file")) return {CU_FILE_HANDLE_NOT_REGISTERED, CUDA_SUCCESS};
+  // The real library opens the file again, by the name that /proc shows for the descriptor.
+  std::error_code error;
+  const auto name = std::filesystem::read_symlink(
+      "/proc/self/fd/" + std::to_string(description->handle.fd), error);
+  if (::access(name.c_str(), F_OK) != 0) return {CU_FILE_HANDLE_NOT_REGISTERED, CUDA_SUCCESS};
   *handle = new int{description->handle.fd};
   ++library().handles;
   return success;

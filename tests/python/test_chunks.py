@@ -243,7 +243,8 @@ def test_a_writer_that_fails_or_is_dropped_or_killed_leaves_the_old_file(folder,
         out.append(ARRAY[0])
     with pytest.raises(ValueError, match="closed"):
         out.commit()
-    hr.Writer(path).append(-ARRAY)
+    with pytest.warns(ResourceWarning):
+        hr.Writer(path).append(-ARRAY)
     code = """
         import signal
         out = hr.Writer(sys.argv[1])

@@ -62,8 +62,9 @@ class CuFile:
         return self._file.closed
 
     def close(self) -> None:
-        self._file.close()
         self._close_descriptor()
+        with as_runtime_errors():
+            self._file.close()
 
     def __enter__(self) -> Self:
         return self

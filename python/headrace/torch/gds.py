@@ -1,6 +1,5 @@
 """A drop-in for `torch.cuda.gds` that also works without GDS, and for storages on the host."""
 
-import contextlib
 import os
 import threading
 import weakref
@@ -79,8 +78,7 @@ class GdsFile:
         with self._lock:
             queued, self._queued = self._queued, []
         for transfer in queued:
-            with contextlib.suppress(hr.Error):  # Its count tells.
-                transfer.wait()
+            transfer._join_or_abandon()  # Its count tells of a failure, or else a warning.
 
     def load_storage(self, storage: Any, offset: int = 0) -> int:
         """Gives the bytes read, which are fewer than the storage's at the end of the file."""
