@@ -14,8 +14,8 @@ constexpr std::size_t batch_parts = 2048;
 
 class ReportedChecksum final : public ChecksumStep {
  public:
-  explicit ReportedChecksum(std::span<const std::byte> memory)
-      : ChecksumStep{base::crc::Polynomial::castagnoli, {memory}} {}
+  ReportedChecksum(std::span<const std::byte> memory, Direction direction)
+      : ChecksumStep{base::crc::Polynomial::castagnoli, {memory}, direction == Direction::read} {}
 
   void add_to(Report& report) const override { report.crc32c = checksum_of(0); }
 };
@@ -100,8 +100,8 @@ void ChecksumStep::add(const Part& part, std::uint32_t remainder) noexcept {
   checksums_[part.tag] ^= before == 0 ? base::crc::finish(polynomial_, share, whole.size()) : share;
 }
 
-std::shared_ptr<Step> checksum_step(std::span<const std::byte> memory) {
-  return std::make_shared<ReportedChecksum>(memory);
+std::shared_ptr<Step> checksum_step(std::span<const std::byte> memory, Direction direction) {
+  return std::make_shared<ReportedChecksum>(memory, direction);
 }
 
 }  // namespace headrace::transfer

@@ -7,6 +7,8 @@
 #include <span>
 #include <vector>
 
+#include <headrace/counters.hpp>
+
 #include "base/crc.hpp"
 #include "transfer/step.hpp"
 
@@ -19,9 +21,11 @@ namespace headrace::transfer {
 class ChecksumStep : public Step {
  public:
   /// `wholes` has the places of each tag's parts. A tag whose whole is empty is passed over.
-  /// `parts_stay` is false inside a step that delivers.
+  /// `parts_stay` is false for a write, and inside a step that delivers.
   ChecksumStep(base::crc::Polynomial polynomial, std::vector<std::span<const std::byte>> wholes,
                bool parts_stay = true);
+
+  [[nodiscard]] bool is_idle() const noexcept override { return bytes_ == 0; }
 
   void run(std::span<const Part> parts) override;
   void launch(std::span<const Part> parts, std::span<std::byte> mailbox,
@@ -55,6 +59,7 @@ class ChecksumStep : public Step {
 };
 
 /// Computes `Report::crc32c` of the memory of a packed extent list.
-[[nodiscard]] std::shared_ptr<Step> checksum_step(std::span<const std::byte> memory);
+[[nodiscard]] std::shared_ptr<Step> checksum_step(std::span<const std::byte> memory,
+                                                  Direction direction);
 
 }  // namespace headrace::transfer

@@ -1,5 +1,7 @@
 #include "transfer/host_mover.hpp"
 
+#include <cstring>
+
 #include "storage/memory_source.hpp"
 #include "storage/remote/interruption.hpp"
 #include "storage/remote_file.hpp"
@@ -12,6 +14,10 @@ void HostMover::move(const Claim& claim, std::byte* landing) noexcept {
   Job& job = claim.job();
   const auto start = base::Clock::now();
   try {
+    if (job.request().steps_on_copy()) {
+      for (const Chunk& chunk : claim.chunks()) write_copy(claim, chunk, landing);
+      return;
+    }
     pieces_of(job.request().extents(), claim.chunks(), pieces_);
     if (landing == nullptr) {
       segments_in_place(pieces_, segments_);
@@ -26,6 +32,21 @@ void HostMover::move(const Claim& claim, std::byte* landing) noexcept {
   } catch (...) {
     job.fail(std::current_exception(), Route::host);
   }
+}
+
+// The copy lies as far into a block as it will in the file, so a direct write needs no second one.
+void HostMover::write_copy(const Claim& claim, const Chunk& chunk, std::byte* landing) {
+  const Request& request = claim.job().request();
+  const auto start = base::Clock::now();
+  pieces_of(request.extents(), {&chunk, 1}, pieces_);
+  std::byte* copy = segments_packed(pieces_, landing, segments_);
+  parts_of(pieces_, copy, parts_);
+  for (const Part& part : parts_) {
+    std::memcpy(copy, part.place, part.bytes.size());
+    copy += part.bytes.size();
+  }
+  request.chunk_step()->run(parts_);
+  move_segments(claim, Route::host, start);
 }
 
 void HostMover::move_staged(const Claim& claim, std::byte* slot) noexcept {

@@ -14,8 +14,8 @@ class HostMover {
  public:
   explicit HostMover(const Budget& budget) : io_{budget.bounce_size()} {}
 
-  /// The `host` route: to or from the caller's own memory. For a step that delivers, the chunk
-  /// goes to `landing` instead, which has a chunk's size.
+  /// The `host` route: to or from the caller's own memory. If the request needs a landing,
+  /// the bytes pass through `landing`, which has a chunk's size.
   void move(const Claim& claim, std::byte* landing) noexcept;
 
   /// To or from a staging slot that someone else connects to the GPU.
@@ -25,6 +25,7 @@ class HostMover {
   void access(const Claim& claim, std::span<const storage::Segment> segments, bool is_cached);
 
  private:
+  void write_copy(const Claim& claim, const Chunk& chunk, std::byte* landing);
   void move_segments(const Claim& claim, Route route, base::Clock::time_point start);
 
   storage::IoContext io_;
