@@ -6,6 +6,7 @@
 
 #include "cuda/allocation.hpp"
 #include "tensors/catalog.hpp"
+#include "tensors/formats/safetensors_checksums.hpp"
 #include "transfer/access.hpp"
 #include "transfer/checksum_step.hpp"
 
@@ -45,8 +46,8 @@ Report write_batch(Batch batch, std::span<const File> files, Format format,
   for (const File& file : files) sources.push_back(Access::source(file));
   std::vector<std::span<const std::byte>> wholes(batch.targets.size());
   if (format != Format::npy) std::ranges::copy(batch.targets, wholes.begin());
-  const auto step =
-      std::make_shared<transfer::ChecksumStep>(polynomial_of(format), std::move(wholes));
+  const auto step = std::make_shared<transfer::ChecksumStep>(
+      polynomial_of(format), std::move(wholes), /*parts_stay=*/false);
 
   const Engine& engine = Access::engine(files.front());
   transfer::Request request{Direction::write, sources, Access::core(engine).services().ledger};
@@ -61,7 +62,7 @@ Report write_batch(Batch batch, std::span<const File> files, Format format,
   return report;
 }
 
-void write_frames(const File& file, const std::vector<Frame>& frames) {
+void write_to(const File& file, const std::vector<Frame>& frames) {
   std::vector<ConstExtent> extents;
   extents.reserve(frames.size());
   for (const auto& [offset, bytes] : frames)
@@ -71,16 +72,22 @@ void write_frames(const File& file, const std::vector<Frame>& frames) {
 
 }  // namespace
 
-Written write_files(std::span<const NewFile> files, Format format, const SaveOptions& options,
-                    const Engine& engine) {
+std::string Written::checksum_lists() const {
+  std::string lists;
+  for (const auto& of_file : checksums) lists += safetensors::format_checksums(of_file);
+  return lists;
+}
+
+Written write_tensors(std::span<const NewFile> files, Format format, const SaveOptions& options,
+                      const Engine& engine) {
   Written written;
-  std::vector<std::vector<std::uint32_t>> checksums(files.size());
+  written.checksums.resize(files.size());
   std::map<Device, Batch> batches;
   std::uint64_t total_bytes = 0;
   for (std::uint32_t source = 0; source < files.size(); ++source) {
     const NewFile& file = files[source];
     written.files.emplace_back(file.path, Mode::replace, engine);
-    checksums[source].resize(file.tensors.size());
+    written.checksums[source].resize(file.tensors.size());
     for (std::size_t i = 0; i < file.tensors.size(); ++i) {
       const std::span memory = file.tensors[i].memory;
       if (memory.empty()) continue;
@@ -91,7 +98,7 @@ Written write_files(std::span<const NewFile> files, Format format, const SaveOpt
                               .source = source,
                               .tag = static_cast<std::uint32_t>(batch.pieces.size())});
       batch.targets.emplace_back(batch.pieces.back().memory, memory.size());
-      batch.checksums.push_back(&checksums[source][i]);
+      batch.checksums.push_back(&written.checksums[source][i]);
       total_bytes += memory.size();
     }
   }
@@ -99,10 +106,24 @@ Written write_files(std::span<const NewFile> files, Format format, const SaveOpt
     add_report(written.report, write_batch(std::move(batch), written.files, format, options,
                                            {written.report.bytes, total_bytes}));
   }
-  for (std::size_t i = 0; i < files.size(); ++i) {
-    write_frames(written.files[i], files[i].layout.frames(checksums[i]));
-  }
   if (options.on_progress) options.on_progress({total_bytes, total_bytes});
+  return written;
+}
+
+void write_frames(std::span<const NewFile> files, const Written& written, std::uint32_t mark) {
+  for (std::size_t i = 0; i < files.size(); ++i) {
+    std::vector<Frame> frames = files[i].layout.frames(written.checksums[i]);
+    if (mark != safetensors::no_mark) safetensors::set_mark(frames.front().bytes, mark);
+    write_to(written.files[i], frames);
+  }
+}
+
+Written write_files(std::span<const NewFile> files, Format format, const SaveOptions& options,
+                    const Engine& engine) {
+  Written written = write_tensors(files, format, options, engine);
+  const bool is_sharded = files.size() > 1;
+  write_frames(files, written,
+               is_sharded ? safetensors::mark_of(written.checksum_lists()) : safetensors::no_mark);
   return written;
 }
 

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <filesystem>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -22,15 +24,26 @@ struct NewFile {
   Layout layout;
 };
 
-/// The unseen files of a save, written in full and ready for their commits.
+/// The unseen files of a save.
 struct Written {
   std::vector<File> files;
-  Report report;  ///< Of the tensors' bytes.
+  std::vector<std::vector<std::uint32_t>> checksums;  ///< By file and tensor.
+  Report report;                                      ///< Of the tensors' bytes.
+
+  /// These files' part of what the mark of their save is made from.
+  [[nodiscard]] std::string checksum_lists() const;
 };
 
 using transfer::add_report;
 
 /// Takes one transfer for each device that has tensors, however many the files.
+[[nodiscard]] Written write_tensors(std::span<const NewFile> files, Format format,
+                                    const SaveOptions& options, const Engine& engine);
+
+/// Adds the rest, which readies the files for their commits. Only safetensors can take a mark.
+void write_frames(std::span<const NewFile> files, const Written& written, std::uint32_t mark);
+
+/// Both steps, for a save that has no other files.
 [[nodiscard]] Written write_files(std::span<const NewFile> files, Format format,
                                   const SaveOptions& options, const Engine& engine);
 

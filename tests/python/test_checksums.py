@@ -1,6 +1,9 @@
 """Stored checksums."""
 
 import json
+import re
+import shutil
+import threading
 
 import numpy as np
 import pytest
@@ -51,7 +54,9 @@ def test_they_are_stored_in_the_documented_form(folder, device):
     assert text.startswith(b'{"__metadata__":\t \t{')
     header = json.loads(text)
     stored = header.pop("__metadata__")["headrace.crc32c"]
-    assert stored == "1:" + "".join(f"{crc32c(model[name].tobytes()):08x}" for name in header)
+    of_header = crc32c(text[text.index(b'"2:') + 11 :])
+    of_tensors = "".join(f"{crc32c(model[name].tobytes()):08x}" for name in header)
+    assert stored == f"2:{of_header:08x}:00000000:{of_tensors}"
     assert "e3069283" in stored  # The published check value of CRC-32C.
 
 
@@ -113,7 +118,8 @@ def test_they_are_void_after_the_reference_rewrites_the_file(path, device):
 
 def test_those_of_a_later_version_are_void(path):
     text, data = split_safetensors(path)
-    path.write_bytes(raw_safetensors(text.replace(b'"1:', b'"2:'), bytes(len(data))))
+    later = re.sub(b'"2:[0-9a-f]{8}', b'"3:00000000', text)
+    path.write_bytes(raw_safetensors(later, bytes(len(data))))
     assert report_of(path).verified_bytes == 0
 
 
@@ -129,3 +135,95 @@ def test_an_archives_own_checksums_are_checked(tmp_path, device):
     damage(tmp_path / "a.npz", MODEL["layer2"])
     with pytest.raises(hr.ChecksumError, match="layer2"):
         hr.load(tmp_path / "a.npz", device=device)
+
+
+def test_no_flipped_bit_of_a_header_loads(tmp_path):
+    path = tmp_path / "m.safetensors"
+    hr.save({"step": 7000, "w": np.ones(2)}, path)
+    content = path.read_bytes()
+    header, _ = split_safetensors(path)
+    with path.open("r+b", buffering=0) as file:
+        for bit in range(8 * (8 + len(header))):
+            damaged = bytearray(content)
+            damaged[bit // 8] ^= 1 << bit % 8
+            file.seek(0)
+            file.write(damaged)
+            # The first bytes say what the format is, and where the header ends.
+            with pytest.raises(hr.ChecksumError if bit >= 8 * 10 else hr.Error):
+                hr.load(path)
+
+
+@pytest.mark.parametrize("separators", [(",", ":"), (", ", ": ")])
+def test_a_header_that_a_tool_has_edited_as_json_loads(path, separators):
+    text, data = split_safetensors(path)
+    header = json.loads(text)
+    header["__metadata__"]["title"] = "tuned"
+    path.write_bytes(raw_safetensors(json.dumps(header, separators=separators).encode(), data))
+    assert_same_model(hr.load(path), MODEL)
+
+
+def test_they_are_of_the_bytes_that_were_written_while_a_tensor_changes(tmp_path):
+    weight, stop = np.zeros(1 << 20, np.int32), threading.Event()
+
+    def train():
+        while not stop.is_set():
+            np.add(weight, 1, out=weight)
+
+    trainer = threading.Thread(target=train)
+    trainer.start()
+    try:
+        for name in ("m.safetensors", "m.npz") * 3:
+            hr.save({"w": weight}, tmp_path / name)
+            assert report_of(tmp_path / name).verified_bytes == weight.nbytes
+    finally:
+        stop.set()
+        trainer.join()
+
+
+FIRST, SECOND = (f"model-0000{number}-of-00002.safetensors" for number in (1, 2))
+
+
+@pytest.fixture
+def mixed(tmp_path):
+    """The first shard of one save, and the second of another."""
+    for seed in (0, 1):
+        hr.save(random_model(seed=seed), tmp_path / str(seed), max_shard_size=2 * SIZE)
+    shutil.copy(tmp_path / "1" / SECOND, tmp_path / "0")
+    return tmp_path / "0"
+
+
+def test_the_mark_is_made_from_all_checksums_so_saves_are_reproducible(tmp_path):
+    contents = []
+    for _ in range(2):
+        hr.save(MODEL, tmp_path, max_shard_size=2 * SIZE)
+        contents.append({path.name: path.read_bytes() for path in tmp_path.iterdir()})
+    assert contents[0] == contents[1]
+    mark = crc32c("".join(f"{crc32c(it.tobytes()):08x}" for it in MODEL.values()).encode())
+    for name in (FIRST, SECOND):
+        with safetensors.safe_open(tmp_path / name, "np") as file:
+            assert file.metadata()["headrace.crc32c"].split(":")[2] == f"{mark:08x}"
+
+
+def test_shards_of_two_saves_are_refused_unless_unverified(mixed, web):
+    for source in (mixed, web.put_folder("model", mixed)):
+        with pytest.raises(hr.FormatError, match=f"{SECOND}.*another save.*{FIRST}"):
+            hr.load(source)
+        with pytest.raises(hr.FormatError, match="another save"):
+            list(hr.iter_tensors(source, names=["layer0"]))
+        assert_same_model(hr.load(source, verify=False), reference_load(mixed))
+
+
+@pytest.mark.parametrize("save_file", [hr.save, safetensors.numpy.save_file])
+def test_a_shard_that_was_saved_by_itself_has_no_mark(mixed, save_file):
+    with safetensors.safe_open(mixed / SECOND, "np") as file:
+        metadata = file.metadata()
+    save_file(reference_load(mixed / SECOND), mixed / SECOND, metadata=metadata)
+    assert_same_model(hr.load(mixed), reference_load(mixed))
+
+
+def test_an_index_may_join_the_shards_of_different_sets(mixed):
+    other = SECOND.replace("model", "vision")
+    (mixed / SECOND).rename(mixed / other)
+    index = mixed / "model.safetensors.index.json"
+    index.write_text(index.read_text().replace(SECOND, other))
+    assert_same_model(hr.load(mixed), reference_load(mixed))

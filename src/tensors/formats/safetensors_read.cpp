@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <utility>
 
 #include <fmt/core.h>
@@ -161,20 +160,6 @@ void check_tiling(std::span<const Entry> entries, std::uint64_t data_start, std:
   }
 }
 
-/// Gives whether the list could be used.
-bool take_checksums(std::string_view list, std::span<Entry> entries) {
-  if (!list.starts_with(checksum_version)) return false;
-  list.remove_prefix(checksum_version.size());
-  if (list.size() != checksum_digits * entries.size()) return false;
-  for (Entry& entry : entries) {
-    const char* const end = list.begin() + checksum_digits;
-    if (std::from_chars(list.begin(), end, entry.encoding.checksum, 16).ptr != end) return false;
-    list.remove_prefix(checksum_digits);
-  }
-  for (Entry& entry : entries) entry.info.has_checksum = true;
-  return true;
-}
-
 }  // namespace
 
 std::uint64_t header_size(std::string_view start, std::uint64_t file_size, std::string_view path) {
@@ -191,6 +176,7 @@ std::uint64_t header_size(std::string_view start, std::uint64_t file_size, std::
 }
 
 Header parse(std::string_view json, std::uint64_t file_size, std::string_view path) {
+  require_intact(json, path);
   const std::uint64_t data_start = length_size + json.size();
   Parser parser{path, data_start};
   const auto fault =
@@ -198,12 +184,7 @@ Header parse(std::string_view json, std::uint64_t file_size, std::string_view pa
   if (fault) throw format_error(path, fmt::format("its header {}{}", *fault, parser.whereabouts()));
   Header header = std::move(parser).finish();
   check_tiling(header.entries, data_start, file_size, path);
-
-  if (const auto list = header.metadata.find(checksum_key); list != header.metadata.end()) {
-    header.has_void_checksums =
-        !json.starts_with(own_header_start) || !take_checksums(list->second, header.entries);
-    header.metadata.erase(list);
-  }
+  take_checksums(json, header);
   return header;
 }
 

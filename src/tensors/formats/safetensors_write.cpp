@@ -67,9 +67,7 @@ void append_tensor(std::string& json, const TensorInfo& tensor, std::uint64_t of
 Layout lay_out(std::span<const TensorInfo> tensors, const Metadata& metadata,
                std::string_view path) {
   std::vector<std::uint64_t> offsets = place(tensors);
-  std::string json = fmt::format(R"({}"{}":"{})", own_header_start, checksum_key, checksum_version);
-  const std::size_t checksums_start = length_size + json.size();
-  json.append(checksum_digits * tensors.size(), '0') += '"';
+  std::string json = blank_header_start(tensors.size());
   append_metadata(json, metadata, path);
   json += '}';
   for (std::size_t i = 0; i < tensors.size(); ++i)
@@ -89,11 +87,9 @@ Layout lay_out(std::span<const TensorInfo> tensors, const Metadata& metadata,
   header += json;
   for (std::uint64_t& offset : offsets) offset += header.size();
   return {std::move(offsets),
-          [header = std::move(header), checksums_start](std::span<const std::uint32_t> checksums) {
+          [header = std::move(header)](std::span<const std::uint32_t> checksums) {
             std::vector<Frame> frames{{0, header}};
-            char* digits = &frames.front().bytes[checksums_start];
-            for (const std::uint32_t value : checksums)
-              digits = fmt::format_to(digits, "{:08x}", value);
+            fill_checksums(frames.front().bytes, checksums);
             return frames;
           }};
 }
