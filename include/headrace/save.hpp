@@ -27,7 +27,8 @@ struct TensorWrite {
 };
 
 struct SaveOptions {
-  /// For a folder: the most bytes of tensors in one file. A larger tensor gets a file of its own.
+  /// The most bytes of tensors in one file. A larger tensor gets a file of its own. It is for a
+  /// folder, or for a file with the name that transformers, diffusers or PEFT gives its weights.
   std::optional<std::uint64_t> max_shard_size{};
   /// For safetensors. "format" is "pt" unless it is given, since transformers expects one.
   /// Keys that start with "headrace." go into the first shard only.
@@ -47,7 +48,11 @@ struct SaveOptions {
 /// tensors or the new ones. A path that ends in ".safetensors", ".npy" or ".npz" is a file of that
 /// format. Any other is a folder, which is made if need be, and keeps all but its previous weights.
 ///
-/// The tensors may be on several devices. What cannot be stored is refused before any write.
+/// Refused are another format's suffix, a URL other than "file://", and a folder in which diffusers
+/// or PEFT would still find their old weights.
+///
+/// The tensors may be on several devices. What cannot be stored is refused before any write. If a
+/// tensor changes meanwhile, the file mixes old and new values, and its checksum is of those.
 // NOLINTNEXTLINE(modernize-use-nodiscard): the report is optional reading.
 HEADRACE_API Report save(const std::filesystem::path& path, std::span<const TensorWrite> tensors,
                          const SaveOptions& options = {}, const Engine& engine = default_engine());

@@ -14,6 +14,7 @@
 #include "cluster/shared_tensors.hpp"
 #include "tensors/background_saves.hpp"
 #include "tensors/folder_save.hpp"
+#include "tensors/formats/safetensors_checksums.hpp"
 #include "tensors/save_plan.hpp"
 
 namespace headrace {
@@ -48,9 +49,9 @@ std::vector<Offer> read_offers(Fields fields) {
 /// One call of `save`, on one rank.
 class Save {
  public:
-  Save(Ranks& ranks, const fs::path& folder, SaveOptions options, const Engine& engine)
+  Save(Ranks& ranks, fs::path path, SaveOptions options, const Engine& engine)
       : agreement_{ranks, "save"},
-        folder_{&folder},
+        path_{std::move(path)},
         options_{std::move(options)},
         engine_{&engine} {}
 
@@ -62,10 +63,10 @@ class Save {
     agreement_.attempt([&] {
       std::vector<std::vector<Offer>> by_rank;
       for (const std::string& each : offers) by_rank.push_back(read_offers(Fields{each}));
-      assignments_ = choose_writers(by_rank, folder_->native());
+      assignments_ = choose_writers(by_rank, path_.native());
     });
     adopt_metadata();
-    require_equal_replicas(agreement_, assignments_, own, folder_->native());
+    require_equal_replicas(agreement_, assignments_, own, path_.native());
     const std::vector<Buffer> joined = join_parts(agreement_, assignments_, own);
     count_shards(agreement_.meet([&](Message& message) {
       plan(own, joined);
@@ -98,13 +99,16 @@ class Save {
     return writer_of(*std::ranges::min_element(assignments_, {}, writer_of));
   }
 
-  void accept(Writes own, const SplitAxes& split) const {
+  void accept(Writes own, const SplitAxes& split) {
     const auto refuse = [&](std::string cause, std::string hint) {
-      return tensors::save_refusal(folder_->native(), std::move(cause), std::move(hint));
+      return tensors::save_refusal(path_.native(), std::move(cause), std::move(hint));
     };
-    if (!tensors::SavePlan{*folder_, own, options_}.is_for_folder()) {
+    const tensors::SaveTarget target = tensors::SavePlan{path_, own, options_}.target();
+    if (!target.weights) {
       throw refuse("the path is that of one file, but each rank writes its own", "Name a folder");
     }
+    path_ = target.path;
+    place_ = *target.weights;
     std::set<std::string_view> names;
     std::set<Device> devices{Device::host()};
     for (const TensorWrite& tensor : own) {
@@ -118,7 +122,7 @@ class Save {
           "");
     }
     for (const Device device : devices) follow(options_.stream, device);
-    tensors::BackgroundSaves::instance().wait_for(*folder_, options_);
+    tensors::BackgroundSaves::instance().wait_for(path_, options_);
   }
 
   void adopt_metadata() {
@@ -145,7 +149,7 @@ class Save {
       write.shape = assignment.whole.shape;
       if (assignment.is_joined()) write.memory = joined[i];
     }
-    const auto files = plan_.emplace(*folder_, writes, options_).files();
+    const auto files = plan_.emplace(path_, writes, options_).files();
     if (!writes.empty()) files_.assign(files.begin(), files.end());
   }
 
@@ -172,7 +176,7 @@ class Save {
     try {
       const auto messages = agreement_.meet([&](Message& message) {
         if (!agreement_.is_leader()) return;
-        message.add(leader.emplace(*folder_, options_).previous_file());
+        message.add(leader.emplace(place_, options_).previous_file());
         for (const std::string& name :
              leader->name_shards(shard_count_, std::move(index_), total_bytes_, *engine_)) {
           message.add(name);
@@ -185,7 +189,7 @@ class Save {
       write_shards(previous);
       agreement_.attempt([&] {
         if (!leader) return;
-        leader->commit_index();
+        leader->commit();
         leader->tidy(report_);
       });
       agreement_.meet();
@@ -197,22 +201,29 @@ class Save {
 
   /// Gives the path of the previous model's file.
   fs::path name_files(Fields names) {
-    const fs::path folder = fs::absolute(*folder_);
+    const fs::path folder = fs::absolute(place_.folder);
     fs::path previous = folder / names.text();
     for (std::size_t skipped = 0; skipped < first_shard_; ++skipped) names.text();
     for (tensors::NewFile& file : files_) file.path = folder / names.text();
-    if (files_.empty() || tensors::is_announced(folder, files_.front().path.filename())) {
+    if (files_.empty() || tensors::is_announced(place_, files_.front().path.filename())) {
       return previous;
     }
-    throw tensors::save_refusal(folder_->native(), "it is not the folder that rank 0 sees",
+    throw tensors::save_refusal(path_.native(), "it is not the folder that rank 0 sees",
                                 "Give all ranks one folder, on a file system that they share");
   }
 
   /// No shard gets a name until all are written, so that a kill seldom leaves any behind.
   void write_shards(const fs::path& previous) {
     tensors::Written written;
-    agreement_.attempt(
-        [&] { written = tensors::write_files(files_, Format::safetensors, options_, *engine_); });
+    const auto messages = agreement_.meet([&](Message& message) {
+      written = tensors::write_tensors(files_, Format::safetensors, options_, *engine_);
+      message.add(written.checksum_lists());
+    });
+    agreement_.attempt([&] {
+      std::string lists;
+      for (const std::string& message : messages) lists += Fields{message}.text();
+      tensors::write_frames(files_, written, tensors::safetensors::mark_of(lists));
+    });
     agreement_.meet();
     agreement_.attempt([&] {
       for (const File& file : written.files) {
@@ -226,7 +237,8 @@ class Save {
 
   base::Clock::time_point start_ = base::Clock::now();
   Agreement agreement_;
-  const fs::path* folder_;
+  fs::path path_;
+  tensors::WeightsPlace place_;
   SaveOptions options_;
   const Engine* engine_;
   std::vector<Assignment> assignments_;

@@ -13,7 +13,6 @@
 #include <fmt/core.h>
 
 #include "base/system_error.hpp"
-#include "base/text.hpp"
 #include "tensors/listing.hpp"
 #include "tensors/model_folder.hpp"
 #include "transfer/access.hpp"
@@ -26,7 +25,10 @@ using Names = std::set<std::string>;
 
 /// While old and new shards lie side by side, this index names them all. After a kill, the next
 /// save learns from it what to remove.
-constexpr std::string_view journal_name = ".headrace-shards.json";
+std::string journal_name(const WeightsPlace& place) {
+  const bool is_usual = place.single_name() == single_name;
+  return fmt::format(".headrace-shards{}.json", is_usual ? "" : "." + place.stem);
+}
 
 const storage::OpenFile& open_file(const File& file) {
   return detail::Access::source(file)->local()->file();
@@ -34,11 +36,11 @@ const storage::OpenFile& open_file(const File& file) {
 
 /// The shards that an index names. An index may name anything, and a subfolder may be a
 /// link to someone else's files, so only weights that lie in the folder itself count.
-Names shards_in(const fs::path& index) try {
+Names shards_in(const WeightsPlace& place, const std::string& index) try {
   Names names;
-  for (std::string& name : Listing{index}.as_index().shards) {
+  for (std::string& name : Listing{place.folder / index}.as_index().shards) {
     const bool is_here = name.find('/') == std::string::npos;
-    if (is_here && name.ends_with(weights_suffix) && name != single_name)
+    if (is_here && name.ends_with(weights_suffix) && name != place.single_name())
       names.insert(std::move(name));
   }
   return names;
@@ -46,38 +48,35 @@ Names shards_in(const fs::path& index) try {
   return {};
 }
 
-std::vector<std::string> unused_names(const fs::path& folder, const Names& previous,
-                                      std::size_t count) {
-  for (int generation = 1;; ++generation) {
-    const std::string stem = generation == 1 ? "model" : fmt::format("model{}", generation);
-    std::vector<std::string> names;
-    while (names.size() < count) {
-      names.push_back(
-          fmt::format("{}-{:05}-of-{:05}{}", stem, names.size() + 1, count, weights_suffix));
-    }
-    const auto is_used = [&](const auto& name) {
-      return previous.contains(name) || has_entry(folder, name);
-    };
-    if (std::ranges::none_of(names, is_used)) return names;
+std::vector<std::string> shard_names(std::string_view stem, std::size_t count) {
+  std::vector<std::string> names;
+  while (names.size() < count) {
+    names.push_back(
+        fmt::format("{}-{:05}-of-{:05}{}", stem, names.size() + 1, count, weights_suffix));
   }
+  return names;
 }
 
-/// As diffusers has. Nothing says that it is an earlier save of this model, so it must stay.
-std::string model_of_other_stem(const fs::path& folder) try {
-  const std::string name = find_model(folder).lexically_relative(folder);
-  return name == single_name || name == index_name ? "" : name;
-} catch (const Error&) {
-  return "";
+std::vector<std::string> unused_names(const WeightsPlace& place, const Names& previous,
+                                      std::size_t count) {
+  const auto is_used = [&](const std::string& name) {
+    return previous.contains(name) || has_entry(place.folder, name);
+  };
+  std::vector<std::string> names = shard_names(place.stem, count);
+  for (int generation = 2; std::ranges::any_of(names, is_used); ++generation) {
+    names = shard_names(fmt::format("{}{}", place.stem, generation), count);
+  }
+  return names;
 }
 
-void write_journal(const fs::path& folder, const Names& shards, const Engine& engine) {
+void write_journal(const WeightsPlace& place, const Names& shards, const Engine& engine) {
   ShardIndex journal;
   for (const std::string& name : shards) {
     journal.tensors.push_back({name, journal.shards.size()});
     journal.shards.push_back(name);
   }
-  write_text(folder / journal_name, format_shard_index(journal, 0, folder.native()), engine)
-      .commit();
+  const std::string text = format_shard_index(journal, 0, place.folder.native());
+  write_text(place.folder / journal_name(place), text, engine).commit();
 }
 
 bool is_in_place(const File& file) {
@@ -86,10 +85,16 @@ bool is_in_place(const File& file) {
          storage::Identity{status.st_dev, status.st_ino} == open_file(file).identity();
 }
 
-/// For what is of no more use: a failure is only worth a note.
-void discard(const fs::path& path, Report& report) {
-  if (::unlink(path.c_str()) == 0 || errno == ENOENT) return;
-  report.notes.emplace_back(base::system_error(errno, "remove", path.native()).what());
+/// Gives whether all are gone. They are of no more use, so a failure is only worth a note.
+bool discard(const fs::path& folder, const auto& names, Report& report) {
+  bool are_gone = true;
+  for (const std::string& name : names) {
+    const fs::path path = folder / name;
+    if (::unlink(path.c_str()) == 0 || errno == ENOENT) continue;
+    report.notes.emplace_back(base::system_error(errno, "remove", path.native()).what());
+    are_gone = false;
+  }
+  return are_gone;
 }
 
 void name_files(FolderSave& save, std::span<NewFile> files, const Engine& engine) {
@@ -107,90 +112,119 @@ void name_files(FolderSave& save, std::span<NewFile> files, const Engine& engine
 
 }  // namespace
 
-FolderSave::FolderSave(const fs::path& path, const SaveOptions& options) : locked_{path} {
+FolderSave::FolderSave(const WeightsPlace& place, const SaveOptions& options)
+    : locked_{place.folder}, place_{locked_.path(), place.stem} {
   while (!locked_.try_lock()) {
     if (options.on_progress) options.on_progress({});
     std::this_thread::sleep_for(progress_period);
   }
-  indexed_ = shards_in(folder() / index_name);
-  previous_ = shards_in(folder() / journal_name);
+  indexed_ = shards_in(place_, place_.index_name());
+  previous_ = shards_in(place_, journal_name(place_));
   previous_.insert(indexed_.begin(), indexed_.end());
-  other_model_ = model_of_other_stem(folder());
 }
 
 std::string FolderSave::previous_file() const {
-  const bool was_single = indexed_.empty() || has_entry(folder(), single_name);
-  return was_single ? std::string{single_name} : *indexed_.begin();
+  const bool was_single = indexed_.empty() || has_entry(folder(), place_.single_name());
+  return was_single ? place_.single_name() : *indexed_.begin();
 }
 
 const std::vector<std::string>& FolderSave::name_shards(std::size_t count, ShardIndex index,
                                                         std::uint64_t bytes, const Engine& engine) {
-  index.shards = names_ = unused_names(folder(), previous_, count);
-  index_ = write_text(folder() / index_name, format_shard_index(index, bytes, folder().native()),
-                      engine);
+  const auto write_index = [&](const std::vector<std::string>& names) {
+    index.shards = names;
+    return write_text(folder() / place_.index_name(),
+                      format_shard_index(index, bytes, folder().native()), engine);
+  };
+  names_ = unused_names(place_, previous_, count);
+  index_ = write_index(names_);
+  if (auto usual = shard_names(place_.stem, count); usual != names_) {
+    usual_index_ = write_index(usual);
+    usual_names_ = std::move(usual);
+  }
   return names_;
 }
 
 void FolderSave::announce(const Engine& engine) const {
   Names all = previous_;
   all.insert(names_.begin(), names_.end());
-  write_journal(folder(), all, engine);
+  all.insert(usual_names_.begin(), usual_names_.end());
+  if (!all.empty()) write_journal(place_, all, engine);
 }
 
-void FolderSave::commit_index() const {
-  inherit_permissions(folder() / previous_file(), index_.value());
-  index_->commit();
-  const fs::path single = folder() / single_name;
-  if (::unlink(single.c_str()) == 0) {
+void FolderSave::commit() {
+  if (index_) {
+    inherit_permissions(folder() / previous_file(), *index_);
+    index_->commit();
+  }
+  is_committed_ = true;
+  // transformers prefers a single file to an index, and diffusers an index to a single file.
+  const fs::path rival = folder() / (index_ ? place_.single_name() : place_.index_name());
+  if (::unlink(rival.c_str()) == 0) {
     storage::sync_folder(folder());
   } else if (errno != ENOENT) {
-    throw base::system_error(errno, "remove", single.native());
+    throw base::system_error(errno, "remove", rival.native());
   }
+}
+
+void FolderSave::tidy(Report& report) const {
+  Names unused = previous_;
+  unused.insert(usual_names_.begin(), usual_names_.end());
+  bool is_clear = discard(folder(), unused, report);
+  if (usual_index_ && link_usual_names()) {
+    storage::sync_folder(folder());
+    usual_index_->commit();
+    is_clear = discard(folder(), names_, report) && is_clear;
+  }
+  if (is_clear) discard(folder(), Names{journal_name(place_)}, report);
+}
+
+bool FolderSave::link_usual_names() const {
+  for (std::size_t i = 0; i < names_.size(); ++i) {
+    if (::link((folder() / names_[i]).c_str(), (folder() / usual_names_[i]).c_str()) == 0) continue;
+    Report ignored;
+    discard(folder(), std::span{usual_names_}.first(i), ignored);
+    return false;
+  }
+  return true;
 }
 
 void FolderSave::abandon() const {
   // A commit can fail after its rename.
-  if (!index_ || is_in_place(*index_)) return;
-  Report failures;
-  for (const std::string& name : names_) discard(folder() / name, failures);
-  if (failures.notes.empty() && previous_ == indexed_) discard(folder() / journal_name, failures);
-}
-
-void FolderSave::tidy(Report& report) const {
-  if (!other_model_.empty()) {
-    report.notes.push_back(
-        fmt::format("the folder's {} was left as it is, and other programs may load that",
-                    base::quote(other_model_)));
+  if (is_committed_ || (index_ && is_in_place(*index_))) return;
+  Report ignored;
+  if (discard(folder(), names_, ignored) && previous_ == indexed_) {
+    discard(folder(), Names{journal_name(place_)}, ignored);
   }
-  // What names the old shards goes last.
-  for (const std::string& name : previous_) discard(folder() / name, report);
-  if (!index_) discard(folder() / index_name, report);
-  discard(folder() / journal_name, report);
 }
 
-bool is_announced(const fs::path& folder, const std::string& shard) {
+bool has_shards(const WeightsPlace& place) {
+  return has_entry(place.folder, place.index_name()) ||
+         has_entry(place.folder, journal_name(place));
+}
+
+bool is_announced(const WeightsPlace& place, const std::string& shard) {
   // Opening the folder makes NFS forget what it knew of the names in it.
-  const base::Descriptor refreshes{::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)};
-  return shards_in(folder / journal_name).contains(shard);
+  const base::Descriptor refreshes{
+      ::open(place.folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)};
+  return shards_in(place, journal_name(place)).contains(shard);
 }
 
 void inherit_permissions(const fs::path& previous, const File& file) {
   detail::Access::source(file)->local()->inherit_permissions(previous);
 }
 
-Report save_to_folder(const fs::path& path, std::vector<NewFile> files, const SaveOptions& options,
-                      const Engine& engine) {
-  FolderSave save{path, options};
-  const bool is_sharded = files.size() > 1;
-  files.front().path = save.folder() / single_name;
-  if (is_sharded) name_files(save, files, engine);
+Report save_to_folder(const WeightsPlace& place, std::vector<NewFile> files,
+                      const SaveOptions& options, const Engine& engine) {
+  FolderSave save{place, options};
+  files.front().path = save.folder() / place.single_name();
+  if (files.size() > 1) name_files(save, files, engine);
   Written written = write_files(files, Format::safetensors, options, engine);
   const fs::path previous = save.folder() / save.previous_file();
   for (const File& file : written.files) inherit_permissions(previous, file);
   try {
-    if (is_sharded) save.announce(engine);
+    save.announce(engine);
     for (const File& file : written.files) file.commit();
-    if (is_sharded) save.commit_index();
+    save.commit();
   } catch (...) {
     save.abandon();
     throw;

@@ -6,7 +6,7 @@
 #include <headrace/save.hpp>
 
 #include "platform/limits.hpp"
-#include "storage/remote_file.hpp"
+#include "storage/local_path.hpp"
 #include "tensors/background_saves.hpp"
 #include "transfer/access.hpp"
 
@@ -48,9 +48,9 @@ PendingSave save_async(const std::filesystem::path& path, std::span<const Tensor
   const auto pending = [](std::shared_ptr<SaveState> state) {
     return PendingSave{std::make_shared<PendingSave::State>(PendingSave::State{std::move(state)})};
   };
-  storage::require_local(path);
+  const std::filesystem::path local = storage::path_to_write(path);
   // The working folder may change meanwhile.
-  SavePlan plan{path.empty() ? path : std::filesystem::absolute(path), writes, options};
+  SavePlan plan{local.empty() ? local : std::filesystem::absolute(local), writes, options};
   const tensors::SnapshotNeeds needs = tensors::needs_of(plan);
   const std::uint64_t limit =
       options.snapshot_limit ? *options.snapshot_limit : default_snapshot_limit(engine);

@@ -1,14 +1,11 @@
 #include "tensors/save_plan.hpp"
 
-#include <algorithm>
-#include <array>
 #include <unordered_set>
 #include <utility>
 
 #include <fmt/core.h>
 
 #include "base/text.hpp"
-#include "storage/remote_file.hpp"
 #include "tensors/folder_save.hpp"
 #include "tensors/formats/npy.hpp"
 #include "tensors/formats/safetensors.hpp"
@@ -19,29 +16,6 @@ namespace {
 
 namespace fs = std::filesystem;
 using Writes = std::span<const TensorWrite>;
-
-/// Nothing for a folder.
-std::optional<Format> format_for(const fs::path& path) {
-  storage::require_local(path);
-  if (path.native().find('\0') != std::string::npos) {
-    throw save_refusal(path.native(), "the path holds a null byte", "");
-  }
-  std::error_code ignored;
-  if (fs::is_directory(path, ignored)) return std::nullopt;
-  const std::string name = base::lower_case(path.filename().native());
-  for (const Format format : {Format::safetensors, Format::npy, Format::npz}) {
-    if (name.ends_with(fmt::format(".{}", to_string(format)))) return format;
-  }
-  const auto is_of_other_format = [&](std::string_view suffix) { return name.ends_with(suffix); };
-  constexpr std::array others{".bin",     ".ckpt", ".gguf", ".h5", ".json",
-                              ".msgpack", ".onnx", ".pkl",  ".pt", ".pth"};
-  if (fs::exists(path, ignored) || std::ranges::any_of(others, is_of_other_format)) {
-    throw save_refusal(path.native(),
-                       "it is not a folder, nor named for a format that can be saved",
-                       "End the name in .safetensors, .npy or .npz, or name a folder");
-  }
-  return std::nullopt;
-}
 
 std::vector<TensorInfo> describe(Writes tensors, std::string_view path) {
   std::vector<TensorInfo> infos;
@@ -110,25 +84,25 @@ void keep_for_later_shards(Metadata& metadata) {
   std::erase_if(metadata, [](const auto& entry) { return entry.first.starts_with("headrace."); });
 }
 
-SavePlan::SavePlan(fs::path path, Writes tensors, const SaveOptions& options)
-    : path_{std::move(path)},
-      format_{format_for(path_)},
-      infos_{describe(tensors, path_.native())} {
+SavePlan::SavePlan(const fs::path& path, Writes tensors, const SaveOptions& options)
+    : target_{find_save_target(path)}, infos_{describe(tensors, target_.path.native())} {
   tensors_.reserve(tensors.size());
   for (const TensorInfo& info : infos_) {
     tensors_.push_back({.name = info.name, .memory = tensors[tensors_.size()].memory});
   }
-  files_ = divide(path_, format_.value_or(Format::safetensors), tensors_, infos_, options);
-  if (format_ && files_.size() > 1) {
-    throw save_refusal(path_.native(),
+  files_ = divide(target_.path, target_.format, tensors_, infos_, options);
+  if (!target_.weights && files_.size() > 1) {
+    throw save_refusal(target_.path.native(),
                        "the tensors pass max_shard_size, but the path is that of one file",
                        "Name a folder");
   }
 }
 
 Report SavePlan::run(const SaveOptions& options, const Engine& engine) {
-  if (!format_) return save_to_folder(path_, std::move(files_), options, engine);
-  Written written = write_files(files_, *format_, options, engine);
+  if (target_.is_folder || files_.size() > 1 || (target_.weights && has_shards(*target_.weights))) {
+    return save_to_folder(target_.weights.value(), std::move(files_), options, engine);
+  }
+  Written written = write_files(files_, target_.format, options, engine);
   written.files.front().commit();
   return std::move(written.report);
 }

@@ -2,13 +2,13 @@
 
 #include <cstddef>
 #include <filesystem>
-#include <optional>
 #include <span>
 #include <vector>
 
 #include <headrace/save.hpp>
 
 #include "tensors/new_files.hpp"
+#include "tensors/save_target.hpp"
 
 namespace headrace::tensors {
 
@@ -19,14 +19,14 @@ void keep_for_later_shards(Metadata& metadata);
 class SavePlan {
  public:
   /// Throws for what cannot be stored.
-  SavePlan(std::filesystem::path path, std::span<const TensorWrite> tensors,
+  SavePlan(const std::filesystem::path& path, std::span<const TensorWrite> tensors,
            const SaveOptions& options);
   SavePlan(SavePlan&&) noexcept = default;  // No copies: the members point into one another.
   SavePlan& operator=(SavePlan&&) noexcept = default;
   ~SavePlan() = default;
 
-  [[nodiscard]] const std::filesystem::path& path() const noexcept { return path_; }
-  [[nodiscard]] bool is_for_folder() const noexcept { return !format_; }
+  [[nodiscard]] const std::filesystem::path& path() const noexcept { return target_.path; }
+  [[nodiscard]] const SaveTarget& target() const noexcept { return target_; }
   [[nodiscard]] std::span<const NewFile> files() const noexcept { return files_; }
 
   /// Those of all the files, in order, with only a name and memory. That may be changed for a copy.
@@ -36,8 +36,7 @@ class SavePlan {
   [[nodiscard]] Report run(const SaveOptions& options, const Engine& engine);
 
  private:
-  std::filesystem::path path_;
-  std::optional<Format> format_;  // Nothing for a folder.
+  SaveTarget target_;
   std::vector<TensorInfo> infos_;
   std::vector<TensorWrite> tensors_;
   std::vector<NewFile> files_;

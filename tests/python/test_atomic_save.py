@@ -14,13 +14,15 @@ import headrace as hr
 
 NAMES = {f"t{i}" for i in range(6)}
 
-# Each save fills all tensors with one byte. It goes through every change of layout.
+# Each save fills all tensors with one byte. A "folder" goes through every change of layout. Saves
+# of "shards" always find their names in use, so each ends with the second commit.
 SAVER = """
     import itertools
     value = int(sys.argv[2])
-    for limit in itertools.cycle([None, None, 70_000, 70_000, 140_000]):
+    limits = dict(folder=[None, None, 70_000, 70_000, 140_000], shards=[140_000], file=[None])
+    for limit in itertools.cycle(limits[sys.argv[3]]):
         tensors = {f"t{i}": bytearray([value % 256]) * 65536 for i in range(6)}
-        hr.save(tensors, sys.argv[1], max_shard_size=limit if sys.argv[3] == "folder" else None)
+        hr.save(tensors, sys.argv[1], max_shard_size=limit)
         print(value, flush=True)
         value += 2
 """
@@ -33,10 +35,10 @@ def value_of(arrays):
     return value
 
 
-@pytest.mark.parametrize("kind", ["folder", "file"])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("kind", ["folder", "shards", "file"])
+@pytest.mark.parametrize("seed", range(2))
 def test_a_killed_save_leaves_the_last_model_or_the_next(folder, kind, seed):
-    path = folder if kind == "folder" else folder / "m.safetensors"
+    path = folder / "m.safetensors" if kind == "file" else folder
     moments = random.Random(seed)
     for _ in range(167 if IS_STRESS else 4):  # Six cases make 1,002 kills.
         with running_python(SAVER, path, 0, kind) as saver:
@@ -47,11 +49,15 @@ def test_a_killed_save_leaves_the_last_model_or_the_next(folder, kind, seed):
         assert saver.returncode == -signal.SIGKILL
         assert value_of(reference_load(path)) in {last % 256, (last + 2) % 256}
         assert value_of(hr.load(path, framework="numpy")) == value_of(reference_load(path))
+    if kind != "file":
+        hr.save({name: bytearray(1) for name in NAMES}, path, max_shard_size=2)
+        shards = sorted(shard.name for shard in path.glob("*.safetensors"))
+        assert shards == [f"model-0000{number}-of-00003.safetensors" for number in (1, 2, 3)]
 
 
-@pytest.mark.parametrize("kind", ["folder", "file"])
+@pytest.mark.parametrize("kind", ["folder", "shards", "file"])
 def test_a_reader_sees_whole_models_while_two_savers_race(folder, kind):
-    path = folder if kind == "folder" else folder / "m.safetensors"
+    path = folder / "m.safetensors" if kind == "file" else folder
     with running_python(SAVER, path, 0, kind) as even, running_python(SAVER, path, 1, kind) as odd:
         assert even.stdout.readline()
         assert odd.stdout.readline()

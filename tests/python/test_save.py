@@ -51,7 +51,9 @@ def test_a_save_over_either_layout_leaves_only_the_new_weights(folder, before, a
     for _ in range(2):  # The second finds its shards' names in use.
         hr.save(NEW, folder, max_shard_size=after)
         assert_same_model(reference_load(folder), NEW)
-        assert len(contents_of(folder)) == (3 if after else 1)
+        shards = {f"model-0000{number}-of-00002.safetensors" for number in (1, 2)}
+        names = {*shards, "model.safetensors.index.json"} if after else {"model.safetensors"}
+        assert contents_of(folder).keys() == names
 
 
 @pytest.mark.parametrize("limit", LIMITS)
@@ -216,9 +218,3 @@ def test_state_that_would_be_lost_is_refused(tmp_path):
     with pytest.raises(hr.UnsupportedError, match="mask"):
         hr.save({"w": np.ma.masked_equal([1, 2], 1)}, tmp_path)
     assert not contents_of(tmp_path)
-
-
-def test_a_model_of_another_stem_stays_and_is_pointed_out(tmp_path):
-    hr.save(OLD, tmp_path / "unet.safetensors")
-    assert "'unet.safetensors' was left" in hr.save(NEW, tmp_path).notes[-1]
-    assert contents_of(tmp_path).keys() == {"unet.safetensors", "model.safetensors"}

@@ -8,6 +8,7 @@
 
 #include "base/descriptor.hpp"
 #include "support/models.hpp"
+#include "support/reference_crc.hpp"
 
 namespace headrace::save_test {
 namespace {
@@ -46,15 +47,18 @@ TEST_F(Save, WritesTheDocumentedHeader) {
        {.metadata = {{"headrace.crc32c", "stale"}, {"k", "v"}}}, engine());
   std::string json =
       "{\"__metadata__\":\t \t"
-      R"({"headrace.crc32c":"1:e30692838a9136aa","format":"pt","k":"v"},)"
+      R"({"headrace.crc32c":"2:????????:00000000:e30692838a9136aa","format":"pt","k":"v"},)"
       R"("a\"":{"dtype":"U8","shape":[9],"data_offsets":[32,41]},)"
       R"("b":{"dtype":"F32","shape":[2,4],"data_offsets":[0,32]}})";
   json.resize(base::align_up(json.size(), 8), ' ');
+  const std::size_t at = json.find('?');
+  const auto rest = std::as_bytes(std::span{json}.subspan(at + 8));
+  json.replace(at, 8, fmt::format("{:08x}", reference_crc(rest)));
   EXPECT_EQ(as_text(contents_of(folder() / "m.safetensors")),
             safetensors_file(json, as_text(zeros) + digits));
 }
 
-TEST_F(Save, ChecksumsAreVoidWithoutTheMarkOrInALaterVersion) {
+TEST_F(Save, ChecksumsAreVoidWithoutTheSignatureOrInALaterVersion) {
   const auto report_for = [&](std::string_view space, std::string_view list) {
     const auto json = fmt::format(R"({{"__metadata__":{}{{"headrace.crc32c":"{}"}},)"
                                   R"("w":{{"dtype":"U8","shape":[9],"data_offsets":[0,9]}}}})",
@@ -66,7 +70,7 @@ TEST_F(Save, ChecksumsAreVoidWithoutTheMarkOrInALaterVersion) {
   };
   EXPECT_EQ(report_for("\t \t", "1:e3069283").verified_bytes, 9U);
   EXPECT_TRUE(has_note(report_for("", "1:00000000"), "unchecked"));
-  EXPECT_TRUE(has_note(report_for("\t \t", "2:00000000"), "unchecked"));
+  EXPECT_TRUE(has_note(report_for("\t \t", "3:00000000"), "unchecked"));
   EXPECT_TRUE(has_note(report_for("\t \t", "1:"), "unchecked"));
 }
 
@@ -83,8 +87,8 @@ TEST_F(Save, LeavesOnlyTheNewWeightsAndWhatWasNotTheModels) {
   EXPECT_TRUE(holds({"model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors",
                      "model.safetensors.index.json"}));
   save_version('c', 2);
-  EXPECT_TRUE(holds({"model.safetensors.index.json", "model2-00001-of-00002.safetensors",
-                     "model2-00002-of-00002.safetensors"}));
+  EXPECT_TRUE(holds({"model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors",
+                     "model.safetensors.index.json"}));
   save_version('d', 1);
   EXPECT_TRUE(holds({"model.safetensors"}));
   EXPECT_EQ(version(), 'd');
@@ -125,6 +129,24 @@ TEST_F(Save, AFailureAtAnyCallLeavesOneWholeModel) {
       EXPECT_EQ(folder().names().size(), 3U) << "the next save must remove what this one left";
     }
   }
+}
+
+TEST_F(Save, BothCommitsOfShardsLeaveOneWholeModelAtEveryStep) {
+  save_version('o', 3);
+  const auto saver = std::this_thread::get_id();
+  Names steps;
+  {
+    const IoFaults faults{[&](Call call, std::uint64_t) {
+      if (call != Call::sync || std::this_thread::get_id() != saver) return Fault{};
+      const Model model{folder().path(), engine()};
+      const std::string step = fmt::format("{} {}", version(), model.files()[0].stem().native());
+      if (steps.empty() || steps.back() != step) steps.push_back(step);
+      return Fault{};
+    }};
+    save_version('n', 3);
+  }
+  EXPECT_EQ(steps,
+            (Names{"o model-00001-of-00003", "n model2-00001-of-00003", "n model-00001-of-00003"}));
 }
 
 TEST_F(Save, AReaderSeesOneVersionWhileTwoSaversChangeTheLayout) {
@@ -237,6 +259,27 @@ TEST_F(SaveFromGpu, TensorsOnTheHostAndTheGpuShareAFileAndFollowTheStream) {
     const Model model{folder() / name, engine()};
     EXPECT_TRUE(loaded(model, "gpu") == as_text(data));
     EXPECT_TRUE(loaded(model, "host", gpu) == as_text(data));
+  }
+}
+
+TEST_F(SaveFromGpu, ChecksumsAreOfWhatWasWrittenThoughTheMemoryChanges) {
+  for (const Device device : {Device::host(), gpu}) {
+    const Bytes data = random_bytes(100'000);
+    Buffer memory = upload(data, device);
+    const auto change_memory = [&](Call call, std::uint64_t) {
+      if (call == Call::write) fill(memory, 0);
+      return Fault{};
+    };
+    {
+      const IoFaults faults{change_memory};
+      save(folder() / "m", Writes{{"w", DType::uint8, {data.size()}, memory}}, {}, engine());
+    }
+    EXPECT_TRUE(loaded(Model{folder() / "m", engine()}, "w") == as_text(data));
+
+    copy(memory, data);
+    const File file{folder() / "raw", Mode::write, engine()};
+    const IoFaults faults{change_memory};
+    EXPECT_EQ(file.write(memory, 0, {.checksum = true}).crc32c, reference_crc(data));
   }
 }
 
