@@ -1,6 +1,7 @@
-"""What a save records beyond the tensors: their structure, their ties and their devices."""
+"""What a save records beyond the tensors: their structure, ties, layouts and devices."""
 
 import json
+import operator
 import os
 import warnings
 from collections import Counter
@@ -11,10 +12,13 @@ from typing import Any
 from headrace import _core
 from headrace._arguments import HOST, device_name, device_number, text
 from headrace._errors import FormatError
-from headrace._structure import decode
+from headrace._frameworks.torch_strides import Layout, restore_layouts
+from headrace._structure import decode, with_modules
 
 METADATA_KEY = "headrace.checkpoint"
-VERSION = 1
+REPEATS_KEY = "headrace.repeats"
+OWN_KEYS = (METADATA_KEY, REPEATS_KEY)
+VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -23,44 +27,59 @@ class Checkpoint:
 
     structure: Any = None
     """As `encode` gives it."""
+    modules: dict[str, Any] | None = None
+    """Likewise the `_metadata` of a flat dict."""
     ties: dict[str, str] = field(default_factory=dict)
-    """For each name that is not stored, the stored one whose tensor it shares."""
+    """For each name that need not be read, the stored one whose tensor it shares."""
+    repeats: dict[str, str] = field(default_factory=dict)
+    """The same for tied names that a save stores too. A load finds them among the `ties`."""
+    axis_orders: dict[str, list[int]] = field(default_factory=dict)
+    """For the stored tensors that were not in C order, their axes from the outside in."""
+    layouts: dict[str, Layout] = field(default_factory=dict)
+    """For a load: those of the orders that count, under tied names too."""
     device: int = HOST
     elsewhere: dict[str, int] = field(default_factory=dict)
     """The tensors that were on another device."""
 
-    @classmethod
-    def of(cls, structure: Any, ties: dict[str, str], devices: Mapping[str, int]) -> "Checkpoint":
+    def with_devices(self, devices: Mapping[str, int]) -> "Checkpoint":
         (usual, _), *_ = Counter(devices.values()).most_common(1) or [(HOST, 0)]
-        return cls(structure, ties, usual, {n: on for n, on in devices.items() if on != usual})
+        elsewhere = {name: device for name, device in devices.items() if device != usual}
+        return replace(self, device=usual, elsewhere=elsewhere)
 
     def device_of(self, name: str) -> int:
         return self.elsewhere.get(self.ties.get(name, name), self.device)
 
     def metadata(self) -> dict[str, str]:
-        if self == Checkpoint():
-            return {}
-        fields = {
-            "version": VERSION,
-            "structure": self.structure,
-            "ties": self.ties,
-            "device": device_name(self.device),
-            "elsewhere": {name: device_name(on) for name, on in self.elsewhere.items()},
-        }
-        return {METADATA_KEY: json.dumps(fields, separators=(",", ":"))}
+        entries: dict[str, object] = {REPEATS_KEY: self.repeats} if self.repeats else {}
+        if self != Checkpoint(repeats=self.repeats):
+            entries[METADATA_KEY] = {
+                "version": VERSION,
+                "structure": self.structure,
+                "modules": self.modules,
+                "ties": self.ties,
+                "axis_orders": self.axis_orders,
+                "device": device_name(self.device),
+                "elsewhere": {name: device_name(on) for name, on in self.elsewhere.items()},
+            }
+        return {key: json.dumps(entry, separators=(",", ":")) for key, entry in entries.items()}
 
     def rebuild(self, tensors: dict[str, Any]) -> Any:
-        """What was saved, from the tensors of all names."""
-        return tensors if self.structure is None else decode(self.structure, tensors.__getitem__)
+        """What was saved, from the tensors of all names. It may change the dict."""
+        if self.structure is None:
+            return tensors if self.modules is None else with_modules(tensors, self.modules)
+        restore_layouts(tensors, self.layouts)
+        return decode(self.structure, tensors.__getitem__)
 
 
 def read_checkpoint(model: _core.Model) -> Checkpoint:
-    entry = model.metadata().get(METADATA_KEY)
-    if entry is None:
-        return Checkpoint()
+    metadata = model.metadata()
+    # The model has kept only the repeats that its checksums bear out.
+    repeats = json.loads(metadata[REPEATS_KEY]) if REPEATS_KEY in metadata else {}
+    if METADATA_KEY not in metadata:
+        return Checkpoint(ties=repeats)
     path = os.fsdecode(model.files()[0])
     try:
-        checkpoint, names = parse(entry)
+        checkpoint, names = _parse(metadata[METADATA_KEY])
     except (
         AttributeError,
         KeyError,
@@ -75,9 +94,9 @@ def read_checkpoint(model: _core.Model) -> Checkpoint:
     # Tools copy metadata along with tensors that they have added to, dropped or renamed.
     ties = {
         tied: to for tied, to in checkpoint.ties.items() if model.has(to) and not model.has(tied)
-    }
+    } | repeats
     if checkpoint.structure is None or names == {*model.forms(False, lambda *_: None), *ties}:
-        return replace(checkpoint, ties=ties)
+        return replace(checkpoint, ties=ties, layouts=_layouts(model, checkpoint.axis_orders, ties))
     warnings.warn(
         f"{path!r} has other tensors than its {METADATA_KEY} describes, so it loads as a flat dict",
         stacklevel=3,
@@ -85,13 +104,34 @@ def read_checkpoint(model: _core.Model) -> Checkpoint:
     return replace(checkpoint, structure=None, ties=ties)
 
 
-def parse(entry: str) -> tuple[Checkpoint, set[str]]:
+def _parse(entry: str) -> tuple[Checkpoint, set[str]]:
     """Also gives the names that the structure needs."""
     fields = json.loads(entry)
-    if fields["version"] != VERSION:
+    if fields["version"] not in range(1, VERSION + 1):
         raise ValueError(f"it is of version {fields['version']}, which needs a later Headrace")
-    elsewhere = {name: device_number(on) for name, on in fields["elsewhere"].items()}
-    ties = {text(tied, "a name"): text(to, "a name") for tied, to in fields["ties"].items()}
+    orders = fields.get("axis_orders", {})
+    checkpoint = Checkpoint(
+        structure=fields["structure"],
+        modules=fields.get("modules"),
+        ties={text(tied, "a name"): text(to, "a name") for tied, to in fields["ties"].items()},
+        axis_orders={name: [*map(operator.index, order)] for name, order in orders.items()},
+        device=device_number(fields["device"]),
+        elsewhere={name: device_number(on) for name, on in fields["elsewhere"].items()},
+    )
     needed: set[str] = set()
-    decode(fields["structure"], needed.add)
-    return Checkpoint(fields["structure"], ties, device_number(fields["device"]), elsewhere), needed
+    decode(checkpoint.structure, needed.add)
+    if checkpoint.modules is not None:
+        with_modules({}, checkpoint.modules)  # A fault should show before the tensors are read.
+    return checkpoint, needed
+
+
+def _layouts(
+    model: _core.Model, axis_orders: Mapping[str, list[int]], ties: Mapping[str, str]
+) -> dict[str, Layout]:
+    """A tensor has a checksum only if Headrace wrote its header. Any other may have changed."""
+    layouts = {}
+    for name in filter(model.has, axis_orders):
+        (_, shape, _, _), _, has_checksum = model.describe(name)
+        if has_checksum and sorted(axis_orders[name]) == list(range(len(shape))):
+            layouts[name] = Layout(shape, axis_orders[name])
+    return layouts | {tied: layouts[to] for tied, to in ties.items() if to in layouts}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from headrace import _core
 from headrace._arguments import Path, Shape, path_bytes
-from headrace._checkpoint import METADATA_KEY, read_checkpoint
+from headrace._checkpoint import OWN_KEYS, read_checkpoint
 from headrace._engine import Engine, core_engine
 from headrace._wanted import Form
 
@@ -49,7 +49,7 @@ def inspect(path: Path) -> ModelInfo:
             file=files[file],
             has_checksum=has_checksum,
         )
-    metadata = {key: value for key, value in model.metadata().items() if key != METADATA_KEY}
+    metadata = {key: value for key, value in model.metadata().items() if key not in OWN_KEYS}
     ties = read_checkpoint(model).ties
     return ModelInfo(
         format=model.format(), files=files, tensors=tensors, metadata=metadata, ties=ties

@@ -6,7 +6,7 @@ from typing import Any
 from headrace import _core
 from headrace._arguments import Path, metadata_strings, path_bytes, size, wrong_type
 from headrace._background import BackgroundSave, prepare_exit
-from headrace._checkpoint import METADATA_KEY
+from headrace._checkpoint import OWN_KEYS, Checkpoint
 from headrace._engine import Engine, core_engine
 from headrace._flatten import flatten, named_views
 from headrace._into import tensors_of
@@ -21,23 +21,29 @@ def save(
     *,
     max_shard_size: int | str | None = None,
     metadata: Mapping[str, str] | None = None,
-    repeat_tied: bool = False,
+    repeat_tied: bool | None = None,
     stream: Any = None,
     route: str | None = None,
     cache: str | None = None,
     engine: Engine | None = None,
 ) -> Report:
-    """Saves atomically and durably, with checksums. A failure leaves the previous model whole.
+    """Saves atomically and durably, with checksums. A failure leaves one whole model.
+
+    The tensors are read as they are written. To go on changing them, use `save_async`.
 
     Args:
         tensors: A module, or dicts, lists and tuples around any frameworks' tensors, on any
-            devices, and numbers, strings, bytes and None. Tied tensors are stored once. An `.npz`
-            file takes only a dict of tensors, and a `.npy` file one array.
+            devices, and numbers, strings, bytes and None. An `.npz` file takes only a dict of
+            tensors, and a `.npy` file one array.
         path: A file that ends in `.safetensors`, `.npy` or `.npz`, or else a folder. A folder is
-            made if need be, and keeps all but its previous weights.
-        max_shard_size: For a folder: the most bytes of tensors in one file, such as "5GB".
+            made if need be, and keeps all but its previous weights. For a folder of diffusers or
+            PEFT, give the file of its weights.
+        max_shard_size: The most bytes of tensors in one file, such as "5GB". It is for a folder,
+            or for a file with the name that transformers, diffusers or PEFT gives its weights.
         metadata: Strings for the header of safetensors. "format" is "pt" unless it is given.
-        repeat_tied: Stores a tied tensor under each name, for readers that know nothing of ties.
+        repeat_tied: Whether a tensor with several names is stored under each, for other readers.
+            By default it is for a module or a flat dict, but for the ties that a transformers
+            model declares, and is not for a nested checkpoint. Headrace always loads one tensor.
         stream: The save follows its earlier work. By default the frameworks' current streams.
         route: Forces a route, to measure or debug.
         cache: "keep" leaves the files in the page cache.
@@ -55,7 +61,7 @@ def save_async(
     *,
     max_shard_size: int | str | None = None,
     metadata: Mapping[str, str] | None = None,
-    repeat_tied: bool = False,
+    repeat_tied: bool | None = None,
     snapshot_limit: int | str | None = None,
     stream: Any = None,
     route: str | None = None,
@@ -95,7 +101,7 @@ class Request:
         path: Path,
         max_shard_size: int | str | None,
         metadata: Mapping[str, str] | None,
-        repeat_tied: bool,
+        repeat_tied: bool | None,
         stream: Any,
         route: str | None,
         cache: str | None,
@@ -103,7 +109,9 @@ class Request:
     ) -> None:
         name = path_bytes(path)
         strings = {} if metadata is None else metadata_strings(metadata)
-        strings.pop(METADATA_KEY, None)  # It describes the file that it was copied from.
+        for key in OWN_KEYS:
+            strings.pop(key, None)  # It describes the file that it was copied from.
+        checkpoint = Checkpoint()
         limit = None if max_shard_size is None else size(max_shard_size, "max_shard_size")
         named = tensors_of(tensors)
         suffix = name.lower().rpartition(b".")[2]
@@ -114,9 +122,10 @@ class Request:
         elif named is not None and suffix == b"npz":
             views = named_views(named, stream)
         else:
-            views, checkpoint = flatten(tensors if named is None else named, stream, repeat_tied)
-            strings |= checkpoint.metadata()
-        self.views, self.metadata = views, strings
+            state = tensors if named is None else named
+            views, checkpoint = flatten(tensors, state, stream, repeat_tied)
+        strings |= checkpoint.metadata()
+        self.views, self.metadata, self.checkpoint = views, strings, checkpoint
         writes = [(key, it.dtype, it.shape, it.region, it.numpy_type) for key, it in views.items()]
         options = core_options(stream_for(list(views.values()), stream), route, cache)
         self.arguments = (name, writes, limit, strings, options, core_engine(engine))

@@ -3,7 +3,7 @@
 import base64
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from headrace._errors import ArgumentError, ArgumentTypeError
 
@@ -12,12 +12,16 @@ Place = tuple[Any, ...]
 
 MAX_DEPTH = 64
 
+MODULES = "modules"
+"""Beside the tag of a state dict: its `_metadata`, which has each submodule's version."""
+
 _MAPPINGS: dict[str, type[dict[Any, Any]]] = {
     "dict": dict,
     "ordered_dict": OrderedDict,
     "counter": Counter,
 }
 _TAG_OF_MAPPING: dict[type, str] = {kind: tag for tag, kind in _MAPPINGS.items()}
+_NO_TENSORS: dict[str, Any] = {}
 
 # What JSON cannot hold exactly goes as text.
 _TO_TEXT: dict[type, Callable[[Any], str]] = {
@@ -45,8 +49,17 @@ def is_plain(value: object) -> bool:
 
 
 def is_mapping(node: Any) -> bool:
-    """Whether `encode` gave it for a mapping, so that it is a tag with a list of pairs."""
-    return isinstance(node, dict) and node.keys() <= _MAPPINGS.keys()
+    """Whether `encode` gave it for a mapping."""
+    return isinstance(node, dict) and not node.keys().isdisjoint(_MAPPINGS)
+
+
+def tag_and_content(node: dict[str, Any]) -> tuple[str, Any]:
+    (item,) = (item for item in node.items() if item[0] != MODULES)
+    return item
+
+
+def mapping_node(tag: str, pairs: list[Any], modules: dict[str, Any] | None) -> dict[str, Any]:
+    return {tag: pairs} if modules is None else {"ordered_dict": pairs, MODULES: modules}
 
 
 def encode(value: Any, name_tensor: Callable[[Any, Place], str], place: Place = ()) -> Any:
@@ -69,7 +82,8 @@ def encode(value: Any, name_tensor: Callable[[Any, Place], str], place: Place = 
                 f"cannot save {describe((*place, key))}: a key must be a string, a number or None"
             )
         pairs.append([_encode_plain(key), encode(item, name_tensor, (*place, key))])
-    return {_TAG_OF_MAPPING.get(type(value), "dict"): pairs}
+    tag = _TAG_OF_MAPPING.get(type(value), "dict")
+    return mapping_node(tag, pairs, _encode_modules(value, place))
 
 
 def decode(node: Any, tensor_named: Callable[[str], Any], depth: int = 0) -> Any:
@@ -80,7 +94,7 @@ def decode(node: Any, tensor_named: Callable[[str], Any], depth: int = 0) -> Any
         return [decode(item, tensor_named, depth + 1) for item in node]
     if not isinstance(node, dict):
         return node
-    ((tag, content),) = node.items()
+    tag, content = tag_and_content(node)
     if tag == "tensor":
         return tensor_named(content)
     if tag == "tuple":
@@ -88,7 +102,40 @@ def decode(node: Any, tensor_named: Callable[[str], Any], depth: int = 0) -> Any
     if tag not in _MAPPINGS:
         return _FROM_TEXT[tag](str(content))
     pairs = (decode(pair, tensor_named, depth) for pair in content)
-    return _MAPPINGS[tag](dict(pairs))
+    mapping = _MAPPINGS[tag](dict(pairs))
+    return with_modules(mapping, node[MODULES]) if MODULES in node else mapping
+
+
+def with_modules(mapping: Mapping[Any, Any], modules: dict[str, Any]) -> dict[Any, Any]:
+    """The mapping as a state dict, whose `_metadata` these nodes stand for."""
+    state = OrderedDict(mapping)
+    vars(state)["_metadata"] = OrderedDict(
+        (prefix, {"version": node} if type(node) is int else decode(node, _NO_TENSORS.__getitem__))
+        for prefix, node in modules.items()
+    )
+    return state
+
+
+def _encode_modules(state: Mapping[Any, Any], place: Place) -> dict[str, Any] | None:
+    """Most modules have only a version, and a bare number keeps a large model quick to load."""
+    metadata = getattr(state, "_metadata", None) if isinstance(state, OrderedDict) else None
+    if not isinstance(metadata, dict):
+        return None
+
+    def refuse(value: Any, where: Place) -> NoReturn:
+        raise ArgumentTypeError(
+            f"cannot save {describe(where)}: a state dict's _metadata must map names to dicts of "
+            f"plain values, and this is of type {type(value).__name__}"
+        )
+
+    modules = {}
+    for prefix, entry in metadata.items():
+        where = (*place, "_metadata", prefix)
+        if not isinstance(prefix, str) or not isinstance(entry, Mapping):
+            refuse(entry, where)
+        is_version = entry.keys() == {"version"} and type(entry["version"]) is int
+        modules[prefix] = entry["version"] if is_version else encode(entry, refuse, where)
+    return modules
 
 
 def _encode_plain(value: Any) -> Any:

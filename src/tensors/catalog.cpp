@@ -7,9 +7,11 @@
 #include <fmt/core.h>
 
 #include "base/text.hpp"
+#include "storage/local_path.hpp"
 #include "tensors/listing.hpp"
 #include "tensors/model_folder.hpp"
 #include "tensors/remote_model.hpp"
+#include "tensors/save_records.hpp"
 
 namespace headrace::tensors {
 namespace {
@@ -35,6 +37,7 @@ void add_tensor(Catalog& catalog, Entry entry, std::size_t file) {
 std::vector<Entry> add_safetensors(Catalog& catalog, const Listing& file) {
   safetensors::Header header = file.as_safetensors();
   catalog.metadata.merge(header.metadata);
+  catalog.marks[catalog.paths.size() - 1] = header.mark;
   catalog.has_void_checksums = catalog.has_void_checksums || header.has_void_checksums;
   return std::move(header.entries);
 }
@@ -112,6 +115,8 @@ Catalog read_catalog(const Listing& file, const fs::path& path) {
       throw repeated(file.path(), tensor.name);
     }
   }
+  catalog.mixed_saves = find_mixed_saves(catalog);
+  drop_stale_repeats(catalog);
   return catalog;
 }
 
@@ -124,7 +129,8 @@ bool is_current(const fs::path& path, const Listing& file) try {
 
 }  // namespace
 
-Catalog open_catalog(const fs::path& path) {
+Catalog open_catalog(const fs::path& given) {
+  const fs::path path = storage::without_file_scheme(given);
   if (const auto url = base::parse_url(path.native())) {
     const RemoteModel model = find_remote_model(*url);
     Catalog catalog = read_catalog(model.file, model.url.text());

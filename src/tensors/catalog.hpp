@@ -2,7 +2,9 @@
 
 #include <cstddef>
 #include <filesystem>
+#include <map>
 #include <memory>
+#include <optional>
 #include <string_view>
 #include <unordered_map>
 #include <vector>
@@ -21,11 +23,13 @@ struct Catalog {
   Format format = Format::safetensors;
   Metadata metadata;
   bool has_void_checksums = false;
+  std::optional<Error> mixed_saves;  ///< What a load that verifies must throw.
 
   // By file.
   std::vector<std::filesystem::path> paths;
   std::vector<std::shared_ptr<storage::Source>> sources;
-  std::vector<storage::Version> versions;  ///< When the headers were read.
+  std::vector<storage::Version> versions;      ///< When the headers were read.
+  std::map<std::size_t, std::uint32_t> marks;  ///< Of the safetensors files.
 
   // By tensor.
   std::vector<TensorInfo> tensors;

@@ -78,6 +78,7 @@ std::vector<std::span<std::byte>> LoadPlan::memories() const {
 }
 
 transfer::Request LoadPlan::request(const Engine& engine, bool verifies) && {
+  if (verifies && catalog_->mixed_saves) throw Error{*catalog_->mixed_saves};
   transfer::Services& services = detail::Access::core(engine).services();
   transfer::Request request{Direction::read, sources_, services.ledger, start_};
   // Only now that the request has its own look at the files, so that no change can fall between.

@@ -128,7 +128,10 @@ bool has_entry(const fs::path& folder, std::string_view name) {
 
 fs::path find_model(const fs::path& path) {
   std::error_code ignored;
-  return fs::is_directory(path, ignored) ? find_in_folder(path) : path;
+  if (fs::is_directory(path, ignored)) return find_in_folder(path);
+  // A save to this path may have made shards instead.
+  const fs::path index = path.native() + ".index.json";
+  return !fs::exists(path, ignored) && fs::exists(index, ignored) ? index : path;
 }
 
 bool names_model(const std::filesystem::path& path) {

@@ -28,7 +28,7 @@ Request with_checksum(Request request, const TransferOptions& options) {
     throw request.error(ErrorCode::invalid_argument, "an extent list has no one checksum",
                         "Call crc32c on each extent's memory");
   }
-  request.set_step(checksum_step(request.extents().memory()));
+  request.set_step(checksum_step(request.extents().memory(), request.direction()));
   return request;
 }
 

@@ -58,7 +58,7 @@ void Mover::finish_all_but(const Job& job) noexcept {
 
 void Mover::move_on_host(const Claim& claim) noexcept try {
   drain();
-  if (!claim.job().request().is_indirect()) return host_.move(claim, nullptr);
+  if (!claim.job().request().needs_landing()) return host_.move(claim, nullptr);
   if (!memory_ && !landing_) landing_ = {settings_->budget.chunk_size, {}, nullptr};
   host_.move(claim, (memory_ ? memory_ : landing_).span().data());
 } catch (...) {
@@ -86,7 +86,8 @@ bool Mover::start(Slot& slot, Claim& claim, bool is_pinned) noexcept {
       return false;
     }
     const StreamView stream = slot.conveyor.value_or(lane.stream());
-    if (Step* step = job.request().chunk_step()) {
+    if (Step* step = job.request().chunk_step();
+        step != nullptr && !job.request().steps_on_copy()) {
       parts_of(slot.pieces, step->delivers() ? lane.scratch() : nullptr, slot.parts);
       step->launch(slot.parts, step_mailbox(slot, job), stream);
     }
@@ -153,6 +154,7 @@ bool Mover::start_staged(Slot& slot, const Claim& claim, Lane& lane) {
   }
   slot.route = staging_route(job.forced_route(), pieces);
   slot.bytes = count_bytes(pieces);
+  if (job.request().steps_on_copy()) parts_of(pieces, staging, slot.parts);
   if (pieces.empty()) return true;
   if (job.direction() == Direction::read) host_.access(claim, slot.segments, slot.is_cached);
   queue_copies(slot, job, pieces, staging, lane);
@@ -200,7 +202,9 @@ void Mover::finish(Slot& slot) noexcept {
     const std::uint64_t tail_bytes = std::exchange(slot.tail, {}).bytes();
     if (job.outcome().has_failed()) return;
     if (job.direction() == Direction::write) host_.access(claim, slot.segments, false);
-    if (Step* step = job.request().chunk_step()) {
+    if (job.request().steps_on_copy()) {
+      job.request().chunk_step()->run(slot.parts);
+    } else if (Step* step = job.request().chunk_step()) {
       step->collect(slot.parts, step_mailbox(slot, job), lane_on(job.target()).stream());
     }
     job.count(slot.route, slot.bytes, slot.is_cached, slot.start);

@@ -62,6 +62,15 @@ class Request {
   /// Whether the bytes reach the caller's memory only through the step.
   [[nodiscard]] bool is_indirect() const noexcept { return step_ && step_->delivers(); }
 
+  /// Whether it is a write with a step. The caller may change its memory meanwhile, so the step
+  /// and the file must both be given one copy of each chunk.
+  [[nodiscard]] bool steps_on_copy() const noexcept {
+    return direction_ == Direction::write && chunk_step() != nullptr;
+  }
+
+  /// Whether chunks of host memory pass through the engine's own.
+  [[nodiscard]] bool needs_landing() const noexcept { return is_indirect() || steps_on_copy(); }
+
   /// An error about this request, which names its file if it has just one.
   [[nodiscard]] Error error(ErrorCode code, std::string cause, std::string hint) const;
 

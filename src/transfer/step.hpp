@@ -16,7 +16,7 @@ namespace headrace::transfer {
 struct Part {
   std::uint32_t tag = 0;
   const std::byte* place = nullptr;    ///< The `memory` that their extent gives them.
-  std::span<const std::byte> bytes{};  ///< Where they are: there, unless the step delivers.
+  std::span<const std::byte> bytes{};  ///< Where they are: there, unless the engine has a copy.
 };
 
 /// Replaces `parts` with those of pieces that are dense in memory. The bytes lie back to back at
@@ -39,7 +39,7 @@ class Step {
   /// Whether it has nothing to do for the chunks, so that the transfer can still be queued.
   [[nodiscard]] virtual bool is_idle() const noexcept { return false; }
 
-  /// For host memory.
+  /// For host memory, which includes the staged bytes of a write from a GPU.
   virtual void run(std::span<const Part> parts) = 0;
 
   /// For GPU memory: queues the work. The mapped `mailbox` has 24 bytes for each row that a chunk

@@ -170,6 +170,32 @@ def test_tied_parts_stay_tied_where_a_rank_has_no_rows(shared):
     assert_same(hd.load(shared, split=split, framework="numpy")["twin"], part)
 
 
+def test_the_stages_of_a_pipeline_keep_their_versions_strides_and_shared_layers(shared):
+    norm = torch.nn.BatchNorm1d(2)
+    stage = torch.nn.ModuleDict({f"{RANK}a": norm, f"{RANK}b": norm})
+    versions = {"": 1} | {f"{rank}{part}": 2 for rank in range(SIZE) for part in "ab"}
+    hd.save(stage, shared / "flat")
+    hd.save({"model": stage.state_dict(), RANK: torch.ones(2, 3).T}, shared / "nested")
+    flat, nested = (hd.load(shared / name, framework="torch") for name in ("flat", "nested"))
+    assert stored(shared / "flat").keys() == flat.keys()
+    for state in (flat, nested["model"]):
+        assert {name: entry["version"] for name, entry in state._metadata.items()} == versions
+        assert state["0a.weight"] is state["0b.weight"]
+    assert nested[SIZE - 1].stride() == (1, 3)
+
+
+def test_the_file_of_a_diffusers_folder_gets_shards_with_the_usual_names_and_one_mark(shared):
+    path = shared / "diffusion_pytorch_model.safetensors"
+    for step in (1, 2):
+        hd.save({str(RANK): np.full(3, step)}, path)
+    assert hr.load(path, framework="numpy")[str(RANK)].tolist() == [2, 2, 2]
+    shards = sorted(shared.glob("*.safetensors"))
+    names = [f"{path.stem}-{rank + 1:05}-of-{SIZE:05}.safetensors" for rank in range(SIZE)]
+    assert [shard.name for shard in shards] == (names if SIZE > 1 else [path.name])
+    (mark,) = {re.search(rb'"2:\w+:(\w+)', shard.read_bytes())[1] for shard in shards}
+    assert (int(mark, 16) != 0) == (SIZE > 1)
+
+
 def test_a_packed_type_is_split_between_bytes(shared):
     pairs = torch.arange(20, dtype=torch.uint8).reshape(5, 4)
     hd.save({"up": pairs.view(torch.float4_e2m1fn_x2)}, shared)
@@ -227,8 +253,8 @@ def test_a_group_that_cannot_be_used_is_refused(saved, groups):
         ({"w": np.full(3, RANK)}, None, "differs between ranks"),
         ({"state": {"step": RANK}}, None, r"\['state'\]\['step'\]: rank 1 has another value"),
         ({"flag": True if IS_LAST else 1}, None, "another value"),
-        ({"a": MODEL["up"], "b": MODEL["up" if IS_LAST else "bias"]}, None, "ties it otherwise"),
-        ({"a": MODEL["up"], "b": MODEL["up"]}, {"a": 0}, "does not treat them alike"),
+        ([MODEL["up"], MODEL["up" if IS_LAST else "bias"]], None, "ties it otherwise"),
+        ([MODEL["up"], MODEL["up"]], {"0": 0}, "does not treat them alike"),
         ({"a": MODEL["up"]}, {"a": 0} if IS_LAST else None, "split along axis 0"),
     ],
 )

@@ -63,7 +63,7 @@ def test_the_file_is_ordinary_safetensors_with_the_documented_entry(tmp_path):
     with safetensors.safe_open(tmp_path / "m.safetensors", "numpy") as file:
         assert file.keys() == ["a.0"]
         assert json.loads(file.metadata()["headrace.checkpoint"]) == {
-            "version": 1,
+            "version": 2,
             "structure": {
                 "dict": [
                     ["a", [{"tensor": "a.0"}, {"int": hex(2**60)}, {"float": (0.5).hex()}]],
@@ -71,7 +71,9 @@ def test_the_file_is_ordinary_safetensors_with_the_documented_entry(tmp_path):
                     ["c", {"counter": [[5, 1]]}],
                 ]
             },
+            "modules": None,
             "ties": {"3.1": "a.0"},
+            "axis_orders": {},
             "device": "host",
             "elsewhere": {},
         }
@@ -82,7 +84,7 @@ def test_the_file_is_ordinary_safetensors_with_the_documented_entry(tmp_path):
 def tied(tmp_path):
     weight = torch.nn.Parameter(torch.arange(6.0).view(2, 3))
     state = {"embed": weight, "row": weight[0], "head": weight.detach(), "turned": weight.T}
-    assert hr.save(state, tmp_path).bytes == 4 * (6 + 3 + 6)
+    assert hr.save(state, tmp_path, repeat_tied=False).bytes == 4 * (6 + 3 + 6)
     return tmp_path
 
 
@@ -119,7 +121,7 @@ def test_a_slice_or_cast_of_one_tied_name_leaves_its_twin_alone(tied):
 def test_ties_hold_for_views_that_are_not_contiguous_and_can_be_spelled_out(tmp_path):
     weight = torch.ones(2, 3)
     state = {np.str_(name): weight.T for name in "abc"}
-    hr.save(state, tmp_path)
+    hr.save(state, tmp_path, repeat_tied=False)
     assert hr.inspect(tmp_path).ties == {"b": "a", "c": "a"}
     assert [name for name, _ in hr.iter_tensors(tmp_path)] == ["a", "b", "c"]
     hr.save(state, tmp_path, repeat_tied=True)
@@ -191,7 +193,7 @@ def test_an_entry_that_another_tool_has_kept_counts_only_for_the_same_names(tmp_
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        ('"version":1', '"version":2', "later Headrace"),
+        ('"version":2', '"version":3', "later Headrace"),
         ('"dict"', '"pickle"', "cannot be read"),
         ('"ties":{}', '"ties":{"x":1}', "cannot be read"),
         ('"model.w"', "[" * 5000, "cannot be read"),

@@ -320,7 +320,7 @@ def test_a_tie_that_only_headrace_knows_of_is_filled(tmp_path):
     config = tf.GPT2Config(n_layer=2, n_embd=8, n_head=1, vocab_size=16, n_positions=8)
     model = tf.GPT2LMHeadModel(config)
     model.transformer.h[1].mlp = model.transformer.h[0].mlp
-    hr.save(model, tmp_path)
+    hr.save(model, tmp_path, repeat_tied=False)
     config.save_pretrained(tmp_path)
     loaded = from_pretrained(tf.GPT2LMHeadModel, tmp_path)
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)

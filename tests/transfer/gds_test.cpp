@@ -119,6 +119,15 @@ TEST_F(StandInCuFile, WritesAtAnyOffsetAndLeavesNoScratchFile) {
   EXPECT_TRUE(went_by(file.write(memory), "staged"));
 }
 
+TEST_F(StandInCuFile, TheChecksumOfAWriteCoversItsBlocksAndItsEdges) {
+  const File file = file_with(random_bytes(7 * mib), Mode::update);
+  const Report report =
+      file.write(upload(bytes(), gpu), 100, {.route = Route::gds, .checksum = true});
+  EXPECT_EQ(report.routes.at("gds"), (6 * mib) - 4096);
+  EXPECT_EQ(report.crc32c, reference_crc(bytes()));
+  EXPECT_TRUE(same_bytes(part(contents_of(file.path()), 100, bytes().size()), bytes()));
+}
+
 TEST_F(StandInCuFile, MovesRowsInBatchesOrWithoutThem) {
   for (const char* words : {"", "compat-batches", "no-bar", "short"}) {
     behave(words);

@@ -5,7 +5,7 @@ from typing import Any
 
 from headrace import _core
 from headrace._arguments import HOST, Path
-from headrace._checkpoint import METADATA_KEY, Checkpoint, parse
+from headrace._checkpoint import OWN_KEYS
 from headrace._engine import Engine
 from headrace._errors import ArgumentError
 from headrace._report import Report
@@ -26,7 +26,7 @@ def save(
     split: Mapping[str, int] | None = None,
     max_shard_size: int | str | None = None,
     metadata: Mapping[str, str] | None = None,
-    repeat_tied: bool = False,
+    repeat_tied: bool | None = None,
     stream: Any = None,
     route: str | None = None,
     cache: str | None = None,
@@ -48,16 +48,14 @@ def save(
         request = Request(
             tensors, path, max_shard_size, metadata, repeat_tied, stream, route, cache, engine
         )
-        entry = request.metadata.pop(METADATA_KEY, None)
-        checkpoint = Checkpoint() if entry is None else parse(entry)[0]
-        devices = {name: view.device for name, view in request.views.items()}
-        empty = [name for name, view in request.views.items() if not view.nbytes]
-        own = Contribution(checkpoint.structure, checkpoint.ties, devices, empty)
-        return request, _by_stored_name(axes_from(split), checkpoint.ties), own
+        own = Contribution.of(request.checkpoint, request.views)
+        return request, _by_stored_name(axes_from(split), own.ties), own
 
     (request, axes, _), heard = agree(ranks, "save", prepare, lambda prepared: prepared[2])
     contributions = [Contribution(*fields) for fields in heard]
     merged = merge(contributions)
+    for key in OWN_KEYS:
+        request.metadata.pop(key, None)
     request.metadata.update(merged.metadata())
     folder, writes = request.arguments[:2]
     writes = [write for write in writes if write[0] not in merged.ties]

@@ -59,6 +59,15 @@ void move_ranges(const CuFilePath& path, CUfileOpcode_t way,
   path.handle->move_batched(way, ranges);
 }
 
+void run_step(Step& step, std::span<const Piece> bodies, const std::byte* scratch,
+              std::span<std::byte> mailbox, StreamView stream) {
+  std::vector<Part> parts;
+  parts_of(bodies, scratch, parts);
+  step.launch(parts, mailbox, stream);
+  stream.synchronize();
+  step.collect(parts, mailbox, stream);
+}
+
 }  // namespace
 
 std::vector<Piece> move_by_cufile(const CuFilePath& path, const Request& request,
@@ -70,7 +79,9 @@ std::vector<Piece> move_by_cufile(const CuFilePath& path, const Request& request
   const cuda::ContextScope scope{lane.stream().device()};
 
   // The proof covers only plain device memory, and many rows gain from a registered buffer.
-  if (bodies.empty() || (bodies.size() <= 8 && request.placement().is_plain_device_memory())) {
+  const bool is_in_place = bodies.size() <= 8 && request.placement().is_plain_device_memory() &&
+                           !request.steps_on_copy();
+  if (bodies.empty() || is_in_place) {
     for (const Piece& body : bodies)
       path.handle->move(way, {body.offset, body.memory, 0, body.length});
     return std::move(edges);
@@ -83,6 +94,8 @@ std::vector<Piece> move_by_cufile(const CuFilePath& path, const Request& request
   if (is_read) {
     repack(cuda::Repack::unpack, bodies, scratch, mailbox, lane.stream());
     lane.stream().synchronize();
+  } else if (request.steps_on_copy()) {
+    run_step(*request.chunk_step(), bodies, scratch, mailbox, lane.stream());
   }
   return std::move(edges);
 }

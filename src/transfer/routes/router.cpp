@@ -115,7 +115,8 @@ bool Router::is_direct() const noexcept {
 
 bool Router::moves_in_place() const noexcept {
   const ExtentList& extents = request_->extents();
-  if (!request_->placement().target().is_host() || request_->is_indirect() || extents.size() != 1) {
+  if (!request_->placement().target().is_host() || request_->needs_landing() ||
+      extents.size() != 1) {
     return false;
   }
   const Piece run = extents[0];
