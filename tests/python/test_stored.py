@@ -1,4 +1,4 @@
-"""Files that version 0.1 saved, which every later version must open. Never save them again."""
+"""Files that earlier versions saved, which every later version must open. Never save them again."""
 
 import shutil
 from collections import OrderedDict
@@ -6,12 +6,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from places import assert_same_model, to_numpy
 from references import CODES, assert_same, numpy_type
 
 import headrace as hr
 
 STORED = Path(__file__).resolve().parents[1] / "stored/0.1"
+STORED_2 = STORED.with_name("0.2")
+"""With version 2 of the metadata."""
 
 GRID = np.array([[1, 2, 4], [8, 16, 32]], np.float32)
 EVERY_TYPE = {name: GRID.astype(numpy_type(name)) for name in CODES}
@@ -24,11 +27,18 @@ VALUES = {
 
 
 @pytest.mark.parametrize(
-    ("name", "arrays"), [("types.safetensors", EVERY_TYPE), ("shards", PLAIN), ("plain.npz", PLAIN)]
+    ("path", "arrays"),
+    [
+        (STORED / "types.safetensors", EVERY_TYPE),
+        (STORED / "shards", PLAIN),
+        (STORED / "plain.npz", PLAIN),
+        (STORED_2 / "types.safetensors", EVERY_TYPE),
+        (STORED_2 / "shards", PLAIN),
+    ],
 )
-def test_a_model_opens_whole_with_its_checksums(name, arrays, device):
+def test_a_model_opens_whole_with_its_checksums(path, arrays, device):
     with hr.record() as reports:
-        assert_same_model(hr.load(STORED / name, device=device), arrays)
+        assert_same_model(hr.load(path, device=device), arrays)
     verified = sum(report.verified_bytes for report in reports)
     assert verified == sum(array.nbytes for array in arrays.values())
 
@@ -42,12 +52,34 @@ def test_an_array_opens(name, device):
     assert_same(to_numpy(hr.load(STORED / name, device=device)), GRID)
 
 
-def test_a_checkpoint_has_its_structure_values_and_ties():
-    state = hr.load(STORED / "checkpoint", device="saved", framework="numpy")
+@pytest.mark.parametrize("stored", [STORED, STORED_2])
+def test_a_checkpoint_has_its_structure_values_and_ties(stored):
+    state = hr.load(stored / "checkpoint", device="saved", framework="numpy")
     model = state.pop("model")
     assert repr(state) == repr(VALUES)
     assert_same(model["embed"], GRID)
     assert model["head"] is model["embed"]
+
+
+def test_strides_versions_and_repeats_come_back():
+    nested = hr.load(STORED_2 / "checkpoint", framework="torch")["model"]
+    flat = hr.load(STORED_2 / "module", framework="torch")
+    assert (nested["embed"].stride(), flat["embed"].stride()) == ((1, 2), (3, 1))
+    for state in (nested, flat):
+        assert state._metadata == {"": {"version": 1}, "norm": {"version": 2, "kind": (1, "a")}}
+        assert state["head"] is state["embed"]
+        assert torch.equal(state["embed"], torch.from_numpy(GRID))
+
+
+def test_a_stored_header_checksum_and_mark_still_count(tmp_path):
+    folder = shutil.copytree(STORED_2 / "shards", tmp_path / "shards")
+    hr.save(PLAIN | {"grid": -GRID}, tmp_path / "other", max_shard_size=24)
+    first = Path(shutil.copy(tmp_path / "other/model-00001-of-00002.safetensors", folder))
+    with pytest.raises(hr.FormatError, match="another save"):
+        hr.load(folder)
+    first.write_bytes((STORED_2 / "shards" / first.name).read_bytes().replace(b"F32", b"I32"))
+    with pytest.raises(hr.ChecksumError, match="header"):
+        hr.load(folder)
 
 
 def test_a_stored_checksum_still_finds_damage(tmp_path):
