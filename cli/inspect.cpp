@@ -8,6 +8,7 @@
 #include "base/size.hpp"
 #include "base/text.hpp"
 #include "command.hpp"
+#include "omissions.hpp"
 #include "output.hpp"
 #include "tensors/formats/entry.hpp"
 
@@ -96,6 +97,7 @@ class Inspect final : public Command {
 
   [[nodiscard]] int run() const override {
     const Model model{path_};
+    warn_of_omissions(model);
     as_json_ ? print_for_programs(model) : print_for_people(path_, model);
     return done;
   }

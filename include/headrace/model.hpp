@@ -5,7 +5,9 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <string_view>
+#include <vector>
 
 #include <headrace/engine.hpp>
 #include <headrace/export.hpp>
@@ -37,8 +39,15 @@ class HEADRACE_API Model {
   [[nodiscard]] std::span<const std::filesystem::path> files() const noexcept;
   [[nodiscard]] const Metadata& metadata() const noexcept;
 
-  /// In the order of the header or the index.
+  /// In the order of the header or the index. Those that an index forgot come last.
   [[nodiscard]] std::span<const TensorInfo> tensors() const noexcept;
+
+  /// Names that the model lists, and `tensors` lacks: entries of an index that no shard holds, and
+  /// members of an archive that are object arrays or no arrays. For each, `at` throws the reason.
+  [[nodiscard]] std::vector<std::string> omitted() const;
+
+  /// If any name is omitted: a sentence about that, for whoever loads the whole model.
+  [[nodiscard]] std::optional<std::string> warning() const;
 
   /// The first gives null for a name that is not there, and the second throws `no_tensor`.
   [[nodiscard]] const TensorInfo* find(std::string_view name) const noexcept;

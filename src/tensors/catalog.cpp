@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <unordered_set>
 #include <utility>
 
 #include <fmt/core.h>
@@ -57,41 +58,92 @@ std::vector<Listing> open_shards(const fs::path& index, std::span<const std::str
   throw Error{std::move(details)};
 }
 
-/// The index decides: what a shard holds beyond that may be a stale copy.
-void add_shards(Catalog& catalog, const Listing& index_file, const fs::path& index_path) {
-  const ShardIndex index = index_file.as_index();
-  const std::vector<Listing> shards = open_shards(index_path, index.shards);
-
+/// Gives the entries of each shard.
+std::vector<std::vector<Entry>> read_shards(Catalog& catalog, std::span<const Listing> shards) {
   std::vector<std::vector<Entry>> entries;
-  std::vector<std::unordered_map<std::string_view, const Entry*>> by_name;
   for (const Listing& shard : shards) {
     if (shard.kind() != FileKind::safetensors) {
-      throw format_error(shard.path(),
-                         "the index names it as a shard, but it is no safetensors file",
+      throw format_error(shard.path(), "it is named as a shard, but it is no safetensors file",
                          "If the shards are pickles, get the model's safetensors files");
     }
     add_file(catalog, shard);
-    auto& names = by_name.emplace_back();
+    std::unordered_set<std::string_view> names;
     for (const Entry& entry : entries.emplace_back(add_safetensors(catalog, shard))) {
-      if (!names.emplace(entry.info.name, &entry).second)
-        throw repeated(shard.path(), entry.info.name);
+      if (!names.insert(entry.info.name).second) throw repeated(shard.path(), entry.info.name);
+    }
+  }
+  return entries;
+}
+
+Omission in_no_shard(const Listing& index, const std::string& name, std::string_view shard) {
+  return {name,
+          {.code = ErrorCode::no_tensor,
+           .operation = "load",
+           .path = index.path(),
+           .cause = fmt::format("the index puts the tensor {} in {}, but no shard holds it",
+                                quote_name(name), quote_name(shard)),
+           .hint = "Download the model again, or if it has no such tensor, remove the entry"}};
+}
+
+/// Every tensor of the shards is loaded, as in transformers. Between copies the index decides, and
+/// where it does not, the shard whose name sorts last.
+void add_shards(Catalog& catalog, const Listing& index_file, const fs::path& index_path) {
+  const ShardIndex index = index_file.as_index();
+  const auto entries = read_shards(catalog, open_shards(index_path, index.shards));
+
+  std::unordered_map<std::string_view, std::size_t> listed;
+  for (const auto& [name, shard] : index.tensors) listed.emplace(name, shard);
+  const auto precedence = [&](std::string_view name, std::size_t shard) {
+    const auto found = listed.find(name);
+    return std::pair{found != listed.end() && found->second == shard,
+                     std::string_view{index.shards[shard]}};
+  };
+  std::unordered_map<std::string_view, std::pair<const Entry*, std::size_t>> chosen;
+  std::vector<std::string_view> unlisted;
+  for (std::size_t shard = 0; shard < entries.size(); ++shard) {
+    for (const Entry& entry : entries[shard]) {
+      const std::string_view name = entry.info.name;
+      const auto [copy, is_first] = chosen.try_emplace(name, &entry, shard);
+      if (is_first && !listed.contains(name)) unlisted.push_back(name);
+      if (!is_first && precedence(name, shard) > precedence(name, copy->second.second)) {
+        copy->second = {&entry, shard};
+      }
     }
   }
   for (const auto& [name, shard] : index.tensors) {
-    const auto found = by_name[shard].find(name);
-    if (found == by_name[shard].end()) {
-      throw format_error(
-          shards[shard].path(),
-          fmt::format("it lacks the tensor {}, which the index puts there", quote_name(name)),
-          "Download or copy the model again");
+    if (const auto copy = chosen.find(name); copy != chosen.end()) {
+      add_tensor(catalog, *copy->second.first, copy->second.second);
+    } else {
+      catalog.omissions.push_back(in_no_shard(index_file, name, index.shards[shard]));
     }
-    add_tensor(catalog, *found->second, shard);
+  }
+  for (const std::string_view name : unlisted) {
+    add_tensor(catalog, *chosen[name].first, chosen[name].second);
+  }
+}
+
+/// A name that repeats may be that of parts of one tensor, so no copy is taken for the whole.
+void add_unindexed_shards(Catalog& catalog, const Listing& first, const ModelFiles& files) {
+  std::vector<Listing> shards{first};
+  for (const fs::path& path : files.further_shards) shards.emplace_back(path);
+  const auto entries = read_shards(catalog, shards);
+  std::unordered_set<std::string_view> names;
+  for (std::size_t shard = 0; shard < entries.size(); ++shard) {
+    for (const Entry& entry : entries[shard]) {
+      if (!names.insert(entry.info.name).second) {
+        throw format_error(shards[shard].path(),
+                           fmt::format("an earlier shard has the tensor {} too, and there is no "
+                                       "index to decide between them",
+                                       quote_name(entry.info.name)),
+                           "Download the index too, or load each file by itself");
+      }
+      add_tensor(catalog, entry, shard);
+    }
   }
 }
 
 /// `path` is the file's own, with any secrets that its neighbours need too.
-Catalog read_catalog(const Listing& file, const fs::path& path) {
-  Catalog catalog;
+void add_model(Catalog& catalog, const Listing& file, const fs::path& path) {
   std::vector<Entry> entries;
   const FileKind kind = file.kind();
   if (kind != FileKind::json) add_file(catalog, file);
@@ -102,13 +154,29 @@ Catalog read_catalog(const Listing& file, const fs::path& path) {
       catalog.format = Format::npy;
       entries.push_back(file.as_npy());
       break;
-    case FileKind::zip:
+    case FileKind::zip: {
       catalog.format = Format::npz;
-      entries = file.as_npz();
+      Archive archive = file.as_npz();
+      entries = std::move(archive.entries);
+      catalog.omissions = std::move(archive.omissions);
       break;
+    }
   }
   catalog.tensors.reserve(entries.size());
   for (Entry& entry : entries) add_tensor(catalog, std::move(entry), 0);
+}
+
+/// `file` is the open head of `files`.
+Catalog read_catalog(const Listing& file, const ModelFiles& files) {
+  Catalog catalog;
+  if (files.further_shards.empty()) {
+    add_model(catalog, file, files.head);
+  } else {
+    add_unindexed_shards(catalog, file, files);
+  }
+  // A model of which nothing can be loaded must not pass for an empty one.
+  const auto lost = std::ranges::find_if(catalog.omissions, &Omission::is_array);
+  if (catalog.tensors.empty() && lost != catalog.omissions.end()) throw Error{lost->reason};
   catalog.numbers.reserve(catalog.tensors.size());
   for (const TensorInfo& tensor : catalog.tensors) {
     if (!catalog.numbers.emplace(tensor.name, catalog.numbers.size()).second) {
@@ -122,7 +190,7 @@ Catalog read_catalog(const Listing& file, const fs::path& path) {
 
 /// Whether the path still leads to this file. Since it is open, no other can have its identity.
 bool is_current(const fs::path& path, const Listing& file) try {
-  return Listing{find_model(path)}.source()->identity() == file.source()->identity();
+  return Listing{find_model_files(path).head}.source()->identity() == file.source()->identity();
 } catch (const Error& error) {
   return error.code() != ErrorCode::not_found;
 }
@@ -133,7 +201,7 @@ Catalog open_catalog(const fs::path& given) {
   const fs::path path = storage::without_file_scheme(given);
   if (const auto url = base::parse_url(path.native())) {
     const RemoteModel model = find_remote_model(*url);
-    Catalog catalog = read_catalog(model.file, model.url.text());
+    Catalog catalog = read_catalog(model.file, {model.url.text()});
     catalog.path = base::without_secrets(path.native());
     return catalog;
   }
@@ -142,8 +210,8 @@ Catalog open_catalog(const fs::path& given) {
   for (int attempt = 0; attempt < attempts; ++attempt) {
     std::optional<Listing> file;
     try {
-      const fs::path found = find_model(path);
-      Catalog catalog = read_catalog(file.emplace(found), found);
+      const ModelFiles found = find_model_files(path);
+      Catalog catalog = read_catalog(file.emplace(found.head), found);
       catalog.path = path;
       if (catalog.sources.size() < 2 || is_current(path, *file)) return catalog;
     } catch (const Error&) {
@@ -158,10 +226,17 @@ Catalog open_catalog(const fs::path& given) {
                .hint = "Try again when saves have paused"}};
 }
 
+std::size_t count_arrays(const Catalog& catalog) {
+  const auto omitted = std::ranges::count_if(catalog.omissions, &Omission::is_array);
+  return catalog.tensors.size() + static_cast<std::size_t>(omitted);
+}
+
 std::size_t number_of(const Catalog& catalog, std::string_view name) {
   if (const auto found = catalog.numbers.find(name); found != catalog.numbers.end()) {
     return found->second;
   }
+  const auto omitted = std::ranges::find(catalog.omissions, name, &Omission::name);
+  if (omitted != catalog.omissions.end()) throw Error{omitted->reason};
   const auto similar = std::ranges::find_if(catalog.tensors, [&](const TensorInfo& tensor) {
     return tensor.name.ends_with(name) || name.ends_with(tensor.name);
   });

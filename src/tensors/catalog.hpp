@@ -35,12 +35,17 @@ struct Catalog {
   std::vector<TensorInfo> tensors;
   std::vector<Encoding> encodings;
   std::unordered_map<std::string_view, std::size_t> numbers;  ///< The keys point into `tensors`.
+
+  std::vector<Omission> omissions;
 };
 
 /// Gives one save's files, even while another replaces them.
 [[nodiscard]] Catalog open_catalog(const std::filesystem::path& path);
 
-/// Throws `no_tensor` for a name that is not there.
+/// The arrays that the model lists, whether or not they can be loaded.
+[[nodiscard]] std::size_t count_arrays(const Catalog& catalog);
+
+/// Throws `no_tensor` for a name that is not there, and for an omission its reason.
 [[nodiscard]] std::size_t number_of(const Catalog& catalog, std::string_view name);
 
 /// Of the checksums that a format stores.

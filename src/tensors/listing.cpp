@@ -1,6 +1,7 @@
 #include "tensors/listing.hpp"
 
 #include <algorithm>
+#include <unordered_map>
 #include <utility>
 
 #include <fmt/core.h>
@@ -20,11 +21,12 @@ constexpr std::string_view member_suffix = ".npy";
 constexpr std::size_t ordinary_header_size = 256;
 constexpr std::uint64_t max_extra_header_bytes = 16 * base::mib;
 
-std::string fetch(const storage::Source& source, std::uint64_t offset, std::size_t size) {
+std::string fetch(const storage::Source& source, std::uint64_t offset, std::size_t size,
+                  storage::ReadMode mode = storage::ReadMode::cached) {
   std::string bytes(size, '\0');
   const storage::Segment segment{offset, reinterpret_cast<std::byte*>(bytes.data()), size};
   storage::IoContext io{2 * storage::block_size};
-  if (size > 0) source.read({&segment, 1}, storage::ReadMode::cached, io);
+  if (size > 0) source.read({&segment, 1}, mode, io);
   return bytes;
 }
 
@@ -35,38 +37,70 @@ std::string fetch_npy_header(const storage::Source& source, std::uint64_t offset
 }
 
 /// Archivers add folders, and macOS a resource fork for each file.
-bool is_array(const zip::Member& member) {
-  return member.name.ends_with(member_suffix) && !member.name.starts_with("__MACOSX/");
+bool is_clutter(const zip::Member& member) {
+  return member.name.ends_with('/') || member.name.starts_with("__MACOSX/");
+}
+
+std::string_view name_of(const zip::Member& member) {
+  const std::string_view name = member.name;
+  return name.substr(0, name.size() - (name.ends_with(member_suffix) ? member_suffix.size() : 0));
+}
+
+/// One member for each name, as NumPy chooses: the last, but "a" before any "a.npy".
+std::vector<const zip::Member*> one_for_each_name(std::span<const zip::Member> members) {
+  std::vector<const zip::Member*> chosen;
+  std::unordered_map<std::string_view, std::size_t> places;
+  for (const zip::Member& member : members) {
+    if (is_clutter(member)) continue;
+    const auto [place, is_new] = places.try_emplace(name_of(member), chosen.size());
+    if (is_new) chosen.push_back(&member);
+    const zip::Member*& earlier = chosen[place->second];
+    if (member.name.size() <= earlier->name.size()) earlier = &member;
+  }
+  return chosen;
+}
+
+/// A member's bytes lie in this source, from this offset.
+std::pair<std::shared_ptr<storage::Source>, std::uint64_t> source_of_member(
+    const zip::Member& member, const std::shared_ptr<storage::Source>& archive) {
+  if (!member.is_deflated) return {archive, member.offset};
+  return {std::make_shared<storage::InflatedSource>(
+              archive, storage::Range{member.offset, member.stored_size}, member.size,
+              "the array " + quote_name(name_of(member))),
+          0};
+}
+
+/// A member with the suffix counts in any case, so that damage to its start is an error.
+bool is_array(const zip::Member& member, const std::shared_ptr<storage::Source>& archive) {
+  if (member.name.ends_with(member_suffix)) return true;
+  const auto [source, offset] = source_of_member(member, archive);
+  return fetch(*source, offset, std::min(npy::magic.size(), member.size)) == npy::magic;
 }
 
 /// Deflated headers could make a small archive huge to list, so `header_bytes` sums them up.
-Entry entry_for(const zip::Member& member, const std::shared_ptr<storage::Source>& archive,
-                std::uint64_t& header_bytes) {
-  const std::string name = member.name.substr(0, member.name.size() - member_suffix.size());
-  if (!base::is_utf8(name)) {
-    throw format_error(archive->name(), fmt::format("the name {} is not UTF-8", quote_name(name)));
-  }
-  const npy::Subject subject{archive->name(), name, member.size};
-  const std::string header =
-      member.is_deflated
-          ? fetch_npy_header(storage::InflatedSource{archive,
-                                                     {member.offset, member.stored_size},
-                                                     member.size,
-                                                     "the array " + quote_name(name)},
-                             0, subject)
-          : fetch_npy_header(*archive, member.offset, subject);
+std::string fetch_member_header(const zip::Member& member,
+                                const std::shared_ptr<storage::Source>& archive,
+                                std::uint64_t& header_bytes) {
+  const auto [source, offset] = source_of_member(member, archive);
+  std::string header =
+      fetch_npy_header(*source, offset, {archive->name(), name_of(member), member.size});
   header_bytes += header.size() - std::min(header.size(), ordinary_header_size);
-  if (header_bytes > max_extra_header_bytes) {
-    throw format_error(
-        archive->name(),
-        fmt::format("its headers are too large: they pass the limit of {} bytes at the array {}",
-                    max_extra_header_bytes, quote_name(name)));
+  if (header_bytes <= max_extra_header_bytes) return header;
+  throw format_error(
+      archive->name(),
+      fmt::format("its headers are too large: they pass the limit of {} bytes at the array {}",
+                  max_extra_header_bytes, quote_name(name_of(member))));
+}
+
+Entry entry_for(const zip::Member& member, std::string_view header, std::string_view path) {
+  const std::string_view name = name_of(member);
+  if (!base::is_utf8(name)) {
+    throw format_error(path, fmt::format("the name {} is not UTF-8", quote_name(name)));
   }
-  Entry entry = npy::parse(header, subject);
+  Entry entry = npy::parse(header, {path, name, member.size});
   if (header.size() + entry.info.bytes < member.size) {
-    throw format_error(
-        archive->name(),
-        fmt::format("the array {} is smaller than its member of the archive", quote_name(name)));
+    throw format_error(path, fmt::format("the array {} is smaller than its member of the archive",
+                                         quote_name(name)));
   }
   entry.info.offset = member.offset + (member.is_deflated ? 0 : header.size());
   if (member.is_deflated) entry.encoding.deflated = Deflated{member.stored_size, header.size()};
@@ -82,11 +116,19 @@ Entry entry_for(const zip::Member& member, const std::shared_ptr<storage::Source
 
 }  // namespace
 
-Listing::Listing(const std::filesystem::path& path)
-    : source_{storage::open_for_reading(path)}, version_{source_->version()} {}
+Listing::Listing(const std::filesystem::path& path) : Listing{storage::open_for_reading(path)} {}
 
 FileKind Listing::kind() const {
   return identify(fetch(*source_, 0, std::min(identifying_size, version_.size)), path());
+}
+
+bool Listing::has_known_format() const {
+  const storage::Segment start{.length = std::min(identifying_size, version_.size)};
+  if (start.length == 0) return false;
+  // The file may be plain bytes that are to stay out of the page cache.
+  const auto mode =
+      source_->is_cached({&start, 1}) ? storage::ReadMode::cached : storage::ReadMode::direct;
+  return is_known_format(fetch(*source_, 0, start.length, mode));
 }
 
 bool Listing::is_npy() const {
@@ -114,23 +156,36 @@ Entry Listing::as_npy() const {
   return npy::parse(fetch_npy_header(*source_, 0, subject), subject);
 }
 
-std::vector<Entry> Listing::as_npz() const {
+Archive Listing::as_npz() const {
   const std::vector<zip::Member> members = zip::list(
       [&](auto offset, auto size) { return fetch(*source_, offset, size); }, version_.size, path());
-  std::vector<Entry> entries;
+  Archive archive;
   std::uint64_t header_bytes = 0;
-  for (const zip::Member& member : members) {
-    if (member.name == "data.pkl" || member.name.ends_with("/data.pkl")) {
+  for (const zip::Member* member : one_for_each_name(members)) {
+    if (member->name == "data.pkl" || member->name.ends_with("/data.pkl")) {
       throw format_error(path(), fmt::format("it is a PyTorch archive around {}", pickle_danger),
                          pickle_hint);
     }
-    if (is_array(member)) entries.push_back(entry_for(member, source_, header_bytes));
+    if (!is_array(*member, source_)) {
+      const Error reason =
+          format_error(path(), fmt::format("the member {} is no array", quote_name(member->name)),
+                       "Read it with a zip tool");
+      archive.omissions.push_back({member->name, reason.details(), false});
+      continue;
+    }
+    const std::string header = fetch_member_header(*member, source_, header_bytes);
+    try {
+      archive.entries.push_back(entry_for(*member, header, path()));
+    } catch (const npy::ObjectArrayError& error) {
+      archive.omissions.push_back({std::string{name_of(*member)}, error.details()});
+    }
   }
-  if (entries.empty() && !members.empty()) {
+  if (archive.entries.empty() && !members.empty() &&
+      std::ranges::none_of(archive.omissions, &Omission::is_array)) {
     throw format_error(path(), "it is a zip archive with no .npy file in it",
                        "Unpack it, and name the model inside");
   }
-  return entries;
+  return archive;
 }
 
 }  // namespace headrace::tensors

@@ -1,5 +1,10 @@
+#include <algorithm>
+
+#include <fmt/core.h>
+
 #include <headrace/model.hpp>
 
+#include "base/text.hpp"
 #include "tensors/catalog.hpp"
 #include "tensors/load_spread.hpp"
 
@@ -27,6 +32,27 @@ std::span<const std::filesystem::path> Model::files() const noexcept {
 const Metadata& Model::metadata() const noexcept { return state_->catalog->metadata; }
 
 std::span<const TensorInfo> Model::tensors() const noexcept { return state_->catalog->tensors; }
+
+std::vector<std::string> Model::omitted() const {
+  std::vector<std::string> names;
+  for (const tensors::Omission& each : state_->catalog->omissions) names.push_back(each.name);
+  return names;
+}
+
+std::optional<std::string> Model::warning() const {
+  constexpr std::size_t most_names = 8;
+  const std::span omissions{state_->catalog->omissions};
+  if (omissions.empty()) return std::nullopt;
+  std::string names;
+  for (const tensors::Omission& each : omissions.first(std::min(most_names, omissions.size()))) {
+    names.append(names.empty() ? "" : ", ").append(tensors::quote_name(each.name));
+  }
+  if (omissions.size() > most_names) {
+    names += fmt::format(" and {} more", omissions.size() - most_names);
+  }
+  return fmt::format("{} loads without {}: {}", base::quote(state_->catalog->path.native()), names,
+                     omissions.front().reason.cause);
+}
 
 const TensorInfo* Model::find(std::string_view name) const noexcept {
   const auto found = state_->catalog->numbers.find(name);

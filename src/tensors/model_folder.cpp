@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <array>
 #include <fstream>
+#include <map>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 
 #include <fmt/core.h>
@@ -20,43 +22,66 @@ namespace {
 
 namespace fs = std::filesystem;
 using Names = std::set<std::string>;
+using Role = ModelName::Role;
 
-constexpr std::string_view index_suffix = ".safetensors.index.json";
+enum class Unindexed { ignored, counted };
 
-Names visible_names(const fs::path& folder) {
-  std::error_code error;
-  Names names;
-  for (fs::directory_iterator entry{folder, error}; !error && entry != end(entry);
-       entry.increment(error)) {
-    const std::string name = entry->path().filename();
-    if (!name.starts_with('.')) names.insert(name);
+/// The shards of one model that agree on their count, by number.
+struct ShardSet {
+  std::string model;
+  std::uint64_t count = 0;
+  std::map<std::uint64_t, std::string> names{};
+
+  [[nodiscard]] std::optional<std::uint64_t> first_missing() const {
+    std::uint64_t number = 1;
+    while (names.contains(number)) ++number;
+    return number <= count ? std::optional{number} : std::nullopt;
   }
-  if (error) throw base::system_error(error.value(), "list", folder.native());
-  return names;
-}
+};
 
-/// Whether a stem ends like "model-00001-of-00004".
-bool is_of_shard(std::string_view stem) {
-  const std::size_t at = stem.rfind("-of-");
-  const auto is_digit = [](char letter) { return letter >= '0' && letter <= '9'; };
-  return at != std::string_view::npos && at > 0 && at + 4 < stem.size() && is_digit(stem[at - 1]) &&
-         is_digit(stem[at + 4]);
-}
-
-/// The stems of the models among some names. A variant such as "model.fp16" yields to its "model".
-Names model_stems(const Names& names) {
-  Names stems;
+std::vector<ShardSet> shard_sets(const Names& names) {
+  std::vector<ShardSet> sets;
   for (const std::string& name : names) {
-    for (const std::string_view suffix : {weights_suffix, index_suffix}) {
-      if (!name.ends_with(suffix)) continue;
-      const std::string stem = name.substr(0, name.size() - suffix.size());
-      if (!is_of_shard(stem)) stems.insert(stem);
+    const auto parsed = parse_model_name(name);
+    if (!parsed || parsed->role != Role::shard) continue;
+    auto set = std::ranges::find_if(sets, [&](const ShardSet& each) {
+      return each.model == parsed->model && each.count == parsed->count;
+    });
+    if (set == sets.end()) set = sets.insert(set, {parsed->model, parsed->count});
+    set->names.emplace(parsed->number, name);
+  }
+  return sets;
+}
+
+/// The names of each model's files, head first. One file comes before an index, as in
+/// transformers, and a variant such as "model.fp16" yields to its "model".
+using Models = std::multimap<std::string, std::vector<std::string>>;
+
+Models models_among(const Names& names, Unindexed unindexed) {
+  Models models;
+  bool has_index = false;
+  for (const Role role : {Role::single, Role::index}) {
+    for (const std::string& name : names) {
+      const auto parsed = parse_model_name(name);
+      if (!parsed || parsed->role != role) continue;
+      has_index = role == Role::index;
+      if (!models.contains(parsed->model)) models.insert({parsed->model, {name}});
     }
   }
-  std::erase_if(stems, [&](const std::string& stem) {
-    return stem.find('.') != std::string::npos && stems.contains(stem.substr(0, stem.rfind('.')));
+  // An index may name shards of any stem, so beside one they are no model of their own.
+  if (unindexed == Unindexed::counted && !has_index) {
+    const Models singles = models;
+    for (const ShardSet& set : shard_sets(names)) {
+      if (set.first_missing() || singles.contains(set.model)) continue;
+      auto& files = models.insert({set.model, {}})->second;
+      for (const auto& shard : set.names) files.push_back(shard.second);
+    }
+  }
+  std::erase_if(models, [&](const auto& model) {
+    const std::size_t dot = model.first.rfind('.');
+    return dot != std::string::npos && models.contains(model.first.substr(0, dot));
   });
-  return stems;
+  return models;
 }
 
 /// In a repository's folder of the Hugging Face cache: the snapshot of its main branch.
@@ -84,10 +109,21 @@ Error no_model(const fs::path& folder, const Names& names) {
                        .cause = "the folder holds no safetensors model",
                        .hint = "Name a model's folder, or a .safetensors, .npy or .npz file",
                        .system_error = ENOENT};
-  if (const auto shard = first_with({weights_suffix}); shard != names.end()) {
-    details.cause =
-        fmt::format("it holds shards such as {}, but no {}", base::quote(*shard), index_name);
+  if (const std::vector<ShardSet> sets = shard_sets(names); !sets.empty()) {
+    const ShardSet& set = sets.front();
+    details.cause = fmt::format("it holds shards such as {}, but no {}",
+                                base::quote(set.names.begin()->second), index_name);
     details.hint = "Download the index too";
+    if (const auto missing = set.first_missing()) {
+      details.cause += fmt::format(", and shard {} of {} is missing", *missing, set.count);
+      details.hint = "Download the rest of the model";
+    }
+  } else if (first_with({".distcp"}) != names.end()) {
+    return distributed_checkpoint_refusal(folder.native());
+  } else if (const auto gguf = first_with({".gguf"}); gguf != names.end()) {
+    return format_error(folder.native(),
+                        fmt::format("its weights, in {}, are a GGUF file", base::quote(*gguf)),
+                        "Get the model's safetensors files");
   } else if (const auto pickle =
                  first_with({"model.bin", ".bin.index.json", ".pt", ".pth", ".ckpt"});
              pickle != names.end()) {
@@ -99,39 +135,94 @@ Error no_model(const fs::path& folder, const Names& names) {
   return Error{std::move(details)};
 }
 
-fs::path find_in_folder(const fs::path& folder) {
+ModelFiles find_in_folder(const fs::path& folder, Unindexed unindexed) {
   for (const std::string_view name : {single_name, index_name}) {
-    if (has_entry(folder, name)) return folder / name;
+    if (has_entry(folder, name)) return {folder / name};
   }
-  if (const auto snapshot = main_snapshot(folder)) return find_in_folder(*snapshot);
+  if (const auto snapshot = main_snapshot(folder)) return find_in_folder(*snapshot, unindexed);
   const Names names = visible_names(folder);
-  const Names stems = model_stems(names);
-  if (stems.empty()) throw no_model(folder, names);
-  if (stems.size() > 1) {
+  const Models models = models_among(names, unindexed);
+  if (models.empty()) throw no_model(folder, names);
+  if (models.size() > 1) {
     throw Error{{.code = ErrorCode::invalid_argument,
                  .operation = "load",
                  .path = folder,
-                 .cause = fmt::format("it holds {} models, such as {} and {}", stems.size(),
-                                      base::quote(*stems.begin()), base::quote(*stems.rbegin())),
-                 .hint = "Name the file or the index that you mean"}};
+                 .cause = fmt::format("it holds {} models, such as {} and {}", models.size(),
+                                      base::quote(models.begin()->second.front()),
+                                      base::quote(models.rbegin()->second.front())),
+                 .hint = "Name the file or the index that you mean, or move the others away"}};
   }
-  const std::string single = *stems.begin() + std::string{weights_suffix};
-  return folder / (names.contains(single) ? single : *stems.begin() + std::string{index_suffix});
+  const std::span files{models.begin()->second};
+  ModelFiles found{folder / files.front()};
+  for (const std::string& name : files.subspan(1)) found.further_shards.push_back(folder / name);
+  return found;
+}
+
+/// `stem` is a name without its suffix. A variant may stand before or after the numbers.
+std::optional<ModelName> parse_shard_stem(std::string_view stem) {
+  constexpr std::string_view of = "-of-";
+  const std::size_t middle = stem.rfind(of);
+  if (middle == std::string_view::npos) return std::nullopt;
+  const std::string_view front = stem.substr(0, middle);
+  const std::string_view back = stem.substr(middle + of.size());
+  constexpr std::string_view digits = "0123456789";
+  const std::size_t number_start = front.find_last_not_of(digits) + 1;
+  const std::size_t count_end = std::min(back.find_first_not_of(digits), back.size());
+  const auto number = base::parse_integer<std::uint64_t>(front.substr(number_start));
+  const auto count = base::parse_integer<std::uint64_t>(back.substr(0, count_end));
+  if (!number || !count) return std::nullopt;
+  // One character parts the stem from the number.
+  const std::string_view model = front.substr(0, std::max<std::size_t>(number_start, 1) - 1);
+  return ModelName{Role::shard, std::string{model}.append(back.substr(count_end)), *number, *count};
 }
 
 }  // namespace
+
+std::optional<ModelName> parse_model_name(std::string_view name) {
+  const std::size_t suffix = name.rfind(weights_suffix);
+  if (suffix == std::string_view::npos) return std::nullopt;
+  const std::string_view stem = name.substr(0, suffix);
+  std::string rest{name.substr(suffix + weights_suffix.size())};
+  if (rest.empty()) return parse_shard_stem(stem).value_or(ModelName{.model = std::string{stem}});
+
+  // Both ".index.fp16.json" and ".fp16.index.json" are in use.
+  constexpr std::string_view index_word = ".index";
+  constexpr std::string_view json_suffix = ".json";
+  const std::size_t index = rest.find(".index.");
+  if (index == std::string::npos || !rest.ends_with(json_suffix)) return std::nullopt;
+  rest.erase(index, index_word.size());
+  rest.resize(rest.size() - json_suffix.size());
+  return ModelName{Role::index, std::string{stem} + rest};
+}
+
+std::set<std::string> visible_names(const fs::path& folder) {
+  std::error_code error;
+  Names names;
+  for (fs::directory_iterator entry{folder, error}; !error && entry != end(entry);
+       entry.increment(error)) {
+    const std::string name = entry->path().filename();
+    if (!name.starts_with('.')) names.insert(name);
+  }
+  if (error) throw base::system_error(error.value(), "list", folder.native());
+  return names;
+}
 
 bool has_entry(const fs::path& folder, std::string_view name) {
   std::error_code ignored;
   return fs::exists(fs::symlink_status(folder / name, ignored));
 }
 
-fs::path find_model(const fs::path& path) {
+ModelFiles find_model_files(const fs::path& path) {
   std::error_code ignored;
-  if (fs::is_directory(path, ignored)) return find_in_folder(path);
+  if (fs::is_directory(path, ignored)) return find_in_folder(path, Unindexed::counted);
   // A save to this path may have made shards instead.
   const fs::path index = path.native() + ".index.json";
-  return !fs::exists(path, ignored) && fs::exists(index, ignored) ? index : path;
+  return {!fs::exists(path, ignored) && fs::exists(index, ignored) ? index : path};
+}
+
+fs::path find_model(const fs::path& path) {
+  std::error_code ignored;
+  return fs::is_directory(path, ignored) ? find_in_folder(path, Unindexed::ignored).head : path;
 }
 
 bool names_model(const std::filesystem::path& path) {
@@ -140,7 +231,8 @@ bool names_model(const std::filesystem::path& path) {
   const std::string name = base::lower_case(url ? url->path : path.native());
   std::error_code ignored;
   return (url ? url->is_folder() : std::filesystem::is_directory(path, ignored)) ||
-         std::ranges::any_of(suffixes, [&](auto suffix) { return name.ends_with(suffix); });
+         std::ranges::any_of(suffixes, [&](auto suffix) { return name.ends_with(suffix); }) ||
+         parse_model_name(fs::path{name}.filename().native());
 }
 
 }  // namespace headrace::tensors

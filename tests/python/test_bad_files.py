@@ -84,7 +84,7 @@ BAD = {
     "wrong span": (one_tensor("F32", [2], 0, 4), "weight.*spans 4"),
     "unknown type": (one_tensor("F31", [1], 0, 4), "weight.*F31"),
     "half a byte": (one_tensor("F4", [3], 0, 2, size=2), "weight.*whole"),
-    "code for a header": (raw_npy("__import__('os').getpid()"), "damaged header"),
+    "code for a header": (raw_npy("__import__('os').getpid()"), "no Python dict"),
     "bzip2": (archive_of(NPY, zipfile.ZIP_BZIP2), "weight.*method"),
 }
 
@@ -125,13 +125,6 @@ def test_a_missing_shard_is_named_before_any_byte_moves(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"model-00002-of-00002\.safetensors"):
         hr.load(tmp_path, into={"layer0": first})
     assert not first.any()
-
-
-def test_a_tensor_that_its_shard_lacks_is_named(tmp_path):
-    reference_save_shards([MODEL], tmp_path)
-    reference_save({"layer0": MODEL["layer0"]}, tmp_path / "model-00001-of-00001.safetensors")
-    with pytest.raises(hr.FormatError, match=r"00001\.safetensors.*layer1"):
-        hr.load(tmp_path)
 
 
 @pytest.mark.parametrize("is_absolute", [False, True])

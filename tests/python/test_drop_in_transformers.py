@@ -103,6 +103,16 @@ def test_the_model_is_the_usual_one(folder, device, kind, shard_size):
     load_both_ways(auto_class, folder, device)
 
 
+def test_a_flawed_index_gives_what_transformers_makes_of_it(folder):
+    auto_class = save("decoder", folder, max_shard_size="4KB")
+    index = folder / "model.safetensors.index.json"
+    weight_map = json.loads(index.read_text())["weight_map"]
+    weight_map["model.rotary_emb.inv_freq"] = weight_map.pop("model.norm.weight")
+    edit_json(index, weight_map=weight_map, metadata={"loss": float("nan")})
+    with pytest.warns(UserWarning, match="without 'model.rotary_emb.inv_freq'"):
+        load_both_ways(auto_class, folder, "cpu")
+
+
 def test_each_weight_is_read_once_into_the_memory_that_the_model_keeps(folder, device, monkeypatch):
     auto_class = save("decoder", folder)
     filled, start = set(), hr._loader.Loader.start

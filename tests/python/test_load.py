@@ -43,7 +43,7 @@ def test_shards_load_by_their_folder_or_their_index(tmp_path, device, stem):
 
 def test_the_index_decides_against_stale_copies(tmp_path):
     reference_save_shards(SHARDS, tmp_path)
-    stale = random_model(count=5, seed=1)
+    stale = random_model(count=len(MODEL), seed=1)
     for shard, path in zip(SHARDS, sorted(tmp_path.glob("*.safetensors")), strict=True):
         reference_save(stale | shard, path)
     assert_same_model(hr.load(tmp_path), MODEL)

@@ -122,9 +122,9 @@ TEST_F(Formats, RefusesADamagedNpy) {
   EXPECT_TRUE(is_refused(with("'<q4'", "(1,)"), "unknown type"));
   EXPECT_TRUE(is_refused(with("'<i4'", "(2,)"), "incomplete download"));
   EXPECT_TRUE(is_refused(with("'<i4'", "(1)"), "not a tuple"));
-  EXPECT_TRUE(is_refused(with("'<i4'", "(-1,)"), "damaged header"));
+  EXPECT_TRUE(is_refused(with("'<i4'", "(-1,)"), "no Python dict"));
   EXPECT_TRUE(is_refused(with("'<i4'", "(4611686018427387904,)"), "overflows"));
-  EXPECT_TRUE(is_refused(with("'<i4'", std::string(30000, '(')), "damaged header"));
+  EXPECT_TRUE(is_refused(with("'<i4'", std::string(30000, '(')), "no Python dict"));
   EXPECT_TRUE(is_refused(std::string{"\x93NUMPY\2\0\0\0\0\1", 12}, "too large a header"));
 }
 
@@ -210,7 +210,7 @@ TEST_F(Folders, AnotherStemIsFoundBesideItsVariants) {
   put_model("._unet.safetensors", "xx");
   EXPECT_EQ(both(), "ab");
   put_model("vae.safetensors", "xx");
-  EXPECT_TRUE(fails(ErrorCode::invalid_argument, "2 models, such as 'unet' and 'vae'"));
+  EXPECT_TRUE(fails(ErrorCode::invalid_argument, "2 models, such as 'unet.safetensors' and 'vae"));
 }
 
 TEST_F(Folders, ARepositoryInTheHuggingFaceCacheOpensThroughItsLinks) {
@@ -231,7 +231,10 @@ TEST_F(Folders, SaysWhatIsMissing) {
   put_index("model.safetensors.index.json", "model-00001-of-00002.safetensors", "lost");
   EXPECT_TRUE(fails(ErrorCode::not_found, "lost': this shard is missing"));
   folder().write("lost", safetensors_file("{}"));
-  EXPECT_TRUE(fails(ErrorCode::bad_format, "lacks the tensor 'b'"));
+  folder().write("model-00001-of-00002.safetensors",
+                 safetensors_file(R"({"a":{"dtype":"U8","shape":[1],"data_offsets":[0,1]}})", "a"));
+  EXPECT_TRUE(fails(ErrorCode::no_tensor, "the tensor 'b' in 'lost', but no shard holds it"));
+  EXPECT_EQ(Model{folder().path()}.omitted(), std::vector<std::string>{"b"});
 }
 
 TEST_F(Folders, AnIndexMayNotLeaveItsFolderOrBlockOnAPipe) {

@@ -36,6 +36,13 @@ struct Entry {
   Encoding encoding{};
 };
 
+/// A name that a model lists, and under which nothing can be loaded.
+struct Omission {
+  std::string name;
+  ErrorDetails reason;
+  bool is_array = true;  ///< False for a member of an archive that holds something else.
+};
+
 /// Bytes of a file that are not a tensor's.
 struct Frame {
   std::uint64_t offset = 0;
@@ -59,8 +66,12 @@ struct Layout {
 /// Quoted, and cut short if it is absurdly long.
 [[nodiscard]] std::string quote_name(std::string_view name);
 
+/// For a flaw that may be damage, or the mistake of whoever wrote the file.
+inline constexpr const char* malformed_hint =
+    "Correct that, or the program that wrote the file. If it loaded before, get a new copy";
+
 [[nodiscard]] Error format_error(std::string_view path, std::string cause,
-                                 std::string hint = "Get a new copy of the file");
+                                 std::string hint = malformed_hint);
 
 /// For a file of `size` bytes in which `what` reaches to `end`.
 [[nodiscard]] Error cut_short(std::string_view path, std::uint64_t size, std::string_view what,

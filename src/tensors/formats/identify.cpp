@@ -1,7 +1,11 @@
 #include "tensors/formats/identify.hpp"
 
 #include <algorithm>
+#include <array>
 #include <string>
+#include <utility>
+
+#include <fmt/core.h>
 
 #include "base/text.hpp"
 #include "tensors/formats/entry.hpp"
@@ -11,6 +15,50 @@
 
 namespace headrace::tensors {
 namespace {
+
+using namespace std::string_view_literals;
+
+/// A format that Headrace knows, and does not read.
+struct ForeignFormat {
+  std::string_view signature;
+  const char* description;
+  const char* hint;
+  std::size_t offset = 0;
+};
+
+constexpr const char* unpack_hint = "Unpack it, and name the file inside";
+constexpr const char* netcdf_hint = "Read it with xarray, and save its arrays with numpy.save";
+
+constexpr auto foreign_formats = std::to_array<ForeignFormat>({
+    {"\x89HDF\r\n\x1a\n", "an HDF5 or NetCDF-4 file",
+     "Read it with h5py, and save its arrays with numpy.save"},
+    {"CDF\1", "a NetCDF file", netcdf_hint},
+    {"CDF\2", "a NetCDF file", netcdf_hint},
+    {"CDF\5", "a NetCDF file", netcdf_hint},
+    {"GGUF", "a GGUF file", "Get the model's safetensors files"},
+    {"MATLAB 5.0 MAT-file", "a MATLAB file",
+     "Read it with scipy.io.loadmat, and save its arrays with numpy.save"},
+    {"MATLAB 7.3 MAT-file", "a MATLAB file",
+     "Read it with h5py, and save its arrays with numpy.save"},
+    {"PAR1", "a Parquet file", "Read it with pyarrow, and save its columns with numpy.save"},
+    {"ARROW1", "an Arrow file", "Read it with pyarrow, and save its columns with numpy.save"},
+    {"SIMPLE  =", "a FITS file", "Read it with astropy, and save its arrays with numpy.save"},
+    {"\x1f\x8b\x08", "a gzip file", unpack_hint},
+    {"\x28\xb5\x2f\xfd", "a Zstandard file", unpack_hint},
+    {"\3757zXZ\0"sv, "an xz file", unpack_hint},
+    {"1AY&SY", "a bzip2 file", unpack_hint, 4},
+    {"ustar\0"sv, "a tar archive", unpack_hint, 257},
+    {"ustar  \0"sv, "a tar archive", unpack_hint, 257},
+    {"version https://git-lfs", "a Git LFS pointer, not the model itself",
+     "Run `git lfs pull` in its repository"},
+});
+
+const ForeignFormat* foreign_format_of(std::string_view start) {
+  const auto* const found = std::ranges::find_if(foreign_formats, [&](const ForeignFormat& format) {
+    return start.substr(std::min(format.offset, start.size())).starts_with(format.signature);
+  });
+  return found == foreign_formats.end() ? nullptr : found;
+}
 
 /// Such a length can start like any other kind of file, but none of those has its zero bytes.
 bool has_plausible_length(std::string_view start) {
@@ -34,49 +82,101 @@ bool is_pickle(std::string_view start) {
   return start.size() > 2 && start[0] == '\x80' && start[1] >= 2 && start[1] <= 5;
 }
 
+/// A pickle with frames, or the one that begins PyTorch's older format.
+bool is_surely_pickle(std::string_view start) {
+  return start.starts_with("\x80\x04\x95") || start.starts_with("\x80\x05\x95") ||
+         start.starts_with("\x80\x02\x8a\x0a\x6c\xfc\x9c\x46");
+}
+
+/// The integers 5 and 123 also make a length and a brace, so a key or the end must follow.
+bool is_surely_safetensors(std::string_view start) {
+  if (!has_plausible_length(start) || !has_header_after_length(start)) return false;
+  const std::string_view members = base::trim(start.substr(safetensors::length_size)).substr(1);
+  return base::trim(members).find_first_of("\"}") == 0;
+}
+
+bool is_zip(std::string_view start) {
+  return start.starts_with(zip::local_header.signature) ||
+         start.starts_with(zip::end_record.signature);
+}
+
+std::string_view as_text(std::string_view start) {
+  constexpr std::string_view byte_order_mark = "\xef\xbb\xbf";
+  return base::trim(start.substr(start.starts_with(byte_order_mark) ? 3 : 0));
+}
+
+/// PyTorch writes its pickle first. A `.distcp` file is many such archives in a row, which the zip
+/// reader would call damaged.
+void refuse_pytorch_archive(std::string_view start, std::string_view path) {
+  if (start.size() < zip::local_header.size) return;
+  const auto first_name = start.substr(zip::local_header.size, little_endian_at(start, 26, 2));
+  if (!first_name.ends_with("/data.pkl")) return;
+  if (path.ends_with(".distcp")) throw distributed_checkpoint_refusal(path);
+  throw format_error(path, fmt::format("it is a PyTorch archive around {}", pickle_danger),
+                     pickle_hint);
+}
+
 }  // namespace
 
 FileKind identify(std::string_view start, std::string_view path) {
   if (has_plausible_length(start) && has_header_after_length(start)) return FileKind::safetensors;
   if (start.starts_with(npy::magic)) return FileKind::npy;
-  if (start.starts_with(zip::local_header.signature) ||
-      start.starts_with(zip::end_record.signature)) {
+  if (is_zip(start)) {
+    refuse_pytorch_archive(start, path);
     return FileKind::zip;
   }
-  if (has_plausible_length(start)) return FileKind::safetensors;
+  if (const ForeignFormat* format = foreign_format_of(start)) {
+    throw format_error(path, fmt::format("it is {}", format->description), format->hint);
+  }
+  // Plain integers can pass for a length too, but no JSON follows theirs.
+  const bool has_plain_integers = start.find('\0', safetensors::length_size) < start.find('"');
+  if (has_plausible_length(start) && !has_plain_integers) return FileKind::safetensors;
 
-  constexpr const char* download_again = "Download or copy it again";
   if (start.find_first_not_of('\0') == std::string_view::npos) {
     throw format_error(path,
                        start.empty() ? "it is empty, as after an incomplete download"
                                      : "it starts with zeros, as after an incomplete download",
-                       download_again);
+                       "Download or copy it again");
   }
-  constexpr std::string_view byte_order_mark = "\xef\xbb\xbf";
-  const std::string_view text =
-      base::trim(start.substr(start.starts_with(byte_order_mark) ? 3 : 0));
+  const std::string_view text = as_text(start);
+  if (start.starts_with("\xff\xfe{\0"sv) || start.starts_with("\xfe\xff\0{"sv)) {
+    throw format_error(path, "it is JSON in UTF-16", "Save it as UTF-8");
+  }
   if (text.starts_with('{')) return FileKind::json;
-  if (text.starts_with("version https://git-lfs")) {
-    throw format_error(path, "it is a Git LFS pointer, not the model itself",
-                       "Run `git lfs pull` in its repository");
-  }
   if (text.starts_with('<') && text.find('\0') == std::string_view::npos) {
     throw format_error(path, "it is an HTML or XML page, such as a server's error, not the model",
                        "Read it, check the address and your access, and download the model again");
   }
   if (is_pickle(start))
     throw format_error(path, std::string{"it is "} + pickle_danger, pickle_hint);
-  if (start.starts_with("GGUF")) {
-    throw format_error(path, "it is a GGUF file", "Get the model's safetensors files");
-  }
   if (start.size() <= safetensors::length_size ||
       (has_header_after_length(start) && !is_text(start))) {
     return FileKind::safetensors;  // Whose parser says what is wrong with the length.
   }
   throw format_error(path,
-                     "it is not a safetensors, .npy or .npz file: it starts with " +
+                     "it is not a safetensors, .npy or .npz file, nor an index: it starts with " +
                          base::quote(start.substr(0, 40)),
-                     "Check the path");
+                     "Check the path. An index must be JSON with nothing around it");
+}
+
+bool is_known_format(std::string_view start) {
+  const bool is_index =
+      as_text(start).starts_with('{') && start.find(R"("weight_map")") != std::string_view::npos;
+  return is_surely_safetensors(start) || start.starts_with(npy::magic) || is_zip(start) ||
+         is_index || is_surely_pickle(start) || foreign_format_of(start) != nullptr;
+}
+
+Error offering_raw(const Error& error, std::string_view option) {
+  if (error.code() != ErrorCode::bad_format) return error;
+  ErrorDetails details = error.details();
+  details.hint += fmt::format(". To take it as plain bytes, header and all, {}", option);
+  return Error{std::move(details), error.where()};
+}
+
+Error distributed_checkpoint_refusal(std::string_view path) {
+  return format_error(
+      path, "it is in the format of torch.distributed.checkpoint, which holds pickles",
+      "If you trust it, load its folder with torch.distributed.checkpoint.load, and save that");
 }
 
 }  // namespace headrace::tensors

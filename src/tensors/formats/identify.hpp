@@ -3,6 +3,8 @@
 #include <cstddef>
 #include <string_view>
 
+#include <headrace/error.hpp>
+
 namespace headrace::tensors {
 
 enum class FileKind { safetensors, npy, zip, json };
@@ -12,6 +14,17 @@ inline constexpr std::size_t identifying_size = 512;
 /// What a file is, by its first `identifying_size` bytes and never by its name. For anything else
 /// it throws `bad_format`, saying what was found in the model's place.
 [[nodiscard]] FileKind identify(std::string_view start, std::string_view path);
+
+/// Whether those bytes prove a format, be it one that Headrace cannot read. Signs that plain
+/// numbers or text could have by chance do not count.
+[[nodiscard]] bool is_known_format(std::string_view start);
+
+/// For a file that could have been plain bytes, and was refused as a format. Adds to the hint that
+/// `option` takes it as plain bytes after all.
+[[nodiscard]] Error offering_raw(const Error& error, std::string_view option);
+
+/// For a `.distcp` file, or a folder of them.
+[[nodiscard]] Error distributed_checkpoint_refusal(std::string_view path);
 
 /// What to say of PyTorch's own format, and any other pickle.
 inline constexpr const char* pickle_danger = "a pickle, and loading one can run any code";

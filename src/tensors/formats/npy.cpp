@@ -8,6 +8,7 @@
 #include "base/size.hpp"
 #include "base/text.hpp"
 #include "tensors/dtype_table.hpp"
+#include "tensors/formats/npy_types.hpp"
 #include "tensors/formats/python_literal.hpp"
 
 namespace headrace::tensors::npy {
@@ -17,8 +18,7 @@ using Kind = Literal::Kind;
 
 constexpr std::size_t length_offset = 8;
 
-Error fault(const Subject& subject, std::string_view what,
-            std::string hint = "Get a new copy of the file") {
+Error fault(const Subject& subject, std::string_view what, std::string hint = malformed_hint) {
   return format_error(subject.path, fmt::format("the array {} {}", quote_name(subject.name), what),
                       std::move(hint));
 }
@@ -54,31 +54,18 @@ std::uint64_t bits_in(const Shape& shape, std::uint64_t item_bits, const Subject
   throw fault(subject, fmt::format("has a shape that overflows: {}", format_shape(shape)));
 }
 
-/// "<f4" without its "<".
-std::string_view without_order(std::string_view code) {
-  return code.substr(code.find_first_of("<>|=") == 0 ? 1 : 0);
-}
-
-std::uint64_t bits_of_code(std::string_view code, const Subject& subject) {
-  const std::string_view type = without_order(code);
-  if (type.starts_with('O')) {
-    throw fault(subject,
-                "holds Python objects, stored as a pickle, and loading one can run any code",
-                "If you trust it, convert it to plain arrays with NumPy");
-  }
-  if (type.find_first_of("biufcSUVMm") == 0) {
-    const bool has_unit = type.find_first_of("Mm") == 0 && type.ends_with(']');
-    const auto size = type.substr(0, has_unit ? type.find('[') : type.size()).substr(1);
-    if (const auto count = base::parse_integer<std::uint32_t>(size)) {
-      return std::uint64_t{*count} * (type.front() == 'U' ? 32 : 8);
-    }
-  }
-  throw fault(subject, fmt::format("has the unknown type {}", quote_name(code)));
+ElementType element_type(std::string_view text, const Subject& subject) {
+  const auto type = parse_type(text);
+  if (!type) throw fault(subject, fmt::format("has the unknown type {}", quote_name(text)));
+  if (!type->is_object) return *type;
+  throw ObjectArrayError{
+      fault(subject, "holds Python objects, stored as a pickle, and loading one can run any code",
+            "If you trust it, convert it to plain arrays with NumPy")};
 }
 
 /// A type is a code, or a list of fields: a name, a type and perhaps a shape.
 std::uint64_t bits_of_type(const Literal& type, const Subject& subject) {
-  if (type.kind == Kind::string) return bits_of_code(type.text(), subject);
+  if (type.kind == Kind::string) return element_type(type.text(), subject).bits;
   const auto is_field = [](const Literal& field) {
     return field.kind == Kind::tuple && field.items.size() >= 2 && field.items.size() <= 3;
   };
@@ -139,7 +126,10 @@ Entry parse(std::string_view header, const Subject& subject) {
   const std::string text = version < 3 ? from_latin1(stored) : std::string{stored};
   const auto dict = base::is_utf8(text) ? parse_literal(text) : std::nullopt;
   if (!dict || dict->kind != Kind::dict || dict->items.size() > 6) {
-    throw fault(subject, "has a damaged header");
+    throw fault(subject,
+                fmt::format("has a header that is no Python dict of a descr, a fortran_order and a "
+                            "shape of whole numbers: {}",
+                            quote_name(base::trim(text))));
   }
   const Literal& type = member(*dict, "descr", subject);
   const Literal& order = member(*dict, "fortran_order", subject);
@@ -151,13 +141,11 @@ Entry parse(std::string_view header, const Subject& subject) {
               .encoding = {.is_fortran_order = order.source == "True"}};
   TensorInfo& info = entry.info;
   info.bytes = bits_in(info.shape, bits_of_type(type, subject), subject) / 8;
-  info.dtype =
-      find_dtype(&DTypeTraits::numpy_code, without_order(type.text())).value_or(DType::opaque);
-  if (info.dtype == DType::opaque) {
-    info.numpy_type = to_python(type);
-  } else {
-    entry.encoding.is_big_endian = type.text().starts_with('>');
-  }
+  const auto element =
+      type.kind == Kind::string ? element_type(type.text(), subject) : ElementType{};
+  info.dtype = element.dtype;
+  entry.encoding.is_big_endian = element.is_big_endian;
+  if (info.dtype == DType::opaque) info.numpy_type = to_python(type);
   if (info.bytes > subject.size - info.offset) {
     throw cut_short(subject.path, subject.size, "the array " + quote_name(info.name),
                     info.offset + info.bytes);

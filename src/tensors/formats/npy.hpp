@@ -19,6 +19,11 @@ struct Subject {
   std::uint64_t size = 0;
 };
 
+/// Thrown for an array of Python objects, which is sound but must not be loaded.
+struct ObjectArrayError : Error {
+  explicit ObjectArrayError(const Error& error) : Error{error} {}
+};
+
 /// All that comes before the data, from the first `start_size` bytes. Throws unless it can be read.
 [[nodiscard]] std::uint64_t header_size(std::string_view start, const Subject& subject);
 

@@ -71,7 +71,9 @@ class Parser {
   std::optional<Literal> natural() {
     Literal literal;
     const auto [end, error] = std::from_chars(rest_.begin(), rest_.end(), literal.natural);
-    if (error != std::errc{}) return std::nullopt;
+    // Python allows no leading zero, and "1,002" would otherwise pass for two numbers.
+    const bool has_leading_zero = rest_.starts_with('0') && end - rest_.begin() > 1;
+    if (error != std::errc{} || has_leading_zero) return std::nullopt;
     rest_ = {end, rest_.end()};
     if (rest_.starts_with('L')) take(1);  // Python 2's.
     return literal;

@@ -21,7 +21,8 @@ struct ShardIndex {
   std::vector<Item> tensors;
 };
 
-/// Names of tensors are not checked for repeats.
+/// Reads it as Python's `json` does for transformers: NaN and Infinity are values, and of a
+/// repeated key the last counts.
 [[nodiscard]] ShardIndex parse_shard_index(std::string_view json, std::string_view path);
 
 /// Throws if it would pass the limit.

@@ -46,7 +46,7 @@ class Reader {
   }
 
   [[nodiscard]] Error fault(const Member& member, std::string_view what,
-                            std::string hint = "Get a new copy of the file") const {
+                            std::string hint = malformed_hint) const {
     return format_error(path_, fmt::format("the member {} {}", quote_name(member.name), what),
                         std::move(hint));
   }
