@@ -43,6 +43,10 @@ void print_for_people(const MatmulReport& report, const Target& target, const st
   fmt::print("  compute {} ({})\n", format_time(report.arithmetic_seconds),
              format_arithmetic(report.operations, report.arithmetic_seconds));
   print_flow("write", report.written_bytes, report.write_seconds);
+  if (report.verified_bytes > 0) {
+    fmt::print("  checked {} against the stored checksums\n",
+               base::format_size(report.verified_bytes));
+  }
   fmt::print("  memory  {}\n", base::format_size(report.memory_bytes));
   print_notes(report.notes);
 }
@@ -58,6 +62,7 @@ void print_for_programs(const MatmulReport& report) {
               {"read_bytes", report.read_bytes},
               {"written_bytes", report.written_bytes},
               {"cached_bytes", report.cached_bytes},
+              {"verified_bytes", report.verified_bytes},
               {"read_seconds", report.read_seconds},
               {"arithmetic_seconds", report.arithmetic_seconds},
               {"write_seconds", report.write_seconds},
@@ -78,6 +83,7 @@ class Matmul final : public Command {
     flags.size("--memory-limit", options_.memory_limit,
                "The most to take for tiles: by default 4GiB of a GPU, or 1GiB of the host");
     flags.toggle("--tf32", options_.tf32, "Let tensor cores round float32 inputs to 11 bits");
+    flags.toggle("--no-verify", no_verify_, "Do not check the inputs' stored checksums");
     shared_.declare(flags);
   }
 
@@ -94,6 +100,7 @@ class Matmul final : public Command {
     StatusLine status;
     MatmulOptions options = options_;
     options.device = device;
+    options.verify = !no_verify_;
     options.on_progress = [&](double share) {
       status.show(fmt::format("{}% multiplied", static_cast<int>(100 * share)));
     };
@@ -104,6 +111,7 @@ class Matmul final : public Command {
   std::string b_;
   std::string out_;
   MatmulOptions options_;
+  bool no_verify_ = false;
   EngineArguments shared_;
 };
 

@@ -27,6 +27,7 @@ struct ChunkOptions {
   /// Which tensor, of files that hold several.
   std::optional<std::string> name{};
   /// What to cast to on the way. For raw bytes it is the type that they have, by default `uint8`.
+  /// For a void array of NumPy's it is also the type that it has, such as bfloat16.
   std::optional<DType> dtype{};
 
   /// The rows to walk. `stop` may lie past the end.
@@ -35,8 +36,9 @@ struct ChunkOptions {
   /// Each chunk begins with this many of the last rows of the one before.
   std::uint64_t overlap = 0;
 
-  /// Takes the files as raw bytes. By default they are, unless there is a `name`, or a path is a
-  /// folder or ends in ".npy", ".npz", ".safetensors" or ".index.json".
+  /// Takes the files as raw bytes. By default they are, unless there is a `name`, a path is a
+  /// folder or has a model's suffix, or the content is of a known format. A format that Headrace
+  /// cannot read, such as HDF5, is then refused.
   std::optional<bool> raw{};
   /// For raw bytes: the shape of a row, where in each file the first one starts, and whether each
   /// number has its most significant byte first.
@@ -53,9 +55,12 @@ struct ChunkOptions {
   std::optional<StreamView> stream{};
   /// In place of `stream`: one for each of `devices`.
   std::vector<StreamView> streams{};
-  /// As in `TransferOptions`. Only a chunk that holds a whole tensor can be verified.
+  /// As in `TransferOptions`.
   std::optional<Route> route{};
   std::optional<Cache> cache{};
+  /// Checks the stored checksum of each tensor whose rows are all walked. For a damaged one, `next`
+  /// throws `bad_checksum` in place of its last chunk, or sooner. The chunks' `verified_bytes` add
+  /// up to the tensors that were checked.
   bool verify = true;
 };
 

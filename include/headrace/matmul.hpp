@@ -50,6 +50,8 @@ struct MatmulOptions {
   /// Called some 20 times a second, on the caller's thread, with the share of the arithmetic that
   /// is done. What it throws abandons the product.
   std::function<void(double)> on_progress{};
+  /// Checks the inputs' stored checksums as they are read, and throws `bad_checksum` for damage.
+  bool verify = true;
 };
 
 /// What kept a product from being faster.
@@ -87,7 +89,8 @@ struct MatmulReport : Report {
 /// at the least.
 ///
 /// Before any work, it throws `invalid_argument` for shapes that do not match, a limit too small
-/// for one tile and an output that is also an input, and `unsupported` for another type or a
+/// for one tile, an output that is also an input and one that would replace a file of another
+/// kind, and `unsupported` for another type or a
 /// missing cuBLAS or OpenBLAS. After a later failure an output file is as it was, and output memory
 /// holds unspecified values. When it returns or throws, nothing touches the caller's memory.
 // NOLINTNEXTLINE(modernize-use-nodiscard): the report is optional reading.

@@ -28,12 +28,13 @@ nb::tuple describe_product(nb::handle a, nb::handle b) {
 }
 
 nb::dict multiply(nb::handle a, nb::handle b, nb::handle out, const std::vector<int>& devices,
-                  std::optional<std::uint64_t> memory_limit, bool tf32,
+                  std::optional<std::uint64_t> memory_limit, bool tf32, bool verify,
                   std::optional<StreamName> stream, const Engine& engine) {
   const MatmulInput left = operand_of<const std::byte>(a);
   const MatmulInput right = operand_of<const std::byte>(b);
   const MatmulOutput result = operand_of<std::byte>(out);
-  MatmulOptions options{.memory_limit = memory_limit, .tf32 = tf32, .stream = stream_of(stream)};
+  MatmulOptions options{
+      .memory_limit = memory_limit, .tf32 = tf32, .stream = stream_of(stream), .verify = verify};
   for (const int number : devices) options.devices.push_back(device_of(number));
   const MatmulReport report = [&] {
     GilReleased released;

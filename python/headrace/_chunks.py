@@ -51,18 +51,21 @@ def chunks(
             a list of devices in turn, and `read_ahead` then holds for each.
         name: Which tensor, of files that hold several.
         dtype: Casts on the way. For raw bytes it is the type that they have, by default uint8,
-            and ">f4" and the like say that they are big-endian.
+            and ">f4" and the like say that they are big-endian. For a void array of NumPy's it is
+            also the type that it has, such as bfloat16.
         start: The first row, counted through all the files.
         stop: The row to stop before. It may lie past the end.
         overlap: Each chunk begins with this many of the last rows of the one before.
         with_rows: Yields `(rows, chunk)`, where `rows` is the `slice` that the chunk holds.
-        raw: Takes the files as raw bytes. By default they are, unless there is a `name`, or a path
-            is a folder or ends in `.npy`, `.npz`, `.safetensors` or `.index.json`.
+        raw: Takes the files as raw bytes. By default they are, unless there is a `name`, a path
+            is a folder or has a model's suffix, or the content is of a known format. A format that
+            Headrace cannot read, such as HDF5, is then refused.
         row_shape: For raw bytes: the shape of a row.
         offset: For raw bytes: where in each file the first row starts.
         read_ahead: The most memory for chunks beyond the one that was asked for, though always for
             one and never for more than eight. By default for two.
-        verify: Checks a stored checksum, which only a chunk that holds a whole tensor can.
+        verify: Checks the stored checksum of each tensor whose rows are all walked. A damaged one
+            raises `ChecksumError` in place of its last chunk, or sooner.
         stream: Where the chunks are used. By default the framework's current stream. For a list
             of devices it is a list as long.
     """

@@ -43,6 +43,7 @@ def matmul(
     device: Any = None,
     memory_limit: int | str | None = None,
     tf32: bool = False,
+    verify: bool = True,
     stream: Any = None,
     engine: Engine | None = None,
 ) -> Any:
@@ -57,11 +58,13 @@ def matmul(
             C nor Fortran order is copied first.
         b: The same.
         out: A `.npy` file, which a failure leaves as it was, or an array of any of those types.
+            An existing file of another kind is refused.
         device: What computes: "cpu" or "cuda:N". By default the GPU that holds one of the arrays,
             or else the host. Each of a list computes an equal band of the result.
         memory_limit: The most of that device's memory to take for tiles, such as "4GiB". By default
             that much of a GPU's, or 1 GiB of the host's.
         tf32: Lets a GPU's tensor cores round float32 inputs to 11 significant bits.
+        verify: Checks the inputs' stored checksums, and raises `ChecksumError` for damage.
         stream: The product follows its earlier work. By default the frameworks' current streams.
         engine: By default `default_engine()`.
     """
@@ -80,6 +83,7 @@ def matmul(
         numbers,
         limit,
         bool(tf32),
+        bool(verify),
         stream_for(views, stream),
         core_engine(engine),
     )

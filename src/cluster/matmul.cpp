@@ -114,6 +114,7 @@ class Product {
     const storage::Range own{own_rows_.first * row_size, own_rows_.count * row_size};
     result_ = {result.open(product, own, *engine_), a_.rows, b_.columns};
     if (has_arithmetic) run_steps();
+    join_checksums();
     result.commit();
 
     report_.seconds = base::seconds_since(start_);
@@ -145,6 +146,7 @@ class Product {
       throw refusal(fmt::format("the output is also an input, {}", input->name),
                     "Give the result a place of its own");
     }
+    compute::matmul::require_replaceable(out);
     own_rows_ = part_of(a_.rows, agreement_.ranks().rank(), agreement_.ranks().size());
     report_.target = options_->device.value_or(Device::host());
     report_.shape = product.shape;
@@ -208,7 +210,8 @@ class Product {
       MatmulReport done;
       std::optional<Background> arithmetic;  // Ends first, even if a meeting throws.
       agreement_.attempt([&] {
-        if (step % panels_per_band_ == 0) read(a_, rows_of(step), {0, a_.columns}, band_.data());
+        if (step % panels_per_band_ == 0)
+          read(a_, rows_of(step), {0, a_.columns}, band_.data(), true);
         arithmetic.emplace([&, step] { done = multiply(step); });
         if (step > 0) write_tile(step - 1);
       });
@@ -225,6 +228,27 @@ class Product {
       write_tile(steps_ - 1);
       show_progress(steps_);
     });
+  }
+
+  /// Each rank has read a part of each input, so only their sums together can be checked.
+  void join_checksums() {
+    for (const StoredMatrix* input : {&a_.matrix, &b_.matrix}) {
+      using Sum = tensors::RunningChecksum::Sum;
+      const auto& checksum = input->checksum;
+      const auto sums = agreement_.meet([&](Message& message) {
+        const Sum own = checksum ? checksum->sum() : Sum{};
+        message.add(own.remainder).add(own.bytes);
+      });
+      if (!checksum) continue;
+      agreement_.attempt([&] {
+        for (std::size_t rank = 0; rank < sums.size(); ++rank) {
+          if (rank == agreement_.ranks().rank()) continue;
+          Fields fields{sums[rank]};
+          checksum->add({static_cast<std::uint32_t>(fields.number()), fields.number()});
+        }
+        report_.verified_bytes += checksum->verified_bytes();
+      });
+    }
   }
 
   void show_progress(std::uint64_t step) const {
@@ -244,8 +268,9 @@ class Product {
     const Interval own = part_of(lines, ranks.rank(), ranks.size());
     agreement_.attempt([&] {
       std::byte* const place = panel + (own.first * line_size);
-      if (by_columns) return read(b_, {0, b_.rows}, {columns.first + own.first, own.count}, place);
-      read(b_, own, columns, place);
+      const bool is_first = step < panels_per_band_;
+      if (!by_columns) return read(b_, own, columns, place, is_first);
+      read(b_, {0, b_.rows}, {columns.first + own.first, own.count}, place, is_first);
     });
     if (ranks.size() == 1) return;
 
@@ -274,12 +299,13 @@ class Product {
         {.device = report_.target, .memory_limit = limit_ / 4, .tf32 = options_->tf32}, *engine_);
   }
 
-  void read(const Grid& input, Interval rows, Interval columns, std::byte* memory) {
+  /// Only the first read of an element counts towards the checksum.
+  void read(const Grid& input, Interval rows, Interval columns, std::byte* memory, bool is_first) {
     if (rows.count == 0 || columns.count == 0) return;
-    const Report report =
-        input.matrix
-            .start_read(input.patch(rows, columns), memory, input.matrix.dtype, {}, *engine_)
-            .wait();
+    const Report report = input.matrix
+                              .start_read(input.patch(rows, columns), memory, input.matrix.dtype,
+                                          {.verify = is_first && options_->verify}, *engine_)
+                              .wait();
     count(report, report_.read_bytes);
     report_.read_seconds += report.seconds;
   }

@@ -37,6 +37,11 @@ class RowCuts {
   /// The chunk that follows `previous`, or without one the first. Nothing after the last.
   [[nodiscard]] std::optional<RowRange> after(std::optional<RowRange> previous) const;
 
+  /// The first of a chunk's rows that the chunk before it lacked.
+  [[nodiscard]] std::uint64_t first_new_row(RowRange chunk) const noexcept {
+    return chunk.first == wanted_.first ? chunk.first : chunk.first + overlap_;
+  }
+
   /// In order, and none empty.
   [[nodiscard]] std::vector<FileRows> by_file(RowRange rows) const;
 

@@ -1,6 +1,7 @@
 #include "compute/row_file.hpp"
 
 #include <algorithm>
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -28,26 +29,23 @@ Error refusal(const fs::path& path, ErrorCode code, std::string cause, std::stri
                 .hint = std::move(hint)}};
 }
 
-bool is_raw(std::span<const fs::path> paths, const ChunkOptions& options) {
-  const bool raw =
-      options.raw.value_or(!options.name && std::ranges::none_of(paths, tensors::names_model));
-  if (raw && options.name) {
+/// Nothing if that is left to the content.
+std::optional<bool> is_raw_by_request(std::span<const fs::path> paths,
+                                      const ChunkOptions& options) {
+  if (options.raw == true && options.name) {
     throw refusal(paths.front(), ErrorCode::invalid_argument, "raw bytes have no tensor to name",
                   "Leave out `name` or `raw`");
   }
-  if (!raw && (options.offset != 0 || !options.row_shape.empty())) {
-    throw refusal(paths.front(), ErrorCode::invalid_argument,
-                  "`offset` and `row_shape` are for raw bytes, but this is taken for a tensor",
-                  "Use `start` to skip rows, or set `raw`");
-  }
-  return raw;
+  if (options.raw) return options.raw;
+  if (options.name || std::ranges::any_of(paths, tensors::names_model)) return false;
+  return std::nullopt;
 }
 
 fs::path lasting(const fs::path& path) {
   return base::is_url(path.native()) ? path : fs::absolute(path);
 }
 
-RowFile raw_file(const fs::path& path, const ChunkOptions& options) {
+RowFile raw_file(const fs::path& path, const tensors::Listing& file, const ChunkOptions& options) {
   TensorInfo info{
       .name = base::printable(fs::path{base::without_secrets(path.native())}.filename().native()),
       .dtype = options.dtype.value_or(DType::uint8),
@@ -59,13 +57,6 @@ RowFile raw_file(const fs::path& path, const ChunkOptions& options) {
                   fmt::format("there can be no raw rows of {} with the shape {}",
                               to_string(info.dtype), tensors::format_shape(info.shape)),
                   "A row takes one or more whole bytes");
-  }
-  const tensors::Listing file{path};
-  const bool has_numbers = options.dtype || !options.row_shape.empty();
-  if (has_numbers && !options.raw && info.offset == 0 && file.is_npy()) {
-    throw refusal(path, ErrorCode::invalid_argument,
-                  "it is a .npy file by another name, whose header would be taken for rows",
-                  "Set `raw` to false to walk its array, or to true for its bytes");
   }
   const std::uint64_t size = file.version().size;
   if (info.offset > size) {
@@ -92,9 +83,14 @@ RowFile raw_file(const fs::path& path, const ChunkOptions& options) {
 
 RowFile tensor_file(const fs::path& path, const ChunkOptions& options) {
   const tensors::Catalog catalog = tensors::open_catalog(path);
-  if (!options.name && catalog.tensors.size() != 1) {
+  if (options.offset != 0 || !options.row_shape.empty()) {
     throw refusal(path, ErrorCode::invalid_argument,
-                  fmt::format("it holds {} tensors, and none was named", catalog.tensors.size()),
+                  "`offset` and `row_shape` are for raw bytes, but this is taken for a tensor",
+                  "Use `start` to skip rows, or set `raw`");
+  }
+  if (const std::size_t count = tensors::count_arrays(catalog); !options.name && count != 1) {
+    throw refusal(path, ErrorCode::invalid_argument,
+                  fmt::format("it holds {} tensors, and none was named", count),
                   "Give a `name`; `headrace inspect` lists them");
   }
   const std::size_t number = options.name ? tensors::number_of(catalog, *options.name) : 0;
@@ -112,11 +108,29 @@ RowFile tensor_file(const fs::path& path, const ChunkOptions& options) {
                   "Unzip the archive, and name the .npy file");
   }
   return {.path = lasting(catalog.paths[info.file]),
-          .format = catalog.format,
           .tensor = {info, catalog.encodings[number]},
+          .checksum = tensors::running_checksum_of(catalog, number),
           .identity = catalog.sources[info.file]->identity(),
           .version = catalog.versions[info.file],
           .source = catalog.sources[info.file]};
+}
+
+/// The first file's content decides for all, so that no stream mixes headers with rows.
+RowFile file_by_content(const fs::path& path, const ChunkOptions& options,
+                        std::optional<bool>& are_raw) try {
+  if (are_raw == false) return tensor_file(path, options);
+  const tensors::Listing file{path};
+  const bool is_raw = !file.has_known_format();
+  if (are_raw == true && !is_raw) {
+    throw refusal(path, ErrorCode::invalid_argument,
+                  "it has a header, but the files before it are raw bytes",
+                  "Walk it by itself, or set `raw` to take its header for data");
+  }
+  are_raw = is_raw;
+  return is_raw ? raw_file(path, file, options) : tensor_file(path, options);
+} catch (const Error& error) {
+  if (are_raw == true) throw;
+  throw tensors::offering_raw(error, "set `raw`");
 }
 
 void require_alike(const RowFile& file, const RowFile& first) {
@@ -141,11 +155,16 @@ std::vector<RowFile> list_row_files(std::span<const fs::path> paths, const Chunk
     throw refusal({}, ErrorCode::invalid_argument, "the list of files is empty",
                   "Check the pattern that was to find them");
   }
-  const auto describe = is_raw(paths, options) ? raw_file : tensor_file;
+  const std::optional<bool> is_raw = is_raw_by_request(paths, options);
+  std::optional<bool> is_raw_by_content;
+  const auto describe = [&](const fs::path& path) {
+    if (!is_raw) return file_by_content(path, options, is_raw_by_content);
+    return *is_raw ? raw_file(path, tensors::Listing{path}, options) : tensor_file(path, options);
+  };
   std::vector<RowFile> files;
   files.reserve(paths.size());
   for (const fs::path& path : paths) {
-    RowFile& file = files.emplace_back(describe(path, options));
+    RowFile& file = files.emplace_back(describe(path));
     require_alike(file, files.front());
     if (paths.size() > RowCuts::most_files && !storage::is_remote(*file.source))
       file.source.reset();

@@ -6,18 +6,19 @@
 #include <vector>
 
 #include <headrace/chunks.hpp>
-#include <headrace/model.hpp>
 
 #include "storage/source.hpp"
 #include "tensors/formats/entry.hpp"
+#include "tensors/running_checksum.hpp"
 
 namespace headrace::compute {
 
 /// The tensor that one file gives to a chunk stream. Raw bytes are described as one too.
 struct RowFile {
   std::filesystem::path path;  ///< Absolute, since the working folder may change.
-  Format format{};
   tensors::Entry tensor;
+  /// Null if the tensor has no stored checksum.
+  std::shared_ptr<tensors::RunningChecksum> checksum{};
   storage::Identity identity;
   storage::Version version;  ///< When the header was read.
   /// Null if there are too many files to keep open.

@@ -22,10 +22,11 @@ Slice slice_for(RowRange rows) {
 /// Throws for a cast that cannot be made, and for packed rows that split bytes.
 TensorInfo joined(std::span<const RowFile> files, std::optional<DType> cast) {
   const TensorInfo& first = files.front().tensor.info;
-  TensorInfo array{.name = first.name,
-                   .dtype = cast.value_or(first.dtype),
-                   .shape = first.shape,
-                   .numpy_type = first.numpy_type};
+  TensorInfo array{
+      .name = first.name,
+      .dtype = cast.value_or(first.dtype),
+      .shape = first.shape,
+      .numpy_type = cast.value_or(first.dtype) == DType::opaque ? first.numpy_type : ""};
   std::uint64_t& rows = array.shape.front() = 0;
   for (const RowFile& file : files) {
     const TensorInfo& tensor = file.tensor.info;
@@ -50,6 +51,20 @@ std::vector<std::uint64_t> ends_of(std::span<const RowFile> files) {
 storage::Segment segment_of(const TensorInfo& tensor, RowRange rows) {
   const std::uint64_t row_bytes = tensor.bytes / tensor.shape.front();
   return {.offset = tensor.offset + (rows.first * row_bytes), .length = rows.count() * row_bytes};
+}
+
+/// Where rows of a file in either order lie. In Fortran order, each column holds a run of them.
+transfer::Piece extent_of_rows(const tensors::Entry& tensor, RowRange rows) {
+  const TensorInfo& info = tensor.info;
+  const std::uint64_t columns =
+      tensor.encoding.is_fortran_order
+          ? tensors::count_bits(info.shape, 1).value_or(0) / info.shape.front()
+          : 1;
+  const std::uint64_t size = info.bytes / info.shape.front() / columns;
+  return {.offset = info.offset + (rows.first * size),
+          .length = rows.count() * size,
+          .count = columns,
+          .file_stride = info.shape.front() * size};
 }
 
 bool fits_in_cache(std::span<const RowFile> files, const RowCuts& cuts, const Engine& engine) {
@@ -78,13 +93,9 @@ bool is_cold_run(const tensors::Catalog& catalog, std::span<const FileRows> part
 /// One file and one tensor for each part.
 tensors::Catalog catalog_for(std::span<const RowFile> files, std::span<const FileRows> parts) {
   tensors::Catalog catalog;
-  catalog.format = files.front().format;
   for (const FileRows& part : parts) {
     const RowFile& file = files[part.file];
-    TensorInfo& tensor = catalog.tensors.emplace_back(file.tensor.info);
-    tensor.file = catalog.paths.size();
-    // A transfer computes one kind of checksum.
-    tensor.has_checksum = tensor.has_checksum && file.format == catalog.format;
+    catalog.tensors.emplace_back(file.tensor.info).file = catalog.paths.size();
     catalog.encodings.push_back(file.tensor.encoding);
     catalog.paths.push_back(file.path);
     catalog.sources.push_back(file.open());
@@ -125,11 +136,33 @@ Transfer StoredRows::read_async(RowRange rows, std::span<std::byte> memory,
     options.cache = Cache::bypass;
   }
   tensors::LoadPlan plan{catalog};
+  const auto add = [&](std::size_t part, RowRange some) {
+    const std::span place = memory.first(bytes_of(some));
+    memory = memory.subspan(place.size());
+    return plan.add(part, {.memory = place, .slice = slice_for(some), .dtype = array_.dtype});
+  };
+  std::vector<tensors::CheckedExtent> checked;
+  std::uint64_t overlap = cuts_.first_new_row(rows) - rows.first;
   for (std::size_t i = 0; i < parts.size(); ++i) {
-    plan.add(i, {.memory = memory, .slice = slice_for(parts[i].rows), .dtype = array_.dtype});
-    memory = memory.subspan(bytes_of(parts[i].rows));
+    const RowFile& file = files_[parts[i].file];
+    RowRange rest = parts[i].rows;
+    const std::uint64_t repeated = std::min(overlap, rest.count());
+    overlap -= repeated;
+    if (!options.verify || !file.checksum || repeated == rest.count() || row_bytes_ == 0) {
+      add(i, rest);
+      continue;
+    }
+    // The chunk before has counted the repeated rows.
+    if (repeated > 0) add(i, {rest.first, rest.first + repeated});
+    rest.first += repeated;
+    transfer::Piece extent = extent_of_rows(file.tensor, rest);
+    extent.memory = memory.data();
+    extent.tag = add(i, rest);
+    checked.push_back({file.checksum, extent});
   }
-  return std::move(plan).start(engine_, options, transfer::Caller::computes);
+  transfer::Request request = std::move(plan).request(engine_, false);
+  request.set_step(tensors::with_running_checksums(request.take_step(), checked));
+  return detail::Access::start(engine_, std::move(request), options, transfer::Caller::computes);
 }
 
 }  // namespace headrace::compute

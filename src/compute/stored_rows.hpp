@@ -31,7 +31,8 @@ class StoredRows {
     return rows.count() * row_bytes_;
   }
 
-  /// One transfer, over however many files. `memory` is of the rows' size.
+  /// One transfer, over however many files. `memory` is of the rows' size. The rows are a chunk of
+  /// `cuts`, and each is read once, since checksums run from chunk to chunk.
   Transfer read_async(RowRange rows, std::span<std::byte> memory, TransferOptions options) const;
 
  private:

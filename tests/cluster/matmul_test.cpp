@@ -141,7 +141,7 @@ TEST_P(MatmulOnRanks, AFailureOnOneRankFailsAllAndLeavesThePreviousResult) {
   const Factor a{110, 40};
   const Factor b{40, 900};
   write_inputs(a.as_npy(), b.as_npy());
-  const fs::path out = write_shared("c.npy", "previous");
+  const fs::path out = write_shared("c.npy", a.as_npy());
   for (const Call call : {Call::write, Call::sync}) {
     std::optional<IoFaults> faults;
     if (is_last()) faults.emplace(call, EIO);
@@ -152,8 +152,40 @@ TEST_P(MatmulOnRanks, AFailureOnOneRankFailsAllAndLeavesThePreviousResult) {
   };
   EXPECT_EQ(common_outcome([&] { multiply(world(), {.on_progress = stop}); }),
             ErrorCode::cancelled);
-  EXPECT_EQ(as_text(contents_of(out)), "previous");
+  EXPECT_EQ(as_text(contents_of(out)), a.as_npy());
   EXPECT_EQ(folder().names().size(), is_first() ? 3U : 0U);
+}
+
+TEST_P(MatmulOnRanks, TheRanksCheckStoredChecksumsTogether) {
+  const Factor a{110, 40};
+  const Factor b{40, 900};
+  const auto saved = [&](const Factor& factor) {
+    const fs::path path = folder() / "saved.safetensors";
+    save(path,
+         std::vector<TensorWrite>{{"w",
+                                   DType::float32,
+                                   {factor.rows, factor.columns},
+                                   std::as_bytes(std::span{factor.values})}},
+         {}, engine());
+    return as_text(contents_of(path));
+  };
+  const std::array files{saved(a), saved(b)};
+  write_inputs(files[0], files[1]);
+  EXPECT_EQ(multiply().verified_bytes, 4 * (a.values.size() + b.values.size()));
+  for (std::size_t input = 0; input < files.size(); ++input) {
+    std::array damaged = files;
+    damaged[input].back() ^= 1;
+    write_inputs(damaged[0], damaged[1]);
+    EXPECT_EQ(common_outcome([&] { multiply(); }), ErrorCode::bad_checksum);
+    expect_result(product_of(a, b), {a.rows, b.columns});
+  }
+}
+
+TEST_P(MatmulOnRanks, AFileOfAnotherKindIsNotReplaced) {
+  write_inputs(Factor{6, 4}.as_npy(), Factor{4, 4}.as_npy());
+  const fs::path out = write_shared("c.npy", "notes");
+  EXPECT_EQ(common_outcome([&] { multiply(); }), ErrorCode::invalid_argument);
+  EXPECT_EQ(as_text(contents_of(out)), "notes");
 }
 
 TEST_P(MatmulOnRanks, WhatCannotWorkIsRefusedOnAll) {

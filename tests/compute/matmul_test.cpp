@@ -77,9 +77,10 @@ class Matmul : public TargetTest {
 
   /// A failure must leave an earlier result, and nothing else.
   void expect_clean_failure(ErrorCode code, std::string_view words, const MatmulOptions& how) {
-    folder().write("c.npy", "earlier");
+    const std::string earlier = as_text(contents_of(example.a_file));
+    folder().write("c.npy", earlier);
     EXPECT_TRUE(fails_with(code, words, [&] { example.to_file(how, engine()); }));
-    EXPECT_EQ(as_text(contents_of(example.out_file)), "earlier");
+    EXPECT_EQ(as_text(contents_of(example.out_file)), earlier);
     EXPECT_EQ(folder().names(), (std::vector<std::string>{"a.npy", "b.npy", "c.npy"}));
   }
 

@@ -70,6 +70,38 @@ def test_it_fits_itself_into_a_small_gpu(fake, files):
     np.testing.assert_array_equal(np.load(c), np.load(a) @ np.load(b))
 
 
+def test_an_integrated_gpu_may_use_the_memory_of_the_page_cache(fake, files):
+    a, b, _, c = files
+    shared, own = (
+        fake.having(HEADRACE_FAKE_INTEGRATED=flag).json("matmul", a, b, "-o", c) for flag in "10"
+    )
+    assert shared["memory_bytes"] == own["memory_bytes"]
+
+
+@pytest.mark.parametrize("name", ["weights.bin", "notes.npy"])
+def test_it_replaces_no_file_of_another_kind(no_gpu, files, tmp_path, name):
+    a, b, _, _ = files
+    (tmp_path / name).write_text("precious")
+    result = no_gpu.headrace("matmul", a, b, "-o", tmp_path / name)
+    assert (result.returncode, (tmp_path / name).read_text()) == (1, "precious")
+    assert "not a .npy file" in result.stderr
+    (tmp_path / name).write_text("")
+    assert no_gpu.json("matmul", a, b, "-o", tmp_path / name)["shape"] == [150, 130]
+
+
+def test_it_names_a_damaged_input_unless_told_not_to_check(machine, files):
+    a, b, _, c = files
+    archive = a.with_suffix(".npz")
+    np.savez(archive, a=np.load(a))
+    assert machine.json("matmul", archive, b, "-o", c)["verified_bytes"] == 150 * 170 * 4
+    content = bytearray(archive.read_bytes())
+    content[5000] ^= 1
+    archive.write_bytes(content)
+    result = machine.headrace("matmul", archive, b, "-o", c)
+    assert (result.returncode, "'a' is damaged" in result.stderr) == (1, True)
+    assert machine.json("matmul", archive, b, "-o", c, "--no-verify")["verified_bytes"] == 0
+
+
 @pytest.mark.unsanitized
 def test_the_example(machine, files):
     a, b, _, c = files

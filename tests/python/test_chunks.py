@@ -105,14 +105,6 @@ def test_raw_numbers_are_read_in_the_byte_order_of_their_type(folder, device, dt
     assert_equal(found, ARRAY.ravel().astype(np.dtype(dtype).newbyteorder("=")))
 
 
-def test_the_header_of_a_renamed_array_is_not_taken_for_numbers(folder, path):
-    renamed = path.rename(folder / "in.npy.part0")
-    with pytest.raises(ValueError, match="by another name"):
-        hr.chunks(renamed, dtype="float32")
-    assert_equal(joined(renamed, dtype="float32", raw=False), ARRAY)
-    assert joined(renamed).tobytes() == renamed.read_bytes()
-
-
 @pytest.mark.parametrize("dtype", ["U3", "M8[s]", [("é" * 2500, ">i2"), ("b", "f8")]])
 def test_types_that_only_numpy_has_pass_through(folder, dtype):
     array = np.asfortranarray(np.arange(10).reshape(5, 2).astype(dtype))

@@ -90,11 +90,13 @@ void check_output(const fs::path& out, const Inputs& inputs) {
     throw refusal(fmt::format("{} would hold a .npy file", base::quote(out.native())),
                   "Give it the suffix .npy");
   }
+  require_replaceable(out);
 }
 
 /// What a device has free, less a share for everyone else.
 std::uint64_t spare_memory(Device device) {
-  if (device.is_host()) {
+  // An integrated GPU shares the host's memory, and its driver counts the page cache as used.
+  if (device.is_host() || cuda::attribute(device, CU_DEVICE_ATTRIBUTE_INTEGRATED) != 0) {
     return platform::available_memory(platform::SystemFiles{}).value_or(UINT64_MAX) / 2;
   }
   std::size_t free = 0;
@@ -244,12 +246,11 @@ class Product {
     std::vector<std::unique_ptr<Share>> shares;
     for (const Interval band : bands) {
       shares.push_back(share_for(devices_[shares.size()], band));
-      shares.back()->work().read_cache = read_cache;
-    }
-    for (const StoredMatrix* input : whole.factors) {
-      if (!input->has_checksum) continue;
-      report_.notes.push_back(fmt::format(
-          "a checksum covers a whole tensor, so the tiles of {} were left unchecked", input->name));
+      Work& work = shares.back()->work();
+      work.read_cache = read_cache;
+      // Each device reads its own band of one factor, but all read the whole of the other.
+      work.verifies.fill(options_->verify && shares.size() == 1);
+      work.verifies[side_to_cut(whole.problem)] = options_->verify;
     }
     begin();
     for (const auto& share : shares) share->aim_at(result_);
@@ -259,6 +260,9 @@ class Product {
       report_.cached_bytes += tally.transfers.cached_bytes;
       report_.read_bytes += tally.stages.read.bytes;
       report_.written_bytes += tally.stages.write.bytes;
+    }
+    for (const StoredMatrix* input : whole.factors) {
+      if (input->checksum) report_.verified_bytes += input->checksum->verified_bytes();
     }
     report_.target = devices_.front();
     const auto slowest = std::ranges::max_element(tallies, {}, busiest);

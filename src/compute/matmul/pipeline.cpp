@@ -147,11 +147,13 @@ class Pipeline {
       return read_.add(shortcut.move(Direction::read, load.patch, workspace_.data() + load.offset),
                        start, *matrix);
     }
+    const TransferOptions options{.stream = idle_,
+                                  .cache = work_->read_cache,
+                                  .verify = load.is_first && work_->verifies[load.factor]};
     reads.push_back({.matrix = matrix,
                      .start = Clock::now(),
-                     .transfer = matrix->start_read(
-                         load.patch, workspace_.data() + load.offset, processor_->types().factor,
-                         {.stream = idle_, .cache = work_->read_cache}, *engine_),
+                     .transfer = matrix->start_read(load.patch, workspace_.data() + load.offset,
+                                                    processor_->types().factor, options, *engine_),
                      .loaded_steps = step});
   }
 

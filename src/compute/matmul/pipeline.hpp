@@ -18,6 +18,8 @@ struct Work {
   std::array<const StoredMatrix*, 2> factors{};
   const StoredMatrix* result = nullptr;
   std::optional<Cache> read_cache{};
+  /// Whether its reads count towards each factor's stored checksum.
+  std::array<bool, 2> verifies{};
 };
 
 struct Tally {

@@ -82,6 +82,8 @@ Schedule::Block Schedule::block_at(std::uint64_t number) const {
   place[1 - kept] = to_and_fro(tile % per_sweep, per_sweep, place[kept]);
 
   Block block{.tile = tile, .starts_tile = layer == 0, .ends_tile = layer + 1 == layers_};
+  block.is_first_use[kept] = tile % per_sweep == 0;
+  block.is_first_use[1 - kept] = place[kept] == 0;
   for (const std::size_t side : {0U, 1U}) {
     block.box.edges[side] = part_of(problem_.factors[side].edge, tiling_.edges[side], place[side]);
   }
@@ -214,7 +216,8 @@ Step::Load Schedule::load_of(const Block& block, std::size_t factor, const Box& 
   return {.factor = factor,
           .patch = patch_of(factor, box),
           .offset = factor_view(block, factor, box).offset,
-          .after_multiplied = slots_[factor][block.slots[factor]].used_until};
+          .after_multiplied = slots_[factor][block.slots[factor]].used_until,
+          .is_first = block.is_first_use[factor]};
 }
 
 }  // namespace headrace::compute::matmul

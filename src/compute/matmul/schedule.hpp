@@ -51,6 +51,7 @@ struct Step {
     Patch patch{};
     std::uint64_t offset = 0;
     std::uint64_t after_multiplied = 0;
+    bool is_first = false;  ///< Such loads cover each factor exactly once.
   };
 
   /// Complete sums, which are dense. They are converted to `result`, or are that already.
@@ -88,6 +89,7 @@ class Schedule {
     bool starts_tile = false;
     bool ends_tile = false;
     std::array<std::uint64_t, 2> slots{};
+    std::array<bool, 2> is_first_use{};  ///< Of each factor's panel.
   };
 
   struct Slot {

@@ -13,6 +13,7 @@
 #include "tensors/catalog.hpp"
 #include "tensors/dtype_table.hpp"
 #include "tensors/formats/npy.hpp"
+#include "tensors/listing.hpp"
 #include "tensors/load_step.hpp"
 #include "transfer/access.hpp"
 
@@ -36,8 +37,8 @@ void require_floating(const StoredMatrix& matrix) {
 StoredMatrix in_file(const std::filesystem::path& path) {
   const tensors::Catalog catalog = tensors::open_catalog(path);
   const std::string name = base::quote(path.native());
-  if (catalog.tensors.size() != 1) {
-    throw refusal(fmt::format("{} holds {} arrays", name, catalog.tensors.size()),
+  if (const std::size_t count = tensors::count_arrays(catalog); count != 1) {
+    throw refusal(fmt::format("{} holds {} arrays", name, count),
                   "Give a file with just one, such as a .npy file");
   }
   const TensorInfo& tensor = catalog.tensors.front();
@@ -52,7 +53,7 @@ StoredMatrix in_file(const std::filesystem::path& path) {
                       .bytes = tensor.bytes,
                       .is_fortran_order = encoding.is_fortran_order,
                       .is_big_endian = encoding.is_big_endian,
-                      .has_checksum = tensor.has_checksum,
+                      .checksum = tensors::running_checksum_of(catalog, 0),
                       .source = catalog.sources[tensor.file],
                       .version = catalog.versions[tensor.file],
                       .offset = tensor.offset};
@@ -119,12 +120,18 @@ Transfer StoredMatrix::start_read(const Patch& patch, std::byte* destination, DT
                  .hint = "Try again when nothing is writing to it"}};
   }
   transfer::Piece extent = extent_of(*this, patch, destination);
-  if (type == dtype && !is_big_endian) {
+  const bool is_checked = options.verify && checksum;
+  if (type == dtype && !is_big_endian && !is_checked) {
     request.set_extents({extent});
   } else {
     const std::span target{destination, patch.lines.count * patch.run.count * size_of(type)};
-    extent.granule = size_of(dtype);
-    request.set_extents({extent}, {&target, 1}, converting_step(*this, type, destination));
+    std::shared_ptr<transfer::Step> step = converting_step(*this, type, destination);
+    if (step->delivers()) extent.granule = size_of(dtype);
+    if (is_checked) {
+      const tensors::CheckedExtent checked{checksum, extent};
+      step = tensors::with_running_checksums(std::move(step), {&checked, 1});
+    }
+    request.set_extents({extent}, {&target, 1}, std::move(step));
   }
   return Access::start(engine, std::move(request), options_for(*this, options),
                        transfer::Caller::goes_on);
@@ -176,6 +183,16 @@ StoredMatrix in_memory(const Matrix& matrix, const char* name) {
   stored.source = std::make_shared<storage::MemorySource>(stored.memory, name);
   stored.version = stored.source->version();
   return stored;
+}
+
+void require_replaceable(const std::filesystem::path& path) {
+  std::error_code ignored;
+  if (!std::filesystem::is_regular_file(path, ignored)) return;
+  const tensors::Listing file{path};
+  if (file.version().size == 0 || file.is_npy()) return;
+  throw refusal(fmt::format("the output would replace {}, which is not a .npy file",
+                            base::quote(path.native())),
+                "Give the result another name, or remove that file first");
 }
 
 StoredMatrix start_npy(const File& file, const TensorInfo& result) {

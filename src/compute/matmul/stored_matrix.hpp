@@ -14,6 +14,7 @@
 #include "compute/matmul/schedule.hpp"
 #include "storage/remote_file.hpp"
 #include "storage/source.hpp"
+#include "tensors/running_checksum.hpp"
 
 namespace headrace::compute::matmul {
 
@@ -25,7 +26,8 @@ struct StoredMatrix {
   std::uint64_t bytes = 0;
   bool is_fortran_order = false;
   bool is_big_endian = false;
-  bool has_checksum = false;
+  /// Null unless there is a stored checksum to check. Copies share it.
+  std::shared_ptr<tensors::RunningChecksum> checksum{};
 
   std::shared_ptr<storage::Source> source{};
   storage::Version version{};  ///< Of an input, when its header was read.
@@ -44,7 +46,8 @@ struct StoredMatrix {
   /// Whether arithmetic on `where`, in `type`, can use it as it lies.
   [[nodiscard]] bool is_usable_in_place(Device where, DType type) const noexcept;
 
-  /// Reads a patch densely into `destination`, as `type`.
+  /// Reads a patch densely into `destination`, as `type`. With `options.verify` it counts towards
+  /// the checksum, so that must be set for only one read of each element.
   [[nodiscard]] Transfer start_read(const Patch& patch, std::byte* destination, DType type,
                                     const TransferOptions& options, const Engine& engine) const;
 
@@ -56,6 +59,9 @@ struct StoredMatrix {
 /// These throw for what is no matrix or vector of a floating type. `name` is for memory.
 [[nodiscard]] StoredMatrix open_input(const MatmulInput& input, const char* name);
 [[nodiscard]] StoredMatrix in_memory(const Matrix& matrix, const char* name);
+
+/// Throws if the path has a file that a result must not replace: any but a `.npy` or an empty one.
+void require_replaceable(const std::filesystem::path& path);
 
 /// Gives an empty file a `.npy` header and room for the elements, which read as zeros.
 [[nodiscard]] StoredMatrix start_npy(const File& file, const TensorInfo& result);
