@@ -13,9 +13,12 @@
 #include "bench/destination.hpp"
 #include "command.hpp"
 #include "engine_arguments.hpp"
+#include "omissions.hpp"
 #include "output.hpp"
 #include "status_line.hpp"
+#include "tensors/listing.hpp"
 #include "tensors/model_folder.hpp"
+#include "transfer/access.hpp"
 
 namespace headrace::cli {
 namespace {
@@ -89,8 +92,7 @@ void print_for_programs(const Loaded& loaded) {
   print_json(document);
 }
 
-Loaded load_bytes(const LoadArguments& arguments, const EngineArguments& shared) {
-  const File file{arguments.path, Mode::read, Engine{shared.engine}};
+Loaded load_bytes(const File& file, const LoadArguments& arguments, const EngineArguments& shared) {
   const Target target = choose_target(shared.device);
   const std::uint64_t size = file.size();
   const std::uint64_t offset = arguments.offset.value_or(0);
@@ -113,8 +115,9 @@ Loaded load_bytes(const LoadArguments& arguments, const EngineArguments& shared)
 }
 
 /// The tensors lie back to back, in the order of their files.
-Loaded load_model(const LoadArguments& arguments, const EngineArguments& shared) {
-  const Model model{arguments.path, Engine{shared.engine}};
+Loaded load_model(const Model& model, const LoadArguments& arguments,
+                  const EngineArguments& shared) {
+  warn_of_omissions(model);
   const Target target = choose_target(shared.device);
   std::vector<const TensorInfo*> tensors;
   std::uint64_t bytes = 0;
@@ -136,6 +139,28 @@ Loaded load_model(const LoadArguments& arguments, const EngineArguments& shared)
   Report report = watch(model.load_async(reads, {.verify = !arguments.no_verify}));
   if (arguments.checksum) report.crc32c = crc32c(memory);
   return {target, report, tensors.size()};
+}
+
+Model open_by_content(const LoadArguments& arguments, const Engine& engine) try {
+  Model model{arguments.path, engine};
+  if (!arguments.offset && !arguments.size) return model;
+  throw Error{{.code = ErrorCode::invalid_argument,
+               .operation = "load",
+               .path = arguments.path,
+               .cause = "it is a model, and --offset and --size count bytes",
+               .hint = "Give --raw with them"}};
+} catch (const Error& error) {
+  throw tensors::offering_raw(error, "give --raw");
+}
+
+Loaded load_path(const LoadArguments& arguments, const EngineArguments& shared) {
+  const Engine engine{shared.engine};
+  if (arguments.names_model()) return load_model(Model{arguments.path, engine}, arguments, shared);
+  const File file{arguments.path, Mode::read, engine};
+  if (arguments.raw || !tensors::Listing{detail::Access::source(file)}.has_known_format()) {
+    return load_bytes(file, arguments, shared);
+  }
+  return load_model(open_by_content(arguments, engine), arguments, shared);
 }
 
 class Load final : public Command {
@@ -160,7 +185,7 @@ class Load final : public Command {
   }
 
   [[nodiscard]] int run() const override {
-    Loaded loaded = (arguments_.names_model() ? load_model : load_bytes)(arguments_, shared_);
+    Loaded loaded = load_path(arguments_, shared_);
     auto& notes = loaded.report.notes;
     notes.insert(notes.begin(), loaded.target.notes.begin(), loaded.target.notes.end());
     shared_.json ? print_for_programs(loaded) : print_for_people(arguments_.path, loaded);

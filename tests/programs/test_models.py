@@ -38,6 +38,25 @@ def test_raw_takes_a_models_file_as_bytes(no_gpu, model):
     assert no_gpu.headrace("load", path, "--size", "8").returncode == 2
 
 
+def test_load_knows_a_format_by_its_content(no_gpu, model, tmp_path):
+    renamed = (model / "ids.safetensors").rename(tmp_path / "blob")
+    assert no_gpu.json("load", renamed)["bytes"] == 40
+    (tmp_path / "x.gguf").write_bytes(b"GGUF\3" + bytes(19))
+    for arguments, words in [([tmp_path / "x.gguf"], "GGUF"), ([renamed, "--size", "8"], "model")]:
+        result = no_gpu.headrace("load", *arguments)
+        assert (result.returncode, result.stdout) == (1, "")
+        assert re.search(f"it is a {words}.*--raw", result.stderr)
+    assert no_gpu.json("load", tmp_path / "x.gguf", "--raw")["bytes"] == 24
+
+
+@pytest.mark.parametrize("command", ["load", "inspect"])
+def test_an_index_entry_with_no_tensor_is_a_warning(no_gpu, model, command):
+    save_file({}, model / "ids.safetensors")
+    result = no_gpu.headrace(command, model, "--json")
+    assert (result.returncode, json.loads(result.stdout)["bytes"]) == (0, WEIGHTS["embed"].nbytes)
+    assert re.match("headrace: warning: .* loads without 'ids'", result.stderr)
+
+
 def test_load_names_a_damaged_array_unless_told_not_to_check(machine, tmp_path):
     path = tmp_path / "arrays.npz"
     np.savez(path, **WEIGHTS)
