@@ -6,9 +6,11 @@
 #include "base/text.hpp"
 #include "command.hpp"
 #include "engine_arguments.hpp"
+#include "omissions.hpp"
 #include "output.hpp"
 #include "status_line.hpp"
 #include "verify/checksums.hpp"
+#include "verify/model_search.hpp"
 #include "verify/routes.hpp"
 #include "verify_output.hpp"
 
@@ -16,6 +18,9 @@ namespace headrace::cli {
 namespace {
 
 using verify::Status;
+
+constexpr const char* where_checksums_are =
+    "Only .npz files have them, and safetensors as Headrace saved them";
 
 std::size_t count_skipped(const Checks& checks) {
   return static_cast<std::size_t>(
@@ -28,8 +33,8 @@ class Verify final : public Command {
     flags.name("verify", "Prove every route in and out of a folder, or check a model's checksums",
                "  headrace verify /mnt/nvme\n  headrace verify /mnt/nvme --route gds\n"
                "  headrace verify llama/ --cache bypass");
-    flags.required("PATH", path_, "A folder, or a model's folder, file or URL");
-    flags.toggle("--raw", raw_, "Check a folder's routes even if it holds a model");
+    flags.required("PATH", path_, "A folder, a folder of models, or a model's folder, file or URL");
+    flags.toggle("--raw", raw_, "Check a folder's routes even if it holds models");
     flags.size("--size", size_, "The longest transfer in a folder; by default 8MiB");
     shared_.declare(flags);
   }
@@ -38,20 +43,34 @@ class Verify final : public Command {
     if (size_ && (*size_ < 4 * base::kib || *size_ > 4 * base::gib)) {
       throw usage_error("--size must be from 4KiB to 4GiB");
     }
+    if (path_.empty()) throw usage_error("PATH is empty");
     std::error_code ignored;
-    is_model_ =
-        !raw_ && (!std::filesystem::is_directory(path_, ignored) || verify::holds_model(path_));
-    if (size_ && is_model_ && std::filesystem::exists(path_, ignored)) {
+    if (size_ && is_model() && std::filesystem::exists(path_, ignored)) {
       throw usage_error("--size is for a folder's routes, and this is a model; see --raw");
     }
-    if (path_.empty()) throw usage_error("PATH is empty");
   }
 
-  [[nodiscard]] int run() const override {
-    return print_checks(is_model_ ? check_model() : check_folder(), shared_.json);
-  }
+  [[nodiscard]] int run() const override { return print_checks(check_path(), shared_.json); }
 
  private:
+  [[nodiscard]] bool is_folder() const {
+    std::error_code ignored;
+    return std::filesystem::is_directory(path_, ignored);
+  }
+
+  [[nodiscard]] bool is_model() const {
+    return !raw_ && (!is_folder() || verify::holds_model(path_));
+  }
+
+  [[nodiscard]] Checks check_path() const {
+    if (!raw_ && !size_ && is_folder()) {
+      const verify::FoundModels found = verify::find_models_below(path_);
+      const bool is_one_model = found.paths.size() == 1 && found.unsearched.empty() && is_model();
+      if (!found.paths.empty() && !is_one_model) return check_models(found);
+    }
+    return is_model() ? check_model() : check_folder();
+  }
+
   /// To have checked nothing is no success.
   [[nodiscard]] Error nothing_checked(std::string cause, std::string hint) const {
     return Error{{.code = ErrorCode::unsupported,
@@ -84,8 +103,7 @@ class Verify final : public Command {
   [[nodiscard]] Checks check_model() const {
     const Model model{path_, Engine{shared_.engine}};
     if (std::ranges::none_of(model.tensors(), &TensorInfo::has_checksum)) {
-      throw nothing_checked("it has no stored checksums",
-                            "Only .npz files have them, and safetensors as Headrace saved them");
+      throw nothing_checked("it has no stored checksums", where_checksums_are);
     }
     StatusLine status;
     Checks checks{.subject = fmt::format("{} of {}", format_count(model.tensors().size(), "tensor"),
@@ -96,17 +114,41 @@ class Verify final : public Command {
                   .lists_only_failures = true};
     checks.results = verify::check_checksums(
         model, {.device = checks.target.device, .announce = [&](auto text) { status.show(text); }});
-    if (const std::size_t skipped = count_skipped(checks)) {
+    if (const auto count = std::ranges::count(model.tensors(), false, &TensorInfo::has_checksum)) {
       checks.target.notes.push_back(
-          fmt::format("no checksum is stored for {}", format_count(skipped, "tensor")));
+          fmt::format("no checksum is stored for {}",
+                      format_count(static_cast<std::uint64_t>(count), "tensor")));
     }
+    warn_of_omissions(model);
     return checks;
+  }
+
+  [[nodiscard]] Checks check_models(const verify::FoundModels& found) const {
+    Checks checks{.subject = fmt::format("{} in {}", format_count(found.paths.size(), "model"),
+                                         base::quote(path_)),
+                  .kind = "models",
+                  .target = choose_target(shared_.device),
+                  .results = found.unsearched};
+    const Engine engine{shared_.engine};
+    StatusLine status;
+    for (const std::filesystem::path& path : found.paths) {
+      const std::string name = path.lexically_relative(path_);
+      const auto announce = [&](std::string_view text) {
+        status.show(fmt::format("{}: {}", base::printable(name), text));
+      };
+      checks.results.push_back(verify::check_model(
+          path, engine, {.device = checks.target.device, .announce = announce}));
+      checks.results.back().name = name;
+    }
+    if (count_skipped(checks) < checks.results.size()) return checks;
+    throw nothing_checked(
+        "no model in it has stored checksums",
+        fmt::format("{}. To check the folder's routes, give --raw", where_checksums_are));
   }
 
   std::string path_;
   std::optional<std::uint64_t> size_;
   bool raw_ = false;
-  bool is_model_ = false;
   EngineArguments shared_;
 };
 

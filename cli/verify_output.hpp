@@ -11,7 +11,7 @@ namespace headrace::cli {
 /// What `verify` or `selftest` has found.
 struct Checks {
   std::string subject;  ///< For people: "the routes of 'data'".
-  const char* kind;     ///< For programs: "directory", "model" or "installation".
+  const char* kind;     ///< For programs: "directory", "model", "models" or "installation".
   Target target;
   std::vector<verify::Result> results;
   bool lists_only_failures = false;  ///< For people.

@@ -15,8 +15,6 @@
 namespace headrace::verify {
 namespace {
 
-namespace fs = std::filesystem;
-
 struct Subject {
   const TensorInfo* tensor;
   Result* result;
@@ -46,21 +44,14 @@ void check_batch(const Model& model, std::span<const Subject> batch, std::span<s
   }
 }
 
-}  // namespace
-
-bool holds_model(const fs::path& folder) {
-  std::error_code error;
-  if (fs::exists(folder / "refs/main", error) && fs::exists(folder / "snapshots", error)) {
-    return true;  // A repository in the Hugging Face cache.
-  }
-  for (fs::directory_iterator entry{folder, error}; !error && entry != end(entry);
-       entry.increment(error)) {
-    const std::string name = entry->path().filename();
-    if (name.starts_with('.')) continue;
-    if (name.ends_with(".safetensors") || name.ends_with(".safetensors.index.json")) return true;
-  }
-  return false;
+Result result_of_omission(const Model& model, const std::string& name) try {
+  return {model.at(name).name};
+} catch (const Error& error) {
+  const bool is_lost = error.code() == ErrorCode::no_tensor;
+  return {name, is_lost ? Status::failed : Status::skipped, error.details().cause};
 }
+
+}  // namespace
 
 std::vector<Result> check_checksums(const Model& model, const ChecksumChecks& checks) {
   std::vector<Result> results;
@@ -98,7 +89,28 @@ std::vector<Result> check_checksums(const Model& model, const ChecksumChecks& ch
     rest = rest.subspan(count);
     done += bytes;
   }
+  for (const std::string& name : model.omitted())
+    results.push_back(result_of_omission(model, name));
   return results;
+}
+
+Result check_model(const std::filesystem::path& path, const Engine& engine,
+                   const ChecksumChecks& checks) try {
+  const std::vector<Result> results = check_checksums(Model{path, engine}, checks);
+  std::string failures;
+  for (const Result& result : results) {
+    if (result.status != Status::failed) continue;
+    failures.append(failures.empty() ? "" : "; ").append(result.detail);
+  }
+  if (!failures.empty()) return {path, Status::failed, failures};
+  const auto passed = std::ranges::count(results, Status::passed, &Result::status);
+  if (passed == 0) return {path, Status::skipped, "it has no stored checksums"};
+  return {path, Status::passed,
+          fmt::format("{} of {} tensors agree with stored checksums", passed, results.size())};
+} catch (const Error& error) {
+  // An error that names no file, such as a GPU's, says nothing of this model.
+  if (error.details().path.empty()) throw;
+  return {path, Status::failed, error.what()};
 }
 
 }  // namespace headrace::verify

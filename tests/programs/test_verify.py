@@ -3,6 +3,7 @@ import json
 import os
 import pty
 import resource
+import shutil
 import signal
 import struct
 import subprocess
@@ -10,7 +11,7 @@ import zipfile
 
 import numpy as np
 import pytest
-from conftest import BUILD
+from conftest import BUILD, ROOT
 
 
 @pytest.fixture
@@ -132,7 +133,7 @@ def test_what_cannot_be_verified_is_named(no_gpu, data, tmp_path):
         return failing(no_gpu, "verify", *arguments)["error"]["message"]
 
     assert "No such file" in message(tmp_path / "gone")
-    assert "scratch file in '/proc'" in message("/proc")
+    assert "scratch file in '/proc'" in message("/proc", "--size", "4k")
     assert "data.bin" in message(data)
     np.save(tmp_path / "plain.npy", np.arange(3))
     assert "no stored checksums" in message(tmp_path / "plain.npy")
@@ -156,6 +157,51 @@ def test_the_damaged_tensors_of_a_model_are_named(machine, tmp_path, save):
     lines = machine.headrace("verify", path).stdout.splitlines()
     assert lines[1].split()[:2] == ["FAILED", r"odd\x1b[2J"]
     assert lines[-1] == "2 passed, 1 failed, 0 skipped"
+
+
+def test_every_model_below_a_folder_is_checked(no_gpu, tmp_path):
+    stored, root = ROOT / "tests/stored/0.1", tmp_path / "models"
+    for place in (root / "unet", root / "deep/bare", root / "cut", tmp_path / "linked"):
+        shutil.copytree(stored / "shards", place)
+    (root / "deep/bare/model.safetensors.index.json").unlink()
+    (root / "deep/loop").symlink_to(root)
+    (root / "vae").symlink_to(tmp_path / "linked")
+    shutil.copy(stored / "types.safetensors", root / "unet/model.fp16.safetensors")
+    np.savez(root / "arrays.npz", a=np.arange(3))
+    (root / "plain.safetensors").write_bytes(struct.pack("Q", 2) + b"{}")
+    verdict = no_gpu.json("verify", root)
+    index = "model.safetensors.index.json"
+    assert (verdict["kind"], names(verdict, "skipped")) == ("models", ["plain.safetensors"])
+    assert names(verdict, "passed") == [
+        "arrays.npz",
+        f"cut/{index}",
+        "deep/bare",
+        "unet/model.fp16.safetensors",
+        f"unet/{index}",
+        f"vae/{index}",
+    ]
+
+    (root / "cut/model-00002-of-00002.safetensors").unlink()
+    for path in root / "unet/model.fp16.safetensors", *root.glob("deep/bare/*-00002-of-*"):
+        content = path.read_bytes()
+        path.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+    verdict = failing(no_gpu, "verify", root)
+    assert names(verdict, "failed") == [f"cut/{index}", "deep/bare", "unet/model.fp16.safetensors"]
+    assert no_gpu.json("verify", root, "--raw", "--size", "4k")["kind"] == "directory"
+
+
+def test_models_with_no_checksums_do_not_pass(no_gpu, tmp_path):
+    (tmp_path / "part").mkdir()
+    (tmp_path / "part/model.safetensors").write_bytes(struct.pack("Q", 2) + b"{}")
+    assert "no model in it has" in failing(no_gpu, "verify", tmp_path)["error"]["message"]
+
+
+def test_an_index_entry_with_no_tensor_fails(no_gpu, tmp_path):
+    shutil.copytree(ROOT / "tests/stored/0.1/shards", tmp_path, dirs_exist_ok=True)
+    index = json.loads((tmp_path / "model.safetensors.index.json").read_text())
+    index["weight_map"]["lost"] = "model-00001-of-00002.safetensors"
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert names(failing(no_gpu, "verify", tmp_path), "failed") == ["lost"]
 
 
 def test_selftest_counts_its_passes_and_leaves_nothing(machine, target, tmp_path):
