@@ -171,6 +171,7 @@ void bind_models(nb::module_& module) {
       .def("format", [](const Model& model) { return to_string(model.format()); })
       .def("files", list_files)
       .def("metadata", &Model::metadata)
+      .def("warning", &Model::warning)
       .def("forms", list_forms)
       .def("describe", describe_tensor)
       .def("has",

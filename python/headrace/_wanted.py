@@ -9,6 +9,7 @@ from headrace import _core
 from headrace._arguments import Shape, text, wrong_type
 from headrace._dtypes import dtype_name, family_of
 from headrace._errors import ArgumentTypeError
+from headrace._omissions import warn_of_omissions
 
 Index = tuple[object, ...]
 
@@ -43,6 +44,7 @@ def choose(
     ties: Ties = _NO_TIES,
 ) -> Wanted:
     if names is None:
+        warn_of_omissions(model)
         forms = model.forms(in_file_order, Form)
         forms |= {name: stored_form(model, name, ties) for name in ties}
     else:
@@ -70,6 +72,8 @@ def changed(model: _core.Model, name: str, form: Form, index: Index, cast: str |
     if not index and dtype == form.dtype:
         return form
     shape, nbytes = model.measure(name if form.tied_to is None else form.tied_to, index, cast)
+    if dtype != form.dtype:
+        form = form._replace(numpy_type="")  # A void array has been given its type.
     return form._replace(dtype=dtype, shape=shape, nbytes=nbytes, slice=index, cast=cast)
 
 

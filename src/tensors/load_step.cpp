@@ -20,9 +20,6 @@ constexpr cuda::Order in_order{};
 /// The stored bytes that one block converts.
 constexpr std::size_t run_size = 8 * base::kib;
 
-/// Of a whole mailbox, the part for the checksums. The conversions have the rest.
-std::size_t checksum_share(std::span<std::byte> mailbox) { return mailbox.size() / 8 * 3; }
-
 const cuda::Order& order_of(const Delivery& delivery) {
   return delivery.order ? *delivery.order : in_order;
 }

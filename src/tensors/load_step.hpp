@@ -26,6 +26,9 @@ struct Delivery {
   }
 };
 
+/// Of a whole mailbox, the part for the checksums. The conversions have the rest.
+inline std::size_t checksum_share(std::span<std::byte> mailbox) { return mailbox.size() / 8 * 3; }
+
 /// Checks tensors against their stored checksums as they are loaded, and converts them.
 class LoadStep final : public transfer::Step {
  public:

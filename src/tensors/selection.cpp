@@ -6,6 +6,7 @@
 #include <fmt/core.h>
 
 #include "tensors/dtype_table.hpp"
+#include "tensors/formats/npy_types.hpp"
 #include "tensors/indexing.hpp"
 
 namespace headrace {
@@ -18,6 +19,7 @@ using cuda::Number;
 bool is_complex(DType type) { return type == DType::complex64 || type == DType::complex128; }
 
 cuda::Conversion conversion_for(const TensorInfo& tensor, const Encoding& encoding, DType wanted) {
+  if (npy::is_void_array_of(tensor, wanted)) return {Number::uint8, Number::uint8, false};
   const auto from = traits_of(tensor.dtype).number;
   const auto to = traits_of(wanted).number;
   const bool can_cast =

@@ -46,6 +46,9 @@ class Request {
 
   void set_step(std::shared_ptr<Step> step) noexcept { step_ = std::move(step); }
 
+  /// For a step that wraps this one.
+  [[nodiscard]] std::shared_ptr<Step> take_step() noexcept { return std::move(step_); }
+
   [[nodiscard]] Direction direction() const noexcept { return direction_; }
   [[nodiscard]] base::Clock::time_point start() const noexcept { return start_; }
   [[nodiscard]] const Placement& placement() const noexcept { return placement_; }

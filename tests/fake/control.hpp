@@ -5,9 +5,10 @@
 #include <cuda.h>
 
 // The fake driver is a libcuda.so.1 of its own, which tests put first on the library path. These
-// variables shape it: HEADRACE_FAKE_SEED, HEADRACE_FAKE_GPUS, HEADRACE_FAKE_MEMORY (bytes per GPU)
-// and HEADRACE_FAKE_VERSION. Tests reach the rest through the symbol `headrace_fake_control`.
-// GPUs 0 and 1 can be peers, and so can 2 and 3. So can 1 and 3, but their direct copies are lost.
+// variables shape it: HEADRACE_FAKE_SEED, HEADRACE_FAKE_GPUS, HEADRACE_FAKE_MEMORY (bytes per GPU),
+// HEADRACE_FAKE_INTEGRATED and HEADRACE_FAKE_VERSION. Tests reach the rest through the symbol
+// `headrace_fake_control`. GPUs 0 and 1 can be peers, and so can 2 and 3. So can 1 and 3, but their
+// direct copies are lost.
 namespace fake {
 
 struct Resources {

@@ -151,6 +151,8 @@ CUresult cuMemGetInfo(std::size_t* free, std::size_t* total) {
   return call(__func__, Needs::context, [&](Lock&) {
     *total = memory_per_gpu();
     *free = *total - used_on(current_device());
+    if (fake::setting("HEADRACE_FAKE_INTEGRATED", 0) != 0)
+      *free = 0;  // The page cache has the rest.
     return CUDA_SUCCESS;
   });
 }

@@ -203,6 +203,9 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
     if (attribute == CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN) {
       return fake::shared_bytes_at_most;
     }
+    if (attribute == CU_DEVICE_ATTRIBUTE_INTEGRATED) {
+      return static_cast<int>(fake::setting("HEADRACE_FAKE_INTEGRATED", 0));
+    }
     return attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 8 : 1;
   });
 }
