@@ -13,6 +13,7 @@
 #include <fmt/core.h>
 
 #include "base/system_error.hpp"
+#include "tensors/catalog.hpp"
 #include "tensors/listing.hpp"
 #include "tensors/model_folder.hpp"
 #include "transfer/access.hpp"
@@ -46,6 +47,23 @@ Names shards_in(const WeightsPlace& place, const std::string& index) try {
   return names;
 } catch (const Error&) {
   return {};
+}
+
+/// The index that the folder's model lacks, if that is a whole set of shards of this stem.
+std::optional<ShardIndex> missing_index(const WeightsPlace& place) try {
+  const fs::path head = find_model_files(place.folder).head;
+  const auto name = parse_model_name(head.filename().native());
+  const bool is_unindexed = name && name->role == ModelName::Role::shard &&
+                            name->model == place.stem && head.parent_path() == place.folder;
+  if (!is_unindexed) return std::nullopt;
+  const Catalog catalog = open_catalog(place.folder);
+  ShardIndex index;
+  for (const fs::path& shard : catalog.paths) index.shards.push_back(shard.filename());
+  for (const TensorInfo& tensor : catalog.tensors)
+    index.tensors.push_back({tensor.name, tensor.file});
+  return index;
+} catch (const Error&) {
+  return std::nullopt;
 }
 
 std::vector<std::string> shard_names(std::string_view stem, std::size_t count) {
@@ -119,6 +137,8 @@ FolderSave::FolderSave(const WeightsPlace& place, const SaveOptions& options)
     std::this_thread::sleep_for(progress_period);
   }
   indexed_ = shards_in(place_, place_.index_name());
+  missing_index_ = missing_index(place_);
+  if (missing_index_) indexed_ = {missing_index_->shards.begin(), missing_index_->shards.end()};
   previous_ = shards_in(place_, journal_name(place_));
   previous_.insert(indexed_.begin(), indexed_.end());
 }
@@ -145,6 +165,13 @@ const std::vector<std::string>& FolderSave::name_shards(std::size_t count, Shard
 }
 
 void FolderSave::announce(const Engine& engine) const {
+  // Or a kill could leave two sets of shards, and nothing to tell which is the model.
+  if (missing_index_) {
+    const std::string text = format_shard_index(*missing_index_, 0, folder().native());
+    const File index = write_text(folder() / place_.index_name(), text, engine);
+    inherit_permissions(folder() / previous_file(), index);
+    index.commit();
+  }
   Names all = previous_;
   all.insert(names_.begin(), names_.end());
   all.insert(usual_names_.begin(), usual_names_.end());

@@ -56,7 +56,8 @@ class FolderSave {
   storage::LockedFolder locked_;
   WeightsPlace place_;
   std::set<std::string> indexed_;
-  std::set<std::string> previous_;  // With what killed saves have left.
+  std::optional<ShardIndex> missing_index_;  // For previous shards that have none.
+  std::set<std::string> previous_;           // With what killed saves have left.
   std::vector<std::string> names_;
   std::optional<File> index_;
   std::vector<std::string> usual_names_;  // Only if `names_` are others, like the next.

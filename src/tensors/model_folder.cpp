@@ -24,8 +24,6 @@ namespace fs = std::filesystem;
 using Names = std::set<std::string>;
 using Role = ModelName::Role;
 
-enum class Unindexed { ignored, counted };
-
 /// The shards of one model that agree on their count, by number.
 struct ShardSet {
   std::string model;
@@ -57,7 +55,7 @@ std::vector<ShardSet> shard_sets(const Names& names) {
 /// transformers, and a variant such as "model.fp16" yields to its "model".
 using Models = std::multimap<std::string, std::vector<std::string>>;
 
-Models models_among(const Names& names, Unindexed unindexed) {
+Models models_among(const Names& names) {
   Models models;
   bool has_index = false;
   for (const Role role : {Role::single, Role::index}) {
@@ -69,7 +67,7 @@ Models models_among(const Names& names, Unindexed unindexed) {
     }
   }
   // An index may name shards of any stem, so beside one they are no model of their own.
-  if (unindexed == Unindexed::counted && !has_index) {
+  if (!has_index) {
     const Models singles = models;
     for (const ShardSet& set : shard_sets(names)) {
       if (set.first_missing() || singles.contains(set.model)) continue;
@@ -135,13 +133,13 @@ Error no_model(const fs::path& folder, const Names& names) {
   return Error{std::move(details)};
 }
 
-ModelFiles find_in_folder(const fs::path& folder, Unindexed unindexed) {
+ModelFiles find_in_folder(const fs::path& folder) {
   for (const std::string_view name : {single_name, index_name}) {
     if (has_entry(folder, name)) return {folder / name};
   }
-  if (const auto snapshot = main_snapshot(folder)) return find_in_folder(*snapshot, unindexed);
+  if (const auto snapshot = main_snapshot(folder)) return find_in_folder(*snapshot);
   const Names names = visible_names(folder);
-  const Models models = models_among(names, unindexed);
+  const Models models = models_among(names);
   if (models.empty()) throw no_model(folder, names);
   if (models.size() > 1) {
     throw Error{{.code = ErrorCode::invalid_argument,
@@ -214,15 +212,10 @@ bool has_entry(const fs::path& folder, std::string_view name) {
 
 ModelFiles find_model_files(const fs::path& path) {
   std::error_code ignored;
-  if (fs::is_directory(path, ignored)) return find_in_folder(path, Unindexed::counted);
+  if (fs::is_directory(path, ignored)) return find_in_folder(path);
   // A save to this path may have made shards instead.
   const fs::path index = path.native() + ".index.json";
   return {!fs::exists(path, ignored) && fs::exists(index, ignored) ? index : path};
-}
-
-fs::path find_model(const fs::path& path) {
-  std::error_code ignored;
-  return fs::is_directory(path, ignored) ? find_in_folder(path, Unindexed::ignored).head : path;
 }
 
 bool names_model(const std::filesystem::path& path) {

@@ -28,10 +28,6 @@ struct ModelFiles {
 /// what it has.
 [[nodiscard]] ModelFiles find_model_files(const std::filesystem::path& path);
 
-/// The same, for a save, which asks what other libraries would load. They need an index, so shards
-/// without one, such as a killed save leaves, are no model here.
-[[nodiscard]] std::filesystem::path find_model(const std::filesystem::path& path);
-
 /// What a file's name says of it.
 struct ModelName {
   enum class Role { single, index, shard };

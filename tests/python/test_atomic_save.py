@@ -1,5 +1,6 @@
 """Saves that are killed, fail, or meet readers and other savers."""
 
+import os
 import random
 import signal
 import time
@@ -65,6 +66,16 @@ def test_a_reader_sees_whole_models_while_two_savers_race(folder, kind):
         while len(seen) < 30:
             seen.add(value_of(hr.load(path, framework="numpy")))
             assert (even.poll(), odd.poll()) == (None, None)
+
+
+@pytest.mark.parametrize("limit", [None, 1, 3])
+def test_shards_without_an_index_are_replaced_like_any_model(folder, limit):
+    hr.save({name: bytearray([7]) for name in NAMES}, folder / "old", max_shard_size=3)
+    (folder / "old/model.safetensors.index.json").unlink()
+    for path in (folder / "old", folder / "new"):
+        hr.save({name: bytearray([8]) for name in NAMES}, path, max_shard_size=limit)
+    assert value_of(reference_load(folder / "old")) == 8
+    assert sorted(os.listdir(folder / "old")) == sorted(os.listdir(folder / "new"))  # noqa: PTH208
 
 
 def test_savers_in_threads_leave_one_model_and_nothing_else(folder):
