@@ -1,5 +1,8 @@
 #include "base/url.hpp"
 
+#include <algorithm>
+#include <array>
+
 #include <fmt/core.h>
 
 #include "base/text.hpp"
@@ -27,14 +30,60 @@ std::size_t user_length(std::string_view rest) {
   return has_bad_port && at != npos ? at + 1 : 0;
 }
 
+/// Whether it has a field such as "X-Amz-Signature=" or "token=". Other queries may well be part of
+/// a local file's name, as wget leaves "?download=true" there.
+bool names_a_secret(std::string_view query) {
+  constexpr std::array words{"sig", "token", "key", "secret", "pass", "auth", "credential"};
+  const std::string fields = lower_case(query.substr(0, query.rfind('=') + 1));
+  return std::ranges::any_of(words, [&](const char* word) { return fields.find(word) != npos; });
+}
+
+bool holds_password(std::string_view part) {
+  const std::size_t at = part.rfind('@');
+  return at != npos && part.find(':') < at;
+}
+
+bool is_like_scheme(std::string_view part) {
+  const std::string name = lower_case(trim(part));
+  return name.starts_with("ht") || name.starts_with("s3");
+}
+
+/// For what parses as no URL. It goes part by part up to what looks like a host.
+std::string without_likely_secrets(std::string_view rest) {
+  const bool has_secret_query = names_a_secret(rest.substr(std::min(rest.find('?'), rest.size())));
+  std::string shown;
+  while (!rest.empty()) {
+    const std::string_view part = rest.substr(0, rest.find_first_of("/\\?"));
+    if (holds_password(part)) {
+      // It may also be a local name such as "model:v1@2", so the message shows that there was more.
+      shown += fmt::format("{}:***@", part.substr(0, part.find(':')));
+      break;
+    }
+    shown += take(rest, part.size());
+    if (rest.starts_with('?')) {
+      if (has_secret_query) return shown;
+      shown += take(rest, 1);
+      continue;
+    }
+    const std::string slashes = take(rest, rest.find_first_not_of("/\\"));
+    shown += slashes;
+    // A scheme that has lost its colon shows by the two slashes.
+    if (part.ends_with(':') || (slashes.size() > 1 && is_like_scheme(part))) break;
+  }
+  rest.remove_prefix(user_length(rest));
+  return shown + take(rest, rest.find_first_of("?#"));
+}
+
 }  // namespace
 
-std::string Url::origin() const {
+std::string Url::normal_host() const {
   std::string_view name = host;
   const std::string_view usual_port = scheme == "https" ? ":443" : ":80";
   if (name.ends_with(usual_port)) name.remove_suffix(usual_port.size());
-  return fmt::format("{}://{}", scheme, lower_case(name));
+  return lower_case(name);
 }
+
+std::string Url::origin() const { return fmt::format("{}://{}", scheme, normal_host()); }
 
 Url Url::beside(std::string_view name) const {
   Url other = *this;
@@ -57,18 +106,11 @@ std::optional<Url> parse_url(std::string_view path) {
   return url;
 }
 
-// A URL that is mistaken for a local path, behind a space, a quote or a folder, is no less secret.
 std::string without_secrets(std::string_view path) {
-  if (path.find(":/") == npos) return std::string{path};
-  for (std::size_t start = 0; start < path.size(); ++start) {
-    if (const auto url = parse_url(path.substr(start))) {
-      const std::string_view rest = path.substr(start + url->scheme.size());
-      const std::string_view slashes = start == 0 || rest.starts_with("://") ? "://" : ":/";
-      return fmt::format("{}{}{}{}{}", path.substr(0, start), url->scheme, slashes, url->host,
-                         url->path);
-    }
-  }
-  return std::string{path};
+  // An S3 key may hold a '?', so a URL that parses is not left to guesses.
+  const auto url = parse_url(path);
+  if (!url || url->host.empty()) return without_likely_secrets(path);
+  return fmt::format("{}://{}{}", url->scheme, url->host, url->path);
 }
 
 std::string percent_encode(std::string_view text, std::string_view kept) {

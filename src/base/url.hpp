@@ -25,6 +25,9 @@ struct Url {
     return user.find_first_of("/?#") != std::string::npos;
   }
 
+  /// In lower case, and without the scheme's usual port.
+  [[nodiscard]] std::string normal_host() const;
+
   /// Equal for two URLs that may be told the same secrets.
   [[nodiscard]] std::string origin() const;
 
@@ -38,7 +41,9 @@ struct Url {
 
 [[nodiscard]] inline bool is_url(std::string_view path) { return parse_url(path).has_value(); }
 
-/// What may be shown of a path: all of it, or a URL less its user, password and query.
+/// What may be shown of a path: all of it, or a URL less its user, password and query. That holds
+/// too for a URL that is taken for a local path, since its scheme is unknown, misspelt or missing,
+/// or since it stands behind a space, a quote or a folder.
 [[nodiscard]] std::string without_secrets(std::string_view path);
 
 /// Escapes every byte but RFC 3986's unreserved characters and those in `kept`.

@@ -15,7 +15,7 @@ void headrace::fuzz(std::string_view input) {
   require(url->host.find_first_of("/?#") == std::string::npos);
   require(url->path.empty() || url->path.starts_with('/'));
   require(url->query.empty() || url->query.starts_with('?'));
-  require(shown == url->scheme + "://" + url->host + url->path);
+  require(url->host.empty() || shown == url->scheme + "://" + url->host + url->path);
 
   // A request for the URL, or for a shard beside it, must go to the same host with the same
   // secrets.

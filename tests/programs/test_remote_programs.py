@@ -43,6 +43,24 @@ def test_no_command_shows_a_urls_secrets(web, no_gpu):
         assert "hunter2" not in result.stdout + result.stderr
 
 
+@pytest.mark.parametrize("start", ["htps://", "https//"])
+def test_no_command_shows_the_secrets_of_a_misspelt_url(no_gpu, start):
+    url = f"{start}me:hunter2@127.0.0.1:0/data?Signature=hunter2"
+    for arguments in (
+        ["load", url],
+        ["inspect", url, "--json"],
+        ["verify", url],
+        ["matmul", url, url, "-o", url],
+        ["bench", url],
+        ["gdsio", "-f", url, "-x", "1", "-I", "0"],
+        ["load", "a", url],
+    ):
+        result = no_gpu.headrace(*arguments)
+        assert result.returncode != 0
+        assert "127.0.0.1:0/data" in result.stdout + result.stderr
+        assert "hunter2" not in result.stdout + result.stderr
+
+
 def test_without_a_fit_libcurl_only_urls_fail(web, no_gpu, data, tmp_path):
     (tmp_path / "libcurl.so.4").symlink_to(BUILD / "fake/cuda/libcuda.so.1")
     machine = no_gpu.having(LD_LIBRARY_PATH=str(tmp_path))
