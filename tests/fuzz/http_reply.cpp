@@ -22,8 +22,8 @@ std::string_view take_line(std::string_view& text) {
 /// each header that Headrace reads, and then the body. An empty line leaves its header out.
 Reply split(std::string_view text) {
   Reply reply{.status = headrace::base::parse_integer<int>(take_line(text)).value_or(0)};
-  for (const char* name :
-       {"content-range", "content-length", "content-encoding", "x-amz-bucket-region"}) {
+  for (const char* name : {"content-range", "content-length", "content-encoding",
+                           "x-amz-bucket-region", "ratelimit"}) {
     if (const auto value = take_line(text); !value.empty()) reply.headers[name] = value;
   }
   reply.complaint = text;
@@ -49,6 +49,8 @@ void headrace::fuzz(std::string_view input) {
   require(!reply.is_partial() || reply.has_content());
   require(reply.coding() != "identity");
   require(!reply.is_passing_refusal() || reply.status >= 408 || !reply.complaint.empty());
+  require(!reply.quota_renewal() || reply.is_passing_refusal());
+  require(!reply.refuses_token() || !reply.complaint.empty());
 
   // The region becomes part of a host's name, and the status goes into messages, which must not
   // repeat a signature that the server echoes.

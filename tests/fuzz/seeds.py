@@ -82,14 +82,16 @@ def tensor_seeds():
 REMOTE_SEEDS = {
     # http_reply.cpp says what each line is.
     "http_reply": [
-        b"206\nbytes 0-1023/146515\n1024\nidentity\n\n",
-        b"200\nBytes 1-9223372036854775806/9223372036854775807\n5\nGZIP\nus-east-1\n",
-        b"400\n\n\n\n\n<Error><Code>RequestTimeout</Code><Region>eu-west-1</Region></Error>",
+        b"206\nbytes 0-1023/146515\n1024\nidentity\n\n\n",
+        b"200\nBytes 1-9223372036854775806/9223372036854775807\n5\nGZIP\nus-east-1\n\n",
+        b'429\n\n\n\n\n"api";r=3;t=1, "resolvers";r=0;t=55\n',
+        b"400\n\n\n\n\n\n<Error><Code>RequestTimeout</Code><Region>eu-west-1</Region></Error>",
     ],
     "url": [
         b"https://me:p@ss@models.example:443/a@b/model.safetensors?signature=x#part",
         b"HTTP:/me:pa/ss@[::1]:8/folder/",
         b"s3://bucket/what?#",
+        b"htps//me:pw@host\\a?token=x",
         b"/home/https:/host/a?signature=x",
     ],
 }

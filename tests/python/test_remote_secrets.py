@@ -3,7 +3,9 @@
 import os
 import ssl
 import subprocess
+import traceback
 
+import numpy as np
 import pytest
 from fetching import DATA, SECRET, at_first, read, redirect
 from processes import run_python
@@ -11,6 +13,7 @@ from web import Reply, Web, s3_error
 
 import headrace as hr
 from headrace import kvikio, safetensors
+from headrace.safetensors.numpy import save_file
 
 
 @pytest.fixture
@@ -18,23 +21,48 @@ def url(web):
     return web.put("bucket/data", DATA)
 
 
-def test_the_hubs_token_comes_from_its_file_and_goes_nowhere_else(web, url, settings, tmp_path):
-    (tmp_path / ".cache/huggingface").mkdir(parents=True)
-    (tmp_path / ".cache/huggingface/token").write_text(f"{SECRET}\r\n")
+def tokens_seen_by(server):
+    return [request.headers["Authorization"] for request in server.requests]
+
+
+def test_the_bearer_token_goes_only_to_the_origins_that_are_listed(web, other_web, url, settings):
+    settings(HEADRACE_BEARER_TOKEN=SECRET)
+    secure = other_web.origin.replace("http", "https")
+    settings(HEADRACE_BEARER_ORIGINS=f"{secure}, {web.origin.upper()}/")
     hr.File(url)
-    settings(HF_ENDPOINT=web.origin)
-    hr.File(url)
-    assert [each.headers["Authorization"] for each in web.requests] == [None, f"Bearer {SECRET}"]
+    hr.File(other_web.put("data", b"abc"))
+    assert (tokens_seen_by(web), tokens_seen_by(other_web)) == ([f"Bearer {SECRET}"], [None])
+
+
+def test_a_redirect_takes_the_bearer_token_only_between_listed_origins(
+    web, other_web, url, settings
+):
+    other_web.meddle = lambda *_: redirect(url)
+    for origins in (web.origin, f"{web.origin},{other_web.origin}"):
+        settings(HEADRACE_BEARER_TOKEN=SECRET, HEADRACE_BEARER_ORIGINS=origins)
+        hr.File(f"{other_web.origin}/data")
+    assert tokens_seen_by(web) == [None, f"Bearer {SECRET}"]
+
+
+@pytest.mark.parametrize(
+    "origins", [None, ",", "*", "127.0.0.1", "http://*.localhost", "http://localhost/a", SECRET]
+)
+def test_a_bearer_token_without_clear_origins_is_an_error(web, url, settings, origins):
+    settings(HEADRACE_BEARER_TOKEN=SECRET, HEADRACE_BEARER_ORIGINS=origins)
+    with pytest.raises(ValueError, match="HEADRACE_BEARER_ORIGINS") as caught:
+        hr.File(url)
+    assert SECRET not in str(caught.value)
+    assert not web.requests
 
 
 @pytest.fixture(params=["s3", "bearer", "password", "query"])
-def secret_url(request, url, settings):
+def secret_url(request, web, url, settings):
     match request.param:
         case "s3":
             settings(AWS_ACCESS_KEY_ID="id", AWS_SECRET_ACCESS_KEY=SECRET, AWS_SESSION_TOKEN=SECRET)
             return "s3://bucket/data"
         case "bearer":
-            settings(HEADRACE_BEARER_TOKEN=SECRET)
+            settings(HEADRACE_BEARER_TOKEN=SECRET, HEADRACE_BEARER_ORIGINS=web.origin)
             return url
         case "password":
             return url.replace("//", f"//me:{SECRET}@")
@@ -122,6 +150,36 @@ def test_a_url_that_is_taken_for_a_path_keeps_its_secret_too(url, call):
     with pytest.raises(hr.Error, match="bucket/data") as caught:
         call(f"{url}?Signature={SECRET}")
     assert SECRET not in f"{caught.value} {caught.value.path}"
+
+
+@pytest.mark.parametrize("start", ["htps://", "https//", "https:", "https:\\\\", "s3a:/", ""])
+def test_a_misspelt_scheme_shows_no_secret_in_any_call(start, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    url = f"{start}me:{SECRET}@127.0.0.1:0/bucket/data.npy?Signature={SECRET}"
+    array = np.ones((2, 2), np.float32)
+    for call in (
+        hr.File,
+        hr.load,
+        hr.inspect,
+        hr.Writer,
+        kvikio.CuFile,
+        lambda url: hr.File(url, "w"),
+        lambda url: hr.File(url, "replace"),
+        lambda url: next(hr.iter_tensors(url)),
+        lambda url: next(hr.chunks(url, device="cpu")),
+        lambda url: hr.matmul(url, url, device="cpu"),
+        lambda url: hr.matmul(array, array, out=url, device="cpu"),
+        lambda url: kvikio.CuFile(url, "w"),
+        lambda url: kvikio.RemoteFile.open(url),
+        lambda url: safetensors.safe_open(url, "np"),
+        lambda url: save_file({"a": array}, url),
+        lambda url: hr.save({"a": array}, url.replace(".npy", "")),
+    ):
+        with pytest.raises(hr.Error) as caught:
+            call(url)
+        shown = traceback.format_exception(caught.value, limit=0)
+        assert SECRET not in str([shown, caught.value.path])
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.fixture(scope="module")

@@ -24,7 +24,8 @@ class Request:
 
     @property
     def name(self):
-        return unquote(self.target.partition("?")[0][1:])
+        """A proxy's request has the server's origin in front of it."""
+        return unquote(re.sub("^(http://[^/]*)?/", "", self.target.partition("?")[0]))
 
     @property
     def range(self):
@@ -82,6 +83,8 @@ class Web(ThreadingHTTPServer):
         if request.name not in self.files:
             return s3_error(404, "NoSuchKey")
         content, tag = self.files[request.name]
+        if "Range" not in request.headers:
+            return Reply(200, {"ETag": tag}, content)
         first, end = request.range.start, min(request.range.stop, len(content))
         if first >= end:
             return Reply(416, {"Content-Range": f"bytes */{len(content)}"})
@@ -119,7 +122,9 @@ class _Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def settings(monkeypatch, tmp_path):
     """Hides this machine's credentials, proxies and endpoints. Gives a way to set variables."""
-    hidden = re.compile(r"AWS_.*|HF_.*|HEADRACE_(HTTP|BEARER).*|.*_CA_BUNDLE|SSL_CERT.*|.*_PROXY")
+    hidden = re.compile(
+        r"(AWS_|HF_|HUGGING_FACE_|HEADRACE_HTTP|HEADRACE_BEARER|SSL_CERT).*|.*_(CA_BUNDLE|PROXY)"
+    )
     for name in list(os.environ):
         if hidden.fullmatch(name.upper()):
             monkeypatch.delenv(name)

@@ -1,6 +1,7 @@
 #include <netinet/in.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <array>
 #include <thread>
 
@@ -8,8 +9,9 @@
 
 #include "base/descriptor.hpp"
 #include "base/url.hpp"
-#include "storage/remote/aws.hpp"
+#include "storage/remote/endpoint.hpp"
 #include "storage/remote/reply.hpp"
+#include "storage/remote/variables.hpp"
 #include "support/test.hpp"
 
 namespace headrace {
@@ -34,6 +36,23 @@ TEST(Url, LosesItsSecretsAndNothingElse) {
   EXPECT_EQ(base::without_secrets("/home/https:/h/a?sig=x"), "/home/https:/h/a");
 }
 
+TEST(Url, LosesItsSecretsThoughItsSchemeIsMisspelt) {
+  for (const std::string start :
+       {"htps://", "https//", "s3a:/", "https:\\\\", "://", "https:///"}) {
+    EXPECT_EQ(base::without_secrets(start + "me:p@ss@h/a?x=https://i"), start + "h/a");
+    EXPECT_EQ(base::without_secrets(start + "me:pa/ss@h/a?x"), start + "h/a");
+    EXPECT_EQ(base::without_secrets("/home/" + start + "token@h/a"), "/home/" + start + "h/a");
+  }
+  EXPECT_EQ(base::without_secrets("me:x@h/a?x"), "me:***@h/a");
+  EXPECT_EQ(base::without_secrets("h/a?X-Amz-Signature=x"), "h/a");
+}
+
+TEST(Url, LocalPathsAreShownWhole) {
+  for (const char* path : {"a//b@c/d?e#f", "/a/model.npy?download=true", "run-10:30/a@b", "key?"}) {
+    EXPECT_EQ(base::without_secrets(path), path);
+  }
+}
+
 TEST(Url, AnOriginIsSchemeHostAndPort) {
   const auto origin = [](const char* text) { return base::parse_url(text).value().origin(); };
   EXPECT_EQ(origin("https://me@H:443/a"), origin("https://h?b"));
@@ -42,15 +61,74 @@ TEST(Url, AnOriginIsSchemeHostAndPort) {
   }
 }
 
-TEST(S3, ABucketIsInTheHostsNameWhereACertificateCoversThat) {
-  const auto address = [](const char* url, const char* region) {
-    remote::AwsSettings settings;
-    settings.region = region;
-    return remote::address_of(base::parse_url(url).value(), settings);
+/// An endpoint that sees no settings of this machine's. Making one sends nothing.
+remote::Endpoint endpoint_of(const char* url, remote::Overrides::Values variables) {
+  for (const char* name :
+       {"AWS_PROFILE", "AWS_DEFAULT_PROFILE", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3",
+        "AWS_USE_FIPS_ENDPOINT", "AWS_USE_DUALSTACK_ENDPOINT", "HF_ENDPOINT",
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN", "HEADRACE_BEARER_TOKEN"}) {
+    variables.try_emplace(name, "");
+  }
+  variables.try_emplace("AWS_CONFIG_FILE", "/dev/null");
+  variables.try_emplace("AWS_SHARED_CREDENTIALS_FILE", "/dev/null");
+  const remote::Overrides overrides{variables};
+  return remote::Endpoint{base::parse_url(url).value()};
+}
+
+// The addresses in these two tests are those that botocore's rules give.
+TEST(S3, EachPartitionHasItsOwnDomain) {
+  for (const auto& [region, domain] : {std::pair{"eu-west-1", "amazonaws.com"},
+                                       {"us-gov-west-1", "amazonaws.com"},
+                                       {"cn-north-1", "amazonaws.com.cn"},
+                                       {"eusc-de-east-1", "amazonaws.eu"},
+                                       {"us-iso-east-1", "c2s.ic.gov"},
+                                       {"us-isob-east-1", "sc2s.sgov.gov"},
+                                       {"eu-isoe-west-1", "cloud.adc-e.uk"},
+                                       {"us-isof-south-1", "csp.hci.ic.gov"}}) {
+    EXPECT_EQ(endpoint_of("s3://models/k=1", {{"AWS_REGION", region}}).address(),
+              fmt::format("https://models.s3.{}.{}/k%3D1", region, domain));
+  }
+}
+
+TEST(S3, TheBucketsNameAndTheSettingsChooseTheHost) {
+  const auto address = [](const char* url, remote::Overrides::Values variables) {
+    variables["AWS_REGION"] = "us-east-1";
+    return endpoint_of(url, std::move(variables)).address();
   };
-  EXPECT_EQ(address("s3://b/k=1", "eu-west-1"), "https://b.s3.eu-west-1.amazonaws.com/k%3D1");
-  EXPECT_EQ(address("s3://a.b/k", "us-east-1"), "https://s3.us-east-1.amazonaws.com/a.b/k");
-  EXPECT_EQ(address("s3://b/k", "cn-north-1"), "https://b.s3.cn-north-1.amazonaws.com.cn/k");
+  EXPECT_EQ(address("s3://a.b/k", {}), "https://s3.us-east-1.amazonaws.com/a.b/k");
+  EXPECT_EQ(address("s3://abc/k", {{"s3.addressing_style", "path"}}),
+            "https://s3.us-east-1.amazonaws.com/abc/k");
+  EXPECT_EQ(address("s3://abc/k",
+                    {{"AWS_USE_FIPS_ENDPOINT", "True"}, {"AWS_USE_DUALSTACK_ENDPOINT", "true"}}),
+            "https://abc.s3-fips.dualstack.us-east-1.amazonaws.com/k");
+  EXPECT_EQ(address("s3://abc/k", {{"AWS_ENDPOINT_URL", "http://localhost"},
+                                   {"AWS_IGNORE_CONFIGURED_ENDPOINT_URLS", "true"}}),
+            "https://abc.s3.us-east-1.amazonaws.com/k");
+}
+
+TEST(Hub, ItsTokenGoesFromOneOfItsNamesToTheOtherAndNoFurther) {
+  const auto has_token = [](const char* url, const char* redirect) {
+    const remote::Call call = endpoint_of(url, {{"HF_TOKEN", "t"}}).call(redirect, {0, 1});
+    return std::ranges::count(call.headers, "Authorization: Bearer t") == 1;
+  };
+  EXPECT_TRUE(has_token("https://hf.co/a", "https://huggingface.co/a"));
+  EXPECT_TRUE(has_token("https://huggingface.co/a", "https://hf.co:443/a"));
+  for (const char* other : {"https://cdn-lfs.hf.co/a", "http://hf.co/a", "https://hf.co:8/a"}) {
+    EXPECT_FALSE(has_token("https://hf.co/a", other)) << other;
+    EXPECT_FALSE(has_token(other, "https://hf.co/a")) << other;
+  }
+}
+
+TEST(RateLimit, TheLastQuotaThatIsUsedUpDecides) {
+  const auto renewal = [](long status, const char* header) {
+    return remote::Reply{.status = status, .headers = {{"ratelimit", header}}}.quota_renewal();
+  };
+  EXPECT_EQ(renewal(429, R"("a";r=0;t=7, "b"; t = 9; r = 0, "c";r=1;t=60)"),
+            std::chrono::seconds{9});
+  EXPECT_FALSE(renewal(503, R"("a";r=0;t=7)"));
+  for (const char* header : {"", R"("a";r=1;t=7)", R"("a";r=0)", R"("a";r=0;t=-1)"}) {
+    EXPECT_FALSE(renewal(429, header)) << header;
+  }
 }
 
 TEST(ContentRange, OnlyAValidOneIsTaken) {

@@ -1,6 +1,7 @@
 #include "storage/remote/aws.hpp"
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <optional>
 #include <utility>
@@ -74,7 +75,10 @@ Section read_profile(const std::string& name) {
                    "Check AWS_PROFILE");
   }
   Section merged = keys.value_or(Section{});
-  if (merged.contains("aws_access_key_id")) merged.try_emplace("aws_session_token");
+  if (merged.contains("aws_access_key_id")) {  // A token in the other file is another key's.
+    merged.try_emplace("aws_security_token");
+    merged.try_emplace("aws_session_token");
+  }
   if (settings) merged.merge(*settings);
   auto services = section_of(config, "services ", merged["services"]);
   if (services && services->contains("s3.endpoint_url")) {
@@ -88,6 +92,47 @@ bool is_label(std::string_view text) noexcept {
   return !text.empty() && text.size() <= longest && std::ranges::all_of(text, [](char letter) {
     return (letter >= 'a' && letter <= 'z') || (letter >= '0' && letter <= '9') || letter == '-';
   });
+}
+
+bool is_ip_address(std::string_view host) noexcept {
+  return host.starts_with('[') || host.find_first_not_of("0123456789.:") == std::string_view::npos;
+}
+
+/// A certificate covers one label in front of the server's name, so only plain HTTP allows dots.
+bool fits_before_host(std::string_view bucket, const base::Url& server) {
+  const auto fits = [](std::string_view label) {
+    return is_label(label) && !label.starts_with('-') && !label.ends_with('-');
+  };
+  constexpr std::size_t shortest = 3;
+  if (bucket.size() < shortest || is_ip_address(server.host)) return false;
+  if (fits(bucket)) return true;
+  const auto labels = base::split(bucket, '.');
+  return server.scheme == "http" && !is_ip_address(bucket) && std::ranges::all_of(labels, fits) &&
+         std::ssize(labels) == std::ranges::count(bucket, '.') + 1;
+}
+
+/// AWS's partitions, by the start of their regions' names. GovCloud has the usual domain.
+std::string_view domain_of(std::string_view region) {
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 6> partitions{{
+      {"cn-", "amazonaws.com.cn"},
+      {"eusc-", "amazonaws.eu"},
+      {"us-iso-", "c2s.ic.gov"},
+      {"us-isob-", "sc2s.sgov.gov"},
+      {"eu-isoe-", "cloud.adc-e.uk"},
+      {"us-isof-", "csp.hci.ic.gov"},
+  }};
+  for (const auto& [start, domain] : partitions) {
+    if (region.starts_with(start)) return domain;
+  }
+  return "amazonaws.com";
+}
+
+base::Url server_of(const AwsSettings& settings) {
+  if (auto endpoint = base::parse_url(settings.endpoint)) return std::move(*endpoint);
+  return {.scheme = "https",
+          .host = fmt::format("s3{}{}.{}.{}", settings.uses_fips ? "-fips" : "",
+                              settings.uses_dual_stack ? ".dualstack" : "", settings.region,
+                              domain_of(settings.region))};
 }
 
 void check(const AwsSettings& settings, const std::string& name) {
@@ -115,37 +160,70 @@ AwsSettings AwsSettings::from_environment(const std::string& name) {
     const std::string value = variable(variables);
     return value.empty() ? profile[key] : value;
   };
+  const auto is_on = [&](const char* variable_name, const char* key) {
+    return base::lower_case(setting({variable_name}, key)) == "true";
+  };
   AwsSettings settings{
       .key_id = variable({"AWS_ACCESS_KEY_ID"}),
       .secret = variable({"AWS_SECRET_ACCESS_KEY"}),
-      .session_token = variable({"AWS_SESSION_TOKEN"}),
+      .session_token = variable({"AWS_SECURITY_TOKEN", "AWS_SESSION_TOKEN"}),
       .region = setting({"AWS_REGION", "AWS_DEFAULT_REGION"}, "region"),
       .endpoint = setting({"AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"}, "endpoint_url"),
-      .ca_file = setting({"AWS_CA_BUNDLE"}, "ca_bundle")};
+      .ca_file = setting({"AWS_CA_BUNDLE"}, "ca_bundle"),
+      .addressing_style = setting({"s3.addressing_style"}, "s3.addressing_style"),
+      .uses_fips = is_on("AWS_USE_FIPS_ENDPOINT", "use_fips_endpoint"),
+      .uses_dual_stack = is_on("AWS_USE_DUALSTACK_ENDPOINT", "use_dualstack_endpoint") ||
+                         base::lower_case(profile["s3.use_dualstack_endpoint"]) == "true"};
+  if (is_on("AWS_IGNORE_CONFIGURED_ENDPOINT_URLS", "ignore_configured_endpoint_urls")) {
+    settings.endpoint.clear();
+  }
   if (settings.key_id.empty() && settings.secret.empty()) {
     settings.key_id = profile["aws_access_key_id"];
     settings.secret = profile["aws_secret_access_key"];
-    settings.session_token = profile["aws_session_token"];
+    settings.session_token = profile["aws_security_token"];
+    if (settings.session_token.empty()) settings.session_token = profile["aws_session_token"];
   }
-  if (settings.region.empty()) settings.region = "us-east-1";
+  if (settings.region.empty() || settings.region == "aws-global") settings.region = "us-east-1";
   check(settings, name);
   return settings;
 }
 
 bool is_region(std::string_view text) { return is_label(base::lower_case(text)); }
 
+void require_general_bucket(const base::Url& object, const AwsSettings& settings,
+                            const std::string& name) {
+  const auto refuse = [&](const char* kind, const char* hint) {
+    throw Error{{.code = ErrorCode::unsupported,
+                 .operation = "open",
+                 .path = name,
+                 .cause = fmt::format("{} cannot be read by an s3 URL", kind),
+                 .hint = hint}};
+  };
+  constexpr const char* presign = "Use a pre-signed URL, as `aws s3 presign` makes";
+  const std::string& bucket = object.host;
+  if (bucket.ends_with("--x-s3") || bucket.ends_with("--xa-s3") ||
+      server_of(settings).host.find("s3express-") != std::string::npos) {
+    refuse("a directory bucket of S3 Express", presign);
+  }
+  if (bucket.ends_with("--op-s3")) refuse("an access point of S3 on Outposts", presign);
+  if (bucket.starts_with("arn:")) {
+    refuse("an ARN", "Give the bucket's name or the access point's alias, or a pre-signed URL");
+  }
+}
+
 std::string address_of(const base::Url& object, const AwsSettings& settings) {
   const std::string key = base::percent_encode(object.path, "/");
   const std::string bucket = base::percent_encode(object.host, "%");
-  if (const auto endpoint = base::parse_url(settings.endpoint)) {
-    const std::string root = endpoint->origin() + endpoint->path;
-    return root + (root.ends_with('/') ? "" : "/") + bucket + key;
+  base::Url server = server_of(settings);
+  if (server.path.ends_with('/')) server.path.pop_back();
+  const bool wants_host = settings.endpoint.empty() ? settings.addressing_style != "path"
+                                                    : settings.addressing_style == "virtual";
+  if (wants_host && fits_before_host(bucket, server)) {
+    server.host = fmt::format("{}.{}", bucket, server.host);
+  } else {
+    server.path += '/' + bucket;
   }
-  const std::string host = fmt::format("s3.{}.amazonaws.com{}", settings.region,
-                                       settings.region.starts_with("cn-") ? ".cn" : "");
-  // AWS's certificates cover one label in front of that, so a bucket with dots goes in the path.
-  return is_label(bucket) ? fmt::format("https://{}.{}{}", bucket, host, key)
-                          : fmt::format("https://{}/{}{}", host, bucket, key);
+  return server.origin() + server.path + key;
 }
 
 }  // namespace headrace::storage::remote

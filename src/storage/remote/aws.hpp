@@ -15,6 +15,9 @@ struct AwsSettings {
   std::string region;
   std::string endpoint;  ///< Empty for AWS itself.
   std::string ca_file;
+  std::string addressing_style;  ///< "path" or "virtual". Anything else is botocore's "auto".
+  bool uses_fips = false;
+  bool uses_dual_stack = false;
 
   /// Throws `invalid_argument` for settings that cannot work. `name` is for messages.
   [[nodiscard]] static AwsSettings from_environment(const std::string& name);
@@ -23,8 +26,12 @@ struct AwsSettings {
 /// Whether it is fit to be part of a host's name. Other stores than AWS's have regions in capitals.
 [[nodiscard]] bool is_region(std::string_view text);
 
-/// The HTTP address of an s3 URL. Its path is escaped just as a signature wants it, which older
-/// releases of libcurl leave to the caller.
+/// Throws `unsupported` for S3 Express, Outposts and ARNs, which are addressed and signed in other
+/// ways. `name` is for messages.
+void require_general_bucket(const base::Url& object, const AwsSettings& settings,
+                            const std::string& name);
+
+/// The HTTP address of an s3 URL, as botocore makes it. Its path is escaped as a signature wants.
 [[nodiscard]] std::string address_of(const base::Url& object, const AwsSettings& settings);
 
 }  // namespace headrace::storage::remote

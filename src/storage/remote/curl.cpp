@@ -21,7 +21,6 @@ Loaded load() {
     if (with_gnutls.is_loaded()) library = with_gnutls;
   }
   const Table table{.global_init = library.required("curl_global_init"),
-                    .version_info = library.required("curl_version_info"),
                     .easy_init = library.required("curl_easy_init"),
                     .easy_cleanup = library.required("curl_easy_cleanup"),
                     .easy_setopt = library.required("curl_easy_setopt"),

@@ -23,9 +23,6 @@ enum class Option : int {
   headers = 10'023,
   header_data = 10'029,
   ca_file = 10'065,
-  user_name = 10'173,
-  password = 10'174,
-  aws_sigv4 = 10'305,
   write_function = 20'011,
   header_function = 20'079,
   socket_option_function = 20'148,
@@ -40,7 +37,6 @@ enum class Code : int {
   bad_url = 3,
   no_such_host = 6,
   cut_short = 18,
-  bad_argument = 43,
   bad_certificate = 60,
   bad_ca_file = 77,
 };
@@ -57,16 +53,8 @@ struct Message {
   };
 };
 
-/// The start of what `curl_version_info` gives.
-struct Release {
-  int age;
-  const char* text;
-  unsigned number;  ///< 0xXXYYZZ.
-};
-
 struct Table {
   Code (*global_init)(long) = nullptr;
-  const Release* (*version_info)(int) = nullptr;
   Easy* (*easy_init)() = nullptr;
   void (*easy_cleanup)(Easy*) = nullptr;
   Code (*easy_setopt)(Easy*, Option, ...) = nullptr;

@@ -19,6 +19,9 @@ constexpr unsigned most_redirects = 10;
 /// by the length of the range.
 constexpr std::uint64_t worthwhile_gain = 64 * base::kib;
 
+/// The Hub renews its quotas every five minutes.
+constexpr std::chrono::seconds longest_quota_wait{300};
+
 /// Drawn from the clock, so that forked processes differ.
 double chance() {
   std::minstd_rand engine{static_cast<unsigned>(base::Clock::now().time_since_epoch().count())};
@@ -36,9 +39,7 @@ Download::Download(const Endpoint& endpoint, std::string address, const char* op
 Call Download::next_call() {
   const Range range = missing();
   asked_from_ = range.offset;
-  Call call = endpoint_->call(address_);
-  call.headers.push_back(fmt::format("Range: bytes={}-{}", range.offset, range.end() - 1));
-  return call;
+  return is_resolving() ? endpoint_->resolving_call(address_) : endpoint_->call(address_, range);
 }
 
 std::optional<Exchange::Pause> Download::conclude(const Reply& reply) {
@@ -50,17 +51,16 @@ std::optional<Exchange::Pause> Download::conclude(const Reply& reply) {
     return Pause{};
   }
   if (reply.breakdown) return retry(*reply.breakdown);
+  if (reply.has_content() && is_resolving()) {
+    may_resolve_ = false;  // This address serves the object itself.
+    return Pause{};
+  }
   if (reply.has_content()) return retry({.cause = "the reply was cut short"});
   if (reply.is_redirect()) {
     follow(reply.redirect);
     return Pause{};
   }
-  if (reply.is_passing_refusal()) {
-    const unsigned seconds = base::parse_integer<unsigned>(reply.header("retry-after")).value_or(0);
-    return retry({.cause = "the server answered " + reply.describe_status(),
-                  .hint = "It is busy or failing: try again later"},
-                 std::chrono::seconds{seconds});
-  }
+  if (is_worth_retrying(reply)) return retry_refusal(reply);
   if (!std::exchange(may_have_expired_, false)) throw refusal(reply);
   start_over();
   return Pause{};
@@ -68,6 +68,7 @@ std::optional<Exchange::Pause> Download::conclude(const Reply& reply) {
 
 void Download::start_over() {
   address_ = endpoint_->address();
+  may_resolve_ = true;
   redirects_ = 0;
 }
 
@@ -92,6 +93,29 @@ void Download::follow(const std::string& redirect) {
   address_ = target->text();
 }
 
+bool Download::is_worth_retrying(const Reply& reply) const {
+  const auto& statuses = endpoint_->patience().statuses;
+  if (!statuses) return reply.is_passing_refusal();
+  return std::ranges::find(*statuses, reply.status) != statuses->end();
+}
+
+Exchange::Pause Download::retry_refusal(const Reply& reply) {
+  const std::string answer = "the server answered " + reply.describe_status();
+  if (const auto renewal = reply.quota_renewal()) {
+    const bool is_too_far = *renewal > longest_quota_wait;
+    // The header counts whole seconds, so one more makes sure that the time has come.
+    return retry(
+        {.kind = is_too_far ? Breakdown::Kind::lasting : Breakdown::Kind::passing,
+         .cause = answer,
+         .hint = fmt::format("Its rate limit is reached: try again in {} s", renewal->count())},
+        *renewal + std::chrono::seconds{1});
+  }
+  const std::chrono::seconds asked_for{
+      base::parse_integer<unsigned>(reply.header("retry-after")).value_or(0)};
+  return retry({.cause = answer, .hint = "It is busy or failing: try again later"},
+               std::min<Pause>(asked_for, endpoint_->patience().timeout));
+}
+
 Exchange::Pause Download::retry(const Breakdown& breakdown, Pause asked_for) {
   const Patience& patience = endpoint_->patience();
   ++calls_failed_;
@@ -105,7 +129,7 @@ Exchange::Pause Download::retry(const Breakdown& breakdown, Pause asked_for) {
   // Not at the first failure, which would send every hiccup of a mirror to the origin.
   if (failures_ > 1 && std::exchange(may_have_expired_, false)) start_over();
   setback_ = breakdown.cause;
-  return std::max(back_off(failures_, chance()), std::min(asked_for, patience.timeout));
+  return std::max(back_off(failures_, chance()), asked_for);
 }
 
 Error Download::refusal(const Reply& reply) const {
@@ -116,6 +140,14 @@ Error Download::refusal(const Reply& reply) const {
                  fmt::format("{}: the bucket is in the region {}, not {}", answer, region,
                              endpoint_->region()),
                  "Check AWS_REGION and AWS_ENDPOINT_URL");
+  }
+  if (reply.refuses_token()) {
+    return error(
+        ErrorCode::permission_denied, "the AWS session token has expired or is wrong: " + answer,
+        endpoint_->region().empty()
+            ? "Get a URL that is signed anew"
+            : "Set a new key, as `aws configure export-credentials` does, and open it again",
+        EACCES);
   }
   if (reply.status == 401 || reply.status == 403) {
     return error(

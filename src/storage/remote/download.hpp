@@ -45,16 +45,25 @@ class Download : public Exchange {
 
   void start_over();
 
+  /// Whether the next call, or the one in flight, only asks the Hub where the object is. The Hub
+  /// may sign its answer to a call with a range for that range alone.
+  [[nodiscard]] bool is_resolving() const {
+    return may_resolve_ && endpoint_->is_resolver(address_);
+  }
+
  private:
   /// For messages: where redirects have led, if that is another server.
   [[nodiscard]] std::string detour() const;
   void follow(const std::string& redirect);
+  [[nodiscard]] bool is_worth_retrying(const Reply& reply) const;
+  [[nodiscard]] Pause retry_refusal(const Reply& reply);
   [[nodiscard]] Pause retry(const Breakdown& breakdown, Pause asked_for = {});
 
   const Endpoint* endpoint_;
   const char* operation_;
   std::string address_;
   bool may_have_expired_;
+  bool may_resolve_ = false;
   unsigned redirects_ = 0;
   unsigned failures_ = 0;
   unsigned calls_failed_ = 0;

@@ -4,25 +4,18 @@
 
 #include <algorithm>
 #include <charconv>
-#include <utility>
+#include <ctime>
 
 #include <fmt/core.h>
 
 #include <headrace/error.hpp>
 
 #include "base/text.hpp"
-#include "storage/remote/curl.hpp"
+#include "storage/remote/signature.hpp"
 #include "storage/remote/variables.hpp"
 
 namespace headrace::storage::remote {
 namespace {
-
-/// S3 demands the body's SHA-256, which older releases of libcurl leave out. A GET has no body.
-constexpr const char* empty_body_header =
-    "x-amz-content-sha256: e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855";
-
-/// The first release of libcurl that signs all of a request's headers.
-constexpr unsigned first_fit_to_sign = 0x07'56'00;
 
 bool has_control_character(std::string_view text) {
   return std::ranges::any_of(text, [](unsigned char byte) { return byte < ' ' || byte == 0x7f; });
@@ -40,26 +33,23 @@ Number number_in(const char* setting, Number usual, Number least, Number most,
                  fmt::format("Give a number from {} to {}", least, most));
 }
 
+std::optional<std::vector<long>> statuses_to_retry() {
+  const std::string list = variable({"http.status_codes"});
+  if (list.empty()) return std::nullopt;
+  std::vector<long> statuses;
+  for (const std::string_view entry : base::split(list, ',')) {
+    if (const auto status = base::parse_integer<long>(entry)) statuses.push_back(*status);
+  }
+  return statuses;
+}
+
 Patience patience_for(const std::string& name) {
   const Patience usual;
   const double seconds =
       number_in("HEADRACE_HTTP_TIMEOUT", usual.timeout.count(), 0.01, 3600.0, name);
   return {.timeout = std::chrono::duration<double>{seconds},
-          .attempts = number_in("HEADRACE_HTTP_ATTEMPTS", usual.attempts, 1U, 100U, name)};
-}
-
-bool is_on_hub(const base::Url& url) {
-  const std::string origin = url.origin();
-  if (origin == "https://huggingface.co" || origin == "https://hf.co") return true;
-  const auto mirror = base::parse_url(variable({"HF_ENDPOINT"}));
-  return mirror && mirror->origin() == origin;
-}
-
-std::string hub_token() {
-  if (std::string token = variable({"HF_TOKEN"}); !token.empty()) return token;
-  const std::string cache = file_named_by("XDG_CACHE_HOME", "~/.cache");
-  const std::string home = file_named_by("HF_HOME", cache + "/huggingface");
-  return std::string{base::trim(read_settings(file_named_by("HF_TOKEN_PATH", home + "/token")))};
+          .attempts = number_in("HEADRACE_HTTP_ATTEMPTS", usual.attempts, 1U, 100U, name),
+          .statuses = statuses_to_retry()};
 }
 
 /// Such a URL gets no credentials: servers refuse two proofs at once.
@@ -67,12 +57,6 @@ bool proves_its_right(const base::Url& url) {
   const std::string query = base::lower_case(url.query);
   const auto has = [&](const char* text) { return query.find(text) != std::string::npos; };
   return !url.user.empty() || has("signature=") || has("&sig=") || has("?sig=");
-}
-
-std::string bearer_token_for(const base::Url& url) {
-  if (proves_its_right(url)) return {};
-  const std::string token = is_on_hub(url) ? hub_token() : "";
-  return token.empty() ? variable({"HEADRACE_BEARER_TOKEN"}) : token;
 }
 
 /// The system's file is named, since the libcurl that a process has loaded, such as Julia's, may
@@ -87,16 +71,6 @@ std::string default_ca_file() {
   return {};
 }
 
-void require_signing(const std::string& name) {
-  const curl::Release& release = *curl::table().version_info(0);
-  if (release.number >= first_fit_to_sign) return;
-  throw Error{{.code = ErrorCode::unsupported,
-               .operation = "open",
-               .path = name,
-               .cause = fmt::format("libcurl {} cannot sign requests for S3", release.text),
-               .hint = "Install 7.86 or later, or use a pre-signed URL"}};
-}
-
 }  // namespace
 
 Endpoint::Endpoint(const base::Url& url)
@@ -108,7 +82,7 @@ Endpoint::Endpoint(const base::Url& url)
                      "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY");
     }
     aws_ = AwsSettings::from_environment(name_);
-    if (!aws_->key_id.empty()) require_signing(name_);
+    require_general_bucket(url, *aws_, name_);
     ca_file_ = aws_->ca_file;
     address_ = address_of(url, *aws_);
   } else {
@@ -119,12 +93,13 @@ Endpoint::Endpoint(const base::Url& url)
       throw unusable(name_, "the URL's password holds a '/', '?' or '#', or its port is no number",
                      "In a password, write those as %2F, %3F and %23");
     }
-    bearer_token_ = bearer_token_for(url);
+    if (!proves_its_right(url)) token_ = bearer_token_for(url, name_);
+    hub_ = hub_origins();
     // As a browser does, with spaces and letters beyond ASCII.
     address_ = url.scheme + "://" + url.user + url.host +
                base::percent_encode(url.path + url.query, "%/?:@!$&'()*+,;=[]");
   }
-  if (has_control_character(aws_ ? aws_->key_id + aws_->session_token : bearer_token_)) {
+  if (has_control_character(aws_ ? aws_->key_id + aws_->session_token : token_.value)) {
     throw unusable(name_, "a key or token holds a control character", "Copy it again, as one line");
   }
   if (ca_file_.empty()) ca_file_ = default_ca_file();
@@ -139,40 +114,63 @@ bool Endpoint::is_own(const base::Url& url) const {
   return url.origin() == base::parse_url(address_).value().origin();
 }
 
-Call Endpoint::call(const std::string& address) const {
-  Call call{.address = address, .ca_file = ca_file_, .timeout = patience_.timeout};
+bool Endpoint::is_resolver(const std::string& address) const {
+  const base::Url url = base::parse_url(address).value();
+  return includes(hub_, url) && url.path.find("/resolve/") != std::string::npos;
+}
+
+Call Endpoint::unsigned_call(const std::string& address) const {
+  // Ranges count the bytes as they are sent. Proxies rewrite this header, so it is never signed.
+  Call call{.address = address,
+            .headers = {"Accept-Encoding: identity"},
+            .ca_file = ca_file_,
+            .timeout = patience_.timeout};
   base::Url url = base::parse_url(address).value();
-  const bool needs_proof = is_own(url) && !proves_its_right(url);
-  if (needs_proof && !url_.user.empty()) {
+  if (proves_its_right(url)) return call;
+  if (!url_.user.empty() && is_own(url)) {
     url.user = url_.user;
     call.address = url.text();
   }
-  if (needs_proof && aws_ && !aws_->key_id.empty()) {
-    call.signer = &*aws_;
-    call.headers.emplace_back(empty_body_header);
-    if (!aws_->session_token.empty()) {
-      call.headers.push_back("x-amz-security-token: " + aws_->session_token);
-    }
-    return call;
-  }
-  // Ranges count the bytes as they are sent. Proxies rewrite this header, so it is never signed.
-  call.headers.emplace_back("Accept-Encoding: identity");
-  if (needs_proof && !bearer_token_.empty()) {
-    call.headers.push_back("Authorization: Bearer " + bearer_token_);
+  if (includes(token_.origins, url))
+    call.headers.push_back("Authorization: Bearer " + token_.value);
+  return call;
+}
+
+Call Endpoint::call(const std::string& address, Range range) const {
+  Call call = unsigned_call(address);
+  const std::string bytes = fmt::format("bytes={}-{}", range.offset, range.end() - 1);
+  const base::Url url = base::parse_url(address).value();
+  if (aws_ && !aws_->key_id.empty() && is_own(url) && !proves_its_right(url)) {
+    const auto headers = signed_headers(url, bytes, *aws_, std::time(nullptr));
+    call.headers.insert(call.headers.end(), headers.begin(), headers.end());
+  } else {
+    call.headers.push_back("Range: " + bytes);
   }
   return call;
 }
 
-const char* Endpoint::access_hint() const noexcept {
+Call Endpoint::resolving_call(const std::string& address) const {
+  Call call = unsigned_call(address);
+  call.wants_content = false;
+  return call;
+}
+
+std::string Endpoint::access_hint() const {
   if (aws_) {
     return aws_->key_id.empty()
                ? "No AWS key was found. Set one, as `aws configure export-credentials` does"
                : "Check the AWS key and its rights, this machine's clock, and the object's name";
   }
-  if (!bearer_token_.empty()) return "Check the token and its rights";
-  return url_.query.empty() && url_.user.empty()
-             ? "If it needs a token, set HEADRACE_BEARER_TOKEN, or HF_TOKEN for Hugging Face"
-             : "Check that the URL is whole, and has not expired";
+  if (!token_.value.empty()) return "Check the token and its rights";
+  if (proves_its_right(url_)) return "Check that the URL is whole, and has not expired";
+  if (includes(hub_, url_)) {
+    return "Check the repository's name. If it is private or gated, set HF_TOKEN, and leave "
+           "HF_HUB_DISABLE_IMPLICIT_TOKEN unset";
+  }
+  return fmt::format(
+      "{}If it needs a token, set HEADRACE_BEARER_TOKEN, and list {} in HEADRACE_BEARER_ORIGINS",
+      url_.query.empty() ? "" : "Check that the URL is whole, and has not expired. ",
+      base::printable(url_.origin()));
 }
 
 }  // namespace headrace::storage::remote

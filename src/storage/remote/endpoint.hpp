@@ -6,7 +6,9 @@
 #include <vector>
 
 #include "base/url.hpp"
+#include "storage/blocks.hpp"
 #include "storage/remote/aws.hpp"
+#include "storage/remote/tokens.hpp"
 
 namespace headrace::storage::remote {
 
@@ -14,13 +16,14 @@ namespace headrace::storage::remote {
 struct Patience {
   std::chrono::duration<double> timeout{10};  ///< For the next `least_progress` bytes of a reply.
   unsigned attempts = 6;
+  std::optional<std::vector<long>> statuses{};  ///< Those to retry, in place of the usual ones.
 };
 
 /// One GET.
 struct Call {
   std::string address;
   std::vector<std::string> headers{};
-  const AwsSettings* signer = nullptr;
+  bool wants_content = true;  ///< If not, a reply that has content ends with its headers.
   std::string ca_file{};
   std::chrono::duration<double> timeout{};
 };
@@ -47,18 +50,29 @@ class Endpoint {
   /// Whether it has the origin of the object's address.
   [[nodiscard]] bool is_own(const base::Url& url) const;
 
-  /// A call of `address`, with credentials only if that `is_own` and brings none itself.
-  [[nodiscard]] Call call(const std::string& address) const;
+  /// Whether it is one of the Hub's addresses that redirect to a file.
+  [[nodiscard]] bool is_resolver(const std::string& address) const;
+
+  /// A call for a range of `address`, which is the object's or one that a redirect has led to. It
+  /// has only the credentials that are meant for that origin, and none if it brings its own.
+  [[nodiscard]] Call call(const std::string& address, Range range) const;
+
+  /// A call that only asks where the object is.
+  [[nodiscard]] Call resolving_call(const std::string& address) const;
 
   /// What to try when access is denied.
-  [[nodiscard]] const char* access_hint() const noexcept;
+  [[nodiscard]] std::string access_hint() const;
 
  private:
+  /// With every header but Range, and no signature.
+  [[nodiscard]] Call unsigned_call(const std::string& address) const;
+
   base::Url url_;
   std::string name_;
   Patience patience_;
   std::optional<AwsSettings> aws_;
-  std::string bearer_token_;
+  BearerToken token_;
+  Origins hub_;
   std::string ca_file_;
   std::string address_;
 };

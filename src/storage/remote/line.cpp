@@ -79,7 +79,7 @@ void Line::dial() {
   set(Option::headers, headers_.get());
   set(Option::user_agent, "headrace");
   set(Option::http_version, curl::http_1_1);  // HTTP/2 would put all calls on one connection.
-  // An S3 key may hold "..". Newer releases sign nothing with this option, so it is not always set.
+  // An S3 key may hold "..". The option is not always set, since it also holds for redirects.
   if (has_dot_segment(call.address)) set(Option::path_as_is, 1L);
   set(Option::no_signal, 1L);
   set(Option::suppress_connect_headers, 1L);
@@ -91,13 +91,9 @@ void Line::dial() {
   set(Option::write_function, &on_body);
   set(Option::write_data, this);
   if (!call.ca_file.empty()) set(Option::ca_file, call.ca_file.c_str());
-  if (call.signer != nullptr) {
-    set(Option::aws_sigv4, fmt::format("aws:amz:{}:s3", call.signer->region).c_str());
-    set(Option::user_name, call.signer->key_id.c_str());
-    set(Option::password, call.signer->secret.c_str());
-  }
   reply_ = {};
   error_text_ = {};
+  wants_content_ = call.wants_content;
   has_begun_ = false;
   header_bytes_ = progress_ = 0;
   wait(timeout_ = call.timeout);
@@ -122,7 +118,7 @@ std::size_t Line::on_body(const char* text, std::size_t /*unit*/, std::size_t si
   Line& self = *static_cast<Line*>(line);
   try {
     self.add_body({text, size});
-    return self.reply_.complaint.size() > most_complaint_bytes ? 0 : size;
+    return self.has_enough() ? 0 : size;
   } catch (...) {
     self.error_ = std::current_exception();
     return 0;
@@ -141,7 +137,11 @@ void Line::add_header(std::string_view text) {
 void Line::begin_body() {
   if (std::exchange(has_begun_, true)) return;
   curl_.easy_getinfo(easy_.get(), curl::Info::status, &reply_.status);
-  if (reply_.has_content()) exchange_->begin(reply_);
+  if (reply_.has_content() && wants_content_) exchange_->begin(reply_);
+}
+
+bool Line::has_enough() const noexcept {
+  return reply_.has_content() ? !wants_content_ : reply_.complaint.size() > most_complaint_bytes;
 }
 
 void Line::add_body(std::string_view text) {
@@ -154,6 +154,7 @@ void Line::add_body(std::string_view text) {
         may_redirect ? text.substr(0, most_complaint_bytes - reply_.complaint.size()) : text;
     return;
   }
+  if (!wants_content_) return;
   exchange_->take(std::as_bytes(std::span{text}));
   if ((progress_ += text.size()) < least_progress) return;
   progress_ = 0;
@@ -162,7 +163,7 @@ void Line::add_body(std::string_view text) {
 
 void Line::finish(curl::Code result) {
   if (error_) std::rethrow_exception(std::exchange(error_, {}));
-  if (result == curl::Code::ok || reply_.complaint.size() > most_complaint_bytes) {
+  if (result == curl::Code::ok || has_enough()) {
     begin_body();
     const char* redirect = nullptr;
     curl_.easy_getinfo(easy_.get(), curl::Info::redirect_url, &redirect);
@@ -184,10 +185,6 @@ Breakdown Line::breakdown_for(curl::Code result) const {
               .hint =
                   "To trust a private authority, name its file in REQUESTS_CA_BUNDLE, or for S3 in "
                   "AWS_CA_BUNDLE"};
-    case curl::Code::bad_argument:
-      return {.kind = Kind::lasting,
-              .cause = "libcurl refuses to make the request",
-              .hint = "Newer releases sign no key with a part '.' or '..': use a pre-signed URL"};
     case curl::Code::bad_url: return {.kind = Kind::lasting, .cause = "the URL is malformed"};
     case curl::Code::no_such_host: return {.cause = "the host's name could not be resolved"};
     case curl::Code::cut_short: return {.cause = "the reply was cut short"};

@@ -47,6 +47,9 @@ class Line {
   void add_header(std::string_view text);
   void add_body(std::string_view text);
   void begin_body();
+
+  /// Whether the rest of the reply is of no use, so that the call is ended on purpose.
+  [[nodiscard]] bool has_enough() const noexcept;
   [[nodiscard]] Breakdown breakdown_for(curl::Code result) const;
   void conclude();
   void hang_up() noexcept;
@@ -62,6 +65,7 @@ class Line {
 
   // Of the call in flight.
   bool is_in_flight_ = false;
+  bool wants_content_ = true;
   bool has_begun_ = false;
   Exchange::Pause timeout_{};
   std::size_t header_bytes_ = 0;

@@ -23,7 +23,9 @@ bool is_chunked(const Reply& reply) {
 class Opening final : public Download {
  public:
   explicit Opening(Endpoint& endpoint)
-      : Download{endpoint, endpoint.address(), "open"}, endpoint_{&endpoint} {}
+      : Download{endpoint, endpoint.address(), "open"}, endpoint_{&endpoint} {
+    start_over();  // Nothing has been resolved yet.
+  }
 
   void begin(const Reply& reply) override {
     // S3 answers with the bucket's listing, which unlike an object has no tag.
@@ -53,6 +55,7 @@ class Opening final : public Download {
   }
 
   std::optional<Pause> conclude(const Reply& reply) override {
+    if (is_resolving()) return Download::conclude(reply);
     if (reply.status == 416 && !reply.breakdown) return conclude_unsatisfied(reply);
     if (reply.has_content() && !reply.breakdown) {
       if (!reply.is_partial()) opened_.pin = Pin::of(reply, opened_.start.size());

@@ -27,6 +27,17 @@ std::string_view code_in(std::string_view complaint) {
   return code.size() < 64 && code.find_first_not_of(letters) == npos ? code : "";
 }
 
+/// Of an item of a structured header, such as `"api";r=0;t=55`.
+std::optional<unsigned> parameter_of(std::string_view item, std::string_view name) {
+  for (const std::string_view parameter : base::split(item, ';')) {
+    const std::size_t sign = parameter.find('=');
+    if (sign != npos && base::trim(parameter.substr(0, sign)) == name) {
+      return base::parse_integer<unsigned>(parameter.substr(sign + 1));
+    }
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 std::string Reply::header(std::string_view name) const {
@@ -54,6 +65,22 @@ std::string Reply::coding() const {
 bool Reply::is_passing_refusal() const {
   return status == 408 || status == 429 || (status >= 500 && status != 501 && status != 505) ||
          code_in(complaint) == "RequestTimeout";
+}
+
+bool Reply::refuses_token() const {
+  const std::string_view code = code_in(complaint);
+  return code == "ExpiredToken" || code == "InvalidToken" || code == "TokenRefreshRequired";
+}
+
+std::optional<std::chrono::seconds> Reply::quota_renewal() const {
+  if (status != 429) return std::nullopt;
+  const std::string quotas = header("ratelimit");
+  std::optional<unsigned> latest;
+  for (const std::string_view quota : base::split(quotas, ',')) {
+    if (parameter_of(quota, "r") == 0U) latest = std::max(latest, parameter_of(quota, "t"));
+  }
+  if (!latest) return std::nullopt;
+  return std::chrono::seconds{*latest};
 }
 
 std::string Reply::describe_status() const {

@@ -44,6 +44,13 @@ struct Reply {
   /// Whether the same request may well succeed later.
   [[nodiscard]] bool is_passing_refusal() const;
 
+  /// Whether S3 refuses the session token, as it does with the status 400 once that has expired.
+  [[nodiscard]] bool refuses_token() const;
+
+  /// The time until the quota is renewed, if this is a 429 whose RateLimit header says that one is
+  /// used up.
+  [[nodiscard]] std::optional<std::chrono::seconds> quota_renewal() const;
+
   /// Such as "403 (AccessDenied)". Of the body it takes only S3's code, since servers echo the
   /// request there, secrets and all.
   [[nodiscard]] std::string describe_status() const;

@@ -1,5 +1,6 @@
 #include "storage/remote/variables.hpp"
 
+#include <algorithm>
 #include <cstdlib>
 #include <fstream>
 #include <string_view>
@@ -21,6 +22,20 @@ std::string_view value_of(const char* name) {
   return value == nullptr ? "" : value;
 }
 
+std::string with_variables_expanded(std::string text) {
+  constexpr std::string_view letters =
+      "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_";
+  for (std::size_t at = text.find('$'); at != std::string::npos; at = text.find('$', at)) {
+    const std::size_t braces = text[at + 1] == '{' ? 1 : 0;
+    const std::size_t start = at + 1 + braces;
+    const std::size_t end = std::min(text.find_first_not_of(letters, start), text.size());
+    const std::string_view value = value_of(text.substr(start, end - start).c_str());
+    if (!value.empty()) text.replace(at, end + braces - at, value);
+    at += std::max<std::size_t>(value.size(), 1);
+  }
+  return text;
+}
+
 }  // namespace
 
 std::string variable(std::initializer_list<const char*> names) {
@@ -32,7 +47,7 @@ std::string variable(std::initializer_list<const char*> names) {
 }
 
 std::filesystem::path file_named_by(const char* name, const std::string& usual) {
-  std::string path = variable({name});
+  std::string path = with_variables_expanded(variable({name}));
   if (path.empty()) path = usual;
   return path.starts_with("~/") ? variable({"HOME"}) + path.substr(1) : path;
 }
