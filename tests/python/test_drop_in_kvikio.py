@@ -130,6 +130,30 @@ def test_a_setting_is_restored_after_its_block(library):
     assert library.defaults.get("task_size") == 4 * MIB
 
 
+@pytest.mark.parametrize(
+    ("name", "usual", "other", "wrong", "error"),
+    [
+        ("http_max_attempts", 3, 5, 0, ValueError),
+        ("http_timeout", 60, 5, -1, ValueError),
+        ("http_status_codes", [429, 500, 502, 503, 504], [404], 404, TypeError),
+        ("remote_io_backend", 0, 1, -1, OverflowError),
+        ("remote_io_num_reactors", 1, 2, 0, ValueError),
+        ("remote_io_reactor_dispatch", 0, 1, -1, OverflowError),
+        ("remote_io_max_concurrent_requests", 256, 0, -1, OverflowError),
+    ],
+)
+def test_the_settings_for_urls_are_kept_and_checked(
+    library, monkeypatch, name, usual, other, wrong, error
+):
+    monkeypatch.setattr(defaults, "_changed", {})
+    assert library.defaults.get(name) == usual
+    with pytest.raises(error):
+        library.defaults.set(name, wrong)
+    library.defaults.set(name, other)
+    assert library.defaults.get(name) == other
+    library.defaults.set(name, usual)
+
+
 def test_raw_calls_touch_only_their_range_and_are_recorded(path, device):
     buffer = zeros(MIB, device)
     kvikio.memory_register(buffer)

@@ -9,13 +9,14 @@ from urllib.parse import quote
 
 import numpy as np
 import pytest
+from fetching import redirect
 from machine import MIB
 from places import assert_same_model
 from references import assert_same, noise, random_model, reference_save_shards
 from web import Reply, s3_error
 
 import headrace as hr
-from headrace.kvikio import RemoteEndpointType, RemoteFile, infer_remote_endpoint_type
+from headrace.kvikio import RemoteEndpointType, RemoteFile, defaults, infer_remote_endpoint_type
 
 pytest.importorskip("boto3")
 
@@ -38,8 +39,9 @@ def assert_signed(web, key_id, secret, token=None, region="us-east-1"):
     from botocore.credentials import Credentials
 
     sent = web.requests[-1]
+    address = web.origin + sent.target if sent.target.startswith("/") else sent.target
     names = [name for name in sent.headers if re.fullmatch("host|range|x-amz-.*", name.lower())]
-    request = AWSRequest("GET", web.origin + sent.target, {n: sent.headers[n] for n in names})
+    request = AWSRequest("GET", address, {n: sent.headers[n] for n in names})
     request.context["timestamp"] = sent.headers["X-Amz-Date"]
     signer = S3SigV4Auth(Credentials(key_id, secret, token), "s3", region)
     text = signer.string_to_sign(request, signer.canonical_request(request))
@@ -54,17 +56,95 @@ def assert_signed(web, key_id, secret, token=None, region="us-east-1"):
 def test_path_and_signature_are_botocores(web, settings, key, token):
     settings(AWS_ACCESS_KEY_ID="id", AWS_SECRET_ACCESS_KEY="se/cr:et+", AWS_SESSION_TOKEN=token)
     web.put(f"bucket/{key}", b"abc")
-    try:
-        assert read(f"s3://bucket/{key}") == b"abc"
-    except hr.StorageError as error:
-        if ".." not in key or "Newer releases sign no key" not in str(error):
-            raise
-        pytest.skip("this libcurl signs no such key, and the error says so")
+    assert read(f"s3://bucket/{key}") == b"abc"
     assert_signed(web, "id", "se/cr:et+", token)
     theirs = seaweed.client(web.origin).generate_presigned_url(
         "get_object", {"Bucket": "bucket", "Key": key}
     )
     assert web.origin + web.requests[-1].target == theirs.partition("?")[0]
+
+
+def test_a_redirect_with_a_query_is_signed_as_by_botocore(web, settings):
+    settings(AWS_ACCESS_KEY_ID="id", AWS_SECRET_ACCESS_KEY="secret")
+    target = web.put("moved", b"abc") + "?b=2&a-b=%2F&a=1&flag"
+    web.meddle = lambda request, _: request.name != "moved" and redirect(target, 307)
+    assert read("s3://bucket/key") == b"abc"
+    assert_signed(web, "id", "secret")
+
+
+def write_aws_file(home, name, text):
+    (home / ".aws").mkdir(exist_ok=True)
+    (home / ".aws" / name).write_text(f"[default]\n{text}\n")
+
+
+@pytest.mark.parametrize("style", ["virtual", "path", "auto"])
+def test_the_addressing_style_gives_botocores_address(web, settings, tmp_path, style):
+    import boto3
+
+    write_aws_file(tmp_path, "config", f"s3 =\n  addressing_style = {style}")
+    settings(AWS_ACCESS_KEY_ID="id", AWS_SECRET_ACCESS_KEY="secret", http_proxy=web.origin)
+    web.meddle = lambda *_: Reply(200, {}, b"abc")
+    for endpoint, buckets in (
+        ("http://localhost:1/root/", ["models", "a.b.c", "ab", "Abc", "a-.b", "a..b", "1.2.3.4"]),
+        ("http://127.0.0.1:1", ["models"]),
+    ):
+        settings(AWS_ENDPOINT_URL=endpoint)
+        client = boto3.Session().client("s3")
+        for bucket in buckets:
+            assert read(f"s3://{bucket}/a/b") == b"abc"
+            theirs = client.generate_presigned_url("get_object", {"Bucket": bucket, "Key": "a/b"})
+            assert web.requests[-1].target == theirs.partition("?")[0]
+            assert_signed(web, "id", "secret")
+    RemoteFile.open_s3_url("http://localhost:1/models/key")
+    assert web.requests[-1].target == "http://localhost:1/models/key"
+
+
+@pytest.mark.parametrize(
+    ("credentials", "config", "variables"),
+    [
+        ("aws_security_token = old", "", {}),
+        ("aws_security_token = old\naws_session_token = new", "", {}),
+        ("", "aws_security_token = another key's", {}),
+        ("", "", {"AWS_SECURITY_TOKEN": "old"}),
+        ("", "", {"AWS_SECURITY_TOKEN": "old", "AWS_SESSION_TOKEN": "new"}),
+    ],
+)
+def test_the_session_token_is_botocores(web, settings, tmp_path, credentials, config, variables):
+    import boto3
+
+    key = "aws_access_key_id = id\naws_secret_access_key = secret\n"
+    write_aws_file(tmp_path, "credentials", key + credentials)
+    write_aws_file(tmp_path, "config", config)
+    if variables:
+        settings(AWS_ACCESS_KEY_ID="other", AWS_SECRET_ACCESS_KEY="secret", **variables)
+    web.put("bucket/key", b"abc")
+    read("s3://bucket/key")
+    theirs = boto3.Session().get_credentials()
+    assert_signed(web, theirs.access_key, theirs.secret_key, theirs.token)
+
+
+def test_an_expired_token_is_a_denial_also_in_the_middle_of_a_read(web):
+    web.put("bucket/key", DATA[:MIB])
+    file = hr.File("s3://bucket/key")
+    web.meddle = lambda *_: s3_error(400, "ExpiredToken")
+    for call in (lambda: file.read(bytearray(MIB)), lambda: hr.load("s3://bucket/model/")):
+        with pytest.raises(PermissionError, match=r"token has expired.*Set a new key"):
+            call()
+
+
+@pytest.mark.parametrize(
+    ("bucket", "kind"),
+    [
+        ("models--use1-az4--x-s3", "S3 Express"),
+        ("models--use1-az4--xa-s3", "S3 Express"),
+        ("models--op-s3", "Outposts"),
+        ("arn:aws:s3:us-east-1:123456789012:accesspoint/models", "ARN"),
+    ],
+)
+def test_buckets_that_are_signed_in_another_way_are_refused_by_name(web, bucket, kind):
+    with pytest.raises(hr.UnsupportedError, match=f"{kind}.*pre-signed"):
+        read(f"s3://{bucket}/key")
+    assert not web.requests
 
 
 @pytest.mark.parametrize("encoding", ["plain", "as Windows saves it"])
@@ -249,11 +329,37 @@ def test_kvikios_remote_file_opens_in_every_way(s3, endpoint, settings, device):
 @pytest.mark.parametrize("key", ["what?now", "a@b:c/d", "a#b", "%41/%41", "größe"])
 def test_kvikios_remote_file_signs_the_address_with_the_key_that_it_is_given(web, settings, key):
     settings(AWS_ACCESS_KEY_ID="ASIA1", AWS_SECRET_ACCESS_KEY="other", AWS_SESSION_TOKEN="other")
+    settings(AWS_SECURITY_TOKEN="other")
     web.put(key, b"abc")
     url = f"{web.origin}/{quote(key)}"
     file = RemoteFile.open_s3_url(url, aws_access_key_id="id", aws_secret_access_key="secret")
     assert (file.nbytes(), web.requests[-1].name) == (3, key)
     assert_signed(web, "id", "secret")
+
+
+@pytest.mark.parametrize(
+    ("changes", "status", "requests"),
+    [
+        ({"http_max_attempts": 2}, 503, 2),
+        ({"http_max_attempts": 2, "http_status_codes": [404]}, 404, 2),
+        ({"http_status_codes": []}, 503, 1),
+    ],
+)
+def test_kvikios_http_settings_decide_what_is_retried(web, settings, changes, status, requests):
+    settings(HEADRACE_HTTP_ATTEMPTS=3)
+    web.meddle = lambda *_: Reply(status, {})
+    with defaults.set(changes), pytest.raises(RuntimeError, match=str(status)):
+        RemoteFile.open_http(f"{web.origin}/data")
+    assert len(web.requests) == requests
+
+
+def test_kvikios_http_timeout_holds_only_within_its_block(web, settings):
+    settings(HEADRACE_HTTP_TIMEOUT=0.1, HEADRACE_HTTP_ATTEMPTS=1)
+    web.meddle = lambda *_: Reply(503, {}, b"x", cut_at=0, stalls=True)
+    with defaults.set("http_timeout", 1), pytest.raises(RuntimeError, match="stalled for 1 s"):
+        RemoteFile.open_http(f"{web.origin}/data")
+    with pytest.raises(RuntimeError, match=r"stalled for 0\.1 s"):
+        RemoteFile.open_http(f"{web.origin}/data")
 
 
 def test_kvikios_remote_file_fails_with_kvikios_types(web):

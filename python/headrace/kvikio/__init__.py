@@ -3,7 +3,7 @@
 from headrace.kvikio import defaults
 from headrace.kvikio.buffer import bounce_buffer_free, memory_deregister, memory_register
 from headrace.kvikio.cufile import CuFile
-from headrace.kvikio.defaults import CompatMode
+from headrace.kvikio.defaults import CompatMode, RemoteIOBackend, RemoteReactorDispatch
 from headrace.kvikio.remote_file import (
     RemoteEndpointType,
     RemoteFile,
@@ -17,6 +17,8 @@ __all__ = [
     "CuFile",
     "RemoteEndpointType",
     "RemoteFile",
+    "RemoteIOBackend",
+    "RemoteReactorDispatch",
     "bounce_buffer_free",
     "defaults",
     "infer_remote_endpoint_type",

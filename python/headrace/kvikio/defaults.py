@@ -1,14 +1,20 @@
-"""kvikIO's settings. `compat_mode` is honoured. The rest only tune speed, and are only stored."""
+"""kvikIO's settings. `compat_mode` and `http_*` are honoured. The rest only tune speed.
+
+A `RemoteFile` takes the `http_*` settings as it is opened, and only those that were set: Headrace's
+own rules for retries stand in for kvikIO's defaults.
+"""
 
 import contextlib
 import enum
 import functools
+import operator
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import headrace as hr
+from headrace._arguments import wrong_type
 from headrace.kvikio._errors import NoSettingError, unsigned
 
 
@@ -20,10 +26,24 @@ class CompatMode(enum.IntEnum):
     AUTO = 2
 
 
-def _mode(value: Any, name: str) -> CompatMode:
-    if unsigned(value, name) > max(CompatMode):
-        raise hr.ArgumentError(f"{name} must be a CompatMode, not {value}")
-    return CompatMode(value)
+class RemoteIOBackend(enum.IntEnum):
+    """How kvikIO drives libcurl."""
+
+    EASY_THREADPOOL = 0
+    MULTI_POLL = 1
+
+
+class RemoteReactorDispatch(enum.IntEnum):
+    """How kvikIO divides a read among its reactors."""
+
+    PER_CHUNK = 0
+    PER_PREAD = 1
+
+
+def _member(kind: type[enum.IntEnum], value: Any, name: str) -> enum.IntEnum:
+    if unsigned(value, name) > max(kind):
+        raise hr.ArgumentError(f"{name} must be a {kind.__name__}, not {value}")
+    return kind(value)
 
 
 def _positive(value: Any, name: str) -> int:
@@ -32,18 +52,39 @@ def _positive(value: Any, name: str) -> int:
     raise hr.ArgumentError(f"{name} must be at least 1")
 
 
+def _seconds(value: Any, name: str) -> int:
+    seconds = int(value) if isinstance(value, float) else value  # kvikIO drops the fraction.
+    if isinstance(seconds, int) and seconds < 1:
+        raise hr.ArgumentError(f"{name} must be at least 1")
+    return unsigned(seconds, name)
+
+
+def _statuses(value: Any, name: str) -> tuple[int, ...]:
+    if isinstance(value, list):
+        with contextlib.suppress(TypeError):
+            return tuple(map(operator.index, value))
+    raise wrong_type(name, "a list of integers", value)
+
+
 def _switch(value: Any, name: str) -> bool:
     return bool(value)
 
 
 _CHECKS: dict[str, Callable[[Any, str], Any]] = {
-    "compat_mode": _mode,
+    "compat_mode": functools.partial(_member, CompatMode),
     "num_threads": _positive,
     "task_size": _positive,
     "gds_threshold": unsigned,
     "bounce_buffer_size": _positive,
     "auto_direct_io_read": _switch,
     "auto_direct_io_write": _switch,
+    "http_max_attempts": _positive,
+    "http_timeout": _seconds,
+    "http_status_codes": _statuses,
+    "remote_io_backend": functools.partial(_member, RemoteIOBackend),
+    "remote_io_num_reactors": _positive,
+    "remote_io_reactor_dispatch": functools.partial(_member, RemoteReactorDispatch),
+    "remote_io_max_concurrent_requests": unsigned,
 }
 
 _MODE_WORDS = {
@@ -53,8 +94,11 @@ _MODE_WORDS = {
 }
 
 
+_changed: dict[str, Any] = {}
+
+
 @functools.cache
-def _settings() -> dict[str, Any]:
+def _defaults() -> dict[str, Any]:
     word = os.environ.get("KVIKIO_COMPAT_MODE", "auto").strip().lower()
     if word not in _MODE_WORDS:
         raise hr.ArgumentError(f"KVIKIO_COMPAT_MODE is {word!r}. Use ON, OFF or AUTO.")
@@ -66,6 +110,13 @@ def _settings() -> dict[str, Any]:
         "bounce_buffer_size": 16 << 20,
         "auto_direct_io_read": False,
         "auto_direct_io_write": True,
+        "http_max_attempts": 3,
+        "http_timeout": 60,
+        "http_status_codes": (429, 500, 502, 503, 504),
+        "remote_io_backend": RemoteIOBackend.EASY_THREADPOOL,
+        "remote_io_num_reactors": 1,
+        "remote_io_reactor_dispatch": RemoteReactorDispatch.PER_CHUNK,
+        "remote_io_max_concurrent_requests": 256,
     }
 
 
@@ -78,7 +129,9 @@ def _known(name: str) -> str:
 
 def get(config_name: str) -> Any:
     """The value of a setting."""
-    return _settings()[_known(config_name)]
+    name = _known(config_name)
+    value = _changed.get(name, _defaults()[name])
+    return list(value) if isinstance(value, tuple) else value
 
 
 def set(*config: Any) -> contextlib.AbstractContextManager[None]:
@@ -94,8 +147,8 @@ def set(*config: Any) -> contextlib.AbstractContextManager[None]:
         case _:
             raise hr.ArgumentError("set takes a name and a value, or one dict")
     changes = {_known(name): _CHECKS[_known(name)](value, name) for name, value in given.items()}
-    undo = _Undo({name: get(name) for name in changes})
-    _settings().update(changes)
+    undo = _Undo({name: _changed.get(name) for name in changes})
+    _changed.update(changes)
     return undo
 
 
@@ -107,7 +160,23 @@ class _Undo(contextlib.AbstractContextManager[None]):
         return None
 
     def __exit__(self, *_: object) -> None:
-        _settings().update(self._earlier)
+        for name, value in self._earlier.items():
+            if value is None:
+                _changed.pop(name, None)
+            else:
+                _changed[name] = value
+
+
+def _http_variables() -> dict[str, str]:
+    """The `http_*` settings that were set, as the engine takes them and within its bounds."""
+    changed, variables = _changed.copy(), {}
+    if "http_max_attempts" in changed:
+        variables["HEADRACE_HTTP_ATTEMPTS"] = str(min(changed["http_max_attempts"], 100))
+    if "http_timeout" in changed:
+        variables["HEADRACE_HTTP_TIMEOUT"] = str(min(changed["http_timeout"], 3600))
+    if "http_status_codes" in changed:
+        variables["http.status_codes"] = ",".join(map(str, changed["http_status_codes"])) or "none"
+    return variables
 
 
 def is_compat_mode_preferred() -> bool:

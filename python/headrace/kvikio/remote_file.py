@@ -13,6 +13,7 @@ from headrace._arguments import text
 from headrace.kvikio._errors import UnusableError, as_runtime_errors, unsigned
 from headrace.kvikio._futures import IOFuture
 from headrace.kvikio._window import window_of
+from headrace.kvikio.defaults import _http_variables
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -104,19 +105,11 @@ class RemoteFile:
         aws_session_token: str | None = None,
     ) -> Self:
         """What is left out comes from AWS's variables and files."""
-        given = {
-            "AWS_REGION": aws_region_name,
-            "AWS_ACCESS_KEY_ID": aws_access_key_id,
-            "AWS_SECRET_ACCESS_KEY": aws_secret_access_key,
-            "AWS_ENDPOINT_URL_S3": aws_endpoint_url,
-            "AWS_SESSION_TOKEN": aws_session_token,
-        }
-        variables = {name: value for name, value in given.items() if value is not None}
-        # Only a temporary key has a token. The environment's would be another key's.
-        if aws_access_key_id is not None and not aws_access_key_id.startswith("ASIA"):
-            variables.setdefault("AWS_SESSION_TOKEN", "")
-        url = f"s3://{bucket_name}/{object_name}" if object_name else f"s3://{bucket_name}"
-        return cls._open(url, RemoteEndpointType.S3, nbytes, variables)
+        keys = (aws_access_key_id, aws_secret_access_key)
+        variables = _aws_variables(aws_region_name, *keys, aws_endpoint_url, aws_session_token)
+        return cls._open(
+            _s3_url(bucket_name, object_name), RemoteEndpointType.S3, nbytes, variables
+        )
 
     @classmethod
     def open_s3_url(
@@ -130,19 +123,19 @@ class RemoteFile:
         aws_session_token: str | None = None,
     ) -> Self:
         """Of an s3 URL, or of an object's HTTP address, whose requests are then signed."""
-        if _scheme_of(url) == "s3":
-            bucket, _, key = url[len("s3://") :].partition("/")
-        else:  # Where the host names the bucket, the key's first part stands in for it.
+        addressing = {}
+        if _scheme_of(url) != "s3":
             parts = urlsplit(url)
             if parts.query:  # To drop it might read another version.
                 raise UnusableError("a URL with a query cannot be signed. Pre-sign it instead.")
             aws_endpoint_url = f"{parts.scheme}://{parts.netloc}"
+            # Where the host names the bucket, the key's first part stands in for it.
             bucket, _, key = unquote(parts.path[1:]).partition("/")
-            bucket = quote(bucket, safe="")
+            url = _s3_url(quote(bucket, safe=""), key)
+            addressing = {"s3.addressing_style": "path"}
         keys = (aws_access_key_id, aws_secret_access_key)
-        return cls.open_s3(
-            bucket, key, nbytes, aws_region_name, *keys, aws_endpoint_url, aws_session_token
-        )
+        variables = _aws_variables(aws_region_name, *keys, aws_endpoint_url, aws_session_token)
+        return cls._open(url, RemoteEndpointType.S3, nbytes, variables | addressing)
 
     @classmethod
     def _open(
@@ -156,7 +149,7 @@ class RemoteFile:
         if nbytes is not None:
             unsigned(nbytes, "nbytes")
         with as_runtime_errors():
-            return cls(_FileWithVariables(url, variables or {}), kind)
+            return cls(_FileWithVariables(url, _http_variables() | (variables or {})), kind)
 
     def close(self) -> None:
         """Does nothing, as in kvikIO: connections belong to the process."""
@@ -199,6 +192,33 @@ class _FileWithVariables(hr.File):
 
     def _variables(self) -> dict[str, str]:
         return self._own_variables
+
+
+def _s3_url(bucket: str, key: str) -> str:
+    return f"s3://{bucket}/{key}" if key else f"s3://{bucket}"
+
+
+def _aws_variables(
+    region: str | None,
+    key_id: str | None,
+    secret: str | None,
+    endpoint: str | None,
+    token: str | None,
+) -> dict[str, str]:
+    """The arguments that were given, as variables that win over the environment and the profile."""
+    # Only a temporary key has a token. The environment's would be another key's.
+    if token is None and key_id is not None and not key_id.startswith("ASIA"):
+        token = ""
+    given = {
+        "AWS_REGION": region,
+        "AWS_ACCESS_KEY_ID": key_id,
+        "AWS_SECRET_ACCESS_KEY": secret,
+        "AWS_ENDPOINT_URL_S3": endpoint,
+        "AWS_IGNORE_CONFIGURED_ENDPOINT_URLS": "false" if endpoint else None,
+        "AWS_SECURITY_TOKEN": token,
+        "AWS_SESSION_TOKEN": token,
+    }
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def _scheme_of(url: str) -> str:
