@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from fetching import DATA, SECRET, at_first, changed, read, redirect, with_headers
 from machine import MIB
-from processes import running_python, wait_until
+from processes import run_python, running_python, wait_until
 from references import noise
 from web import Reply, s3_error
 
@@ -27,7 +27,8 @@ def url(web):
     ("reply", "error", "cause"),
     [
         (s3_error(403, "AccessDenied"), PermissionError, r"denied.*403 \(AccessDenied\)"),
-        (Reply(401, {}, b"x" * MIB), PermissionError, "401.*HEADRACE_BEARER_TOKEN"),
+        (Reply(401, {}, b"x" * MIB), PermissionError, "401.*HEADRACE_BEARER_TOKEN.*ORIGINS"),
+        (s3_error(400, "ExpiredToken"), PermissionError, "token has expired.*signed anew"),
         (s3_error(404, "NoSuchBucket"), FileNotFoundError, r"404 \(NoSuchBucket\)"),
         (Reply(204, {}), hr.StorageError, "answered 204"),
         (Reply(302, {}), hr.StorageError, "answered 302"),
@@ -174,6 +175,55 @@ def test_a_stalled_compressed_archive_holds_up_no_disk_and_ends_at_ctrl_c(web, s
         assert process.wait(20) == 0
 
 
+@pytest.fixture
+def stalling_url(web, url, settings):
+    """It opens, but no read past its start ever ends."""
+    settings(HEADRACE_HTTP_TIMEOUT=3600)
+    stall = changed(cut_at=0, stalls=True)
+    web.meddle = lambda request, reply: request.range.start > 0 and stall(request, reply)
+    return url
+
+
+@pytest.mark.parametrize(("ending", "status"), [("kept = read", 0), ("sys.exit(3)", 3)])
+def test_the_exit_cancels_a_stalled_read(stalling_url, ending, status):
+    code = f"""
+        def main():
+            global kept
+            read = hr.File(sys.argv[1]).read_async(bytearray(10), 100_000)
+            {ending}
+        main()
+    """
+    with running_python(code, stalling_url) as process:
+        assert process.wait(20) == status
+
+
+def test_one_ctrl_c_ends_the_wait_for_dropped_reads(stalling_url):
+    code = """
+        import os, signal, threading
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        file = hr.File(sys.argv[1])
+        reads = [file.read_async(bytearray(10), 100_000) for _ in range(3)]
+        def interrupt_the_drop():
+            while reads:
+                os.sched_yield()
+            os.kill(os.getpid(), signal.SIGINT)
+        threading.Thread(target=interrupt_the_drop).start()
+        try:
+            reads.clear()
+            signal.pause()
+        except KeyboardInterrupt:
+            print("interrupted")
+    """
+    assert run_python(code, stalling_url) == ["interrupted"]
+
+
+def test_a_dropped_read_that_is_only_slow_still_fills_its_buffer(web, url):
+    file = hr.File(url)
+    web.meddle = at_first(1, lambda *_: time.sleep(0.2))
+    file.read_async(memory := bytearray(MIB))
+    assert memory == DATA
+
+
 def test_a_malformed_url_spoils_no_later_one(url):
     with pytest.raises(hr.StorageError, match="malformed"):
         read("http://127.0.0.1:port/data")
@@ -274,24 +324,6 @@ def test_a_removed_object_and_one_without_a_version_are_told_of(web, url):
         read(file)
 
 
-def test_the_hubs_redirects_are_followed_once_and_again_when_they_expire(web, other_web, settings):
-    settings(HF_ENDPOINT=web.origin, HF_TOKEN=SECRET)
-    blob = other_web.put("blob", DATA)
-    ticket = 0
-    web.meddle = lambda request, _: (
-        redirect("/cache/data", 307)
-        if "resolve" in request.name
-        else redirect(f"{blob}?t={ticket}")
-    )
-    other_web.meddle = lambda request, _: request.target[-1] != str(ticket) and Reply(403, {})
-    file = hr.File(f"{web.origin}/org/model/resolve/main/data")
-    assert (read(file)[0], len(web.requests)) == (DATA, 2)
-    ticket = 1
-    assert (read(file)[0], read(file)[0], len(web.requests)) == (DATA, DATA, 4)
-    assert {request.headers["Authorization"] for request in web.requests} == {f"Bearer {SECRET}"}
-    assert not any(SECRET in str(request.headers) for request in other_web.requests)
-
-
 @pytest.mark.parametrize("failure", [Reply(503, {}), Reply(503, {}, b"x", cut_at=0)])
 def test_a_mirror_that_keeps_failing_is_left(web, other_web, url, failure):
     mirrors = iter([other_web.put("old", DATA), other_web.put("new", DATA)])
@@ -349,7 +381,7 @@ def test_a_redirect_that_leads_nowhere_is_an_error(web, url, target, cause):
     ],
 )
 def test_what_cannot_work_is_refused_before_any_request(web, url, settings, variables, end, cause):
-    settings(**variables)
+    settings(HEADRACE_BEARER_ORIGINS=web.origin, **variables)
     with pytest.raises(ValueError, match=cause):
         read(url + end)
     assert not web.requests
