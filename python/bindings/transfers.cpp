@@ -10,6 +10,7 @@
 #include "base/url.hpp"
 #include "bindings.hpp"
 #include "cuda/ordering.hpp"
+#include "dropping.hpp"
 #include "opening.hpp"
 #include "storage/remote/variables.hpp"
 #include "tensors/background_saves.hpp"
@@ -203,6 +204,7 @@ void bind_file(nb::module_& module) {
 
 Pending::~Pending() {
   if (!owners_.is_valid()) return;
+  end_dropped_remote_read(transfer_);
   const std::exception_ptr lost = without_gil([&] {
     const Transfer dropped = std::move(transfer_);
     return detail::Access::state(dropped)->drop();

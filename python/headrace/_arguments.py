@@ -1,12 +1,14 @@
 """Reads the plain arguments that users pass: numbers, sizes, paths, devices and streams."""
 
+import errno
 import operator
 import os
+import pathlib
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 from headrace import _core
-from headrace._errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from headrace._errors import ArgumentError, ArgumentTypeError, UnsupportedError, from_core
 
 Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Shape: TypeAlias = tuple[int, ...]
@@ -64,12 +66,16 @@ def path_bytes(path: Path) -> bytes:
 def local_path_bytes(path: Path) -> bytes:
     """Refuses a URL, which the system would call a missing file, and quote with its secrets."""
     name = path_bytes(path)
+    shown = os.fsdecode(_core.without_secrets(name))
     if _core.is_url(name):
-        shown = os.fsdecode(_core.without_secrets(name))
         raise UnsupportedError(
             f"cannot open {shown!r}: this call takes only local files. "
             "`headrace.load` and `headrace.File` read URLs."
         )
+    given = os.fsdecode(name)
+    if shown != given and not pathlib.Path(given).parent.is_dir():  # It may be a misspelt URL.
+        message = f"cannot open {shown!r}: {os.strerror(errno.ENOENT)}."
+        raise from_core("not_found", message, os.fsencode(shown), None, errno.ENOENT)
     return name
 
 

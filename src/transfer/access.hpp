@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <span>
 #include <utility>
@@ -75,6 +76,12 @@ struct Access {
 
   [[nodiscard]] static const std::shared_ptr<storage::Source>& source(const File& file) noexcept {
     return file.state_->source;
+  }
+
+  /// Whether it is this process's, and reads from a URL.
+  [[nodiscard]] static bool needs_server(const Transfer& handle) noexcept {
+    return handle.state_->process == base::process_id() &&
+           std::ranges::any_of(handle.state_->jobs(), &transfer::Job::needs_server);
   }
 
   [[nodiscard]] static Transfer start(const Engine& engine, transfer::Request request,

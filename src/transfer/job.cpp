@@ -83,6 +83,7 @@ Job::Job(Request request, const TransferOptions& options, Caller caller, Service
       forced_route_{router_->forced()},
       is_sequential_{request_->sources().has_sequential()},
       is_indirect_{request_->is_indirect()},
+      needs_server_{request_->sources().has_remote()},
       unsettled_chunks_{chunks_.size()} {
   if (callback_) services.notifier.start();
   // A read queued behind this write measures the file when it is asked for.

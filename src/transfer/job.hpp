@@ -64,6 +64,7 @@ class Job : public std::enable_shared_from_this<Job> {
   [[nodiscard]] Route forced_route() const noexcept { return forced_route_; }
   [[nodiscard]] bool is_sequential() const noexcept { return is_sequential_; }
   [[nodiscard]] bool is_indirect() const noexcept { return is_indirect_; }
+  [[nodiscard]] bool needs_server() const noexcept { return needs_server_; }
   [[nodiscard]] Outcome& outcome() noexcept { return outcome_; }
 
   /// These last only while a claim or a hold does.
@@ -116,6 +117,7 @@ class Job : public std::enable_shared_from_this<Job> {
   Route forced_route_;
   bool is_sequential_;
   bool is_indirect_;
+  bool needs_server_;
   std::atomic<std::size_t> next_chunk_{0};
   std::atomic<std::size_t> unsettled_chunks_;
   std::atomic<int> holds_{2};  // The starter's, and one for all the chunks.
