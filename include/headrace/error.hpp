@@ -23,7 +23,7 @@ enum class ErrorCode {
   file_changed,       ///< Someone else changed the file while it was being read.
   no_device,          ///< The GPU that was asked for cannot be used.
   device,             ///< The CUDA driver or cuFile failed.
-  unsupported,        ///< A forced route, a type or a cast cannot work here.
+  unsupported,        ///< A forced route, a type or a cast cannot work, or a value overflows.
   cancelled,          ///< The transfer was cancelled.
   bad_format,         ///< The file is not what it should be, is damaged, or passes a limit.
   no_tensor,          ///< The model has no tensor of that name.

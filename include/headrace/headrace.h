@@ -144,7 +144,10 @@ enum {
   /// stream go on, so wait for the transfer before trusting what that work produced.
   HEADRACE_TRANSFER_ENQUEUE = 4,
   /// A load does not check tensors against their stored checksums.
-  HEADRACE_TRANSFER_NO_VERIFY = 8
+  HEADRACE_TRANSFER_NO_VERIFY = 8,
+  /// A load lets values overflow the type that they are cast to. Otherwise that is
+  /// HEADRACE_ERROR_UNSUPPORTED.
+  HEADRACE_TRANSFER_UNSAFE_CASTING = 16
 };
 
 typedef struct headrace_transfer_options {

@@ -32,6 +32,17 @@ enum class Cache {
   bypass,     ///< Neither uses nor fills it, but for partial blocks and writes under 64 KiB.
 };
 
+/// What a load does with a value that the type it is cast to cannot hold.
+enum class Casting {
+  /// It fails with `unsupported`, and names the tensor. Rounding and underflow are no error, nor
+  /// between floats are NaN and an infinity that the target has. A floating type's extreme value,
+  /// as in a mask, becomes that of a narrower one.
+  checked,
+  /// An integer wraps. A float becomes infinity, or NaN in a type that has none. Cast to an integer
+  /// it becomes the nearest one, and NaN becomes 0.
+  unsafe,
+};
+
 /// The names used in reports and on the command line: "auto", "cufile-compat", "keep".
 [[nodiscard]] HEADRACE_API std::string_view to_string(Route route) noexcept;
 [[nodiscard]] HEADRACE_API std::string_view to_string(Cache cache) noexcept;
@@ -79,6 +90,8 @@ struct TransferOptions {
   bool checksum = false;
   /// For loads of a model: checks each whole tensor against its stored checksum, if it has one.
   bool verify = true;
+  /// For loads of a model.
+  Casting casting = Casting::checked;
 
   /// Called once when the transfer has ended, before `wait` returns, with the error if it failed.
   /// It is not called if the request is refused. It runs on an engine thread that makes one such

@@ -22,9 +22,9 @@ struct Report {
   std::map<std::string, std::uint64_t, std::less<>> routes{};
   /// The bytes of a read that were found in the page cache. For scattered rows it is an estimate.
   std::uint64_t cached_bytes = 0;
-  /// The bytes of a model that agreed with their stored checksums.
+  /// The bytes of a model that agreed with their stored checksums. The rest were not checked.
   std::uint64_t verified_bytes = 0;
-  /// Why a faster way was passed over, or a check left out, in words for people.
+  /// Why a faster way was passed over, in words for people.
   std::vector<std::string> notes{};
   /// With `TransferOptions::checksum`: the CRC-32C of the caller's memory.
   std::optional<std::uint32_t> crc32c{};

@@ -77,7 +77,7 @@ nb::list own_slice(nb::handle given, const Model& model, std::string_view name, 
 nb::dict load_on_ranks(nb::handle given, const Model& model, const nb::dict& forms,
                        const std::vector<std::uintptr_t>& addresses, const TransferOptions& how) {
   const std::vector<TensorRead> reads = reads_of(forms, addresses);
-  const RankLoadOptions options{how.stream, how.route, how.cache, how.verify};
+  const RankLoadOptions options{how.stream, how.route, how.cache, how.verify, how.casting};
   return to_fields(
       with_ranks(given, [&](Ranks& ranks) { return load(ranks, model, reads, options); }));
 }

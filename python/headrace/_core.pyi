@@ -73,6 +73,7 @@ class Options:
         durable: bool = False,
         checksum: bool = False,
         verify: bool = True,
+        unsafe_casting: bool = False,
     ) -> None: ...
 
 class Completions:

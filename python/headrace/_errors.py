@@ -2,6 +2,8 @@
 
 import errno
 import os
+import sys
+import warnings
 
 
 class Error(Exception):
@@ -38,7 +40,7 @@ class OutOfRangeError(Error, ValueError, IndexError):
 
 
 class UnsupportedError(Error, ValueError):
-    """A forced route, a type, a cast or a framework cannot work here."""
+    """A forced route, a type, a cast or a framework cannot work here, or a cast overflows."""
 
 
 class FormatError(Error, ValueError):
@@ -134,3 +136,11 @@ def from_core(code: str, message: str, path: bytes, offset: int | None, number: 
         error.errno = number or None
         error.strerror = os.strerror(number) if number else None
     return error
+
+
+def warn(message: str) -> None:
+    """Warns at the line of the user's program that called into the package."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "headrace":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

@@ -10,7 +10,7 @@ from headrace import _core
 from headrace._arguments import HOST, Stream, device_number, stream_from
 from headrace._errors import Error, FormatError, UnsupportedError
 from headrace._frameworks import framework_named
-from headrace._options import core_options
+from headrace._options import load_options
 from headrace._transfer import Transfer
 from headrace._wanted import Form, Wanted
 
@@ -27,6 +27,7 @@ class Loader:
         route: str | None,
         cache: str | None,
         verify: bool,
+        casting: str = "checked",
     ) -> None:
         self._framework = framework_named(framework)
         if device is None:
@@ -37,8 +38,8 @@ class Loader:
             self._device = device_number(device, self._framework.current_gpu())
         self._framework.require_device(self._device)
         self._stream = None if stream is None else stream_from(stream, self._device)
-        self._route, self._cache, self._verify = route, cache, verify
-        core_options(None, route, cache)  # A generator would find a wrong name only when it runs.
+        self._settings = route, cache, verify, casting
+        load_options(None, *self._settings)  # A generator would find a wrong name only as it runs.
 
     @property
     def device(self) -> int:
@@ -94,7 +95,7 @@ class Loader:
 
     def options(self) -> _core.Options:
         """For a transfer into tensors that have just been made."""
-        return core_options(self._follows(), self._route, self._cache, verify=self._verify)
+        return load_options(self._follows(), *self._settings)
 
     def _maker(self, form: Form, in_bulk: int) -> Callable[[], Any]:
         if in_bulk > 1:

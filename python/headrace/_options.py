@@ -6,7 +6,7 @@ from typing import Any, TypedDict
 from headrace import _core
 from headrace._arguments import HOST, Stream, one_stream, stream_from, text
 from headrace._array import Array
-from headrace._errors import ArgumentTypeError
+from headrace._errors import ArgumentError, ArgumentTypeError
 from headrace._view import View
 
 
@@ -37,6 +37,18 @@ def core_options(
         cache=None if cache is None else text(cache, "cache"),
         **{name: bool(value) for name, value in flags.items()},
     )
+
+
+def is_unsafe(casting: str) -> bool:
+    if text(casting, "casting") not in ("checked", "unsafe"):
+        raise ArgumentError(f"there is no casting {casting!r}. Use 'checked' or 'unsafe'.")
+    return casting == "unsafe"
+
+
+def load_options(
+    stream: Stream | None, route: str | None, cache: str | None, verify: bool, casting: str
+) -> _core.Options:
+    return core_options(stream, route, cache, verify=verify, unsafe_casting=is_unsafe(casting))
 
 
 def stream_for(views: Sequence[View], stream: Any) -> Stream | None:

@@ -30,7 +30,7 @@ pub enum ErrorCode {
     NoDevice,
     /// The CUDA driver or cuFile failed.
     Device,
-    /// A forced route, a type or a cast cannot work here.
+    /// A forced route, a type or a cast cannot work here, or a value overflows in a cast.
     Unsupported,
     /// The transfer was cancelled.
     Cancelled,

@@ -36,6 +36,6 @@ pub use file::{File, Mode};
 pub use kernel::{Argument, Kernel, Launch, Module};
 pub use memory::{copy, crc32c, Element, Memory, MemoryMut, OwnedMemory};
 pub use model::{Model, TensorInfo, TensorRead};
-pub use options::{Cache, TransferOptions};
+pub use options::{Cache, Casting, TransferOptions};
 pub use report::Report;
 pub use transfer::Transfer;

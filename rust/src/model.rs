@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::ptr;
 
-use crate::error::{check, Result};
+use crate::error::{check, Error, ErrorCode, Result};
 use crate::handle::{c_string, list_at, string_at, Handle};
 use crate::memory::sealed::Element;
 use crate::memory::MemoryMut;
@@ -71,7 +71,7 @@ pub struct TensorRead<'a> {
 
 impl<'a> TensorRead<'a> {
     /// Memory of `u8` takes the tensor's bytes as they are stored. For any other, the tensor is
-    /// cast to its type on the way.
+    /// cast to its type on the way, as [`TransferOptions::casting`] allows.
     pub fn new<M: MemoryMut + ?Sized>(name: &'a str, memory: &'a mut M) -> Self {
         Self {
             name,
@@ -135,6 +135,10 @@ impl Model {
         reads: impl IntoIterator<Item = TensorRead<'a>>,
         options: TransferOptions<'_>,
     ) -> Result<Report> {
+        let reads: Vec<_> = reads.into_iter().collect();
+        if options.checks_casts() {
+            self.require_no_floats_into_integers(&reads)?;
+        }
         let named = |read: TensorRead<'a>| Ok((c_string(read.name.as_bytes())?, read));
         let reads = reads.into_iter().map(named).collect::<Result<Vec<_>>>()?;
         let list: Vec<_> = reads
@@ -155,5 +159,23 @@ impl Model {
                 sys::headrace_model_load(self.0.get(), list.as_ptr(), list.len(), options, out)
             })
         })
+    }
+
+    /// The type of the memory implies the cast, so nobody has asked to lose the fractions.
+    fn require_no_floats_into_integers(&self, reads: &[TensorRead<'_>]) -> Result<()> {
+        let mut names = Vec::new();
+        for read in reads.iter().filter(|read| read.dtype.map_or(false, |to| to.contains("int"))) {
+            if self.tensor(read.name)?.dtype.contains("float") {
+                names.push(read.name);
+            }
+        }
+        if names.is_empty() {
+            return Ok(());
+        }
+        let message = format!(
+            "cannot load {names:?}: floats are stored, but the memory holds integers. \
+             Give memory of floats, or use `Casting::Unsafe`."
+        );
+        Err(Error::new(ErrorCode::InvalidArgument, message))
     }
 }

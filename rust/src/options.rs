@@ -19,6 +19,16 @@ pub enum Cache {
     Bypass,
 }
 
+/// What a load does with a value that the type of its memory cannot hold.
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+#[non_exhaustive]
+pub enum Casting {
+    /// It fails, and names the tensor. So does a load of floats into integers.
+    Checked,
+    /// Integers wrap, floats become infinite, and floats are cut to integers, all as by `as`.
+    Unsafe,
+}
+
 /// How a transfer runs. The defaults are the tuned settings.
 #[derive(Clone, Copy, Debug, Default)]
 #[must_use]
@@ -63,6 +73,15 @@ impl<'a> TransferOptions<'a> {
     /// Whether a load checks tensors against their stored checksums, as it does by default.
     pub fn verify(self, verify: bool) -> Self {
         self.flag(sys::HEADRACE_TRANSFER_NO_VERIFY, !verify)
+    }
+
+    /// Whether a load checks its casts, as it does by default.
+    pub fn casting(self, casting: Casting) -> Self {
+        self.flag(sys::HEADRACE_TRANSFER_UNSAFE_CASTING, casting == Casting::Unsafe)
+    }
+
+    pub(crate) fn checks_casts(self) -> bool {
+        self.flags & sys::HEADRACE_TRANSFER_UNSAFE_CASTING == 0
     }
 
     fn flag(self, flag: u64, is_set: bool) -> Self {

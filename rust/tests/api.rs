@@ -286,6 +286,25 @@ fn a_model_is_listed_sliced_and_cast() -> Result<()> {
 }
 
 #[test]
+fn a_cast_loses_a_value_only_if_it_is_unsafe() -> Result<()> {
+    let header = r#"{"w":{"dtype":"F64","shape":[],"data_offsets":[0,8]}}"#;
+    let length = (header.len() as u64).to_le_bytes();
+    let scratch =
+        Scratch::new("huge", &[&length, header.as_bytes(), &1e99f64.to_le_bytes()].concat());
+    let model = Model::open(&scratch.0)?;
+    let (mut float, mut integer) = ([0f32], [0i32]);
+    let checked = TransferOptions::new();
+    let overflow = model.load([TensorRead::new("w", &mut float)], checked);
+    assert_fails(overflow, ErrorCode::Unsupported, "float32 cannot hold");
+    let truncation = model.load([TensorRead::new("w", &mut integer)], checked);
+    assert_fails(truncation, ErrorCode::InvalidArgument, "integers");
+    let reads = [TensorRead::new("w", &mut float), TensorRead::new("w", &mut integer)];
+    model.load(reads, checked.casting(Casting::Unsafe))?;
+    assert_eq!((float, integer), ([f32::INFINITY], [i32::MAX]));
+    Ok(())
+}
+
+#[test]
 fn a_launch_has_its_shape_and_checks_its_arguments() -> Result<()> {
     let gpu = match gpu() {
         Some(gpu) => gpu,

@@ -41,7 +41,8 @@ class Reader {
         options_{.stream = options.stream,
                  .route = options.route,
                  .cache = options.cache,
-                 .verify = options.verify} {}
+                 .verify = options.verify,
+                 .casting = options.casting} {}
   Reader(const Reader&) = delete;
   Reader& operator=(const Reader&) = delete;
   ~Reader() {
@@ -154,7 +155,7 @@ class Load {
     Message key;
     key.add(tensor.name).add(tensor.shape).add(to_string(tensor.dtype)).add(tensor.offset);
     key.add(to_string(read.dtype.value_or(tensor.dtype))).add(is_divisible(read) ? 1U : 0U);
-    key.add(options_->verify ? 1U : 0U);
+    key.add(options_->verify ? 1U : 0U).add(static_cast<unsigned>(options_->casting));
     const auto add_bound = [&](std::optional<std::int64_t> bound) {
       key.add(bound ? 1U : 0U).add(static_cast<std::uint64_t>(bound.value_or(0)));
     };

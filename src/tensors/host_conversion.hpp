@@ -13,4 +13,10 @@ namespace headrace::tensors {
 void convert_on_host(cuda::Conversion conversion, std::span<const std::byte> stored,
                      std::uint64_t first_index, std::byte* origin, const cuda::Order& order);
 
+/// The same by a `CheckedConversion`. Gives whether any number overflows.
+[[nodiscard]] bool convert_and_check_on_host(cuda::Conversion conversion,
+                                             std::span<const std::byte> stored,
+                                             std::uint64_t first_index, std::byte* origin,
+                                             const cuda::Order& order);
+
 }  // namespace headrace::tensors

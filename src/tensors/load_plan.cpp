@@ -35,6 +35,7 @@ std::uint32_t LoadPlan::add(std::size_t number, const TensorRead& read) {
   deliveries_.push_back(Delivery{.tensor = number,
                                  .memory = read.memory.data(),
                                  .origin = read.memory.data() + selection.origin(),
+                                 .dtype = read.dtype.value_or(tensor.dtype),
                                  .conversion = selection.conversion(),
                                  .order = order ? std::make_unique<cuda::Order>(*order) : nullptr,
                                  .is_whole = selection.stored_bytes() == tensor.bytes});
@@ -77,13 +78,13 @@ std::vector<std::span<std::byte>> LoadPlan::memories() const {
   return memories;
 }
 
-transfer::Request LoadPlan::request(const Engine& engine, bool verifies) && {
+transfer::Request LoadPlan::request(const Engine& engine, bool verifies, Casting casting) && {
   if (verifies && catalog_->mixed_saves) throw Error{*catalog_->mixed_saves};
   transfer::Services& services = detail::Access::core(engine).services();
   transfer::Request request{Direction::read, sources_, services.ledger, start_};
   // Only now that the request has its own look at the files, so that no change can fall between.
   for (std::size_t file = 0; file < source_numbers_.size(); ++file) require_unchanged(file);
-  auto step = std::make_shared<LoadStep>(catalog_, std::move(deliveries_), verifies);
+  auto step = std::make_shared<LoadStep>(catalog_, std::move(deliveries_), verifies, casting);
   for (transfer::Piece& piece : pieces_) piece.granule = step->granule_of(piece.tag);
   request.set_extents(std::move(pieces_), targets_, step);
   if (has_copies()) {
@@ -95,8 +96,8 @@ transfer::Request LoadPlan::request(const Engine& engine, bool verifies) && {
 
 Transfer LoadPlan::start(const Engine& engine, const TransferOptions& options,
                          transfer::Caller caller) && {
-  return detail::Access::start(engine, std::move(*this).request(engine, options.verify), options,
-                               caller);
+  return detail::Access::start(
+      engine, std::move(*this).request(engine, options.verify, options.casting), options, caller);
 }
 
 std::uint32_t LoadPlan::source_of(std::size_t file) {

@@ -41,7 +41,7 @@ class LoadPlan {
   /// All that it would fill.
   [[nodiscard]] std::vector<std::span<std::byte>> memories() const;
 
-  [[nodiscard]] transfer::Request request(const Engine& engine, bool verifies) &&;
+  [[nodiscard]] transfer::Request request(const Engine& engine, bool verifies, Casting casting) &&;
   Transfer start(const Engine& engine, const TransferOptions& options, transfer::Caller caller) &&;
 
  private:

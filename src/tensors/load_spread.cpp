@@ -109,8 +109,8 @@ Transfer start_load(const std::shared_ptr<const Catalog>& catalog,
   std::set<Device> users;
   for (auto& [device, plan] : plans) {
     users.insert(plan.users_of_copies().begin(), plan.users_of_copies().end());
-    users.insert(
-        requests.emplace_back(std::move(plan).request(engine, options.verify)).placement().user());
+    requests.push_back(std::move(plan).request(engine, options.verify, options.casting));
+    users.insert(requests.back().placement().user());
   }
   // A job follows one stream, so the call waits for the others.
   if (options.stream) users.erase(options.stream->device());

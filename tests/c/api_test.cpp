@@ -110,6 +110,21 @@ TEST_P(CApiOn, ALoadSlicesAndCasts) {
   EXPECT_EQ(as_text(download(column)), as_text(std::vector<double>{6, 2}));
 }
 
+TEST_F(CApi, ACastOverflowsOnlyWithItsFlag) {
+  const std::string file_of_300 = safetensors_file(
+      R"({"n":{"dtype":"I32","shape":[],"data_offsets":[0,4]}})", as_text(std::vector{300}));
+  model.reset();
+  ASSERT_TRUE(is_ok(headrace_model_open(folder.write("n", file_of_300).c_str(), model.out())));
+  std::uint8_t value = 0;
+  const headrace_tensor_read read{sizeof read, "n", &value, 1, "uint8", nullptr, 0};
+  auto options = defaults<headrace_transfer_options>();
+  EXPECT_TRUE(is_error(headrace_model_load(model, &read, 1, &options, nullptr),
+                       HEADRACE_ERROR_UNSUPPORTED, "'n'"));
+  options.flags = HEADRACE_TRANSFER_UNSAFE_CASTING;
+  ASSERT_TRUE(is_ok(headrace_model_load(model, &read, 1, &options, nullptr)));
+  EXPECT_EQ(value, 300 % 256);
+}
+
 TEST_F(CApi, AModelListsItsTensors) {
   std::size_t count = 0;
   const headrace_tensor_info* second = nullptr;

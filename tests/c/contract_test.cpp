@@ -81,7 +81,7 @@ TEST_F(CApi, OptionsOfEarlierAndLaterVersionsWork) {
   for (const std::size_t size : {0UL, 13UL, 1UL << 40}) {
     EXPECT_TRUE(is_error(read(size), HEADRACE_ERROR_INVALID_ARGUMENT, "struct_size"));
   }
-  options.known.flags = 16;
+  options.known.flags = std::uint64_t{1} << 63;
   EXPECT_TRUE(is_error(read(sizeof options.known), HEADRACE_ERROR_UNSUPPORTED, "a flag"));
   options.known.flags = 0;
   options.known.cache = "warm";

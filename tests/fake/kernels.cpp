@@ -31,12 +31,18 @@ void run_convert(const ConvertParameters& parameters, unsigned blocks) {
     const std::size_t from_size = size_of(run.conversion.from);
     const std::size_t to_size = size_of(run.conversion.to);
     const std::byte* const stored = resolve(run.stored, run.count * from_size);
+    const CheckedConversion<> checked{run.conversion};
     for (std::size_t i = 0; i < run.count; ++i) {
       Bits bits = 0;
       std::memcpy(&bits, stored + (i * from_size), from_size);
-      bits = convert(run.conversion, bits);
+      const Converted result = parameters.overflows != 0
+                                   ? checked.exact(bits)
+                                   : Converted{convert(run.conversion, bits), false};
+      if (result.overflows) {
+        *resolve(parameters.overflows + static_cast<Address>(&run - runs), 1) = std::byte{1};
+      }
       const auto place = static_cast<Address>(parameters.order.place_of(run.first_index + i));
-      std::memcpy(resolve(run.origin + (place * to_size), to_size), &bits, to_size);
+      std::memcpy(resolve(run.origin + (place * to_size), to_size), &result.bits, to_size);
     }
   }
 }

@@ -38,11 +38,18 @@ extern "C" __global__ __launch_bounds__(convert_threads) void headrace_convert(
   const NumberRun run = shared;
   const unsigned from_size = size_of(run.conversion.from);
   const unsigned to_size = size_of(run.conversion.to);
+  const CheckedConversion<> checked{run.conversion};
+  bool overflows = false;
   for (unsigned i = threadIdx.x; i < run.count; i += convert_threads) {
-    const Bits bits = convert(run.conversion, load_number(run.stored + i * from_size, from_size));
+    const Bits stored = load_number(run.stored + i * from_size, from_size);
+    const Converted result = parameters.overflows != 0
+                                 ? checked.exact(stored)
+                                 : Converted{convert(run.conversion, stored), false};
+    overflows |= result.overflows;
     store_number(run.origin + parameters.order.place_of(run.first_index + i) * to_size, to_size,
-                 bits);
+                 result.bits);
   }
+  if (overflows) reinterpret_cast<bool*>(parameters.overflows)[blockIdx.x] = true;
 }
 
 }  // namespace headrace::cuda

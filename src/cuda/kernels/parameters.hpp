@@ -78,6 +78,8 @@ struct NumberRun {
 
 struct ConvertParameters {
   Address runs;
+  /// A `bool` for each run, which is set if one of its numbers overflows. 0 turns the check off.
+  Address overflows;
   Order order;
 };
 
