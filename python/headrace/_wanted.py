@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from headrace import _core
 from headrace._arguments import Shape, text, wrong_type
 from headrace._dtypes import dtype_name, family_of
-from headrace._errors import ArgumentTypeError
+from headrace._errors import ArgumentError, ArgumentTypeError
 from headrace._omissions import warn_of_omissions
 
 Index = tuple[object, ...]
@@ -111,14 +111,31 @@ def casts_from(
 ) -> dict[str, str]:
     if dtype is None:
         return {}
-    if isinstance(dtype, Mapping) or model.format() == "npy":
+    if names_its_tensors(model, dtype):
         return {name: dtype_name(each) for name, each in by_name(model, dtype, ties).items()}
     # Casting a model's indices and masks to its weights' type would destroy them.
     cast = dtype_name(dtype)
     family = family_of(cast)
     if not family:
         raise ArgumentTypeError(f"a cast to {cast} must name its tensors: dtype={{name: {cast!r}}}")
-    return {name: cast for name, form in forms.items() if form.dtype in family}
+    quantized = next((name for name, form in forms.items() if is_quantized(form.dtype)), None)
+    if quantized is not None and "float" in cast:
+        raise ArgumentError(
+            f"cannot cast all floats to {cast}: {quantized!r} is {forms[quantized].dtype}, and "
+            f"a cast would not apply its scales. Name the tensors: dtype={{name: {cast!r}}}"
+        )
+    # A 0-d tensor is a counter or a scale, which rounding would spoil to save a few bytes.
+    return {name: cast for name, form in forms.items() if form.dtype in family and form.shape}
+
+
+def is_quantized(dtype: str) -> bool:
+    """Whether it is a float so narrow that its values usually come with scales."""
+    return dtype.startswith(("float8", "float6", "float4"))
+
+
+def names_its_tensors(model: _core.Model, dtype: Any) -> bool:
+    """Whether `dtype=` is meant for certain tensors, and not for all of a kind."""
+    return isinstance(dtype, Mapping) or (dtype is not None and model.format() == "npy")
 
 
 def by_name(model: _core.Model, given: Any, ties: Ties) -> Mapping[str, Any]:

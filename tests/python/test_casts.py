@@ -5,7 +5,16 @@ import numpy as np
 import pytest
 import torch
 from places import EVERY, assert_same_model
-from references import CODES, NUMPY_TYPES, assert_same, numpy_type, random_array, reference_save
+from references import (
+    CODES,
+    NUMPY_TYPES,
+    assert_same,
+    entry,
+    numpy_type,
+    random_array,
+    raw_safetensors,
+    reference_save,
+)
 
 import headrace as hr
 
@@ -55,20 +64,21 @@ def assert_cast(actual, source, target):
 
 
 @pytest.mark.parametrize("name", SOURCES)
-def test_a_cast_to_each_type_has_numpys_bits(folder, device, name):
+def test_an_unsafe_cast_to_each_type_has_numpys_bits(folder, device, name):
     source = samples_of(name)
     path = reference_save(dict.fromkeys(TARGETS, source), folder / "m.safetensors")
-    tensors = hr.load(path, device=device, dtype={target: target for target in TARGETS})
+    types = {target: target for target in TARGETS}
+    tensors = hr.load(path, device=device, dtype=types, casting="unsafe")
     for target in TARGETS:
         assert_cast(tensors[target].numpy(), source, target)
 
 
 @pytest.mark.parametrize("target", ["int8", "uint8", "int32", "int64", "uint64"])
-def test_a_float_beyond_an_integer_type_saturates(tmp_path, device, target):
+def test_an_unsafe_float_beyond_an_integer_type_saturates(tmp_path, device, target):
     np.save(tmp_path / "a.npy", np.array([1e30, np.inf, -1e30, -np.inf, np.nan], np.float32))
     limits = np.iinfo(target)
-    values = hr.load(tmp_path / "a.npy", device=device, dtype=target).numpy().tolist()
-    assert values == [limits.max, limits.max, limits.min, limits.min, 0]
+    values = hr.load(tmp_path / "a.npy", device=device, dtype=target, casting="unsafe").numpy()
+    assert values.tolist() == [limits.max, limits.max, limits.min, limits.min, 0]
 
 
 @pytest.mark.parametrize(("stored", "target"), [(">c16", "complex64"), ("<c8", "complex128")])
@@ -96,6 +106,26 @@ def test_a_floating_type_leaves_indices_and_masks_alone(tmp_path, place):
     path = reference_save(model, tmp_path / "m.safetensors")
     tensors = hr.load(path, dtype="float16", **place.options)
     assert_same_model(tensors, model | {"weight": model["weight"].astype(np.float16)})
+
+
+def test_one_type_for_a_model_spares_its_counters(tmp_path):
+    model = {"weight": np.ones(1, np.float32), "step": np.array(2049, np.float32)}
+    path = reference_save(model, tmp_path / "m.safetensors")
+    expected = model | {"weight": np.ones(1, np.float16)}
+    assert_same_model(hr.load(path, dtype="float16"), expected)
+    assert_same_model(dict(hr.iter_tensors(path, dtype="float16")), expected)
+    assert hr.load(path, dtype={"step": "float16"})["step"].dtype == "float16"
+
+
+@pytest.mark.parametrize("code", ["F8_E4M3", "F4"])
+def test_a_quantized_model_needs_a_type_for_each_name(tmp_path, code):
+    header = {"w": entry(code, [4 if code == "F8_E4M3" else 8], 0, 4), "b": entry("F32", [1], 4, 8)}
+    path = tmp_path / "m.safetensors"
+    path.write_bytes(raw_safetensors(header, bytes(8)))
+    with pytest.raises(hr.ArgumentError, match=r"'w' is float[48].*dtype=\{name"):
+        hr.load(path, dtype="bfloat16")
+    assert hr.load(path, dtype={"b": "bfloat16"})["b"].dtype == "bfloat16"
+    assert hr.load(path, dtype="bfloat16", names=["b"])["b"].dtype == "bfloat16"
 
 
 @pytest.mark.parametrize(
