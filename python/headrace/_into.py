@@ -1,22 +1,27 @@
 """Loads tensors into memory that exists."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from headrace import _buffers, _core
 from headrace._arguments import device_name, device_number, text, wrong_type
-from headrace._dtypes import OPAQUE
+from headrace._dtypes import OPAQUE, family_of
 from headrace._errors import ArgumentError, ArgumentTypeError, Error
 from headrace._frameworks import framework_of
+from headrace._mismatch import Mismatch
+from headrace._options import is_unsafe
 from headrace._view import View
 from headrace._wanted import (
     Form,
     Ties,
+    by_name,
     casts_from,
     changed,
     indices_from,
+    is_quantized,
     listed_names,
+    names_its_tensors,
     only_name,
     stored_form,
 )
@@ -37,21 +42,66 @@ def tensors_of(holder: Any) -> Mapping[Any, Any] | None:
 
 
 def plan_fillings(
-    model: _core.Model, into: Any, names: Iterable[str] | None, slices: Any, ties: Ties
+    model: _core.Model,
+    into: Any,
+    names: Iterable[str] | None,
+    slices: Any,
+    ties: Ties,
+    *,
+    strict: bool,
+    dtype: Any,
+    casting: str,
 ) -> list[Filling]:
     """Pairs each destination with what fills it. It raises before any byte has moved."""
+    destinations = _destinations(model, into)
+    chosen = dict.fromkeys(destinations if names is None else listed_names(names))
+    indices = indices_from(model, slices, ties)
+    asked = by_name(model, dtype, ties) if names_its_tensors(model, dtype) else {}
+    fillings = []
+    mismatch = Mismatch()
+    for view, aliases in _tied_groups(into, destinations, chosen):
+        found = [name for name in aliases if name in ties or model.has(name)]
+        if not found:
+            mismatch.missing.append(aliases[-1])
+            continue
+        source = found[-1]  # The last wins, as in `load_state_dict`.
+        stored = stored_form(model, source, ties)
+        is_asked = is_unsafe(casting) or any(name in asked for name in aliases)
+        if _loses_fractions(stored.dtype, view.dtype) and not is_asked:
+            mismatch.truncated.append(source)
+            continue
+        if is_quantized(stored.dtype) and stored.dtype != view.dtype and not is_asked:
+            mismatch.unscaled.append(source)
+        index = next((indices[name] for name in reversed(aliases) if name in indices), ())
+        cast = None if view.dtype == OPAQUE else view.dtype
+        fillings.append(_fitted(source, changed(model, source, stored, index, cast), view))
+
+    if strict and names is None and hasattr(into, "state_dict"):
+        mismatch.add_unused(into, destinations, [*model.forms(False, Form), *ties])
+    mismatch.report(strict=strict, needs_all=names is not None, fills_any=bool(fillings))
+    return fillings
+
+
+def _loses_fractions(stored: str, target: str) -> bool:
+    return stored in family_of("float32") and target in {*family_of("int32"), "bool"}
+
+
+def _destinations(model: _core.Model, into: Any) -> Mapping[Any, Any]:
     destinations = tensors_of(into)
     if destinations is None:
         if model.format() != "npy":
             raise wrong_type("into", "a module or a dict of tensors", into)
-        destinations = {only_name(model): into}
-    elif hasattr(into, "state_dict"):
-        destinations = {name: it for name, it in destinations.items() if it is not None}
-    chosen = dict.fromkeys(destinations if names is None else listed_names(names))
-    indices = indices_from(model, slices, ties)
-    require_own = _ownership_check(into)
+        return {only_name(model): into}
+    if hasattr(into, "state_dict"):
+        return {name: it for name, it in destinations.items() if it is not None}
+    return destinations
 
-    # Tied weights are one memory under several names, of which a file may have just one.
+
+def _tied_groups(
+    into: Any, destinations: Mapping[Any, Any], chosen: Collection[str]
+) -> Iterable[tuple[View, list[str]]]:
+    """Each memory of the chosen names, with all its names. A file may have just one of them."""
+    require_own = _ownership_check(into)
     tied: dict[object, tuple[View, list[str]]] = {}
     for name in chosen:
         if name not in destinations:
@@ -70,16 +120,7 @@ def plan_fillings(
             with suppress(Error):  # It was not asked for, so it need not be usable.
                 if twins := tied.get(_identity(_buffers.source(value))):
                     twins[1].insert(0, name)
-
-    fillings = []
-    for view, aliases in tied.values():
-        stored = [name for name in aliases if name in ties or model.has(name)]
-        source = (stored or aliases)[-1]  # The last wins, as in `load_state_dict`.
-        index = next((indices[name] for name in reversed(aliases) if name in indices), ())
-        cast = None if view.dtype == OPAQUE else view.dtype
-        form = changed(model, source, stored_form(model, source, ties), index, cast)
-        fillings.append(_fitted(source, form, view))
-    return fillings
+    return tied.values()
 
 
 def require_agreement(

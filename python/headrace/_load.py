@@ -13,7 +13,7 @@ from headrace._inspect import open_model
 from headrace._into import plan_fillings, require_agreement
 from headrace._load_places import is_saved, places_of, require_known_keys
 from headrace._loader import Loader
-from headrace._options import core_options, stream_for
+from headrace._options import load_options, stream_for
 from headrace._transfer import Transfer
 from headrace._wanted import Form, Wanted, choose, listed_names, take_twins
 
@@ -26,7 +26,9 @@ def load(
     names: Iterable[str] | None = None,
     slices: Any = None,
     dtype: Any = None,
+    casting: str = "checked",
     into: Any = None,
+    strict: bool = True,
     verify: bool = True,
     stream: Any = None,
     route: str | None = None,
@@ -49,11 +51,17 @@ def load(
         slices: An index for some names, by NumPy's basic indexing. Only those bytes are moved.
             For a `.npy` file it may be the index itself.
         dtype: Casts on the way. A floating type applies to the floating tensors, and so for
-            integer and complex ones. A dict gives a type for some names, of any kind, and so does
-            one type for a `.npy` file.
+            integer and complex ones, but not to 0-d tensors. A dict gives a type for some names,
+            of any kind, and so does one type for a `.npy` file. Floats need a dict if any of them
+            is of 8 bits or fewer.
+        casting: "checked" raises `UnsupportedError` for a value that its new type cannot hold.
+            "unsafe" lets it overflow.
         into: A module or a dict whose tensors are filled in place, cast to their own types. It is
             also the result. Each must be in the file, or be tied to one that is. A list of
-            them is filled from one read.
+            them is filled from one read. A module must have a submodule for each of the file's
+            tensors, while a dict selects what it names. Floats fill integers only by a dict
+            for `dtype`, or with `casting="unsafe"`.
+        strict: `False` fills those tensors of `into` that the file can, and leaves the rest.
         verify: Checks stored checksums, and raises `ChecksumError` for a damaged tensor.
         stream: The load follows its earlier work. By default the framework's current stream.
         route: Forces a route, to measure or debug.
@@ -67,9 +75,9 @@ def load(
     for each in devices:
         if isinstance(each, Mapping):
             require_known_keys(each, [*model.forms(False, Form), *checkpoint.ties])
-    how = _How(framework, stream, route, cache, verify)
+    how = _How(framework, stream, route, cache, verify, casting)
     if into is not None:
-        _load_into(model, checkpoint, into, device, names, slices, dtype, how)
+        _load_into(model, checkpoint, into, device, names, slices, dtype, strict, how)
         return into
 
     wanted = choose(model, names, slices, dtype, in_file_order=False, ties=checkpoint.ties)
@@ -92,12 +100,15 @@ class _How(NamedTuple):
     route: str | None
     cache: str | None
     verify: bool
+    casting: str
 
     def loader(self, device: Any, stream: Any) -> Loader:
-        return Loader(self.framework, device, stream, self.route, self.cache, self.verify)
+        return Loader(
+            self.framework, device, stream, self.route, self.cache, self.verify, self.casting
+        )
 
     def options(self, stream: Stream | None) -> _core.Options:
-        return core_options(stream, self.route, self.cache, verify=self.verify)
+        return load_options(stream, self.route, self.cache, self.verify, self.casting)
 
 
 def _load_on_one(
@@ -163,6 +174,7 @@ def _load_into(
     names: Iterable[str] | None,
     slices: Any,
     dtype: Any,
+    strict: bool,
     how: _How,
 ) -> None:
     framework_named(how.framework)
@@ -173,7 +185,16 @@ def _load_into(
     chosen = None if names is None else listed_names(names)
     everything = []
     for holder, place in zip(holders, devices, strict=True):
-        fillings = plan_fillings(model, holder, chosen, slices, checkpoint.ties)
+        fillings = plan_fillings(
+            model,
+            holder,
+            chosen,
+            slices,
+            checkpoint.ties,
+            strict=strict,
+            dtype=dtype,
+            casting=how.casting,
+        )
         filled = [filling.name for filling in fillings]
         asked = places_of(None if is_saved(place) else place, filled, checkpoint)
         require_agreement(model, fillings, asked, dtype, checkpoint.ties)

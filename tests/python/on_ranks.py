@@ -130,6 +130,22 @@ def test_into_takes_parts_and_casts(place, saved):
     assert_same_model(module.state_dict(), {k: v.astype("float64") for k, v in expected.items()})
 
 
+def test_a_module_that_lacks_a_part_is_refused_unless_the_load_is_lenient(shared):
+    hd.save({"0.weight": np.ones(2, "float32"), "1.weight": np.ones(2, "float32")}, shared / "m")
+    module = torch.nn.Sequential(torch.nn.PReLU(2))
+    with pytest.raises(hr.ArgumentError, match=r"no place for '1\.weight'"):
+        hd.load(shared / "m", into=module, strict=not IS_LAST)
+    assert hd.load(shared / "m", into=module, strict=False)[0].weight.tolist() == [1, 1]
+
+
+def test_an_overflow_fails_all_ranks_if_one_of_them_checks(shared):
+    hd.save({"ids": np.array([2**31 + 5, 1])}, shared / "m")
+    options = {"dtype": "int32", "framework": "numpy"}
+    with pytest.raises(hr.UnsupportedError, match="'ids'"):
+        hd.load(shared / "m", casting="checked" if IS_LAST else "unsafe", **options)
+    assert hd.load(shared / "m", casting="unsafe", **options)["ids"].tolist() == [5 - 2**31, 1]
+
+
 def test_each_rank_may_have_its_own_names_and_slices(saved, shared):
     names = ["embed", "up" if IS_LAST else "bias"]
     tensors = hd.load(saved, names=names, slices={"embed": np.s_[RANK::5]}, framework="numpy")

@@ -124,7 +124,7 @@ def test_autograd_learns_that_a_parameter_changed(path):
         (lambda: zeros(dtype=">f4"), ValueError, ">f4"),
         (lambda: zeros(dtype="S4"), ValueError, "S4"),
         (lambda: zeros(dtype=object), ValueError, "objects"),
-        (lambda: torch.zeros(4, 6, device="meta"), ValueError, "to_empty"),
+        (lambda: torch.zeros(4, 6, device="meta"), ValueError, "real device"),
         (lambda: torch.zeros(4, 6).to_sparse(), ValueError, "sparse"),
         (lambda: [0.0], TypeError, "list"),
     ],
@@ -188,3 +188,75 @@ def test_a_tensor_whose_storage_was_shrunk_is_refused(tmp_path):
     tensor.untyped_storage().resize_(8)
     with pytest.raises(hr.UnsupportedError, match="shrunk"):
         hr.load(tmp_path, into={"w": tensor})
+
+
+def layers(count):
+    return torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(count)))
+
+
+def saved(tensors, folder):
+    hr.save(tensors, folder)
+    return folder
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_file_with_more_layers_fills_a_module_only_if_the_load_is_narrowed(folder):
+    deep, shallow = layers(4), layers(2)
+    before = arrays_of(shallow)
+    with pytest.raises(hr.ArgumentError, match="strict=False") as caught:
+        hr.load(saved(deep, folder), into=shallow)
+    assert all(f"'{n}.{kind}'" in str(caught.value) for n in (2, 3) for kind in ("weight", "bias"))
+    assert_same_model(shallow.state_dict(), before)
+    for options in ({"strict": False}, {"names": list(before)}):
+        module = hr.load(folder, into=layers(2), **options)
+        assert_same_model(module.state_dict(), arrays_of(deep[:2]))
+    assert_same_model(hr.load(folder, into=shallow.state_dict()), arrays_of(deep[:2]))
+
+
+def test_a_longer_parameter_list_is_refused_too(folder):
+    long, short = (torch.nn.ParameterList(torch.ones(2) for _ in range(n)) for n in (3, 2))
+    with pytest.raises(hr.ArgumentError, match="no place for '2'"):
+        hr.load(saved(long, folder), into=short)
+
+
+def test_a_file_with_fewer_layers_fills_what_it_has_only_if_not_strict(folder):
+    shallow, deep = layers(1), layers(2)
+    expected = arrays_of(deep) | arrays_of(shallow)
+    with pytest.raises(hr.NoTensorError, match=r"'1\.weight', '1\.bias'"):
+        hr.load(saved(shallow, folder), into=deep)
+    assert_same_model(hr.load(folder, into=deep, strict=False).state_dict(), expected)
+    with pytest.raises(hr.NoTensorError, match=r"1\.bias"):
+        hr.load(folder, into=deep, strict=False, names=["0.bias", "1.bias"])
+    with pytest.raises(hr.NoTensorError, match=r"net\.0\.bias"):
+        hr.load(folder, into=torch.nn.ModuleDict({"net": deep}), strict=False)
+
+
+def test_a_stray_tensor_of_a_submodule_only_warns(folder):
+    source, module = layers(1), layers(1).append(torch.nn.ReLU())
+    strays = {"0.mask": torch.ones(2), "1.mask": torch.ones(2)}
+    with pytest.warns(UserWarning, match=r"'0\.mask', '1\.mask'") as caught:
+        hr.load(saved(source.state_dict() | strays, folder), into=module)
+    assert [warning.filename for warning in caught] == [__file__]
+    assert_same_model(module.state_dict(), arrays_of(source))
+
+
+def test_float8_weights_do_not_lose_their_scales(folder):
+    state = {"0.weight": torch.ones(2, 2).to(torch.float8_e4m3fn), "0.bias": torch.ones(2)}
+    assert hr.load(saved(state, folder), into=layers(1))[0].weight.sum() == 4
+    with pytest.raises(hr.ArgumentError, match=r"without '0\.weight_scale'"):
+        hr.load(saved(state | {"0.weight_scale": torch.tensor(0.5)}, folder), into=layers(1))
+
+
+def test_floats_fill_integers_only_when_that_is_asked_for(folder):
+    saved({name: np.full(1, 2.5) for name in "abc"}, folder)
+
+    def filled(**options):
+        into = {"a": zeros(1, np.int8), "b": zeros(1, bool), "c": zeros(1)}
+        return [array.item() for array in hr.load(folder, into=into, **options).values()]
+
+    with pytest.raises(hr.ArgumentError, match=r"integers 'a', 'b'.*dtype="):
+        filled()
+    with pytest.warns(UserWarning, match="'a', 'b', which stay unfilled"):
+        assert filled(strict=False) == [0, False, 2.5]
+    assert filled(names=["c"]) == [0, False, 2.5]
+    assert filled(dtype={"a": "int8", "b": "bool"}) == filled(casting="unsafe") == [2, True, 2.5]

@@ -153,7 +153,10 @@ class Torch(Framework):
 
     def _require_plain(self, tensor: Any) -> None:
         if tensor.is_meta:
-            fault = "on the meta device, with no memory. Call to_empty() on its module first"
+            fault = (
+                "on the meta device, with no memory. Build its module on a real device, as under "
+                '`with torch.device("cuda")`, which also sets the buffers that no file holds'
+            )
         elif not (tensor.is_cuda or tensor.is_cpu):
             fault = f"on {tensor.device}, which is neither the host nor a CUDA GPU"
         elif tensor.layout != self._torch.strided or tensor.is_nested:

@@ -12,7 +12,7 @@ from headrace._frameworks import framework_named
 from headrace._into import plan_fillings, require_agreement
 from headrace._load_places import is_saved
 from headrace._loader import Loader
-from headrace._options import core_options, stream_for
+from headrace._options import load_options, stream_for
 from headrace._transfer import finished
 from headrace._wanted import Ties, Wanted, by_name, choose, indices_from, take_twins
 from headrace.distributed._agreement import agree
@@ -30,7 +30,9 @@ def load(
     names: Iterable[str] | None = None,
     slices: Any = None,
     dtype: Any = None,
+    casting: str = "checked",
     into: Any = None,
+    strict: bool = True,
     verify: bool = True,
     stream: Any = None,
     route: str | None = None,
@@ -58,11 +60,13 @@ def load(
         ties = checkpoint.ties
         indices = _with_parts(ranks, model, slices, split, ties)
         if into is None:
-            loader = Loader(framework, device, stream, route, cache, verify)
+            loader = Loader(framework, device, stream, route, cache, verify, casting)
             wanted = choose(model, names, indices, dtype, in_file_order=False, ties=ties)
             return _plan_new(model, checkpoint, wanted, loader, is_flat=names is not None)
         framework_named(framework)
-        fillings = plan_fillings(model, into, names, indices, ties)
+        fillings = plan_fillings(
+            model, into, names, indices, ties, strict=strict, dtype=dtype, casting=casting
+        )
         forms = {filling.name: filling.form for filling in fillings}
         require_agreement(model, fillings, dict.fromkeys(forms, device), dtype, ties)
         views = [filling.view for filling in fillings]
@@ -70,7 +74,7 @@ def load(
             forms,
             [view.address for view in views],
             views,
-            core_options(stream_for(views, stream), route, cache, verify=verify),
+            load_options(stream_for(views, stream), route, cache, verify, casting),
             any(view.device != HOST for view in views),
             lambda: into,
         )
