@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from headrace import _core
 from headrace._arguments import Path, size
@@ -27,6 +27,7 @@ def iter_tensors(
     names: Iterable[str] | None = None,
     slices: Any = None,
     dtype: Any = None,
+    casting: str = "checked",
     read_ahead: int | str | None = None,
     verify: bool = True,
     stream: Any = None,
@@ -46,7 +47,7 @@ def iter_tensors(
     twins_of: dict[str, list[str]] = {}
     for name, first in take_twins(wanted, checkpoint.ties).items():
         twins_of.setdefault(first, []).append(name)
-    loader = Loader(framework, device, stream, route, cache, verify)
+    loader = Loader(framework, device, stream, route, cache, verify, casting)
     if read_ahead is None:
         read_ahead = "256MiB" if loader.is_for_host else "1GiB"
     return _iterate(model, loader, wanted, twins_of, size(read_ahead, "read_ahead"))
@@ -56,7 +57,8 @@ def _cost(form: Form) -> int:
     return max(form.nbytes, _SMALLEST_COST)
 
 
-def _batches(wanted: Wanted, limit: int) -> Iterator[tuple[Wanted, int]]:
+def batches(wanted: Wanted, limit: int) -> Iterator[tuple[Wanted, int]]:
+    """Parts that each take at most `limit` bytes or are one tensor, and what each takes."""
     batch: Wanted = {}
     cost = 0
     for name, form in wanted.items():
@@ -69,6 +71,14 @@ def _batches(wanted: Wanted, limit: int) -> Iterator[tuple[Wanted, int]]:
         yield batch, cost
 
 
+class _Started(NamedTuple):
+    name: str
+    tensor: Any
+    transfer: Transfer
+    cost: int
+    """What yielding it takes off the read-ahead. Of tied names, only the last has one."""
+
+
 def _iterate(
     model: _core.Model,
     loader: Loader,
@@ -76,8 +86,8 @@ def _iterate(
     twins_of: dict[str, list[str]],
     read_ahead: int,
 ) -> Generator[tuple[str, Any], None, None]:
-    waiting = deque(_batches(wanted, read_ahead // _BATCHES_AHEAD))
-    started: deque[tuple[str, Any, Transfer]] = deque()
+    waiting = deque(batches(wanted, read_ahead // _BATCHES_AHEAD))
+    started: deque[_Started] = deque()
     ahead = 0
 
     def top_up() -> None:
@@ -85,20 +95,18 @@ def _iterate(
         while waiting and (not started or ahead + waiting[0][1] <= read_ahead):
             batch, cost = waiting.popleft()
             tensors, transfer = loader.start(model, batch)
-            started.extend((*pair, transfer) for pair in zip(batch, tensors, strict=True))
+            for (first, form), tensor in zip(batch.items(), tensors, strict=True):
+                *others, last = [first, *twins_of.get(first, [])]
+                started.extend(_Started(name, tensor, transfer, 0) for name in others)
+                started.append(_Started(last, tensor, transfer, _cost(form)))
             ahead += cost
 
     def take() -> tuple[str, Any]:
         nonlocal ahead
-        name, tensor, transfer = started[0]
-        transfer.wait()
-        if twins := twins_of.get(name):
-            started[0] = twins[0], tensor, transfer
-            twins_of[twins[0]], wanted[twins[0]] = twins[1:], wanted[name]
-        else:
-            started.popleft()
-            ahead -= _cost(wanted[name])
-            top_up()
+        started[0].transfer.wait()
+        name, tensor, _, cost = started.popleft()
+        ahead -= cost
+        top_up()
         return name, tensor
 
     try:
@@ -106,6 +114,6 @@ def _iterate(
         while started:
             yield take()  # With no reference left here, the caller can free it at once.
     finally:
-        for transfer in {transfer for _, _, transfer in started}:
+        for transfer in {each.transfer for each in started}:
             transfer._abandon()
         started.clear()

@@ -1,6 +1,7 @@
 """`iter_tensors`."""
 
 import json
+import tracemalloc
 import weakref
 
 import numpy as np
@@ -96,6 +97,18 @@ def test_an_overwrite_meanwhile_is_an_error(path):
     path.write_bytes(b"shorter")
     with pytest.raises(hr.FileChangedError):
         list(tensors)
+
+
+def test_many_names_for_one_tensor_take_memory_in_proportion(folder):
+    hr.save({"rows": [np.ones(4)] * 4000}, folder)
+    tracemalloc.start()
+    try:
+        names = [name for name, _ in hr.iter_tensors(folder)]
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert names == [f"rows.{i}" for i in range(4000)]
+    assert peak < 4000 * 2000
 
 
 def test_bad_arguments_are_refused_by_the_call_itself(path):
