@@ -187,13 +187,47 @@ def test_a_misaligned_tensor_arrives_aligned(folder):
     assert (tensor.data_ptr() % 4, tensor.tolist()) == (0, GRID.tolist())
 
 
-def test_stored_checksums_are_shown_and_not_checked(folder):
+@pytest.mark.parametrize(
+    ("framework", "place", "backend"),
+    [
+        ("pt", "cpu", "mmap"),
+        ("pt", "cpu", "pread"),
+        ("numpy", "cpu", "mmap"),
+        pytest.param("headrace", GPU, "mmap", marks=pytest.mark.gpu),
+    ],
+)
+def test_a_request_for_all_of_a_damaged_tensor_fails(folder, framework, place, backend):
     path = folder / "checked.safetensors"
-    hr.save({"a": np.zeros(4, np.uint8)}, path)
+    hr.save({name: np.zeros(4, np.uint8) for name in "abcdef"}, path)
     path.write_bytes(path.read_bytes()[:-1] + b"\1")
-    file = safe_open(path, "numpy")
+    file = safe_open(path, framework, place, backend=backend)
     assert file.metadata() == safetensors.safe_open(path, "numpy").metadata()
-    assert file.get_tensor("a").tolist() == [0, 0, 0, 1]
+    *sound, damaged = file.offset_keys()
+    assert all(tuple(file.get_tensor(name).shape) == (4,) for name in sound)
+    part = file.get_slice(damaged)
+    assert tuple(part[:2].shape) == (2,)
+    for request in (lambda: file.get_tensor(damaged), lambda: part[:], file.get_tensors):
+        with pytest.raises(SafetensorError, match=f"'{damaged}' is damaged") as caught:
+            request()
+        assert isinstance(caught.value, hr.ChecksumError)
+
+
+def test_a_checked_tensor_is_read_once_and_stays_mapped(folder):
+    hr.save({"grid": GRID}, folder / "checked.safetensors")
+    with hr.record() as reports, safe_open(folder / "checked.safetensors", "pt") as file:
+        first, second = file.get_tensor("grid"), file.get_tensors()["grid"]
+    assert first.data_ptr() == second.data_ptr()
+    assert [report.verified_bytes for report in reports] == [GRID.nbytes]
+
+
+@pytest.mark.parametrize("backend", ["mmap", "pread"])
+@pytest.mark.parametrize("framework", ["pt", "numpy", "flax"])
+def test_an_empty_list_takes_no_rows(path, framework, backend):
+    ours, theirs = (
+        package.safe_open(path, framework, backend=backend).get_slice("grid")[[]]
+        for package in (drop_in, safetensors)
+    )
+    assert (type(ours), ours.dtype, ours.shape) == (type(theirs), theirs.dtype, theirs.shape)
 
 
 def use_after_close(package, path):

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from headrace._errors import Error
+from headrace._errors import ChecksumError, Error
 
 
 class SafetensorError(Error):
@@ -12,6 +12,10 @@ class SafetensorError(Error):
 
 class SliceError(SafetensorError, IndexError, ValueError):
     """A bad index. The original raises one of these three, by framework and backend."""
+
+
+class DamageError(SafetensorError, ChecksumError):
+    """A tensor does not agree with the checksum that Headrace stored for it."""
 
 
 @contextlib.contextmanager

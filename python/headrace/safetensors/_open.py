@@ -40,7 +40,8 @@ class safe_open:  # noqa: N801
         framework: "pt", "numpy", "flax", "cupy", or "headrace" for `hr.Array`s.
         device: "cpu", "cuda:N" or a GPU's number.
         backend: Matters only for PyTorch on the CPU. With "mmap" its tensors lie in a private
-            mapping and are read when touched. With "pread" they are read at once.
+            mapping and are read when touched. With "pread" they are read at once. Either
+            way, a request for a whole tensor checks the checksum that Headrace stored for it.
 
     Raises:
         SafetensorError: The file is damaged, or an option cannot be honoured.

@@ -1,14 +1,16 @@
 """Gets tensors and parts of them from one file, by a mapping or by the engine."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 from headrace._arguments import Path
 from headrace._dtypes import DLPACK
-from headrace._errors import ArgumentError, ArgumentTypeError, OutOfRangeError
+from headrace._errors import ArgumentError, ArgumentTypeError, ChecksumError, OutOfRangeError
+from headrace._iterate import batches
 from headrace._wanted import Form, Wanted, choose
 from headrace.safetensors._contents import opened
-from headrace.safetensors._errors import SliceError, raising
+from headrace.safetensors._errors import DamageError, SliceError, raising
 from headrace.safetensors._mapping import Mapping
 from headrace.safetensors._read_ahead import ReadAhead
 from headrace.safetensors._target import Target
@@ -30,20 +32,30 @@ class Reader:
         self._start = functools.partial(target.start, contents.model)
         limit = 0 if is_lazy else _HOST_READ_AHEAD if target.is_host else _GPU_READ_AHEAD
         self._ahead = ReadAhead(contents.forms, self._start, target.circumstances, limit)
+        self._checked: set[str] = set()  # Of the mapped tensors.
 
     def tensor(self, name: str) -> Any:
-        mapped = self._mapped(name)
-        return self._ahead.take(name) if mapped is None else mapped
+        if (mapped := self._mapped(name)) is not None:
+            self._check([name])
+            return mapped
+        with raising(DamageError, instead_of=(ChecksumError,)):
+            return self._ahead.take(name)
 
     def tensors(self) -> dict[str, Any]:
         forms = self.contents.forms
         tensors = {name: self._mapped(name) for name in forms}
         unmapped = {name: forms[name] for name, tensor in tensors.items() if tensor is None}
+        self._check(name for name in forms if name not in unmapped)
         return tensors | self._load(unmapped) if unmapped else tensors
 
     def part(self, name: str, index: Any) -> Any:
         if (mapped := self._mapped(name)) is not None:
-            return mapped[index]
+            part = mapped[index]
+            if part.numel() >= mapped.numel():
+                self._check([name])
+            return part
+        if isinstance(index, list) and not index:
+            index = slice(0, 0)  # The original takes this one list for every framework.
         form = self._sliced(name, index)
         if form is None:
             return self.tensor(name)[index]
@@ -64,6 +76,21 @@ class Reader:
         form = self.contents.form(name)
         return self._mapping.tensor(form, self.contents.offsets[name]) if self._mapping else None
 
+    def _check(self, names: Iterable[str]) -> None:
+        """Reads mapped tensors that have checksums once, into memory that is then dropped.
+
+        The caller still gets the mapping, so a model may be larger than memory.
+        """
+        model, forms = self.contents.model, self.contents.forms
+        unchecked = {
+            name: forms[name]
+            for name in names
+            if name not in self._checked and model.describe(name)[2]
+        }
+        for batch, _ in batches(unchecked, _HOST_READ_AHEAD):
+            self._load(batch)
+            self._checked.update(batch)
+
     def _sliced(self, name: str, index: Any) -> Form | None:
         """None for an index that is left to PyTorch, such as a list or a mask."""
         with raising(SliceError, instead_of=(ArgumentError, ArgumentTypeError, OutOfRangeError)):
@@ -76,7 +103,8 @@ class Reader:
 
     def _load(self, wanted: Wanted) -> dict[str, Any]:
         tensors, transfer = self._start(wanted)
-        transfer.wait()
+        with raising(DamageError, instead_of=(ChecksumError,)):
+            transfer.wait()
         return dict(zip(wanted, tensors, strict=True))
 
 

@@ -27,7 +27,7 @@ class Target:
         self.is_torch = isinstance(self.framework, Torch)
         self.has_strides = isinstance(self.framework, Torch | NumPy)
         place = "host" if self.is_host else self._device
-        self._loader = Loader(framework, place, stream=None, route=None, cache=None, verify=False)
+        self._loader = Loader(framework, place, stream=None, route=None, cache=None, verify=True)
 
     def start(self, model: _core.Model, wanted: Wanted) -> tuple[list[Any], Transfer]:
         with raising(SafetensorError, instead_of=(UnsupportedError,)):
