@@ -161,6 +161,24 @@ def test_modules_kept_in_float32_lose_no_bits(folder, device):
     assert {parameter.dtype for parameter in model.parameters()} == {torch.float16, torch.float32}
 
 
+@pytest.mark.parametrize("stored", [torch.float32, torch.float64])
+def test_casts_overflow_and_round_as_in_transformers(folder, device, stored):
+    auto_class = save("decoder", folder, stored)
+    tensors = load_file(folder / "model.safetensors")
+    # From float64, PyTorch rounds the second to a tie first, and then to even.
+    tensors["model.norm.weight"][:2] = torch.tensor([1e5, 1 + 2**-11 + 2**-40], dtype=stored)
+    save_file(tensors, folder / "model.safetensors")
+    ours = from_pretrained(auto_class, folder, device=device, dtype="float16")
+    theirs = auto_class.from_pretrained(folder, dtype="float16").to(device)
+    torch.testing.assert_close(tensors_of(ours), tensors_of(theirs), rtol=0, atol=0)
+
+
+def test_transformers_4_is_refused_by_name(folder, monkeypatch):
+    monkeypatch.setattr("headrace.transformers._arguments.transformers.__version__", "4.57.1")
+    with pytest.raises(hr.UnsupportedError, match=r"transformers 5 or later, but 4\.57\.1"):
+        from_pretrained(folder)
+
+
 def test_legacy_names_and_prefixes_are_mapped(folder, device):
     save("encoder", folder)
     stored = load_file(folder / "model.safetensors")
@@ -208,6 +226,26 @@ def test_a_cached_repository_is_found_by_the_hub_arguments(folder, device, shard
     load_both_ways(auto_class, part.parent, device, subfolder="part", variant="fp16")
     with pytest.raises(FileNotFoundError, match=r"neither model\.safetensors"):
         from_pretrained(auto_class, "someone/tiny", subfolder="part", **hub)
+
+
+def test_the_weights_are_of_the_configs_commit_though_the_branch_moves(folder, monkeypatch):
+    repository, old, new = folder / "models--someone--tiny", "a" * 40, "b" * 40
+    auto_class = save("decoder", repository / "snapshots" / old)
+    save("decoder", repository / "snapshots" / new, torch.bfloat16)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(old)
+    expected = auto_class.from_pretrained(repository / "snapshots" / old)
+    read_config = tf.AutoConfig.from_pretrained
+
+    def read_config_and_push(*arguments, **options):
+        config = read_config(*arguments, **options)
+        (repository / "refs" / "main").write_text(new)
+        return config
+
+    monkeypatch.setattr(tf.AutoConfig, "from_pretrained", read_config_and_push)
+    hub = {"cache_dir": folder, "local_files_only": True, "token": False}
+    model = from_pretrained(auto_class, "someone/tiny", **hub)
+    torch.testing.assert_close(tensors_of(model), tensors_of(expected), rtol=0, atol=0)
 
 
 def test_the_config_may_name_the_weights_but_only_in_its_folder(folder, device):

@@ -13,6 +13,7 @@ from headrace.transformers._arguments import (
     Options,
     one_device,
     refuse_options,
+    require_version,
     split_arguments,
 )
 from headrace.transformers._classes import choose_class, take_config
@@ -36,14 +37,17 @@ def from_pretrained(*arguments: Any, device: Any = None, **options: Any) -> Any:
         options: As in transformers.
 
     Raises:
-        UnsupportedError: For quantisation, several devices, adapters and pickles, before any
-            weight is read.
+        UnsupportedError: For quantisation, several devices, adapters, pickles and transformers 4,
+            before any weight is read.
     """
+    require_version()
     model_class, name, model_arguments = split_arguments(arguments, options)
     refuse_options(options)
     device = one_device(device, options.pop("device_map", None))
     loader = loader_for(device)
     source = Source.take_from(name, options)
+    if options.get("config") is None:
+        source = source.at_commit_of_config()
     config, overrides = take_config(model_class, source, options)
     model_class = choose_class(model_class, config, source)
     if "text_config" in config.sub_configs and type(config.text_config) is model_class.config_class:

@@ -34,6 +34,15 @@ def unsupported(what: str) -> UnsupportedError:
     return UnsupportedError(f"Headrace cannot load {what}. Use transformers' own from_pretrained.")
 
 
+def require_version() -> None:
+    """Before version 5, transformers takes only real tensors in a `state_dict`."""
+    if int(transformers.__version__.partition(".")[0]) < 5:
+        raise UnsupportedError(
+            f"Headrace needs transformers 5 or later, but {transformers.__version__} is installed. "
+            "Upgrade it, or use transformers' own from_pretrained."
+        )
+
+
 def split_arguments(arguments: tuple[Any, ...], options: Options) -> tuple[Any, str, list[Any]]:
     """The class if there is one, the name, and the model's own arguments."""
     rest = list(arguments)

@@ -1,7 +1,7 @@
 """Where a model's files come from."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 
 from transformers import utils
@@ -37,6 +37,14 @@ class Source:
         hub["subfolder"] = hub["subfolder"] or ""
         trusts = bool(options.pop("trust_remote_code", False))
         return cls(name, hub, trusts, options.pop("code_revision", None))
+
+    def at_commit_of_config(self) -> "Source":
+        """All files must be of one commit, even if the branch moves during the load."""
+        commit = None
+        if not Path(self.name).exists():
+            with suppress(OSError):  # Reading the config raises a better error.
+                commit = utils.extract_commit_hash(self.fetch(utils.CONFIG_NAME), None)
+        return replace(self, hub=self.hub | {"revision": commit}) if commit else self
 
     def fetch(self, file: str) -> str:
         """The local path of a file. Raises `OSError` if it cannot be had."""

@@ -14,12 +14,16 @@ from headrace._errors import (
     FormatError,
     NotFoundError,
 )
+from headrace._frameworks import framework_named
 from headrace._inspect import open_model
 from headrace._loader import Loader
 from headrace._omissions import warn_of_omissions
 from headrace._wanted import Form, choose
 from headrace.transformers._arguments import unsupported
 from headrace.transformers._source import Source
+
+_CAST_ALIKE = {torch.float32, torch.float16, torch.bfloat16}
+"""Between these, a load casts as PyTorch does. PyTorch rounds float64 twice, and clamps float8."""
 
 
 @dataclass(frozen=True)
@@ -49,11 +53,17 @@ class _StoredTensor:
 
     def to(self, device: Any = None, dtype: Any = None) -> Any:
         """Reads it to the loader's device, whichever is asked for. Threads call this at once."""
-        cast = None if dtype is None else {self.name: dtype}
+        is_cast_alike = {self.dtype, dtype} <= _CAST_ALIKE
+        cast = {self.name: dtype} if is_cast_alike else None
         wanted = choose(self.model, [self.name], None, cast, in_file_order=False)
         (tensor,), transfer = self.loader.start(self.model, wanted)
         transfer.wait()
-        return tensor
+        if dtype is None or tensor.dtype == dtype:
+            return tensor
+        if (stream := self.loader.stream) is None:
+            return tensor.to(dtype)
+        with framework_named("torch").making_current(stream):
+            return tensor.to(dtype)
 
 
 def loader_for(device: str) -> Loader:
@@ -62,7 +72,7 @@ def loader_for(device: str) -> Loader:
     if device != "cpu" and torch.cuda.is_initialized():
         _core.require_gpu(device_number(device))
         stream = torch.cuda.current_stream(device)
-    return Loader("torch", device, stream, route=None, cache=None, verify=True)
+    return Loader("torch", device, stream, route=None, cache=None, verify=True, casting="unsafe")
 
 
 def open_weights(
