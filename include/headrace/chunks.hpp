@@ -62,6 +62,7 @@ struct ChunkOptions {
   /// throws `bad_checksum` in place of its last chunk, or sooner. The chunks' `verified_bytes` add
   /// up to the tensors that were checked.
   bool verify = true;
+  Casting casting = Casting::checked;
 };
 
 /// Consecutive rows: dense, in C order and little-endian. It owns its memory, and may outlive its

@@ -58,6 +58,7 @@ struct RankLoadOptions {
   std::optional<Route> route{};
   std::optional<Cache> cache{};
   bool verify = true;
+  Casting casting = Casting::checked;
 };
 
 /// Takes a model from `open_model`. Each rank names what it wants, into memory that is all on one

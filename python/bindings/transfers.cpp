@@ -44,12 +44,14 @@ Pending start(nb::object owners, const Start& start_transfer) {
 }
 
 void make_options(TransferOptions* options, std::optional<StreamName> stream, bool enqueue,
-                  Name route, Name cache, bool durable, bool checksum, bool verify) {
+                  Name route, Name cache, bool durable, bool checksum, bool verify,
+                  bool unsafe_casting) {
   TransferOptions made{.stream = stream_of(stream),
                        .enqueue = enqueue,
                        .durable = durable,
                        .checksum = checksum,
                        .verify = verify};
+  if (unsafe_casting) made.casting = Casting::unsafe;
   if (route) made.route = parse_route(*route);
   if (cache) made.cache = parse_cache(*cache);
   new (options) TransferOptions{std::move(made)};
@@ -224,7 +226,7 @@ void bind_transfers(nb::module_& module) {
   nb::class_<TransferOptions>(module, "Options")
       .def("__init__", make_options, "stream"_a = nb::none(), "enqueue"_a = false,
            "route"_a = nb::none(), "cache"_a = nb::none(), "durable"_a = false,
-           "checksum"_a = false, "verify"_a = true);
+           "checksum"_a = false, "verify"_a = true, "unsafe_casting"_a = false);
   bind_waiting<Pending>(module, "Transfer", [](const Pending& pending) -> auto& {
     return pending.transfer();
   }).def("finish", &Pending::finish);

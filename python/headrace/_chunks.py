@@ -25,6 +25,7 @@ def chunks(
     framework: str | None = None,
     name: str | None = None,
     dtype: Any = None,
+    casting: str = "checked",
     start: int = 0,
     stop: int | None = None,
     overlap: int = 0,
@@ -47,8 +48,8 @@ def chunks(
     Args:
         path: A `.npy` file, a model, or raw bytes. Several are joined along the first axis.
         size: The most bytes in a chunk, though it always has one row that the one before lacked.
-        device: As in `load`, like `framework`, `route`, `cache` and `engine`. The chunks go to
-            a list of devices in turn, and `read_ahead` then holds for each.
+        device: As in `load`, like `framework`, `casting`, `route`, `cache` and `engine`. The
+            chunks go to a list of devices in turn, and `read_ahead` then holds for each.
         name: Which tensor, of files that hold several.
         dtype: Casts on the way. For raw bytes it is the type that they have, by default uint8,
             and ">f4" and the like say that they are big-endian. For a void array of NumPy's it is
@@ -87,7 +88,8 @@ def chunks(
         is_big_endian=is_big_endian(dtype),
         read_ahead=None if read_ahead is None else _arguments.size(read_ahead, "read_ahead"),
     )
-    loaders = [Loader(framework, *place, route, cache, verify) for place in _turns(device, stream)]
+    places = _turns(device, stream)
+    loaders = [Loader(framework, *place, route, cache, verify, casting) for place in places]
     loaders[0].require_type(Form(*rows.form((0, 0))))
     return _walk(rows, loaders, with_rows)
 

@@ -39,7 +39,8 @@ class OwnedReport : public headrace_report {
 TransferOptions options_from(const headrace_transfer_options* options) {
   const auto given = current(options, "options");
   constexpr std::uint64_t known_flags = HEADRACE_TRANSFER_DURABLE | HEADRACE_TRANSFER_CHECKSUM |
-                                        HEADRACE_TRANSFER_ENQUEUE | HEADRACE_TRANSFER_NO_VERIFY;
+                                        HEADRACE_TRANSFER_ENQUEUE | HEADRACE_TRANSFER_NO_VERIFY |
+                                        HEADRACE_TRANSFER_UNSAFE_CASTING;
   if ((given.flags & ~known_flags) != 0) {
     throw Refusal{"`options` sets a flag that this library does not know. Install a later one",
                   HEADRACE_ERROR_UNSUPPORTED};
@@ -49,6 +50,7 @@ TransferOptions options_from(const headrace_transfer_options* options) {
                         .durable = (given.flags & HEADRACE_TRANSFER_DURABLE) != 0,
                         .checksum = (given.flags & HEADRACE_TRANSFER_CHECKSUM) != 0,
                         .verify = (given.flags & HEADRACE_TRANSFER_NO_VERIFY) == 0};
+  if ((given.flags & HEADRACE_TRANSFER_UNSAFE_CASTING) != 0) known.casting = Casting::unsafe;
   if (given.route != nullptr) known.route = parse_route(given.route);
   if (given.cache != nullptr) known.cache = parse_cache(given.cache);
   return known;

@@ -49,7 +49,10 @@ class ChunkStream::State {
         const Engine& engine)
       : rows_{paths, options, engine},
         turns_{turns_of(options)},
-        how_{.route = options.route, .cache = options.cache, .verify = options.verify},
+        how_{.route = options.route,
+             .cache = options.cache,
+             .verify = options.verify,
+             .casting = options.casting},
         unread_{rows_.cuts().after({})} {
     for (const Turn& turn : turns_) {
       if (!turn.device.is_host()) const cuda::ContextScope is_usable{turn.device};

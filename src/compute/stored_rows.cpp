@@ -160,7 +160,7 @@ Transfer StoredRows::read_async(RowRange rows, std::span<std::byte> memory,
     extent.tag = add(i, rest);
     checked.push_back({file.checksum, extent});
   }
-  transfer::Request request = std::move(plan).request(engine_, false);
+  transfer::Request request = std::move(plan).request(engine_, false, options.casting);
   request.set_step(tensors::with_running_checksums(request.take_step(), checked));
   return detail::Access::start(engine_, std::move(request), options, transfer::Caller::computes);
 }

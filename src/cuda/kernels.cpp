@@ -76,8 +76,10 @@ void launch_crc(base::crc::Polynomial polynomial, std::span<CrcTile> tiles, Stre
   launch(&Kernels::crc, tiles.size(), crc_threads, parameters, stream);
 }
 
-void launch_convert(std::span<const NumberRun> runs, const Order& order, StreamView stream) {
-  const ConvertParameters parameters{.runs = device_pointer(runs.data()), .order = order};
+void launch_convert(std::span<const NumberRun> runs, const Order& order, StreamView stream,
+                    bool* overflows) {  // NOLINT(*-non-const-parameter): the kernel writes them.
+  const ConvertParameters parameters{
+      .runs = device_pointer(runs.data()), .overflows = device_pointer(overflows), .order = order};
   launch(&Kernels::convert, runs.size(), convert_threads, parameters, stream);
 }
 

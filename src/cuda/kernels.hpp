@@ -15,8 +15,10 @@ namespace headrace::cuda {
 void launch_crc(base::crc::Polynomial polynomial, std::span<CrcTile> tiles, StreamView stream);
 
 /// Queues the conversion of runs that share an order. They are in mapped memory, and must not
-/// change until the kernel has run.
-void launch_convert(std::span<const NumberRun> runs, const Order& order, StreamView stream);
+/// change until the kernel has run. So are the `overflows`, if the casts are to be checked: the
+/// kernel sets the flag of each run that has one.
+void launch_convert(std::span<const NumberRun> runs, const Order& order, StreamView stream,
+                    bool* overflows = nullptr);
 
 enum class Repack { unpack, pack };
 
