@@ -8,7 +8,6 @@
 #include "base/size.hpp"
 #include "base/text.hpp"
 #include "command.hpp"
-#include "omissions.hpp"
 #include "output.hpp"
 #include "tensors/formats/entry.hpp"
 
@@ -97,7 +96,7 @@ class Inspect final : public Command {
 
   [[nodiscard]] int run() const override {
     const Model model{path_};
-    warn_of_omissions(model);
+    warn(model.warning());
     as_json_ ? print_for_programs(model) : print_for_people(path_, model);
     return done;
   }

@@ -13,7 +13,6 @@
 #include "bench/destination.hpp"
 #include "command.hpp"
 #include "engine_arguments.hpp"
-#include "omissions.hpp"
 #include "output.hpp"
 #include "status_line.hpp"
 #include "tensors/listing.hpp"
@@ -117,7 +116,7 @@ Loaded load_bytes(const File& file, const LoadArguments& arguments, const Engine
 /// The tensors lie back to back, in the order of their files.
 Loaded load_model(const Model& model, const LoadArguments& arguments,
                   const EngineArguments& shared) {
-  warn_of_omissions(model);
+  warn(model.warning());
   const Target target = choose_target(shared.device);
   std::vector<const TensorInfo*> tensors;
   std::uint64_t bytes = 0;
@@ -158,6 +157,7 @@ Loaded load_path(const LoadArguments& arguments, const EngineArguments& shared) 
   if (arguments.names_model()) return load_model(Model{arguments.path, engine}, arguments, shared);
   const File file{arguments.path, Mode::read, engine};
   if (arguments.raw || !tensors::Listing{detail::Access::source(file)}.has_known_format()) {
+    warn(file.warning());
     return load_bytes(file, arguments, shared);
   }
   return load_model(open_by_content(arguments, engine), arguments, shared);

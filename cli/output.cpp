@@ -62,4 +62,8 @@ std::string format_routes(const Report& report) {
   return text;
 }
 
+void warn(const std::optional<std::string>& warning) {
+  if (warning) fmt::print(stderr, "headrace: warning: {}\n", *warning);
+}
+
 }  // namespace headrace::cli

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <exception>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -35,5 +36,8 @@ void print_notes(std::span<const std::string> notes);
 
 /// A whole percentage that is 0 or 100 only if it is so exactly.
 [[nodiscard]] std::string format_share(std::uint64_t part, std::uint64_t whole);
+
+/// Prints the warning, if there is one, to standard error.
+void warn(const std::optional<std::string>& warning);
 
 }  // namespace headrace::cli

@@ -6,7 +6,6 @@
 #include "base/text.hpp"
 #include "command.hpp"
 #include "engine_arguments.hpp"
-#include "omissions.hpp"
 #include "output.hpp"
 #include "status_line.hpp"
 #include "verify/checksums.hpp"
@@ -119,7 +118,7 @@ class Verify final : public Command {
           fmt::format("no checksum is stored for {}",
                       format_count(static_cast<std::uint64_t>(count), "tensor")));
     }
-    warn_of_omissions(model);
+    warn(model.warning());
     return checks;
   }
 

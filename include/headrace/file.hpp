@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 
 #include <headrace/engine.hpp>
 #include <headrace/export.hpp>
@@ -64,6 +65,10 @@ class HEADRACE_API File {
 
   /// The size now.
   [[nodiscard]] std::uint64_t size() const;
+
+  /// A sentence for the user, if a change of the content during a read could go unnoticed. That is
+  /// so for a URL whose server gives neither an ETag nor a date.
+  [[nodiscard]] std::optional<std::string> warning() const;
 
   // NOLINTBEGIN(modernize-use-nodiscard): the report is optional reading.
 

@@ -46,7 +46,8 @@ class HEADRACE_API Model {
   /// members of an archive that are object arrays or no arrays. For each, `at` throws the reason.
   [[nodiscard]] std::vector<std::string> omitted() const;
 
-  /// If any name is omitted: a sentence about that, for whoever loads the whole model.
+  /// A sentence for whoever loads the whole model, if a name is omitted or if `File::warning`
+  /// would give one for one of its files.
   [[nodiscard]] std::optional<std::string> warning() const;
 
   /// The first gives null for a name that is not there, and the second throws `no_tensor`.

@@ -187,6 +187,7 @@ void bind_file(nb::module_& module) {
       .def("__init__", open)
       .def("size", &File::size)
       .def("path", [](const File& file) { return to_bytes(file.path().native()); })
+      .def("warning", &File::warning)
       .def("fingerprint", fingerprint_of)
       .def("commit", &File::commit, releases_gil)
       .def(

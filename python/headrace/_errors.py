@@ -138,8 +138,10 @@ def from_core(code: str, message: str, path: bytes, offset: int | None, number: 
     return error
 
 
-def warn(message: str) -> None:
-    """Warns at the line of the user's program that called into the package."""
+def warn(message: str | None) -> None:
+    """Warns, if there is a message, at the user's line that called into the package."""
+    if message is None:
+        return
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "headrace":
         frame, level = frame.f_back, level + 1

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from headrace import _buffers, _core, _file_pickling
 from headrace._arguments import Path, natural, path_bytes
 from headrace._engine import Engine, core_engine
-from headrace._errors import ArgumentError, Error
+from headrace._errors import ArgumentError, Error, warn
 from headrace._integers import host_integers
 from headrace._options import ReadOptions, WriteOptions, options_for
 from headrace._report import Report
@@ -59,6 +59,7 @@ class File:
         self.mode = mode
         self._engine = engine
         self._file = _core.File(name, _MODES[mode], core_engine(engine), self._variables())
+        warn(self._file.warning())
         if mode == "replace":
             self._handled_at_opening = sys.exc_info()[1]
         elif self._is_for_reading:

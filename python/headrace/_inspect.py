@@ -7,7 +7,7 @@ from headrace import _core
 from headrace._arguments import Path, Shape, path_bytes
 from headrace._checkpoint import OWN_KEYS, read_checkpoint
 from headrace._engine import Engine, core_engine
-from headrace._omissions import warn_of_omissions
+from headrace._errors import warn
 from headrace._wanted import Form
 
 
@@ -39,7 +39,7 @@ def open_model(path: Path, engine: Engine | None) -> _core.Model:
 def inspect(path: Path) -> ModelInfo:
     """What `load` would find at the path. It reads only headers."""
     model = open_model(path, None)
-    warn_of_omissions(model)
+    warn(model.warning())
     files = [os.fsdecode(file) for file in model.files()]
     tensors = {}
     for name in model.forms(False, Form):

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 from headrace import _core
 from headrace._arguments import Shape, text, wrong_type
 from headrace._dtypes import dtype_name, family_of
-from headrace._errors import ArgumentError, ArgumentTypeError
-from headrace._omissions import warn_of_omissions
+from headrace._errors import ArgumentError, ArgumentTypeError, warn
 
 Index = tuple[object, ...]
 
@@ -44,7 +43,7 @@ def choose(
     ties: Ties = _NO_TIES,
 ) -> Wanted:
     if names is None:
-        warn_of_omissions(model)
+        warn(model.warning())
         forms = model.forms(in_file_order, Form)
         forms |= {name: stored_form(model, name, ties) for name in ties}
     else:

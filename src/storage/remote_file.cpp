@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "base/per_process.hpp"
+#include "base/text.hpp"
 #include "storage/inflated_source.hpp"
 #include "storage/io_context.hpp"
 #include "storage/local_file.hpp"
@@ -135,9 +136,14 @@ void RemoteFile::fetch(std::span<const Segment> segments, IoContext& io,
     if (read.address() != address) shortcut.set(read.address());
     if (!read.setback().empty()) io.note("a request was repeated: " + read.setback());
   }
-  if (!reads.empty() && opened.pin.tag.empty() && opened.pin.modified.empty()) {
-    io.note("the server gives no ETag or date, so only a change of size would have been seen");
-  }
+}
+
+std::optional<std::string> RemoteFile::warning() const {
+  const remote::Opened& opened = state_->opened;
+  const bool has_version = !opened.pin.tag.empty() || !opened.pin.modified.empty();
+  if (has_version || opened.start.size() == opened.pin.size) return std::nullopt;
+  return "the server of " + base::quote(name()) +
+         " gives no ETag or date, so a replacement of the same size would go unnoticed";
 }
 
 bool needs_server(const Source& source) noexcept {

@@ -21,6 +21,7 @@ class RemoteFile final : public Source {
   [[nodiscard]] const std::string& name() const noexcept override;
   [[nodiscard]] Identity identity() const noexcept override;
   [[nodiscard]] Version version() const override;
+  [[nodiscard]] std::optional<std::string> warning() const override;
   [[nodiscard]] bool is_cached(std::span<const Segment> /*segments*/) const override {
     return false;
   }

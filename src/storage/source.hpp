@@ -3,6 +3,7 @@
 #include <compare>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -71,6 +72,9 @@ class Source {
   /// Whether reads are cheap only in ascending order, so that one thread at a time should make
   /// them.
   [[nodiscard]] virtual bool is_sequential() const noexcept { return false; }
+
+  /// A sentence for the user, if a change of the content could go unnoticed.
+  [[nodiscard]] virtual std::optional<std::string> warning() const { return std::nullopt; }
 
   /// For writes, and for the routes that need a descriptor. Null unless this is a local file.
   [[nodiscard]] virtual LocalFile* local() noexcept { return nullptr; }

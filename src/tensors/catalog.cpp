@@ -39,7 +39,6 @@ std::vector<Entry> add_safetensors(Catalog& catalog, const Listing& file) {
   safetensors::Header header = file.as_safetensors();
   catalog.metadata.merge(header.metadata);
   catalog.marks[catalog.paths.size() - 1] = header.mark;
-  catalog.has_void_checksums = catalog.has_void_checksums || header.has_void_checksums;
   return std::move(header.entries);
 }
 

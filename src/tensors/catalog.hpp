@@ -22,7 +22,6 @@ struct Catalog {
   std::filesystem::path path;  ///< As the caller gave it.
   Format format = Format::safetensors;
   Metadata metadata;
-  bool has_void_checksums = false;
   std::optional<Error> mixed_saves;  ///< What a load that verifies must throw.
 
   // By file.

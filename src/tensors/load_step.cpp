@@ -192,12 +192,6 @@ void LoadStep::require_no_damage() const {
                .hint = "Get a new copy of the file, or turn `verify` off to take it as it is"}};
 }
 
-void LoadStep::add_to(Report& report) const {
-  report.verified_bytes = checksums_.bytes();
-  if (verifies_ && catalog_->has_void_checksums) {
-    report.notes.emplace_back(
-        "stored checksums were left unchecked: another program or version wrote the header");
-  }
-}
+void LoadStep::add_to(Report& report) const { report.verified_bytes = checksums_.bytes(); }
 
 }  // namespace headrace::tensors

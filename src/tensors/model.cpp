@@ -42,7 +42,12 @@ std::vector<std::string> Model::omitted() const {
 std::optional<std::string> Model::warning() const {
   constexpr std::size_t most_names = 8;
   const std::span omissions{state_->catalog->omissions};
-  if (omissions.empty()) return std::nullopt;
+  if (omissions.empty()) {
+    for (const auto& source : state_->catalog->sources) {
+      if (auto doubt = source->warning()) return doubt;
+    }
+    return std::nullopt;
+  }
   std::string names;
   for (const tensors::Omission& each : omissions.first(std::min(most_names, omissions.size()))) {
     names.append(names.empty() ? "" : ", ").append(tensors::quote_name(each.name));

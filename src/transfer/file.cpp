@@ -58,6 +58,8 @@ const std::filesystem::path& File::path() const noexcept { return state_->path; 
 
 std::uint64_t File::size() const { return state_->source->version().size; }
 
+std::optional<std::string> File::warning() const { return state_->source->warning(); }
+
 Report File::read(std::span<std::byte> memory, std::uint64_t offset,
                   const TransferOptions& options) const {
   return start(*this, memory, options, Caller::waits, offset).wait();

@@ -111,7 +111,6 @@ def test_they_are_void_after_the_reference_rewrites_the_file(path, device):
     assert_same_model(hr.load(path, device=device), tuned)
     report = report_of(path, device=device)
     assert report.verified_bytes == 0
-    assert any("unchecked" in note for note in report.notes)
     assert not any(tensor.has_checksum for tensor in hr.inspect(path).tensors.values())
 
 

@@ -317,8 +317,9 @@ def test_an_object_replaced_in_the_middle_of_a_read_is_an_error(web, url, device
 
 def test_a_removed_object_and_one_without_a_version_are_told_of(web, url):
     web.meddle = with_headers({"ETag": None})
-    file = hr.File(url)
-    assert "no ETag or date" in read(file)[1]
+    with pytest.warns(UserWarning, match="no ETag or date"):
+        file = hr.File(url)
+    assert read(file)[0] == DATA
     web.files.clear()
     with pytest.raises(hr.FileChangedError, match="removed"):
         read(file)

@@ -69,9 +69,9 @@ TEST_F(Save, ChecksumsAreVoidWithoutTheSignatureOrInALaterVersion) {
     return model.load(std::vector<TensorRead>{{"w", memory}});
   };
   EXPECT_EQ(report_for("\t \t", "1:e3069283").verified_bytes, 9U);
-  EXPECT_TRUE(has_note(report_for("", "1:00000000"), "unchecked"));
-  EXPECT_TRUE(has_note(report_for("\t \t", "3:00000000"), "unchecked"));
-  EXPECT_TRUE(has_note(report_for("\t \t", "1:"), "unchecked"));
+  EXPECT_EQ(report_for("", "1:00000000").verified_bytes, 0U);
+  EXPECT_EQ(report_for("\t \t", "3:00000000").verified_bytes, 0U);
+  EXPECT_EQ(report_for("\t \t", "1:").verified_bytes, 0U);
 }
 
 TEST_F(Save, LeavesOnlyTheNewWeightsAndWhatWasNotTheModels) {

@@ -13,11 +13,11 @@ from headrace._checkpoint import read_checkpoint
 from headrace._errors import (
     FormatError,
     NotFoundError,
+    warn,
 )
 from headrace._frameworks import framework_named
 from headrace._inspect import open_model
 from headrace._loader import Loader
-from headrace._omissions import warn_of_omissions
 from headrace._wanted import Form, choose
 from headrace.transformers._arguments import unsupported
 from headrace.transformers._source import Source
@@ -84,7 +84,7 @@ def open_weights(
     weights = {}
     for path in paths:
         model = open_model(path, None)
-        warn_of_omissions(model)
+        warn(model.warning())
         files, forms = model.files(), model.forms(False, Form)
         for _, name in sorted((files[model.describe(name)[1]], name) for name in forms):
             weights[name] = _StoredTensor(model, name, forms[name].dtype, loader)

@@ -19,8 +19,6 @@ inline constexpr std::uint32_t no_mark = 0;
 struct Header {
   std::vector<Entry> entries;
   Metadata metadata;
-  /// Another program rewrote the checksums, or a later version wrote them.
-  bool has_void_checksums = false;
   std::uint32_t mark = no_mark;  ///< The same in all shards of one save.
 };
 

@@ -50,16 +50,15 @@ bool has_right_checksum(std::string_view json) {
 }
 
 /// Gives whether the list could be used.
-bool apply_list(std::string_view list, std::span<Entry> entries) {
-  if (list.size() != digits * entries.size()) return false;
+void apply_list(std::string_view list, std::span<Entry> entries) {
+  if (list.size() != digits * entries.size()) return;
   for (Entry& entry : entries) {
     const auto checksum = from_digits(list);
-    if (!checksum) return false;
+    if (!checksum) return;
     entry.encoding.checksum = *checksum;
     list.remove_prefix(digits);
   }
   for (Entry& entry : entries) entry.info.has_checksum = true;
-  return true;
 }
 
 }  // namespace
@@ -105,15 +104,13 @@ void take_checksums(std::string_view json, Header& header) {
   const auto entry = header.metadata.find(checksum_key);
   if (entry == header.metadata.end()) return;
   const std::string_view value = entry->second;
-  bool counts = false;
   if (json.starts_with(current_start)) {
     header.mark = from_digits(json.substr(mark_at)).value_or(no_mark);
     const std::string_view rest = json.substr(list_at);
-    counts = apply_list(rest.substr(0, rest.find('"')), header.entries);
+    apply_list(rest.substr(0, rest.find('"')), header.entries);
   } else if (json.starts_with(signature) && value.starts_with(version_1)) {
-    counts = apply_list(value.substr(version_1.size()), header.entries);
+    apply_list(value.substr(version_1.size()), header.entries);
   }
-  header.has_void_checksums = !counts;
   header.metadata.erase(entry);
 }
 
