@@ -49,7 +49,7 @@ bool has_right_checksum(std::string_view json) {
   return from_digits(stored) && stored == header_checksum_of(json);
 }
 
-/// Gives whether the list could be used.
+/// A list that does not fit the entries leaves them without checksums.
 void apply_list(std::string_view list, std::span<Entry> entries) {
   if (list.size() != digits * entries.size()) return;
   for (Entry& entry : entries) {
