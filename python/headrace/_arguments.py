@@ -3,7 +3,6 @@
 import errno
 import operator
 import os
-import pathlib
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
@@ -73,7 +72,8 @@ def local_path_bytes(path: Path) -> bytes:
             "`headrace.load` and `headrace.File` read URLs."
         )
     given = os.fsdecode(name)
-    if shown != given and not pathlib.Path(given).parent.is_dir():  # It may be a misspelt URL.
+    # It may be a misspelt URL. pathlib is avoided, since it would slow the package's import.
+    if shown != given and not os.path.isdir(os.path.dirname(given) or "."):  # noqa: PTH112, PTH120
         message = f"cannot open {shown!r}: {os.strerror(errno.ENOENT)}."
         raise from_core("not_found", message, os.fsencode(shown), None, errno.ENOENT)
     return name

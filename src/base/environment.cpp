@@ -12,24 +12,42 @@
 #include <fmt/core.h>
 
 namespace headrace::base {
+namespace {
 
-void set_default_variable(const char* name, std::string_view value) {
-  struct Extended {
-    std::string variable;
-    std::vector<char*> list{};
-  };
-  // A reader may be in any list that was ever published, so none is changed or freed.
-  static auto* const published = new std::list<Extended>;
-  static std::mutex mutex;
-  const std::scoped_lock lock{mutex};
-  if (std::getenv(name) != nullptr) return;
+/// A reader may be in any list that was ever published, so none of this is changed or freed.
+struct Published {
+  std::mutex mutex;
+  std::list<std::string> entries;
+  std::list<std::vector<char*>> lists;
+};
 
-  Extended& extended = published->emplace_back(Extended{fmt::format("{}={}", name, value)});
+Published& published() {
+  static auto* const only = new Published;
+  return *only;
+}
+
+/// Replaces the environment by a copy. Either entry may be null.
+void publish(char* added, const char* removed) {
+  std::vector<char*>& list = published().lists.emplace_back();
   for (char** each = environ; each != nullptr && *each != nullptr; ++each) {
-    extended.list.push_back(*each);
+    if (*each != removed) list.push_back(*each);
   }
-  extended.list.insert(extended.list.end(), {extended.variable.data(), nullptr});
-  std::atomic_ref{environ}.store(extended.list.data(), std::memory_order_release);
+  list.insert(list.end(), {added, nullptr});
+  std::atomic_ref{environ}.store(list.data(), std::memory_order_release);
+}
+
+}  // namespace
+
+DefaultVariable::DefaultVariable(const char* name, std::string_view value) {
+  const std::scoped_lock lock{published().mutex};
+  if (std::getenv(name) != nullptr) return;
+  entry_ = published().entries.emplace_back(fmt::format("{}={}", name, value)).data();
+  publish(entry_, nullptr);
+}
+
+DefaultVariable::~DefaultVariable() {
+  const std::scoped_lock lock{published().mutex};
+  if (entry_ != nullptr) publish(nullptr, entry_);
 }
 
 }  // namespace headrace::base

@@ -4,8 +4,18 @@
 
 namespace headrace::base {
 
-/// Sets a variable of the environment unless it is set. Unlike `setenv`, which may free the list
-/// of variables under a reader, this is safe while other threads call `getenv`.
-void set_default_variable(const char* name, std::string_view value);
+/// Sets a variable of the environment for its own lifetime, unless that is set already. Unlike
+/// `setenv`, which may free the list of variables under a reader, this is safe while other threads
+/// call `getenv`.
+class DefaultVariable {
+ public:
+  DefaultVariable(const char* name, std::string_view value);
+  DefaultVariable(const DefaultVariable&) = delete;
+  DefaultVariable& operator=(const DefaultVariable&) = delete;
+  ~DefaultVariable();
+
+ private:
+  char* entry_ = nullptr;  // Null if the variable was set already.
+};
 
 }  // namespace headrace::base

@@ -93,8 +93,6 @@ Error unusable(std::string_view cause) {
 }
 
 CuFileTable load() try {
-  // Else cuFile drops a log in the working folder, even if its parameter for that path is set.
-  base::set_default_variable("CUFILE_LOGFILE_PATH", "/dev/null");
   // Once it is loaded, from wherever, the table finds it by its soname.
   static_cast<void>(
       base::find_library({.name = "cuFile", .sonames = {"libcufile.so.0"}, .install = {}}));
@@ -141,6 +139,8 @@ std::shared_ptr<CuFileSession> CuFileSession::open(Device device) {
 
 CuFileSession::CuFileSession(Device device) : device_{device} {
   const ContextScope scope{device};
+  // Else cuFile drops a log in the working folder, even if its parameter for that path is set.
+  const base::DefaultVariable no_log{"CUFILE_LOGFILE_PATH", "/dev/null"};
   const CUfileError_t status = cufile().open();
   is_ours_ = status.err != CU_FILE_DRIVER_ALREADY_OPEN;
   if (is_ours_) check(status, "open cuFile");

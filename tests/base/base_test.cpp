@@ -136,18 +136,23 @@ TEST(ChildProcess, IsNotWaitedForOnceItsOutputIsClosed) {
   EXPECT_EQ(run_shell("echo done >&4; exec 4>&-; while :; do :; done", 60s), "done\n");
 }
 
-TEST(Environment, GainsADefaultAndKeepsTheListThatAReaderHolds) {
+TEST(Environment, HasADefaultOnlyMeanwhileAndKeepsTheListThatAReaderHolds) {
+  const auto texts_of = [](char** list) {
+    return std::vector<std::string>{list,
+                                    std::ranges::find(list, std::unreachable_sentinel, nullptr)};
+  };
   char** const held = environ;
-  const std::vector<std::string> before{
-      held, std::ranges::find(held, std::unreachable_sentinel, nullptr)};
-  set_default_variable("HEADRACE_TEST_DEFAULT", "first");
-  set_default_variable("HEADRACE_TEST_DEFAULT", "second");
-  EXPECT_STREQ(std::getenv("HEADRACE_TEST_DEFAULT"), "first");
-  EXPECT_NE(environ, held);
-  EXPECT_TRUE(std::ranges::equal(before, std::span{held, before.size()}));
-  EXPECT_TRUE(std::ranges::equal(before, std::span{environ, before.size()}));
-  EXPECT_EQ(held[before.size()], nullptr);
-  ::unsetenv("HEADRACE_TEST_DEFAULT");
+  const auto before = texts_of(held);
+  {
+    const DefaultVariable first{"HEADRACE_TEST_DEFAULT", "first"};
+    {
+      const DefaultVariable second{"HEADRACE_TEST_DEFAULT", "second"};
+    }
+    EXPECT_STREQ(std::getenv("HEADRACE_TEST_DEFAULT"), "first");
+    EXPECT_EQ(texts_of(environ).size(), before.size() + 1);
+    EXPECT_EQ(texts_of(held), before);
+  }
+  EXPECT_EQ(texts_of(environ), before);
 }
 
 }  // namespace

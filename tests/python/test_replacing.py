@@ -13,6 +13,7 @@ import headrace as hr
 from headrace.safetensors import numpy as drop_in
 
 ARRAY = np.ones((2, 2), "f4")
+OLD = b"\x93NUMPY and the rest"  # A product replaces only a file that starts as .npy does.
 ACL, DEFAULT_ACL = "system.posix_acl_access", "system.posix_acl_default"
 OWNER, USER, OWN_GROUP, GROUP, MASK, OTHERS = 1, 2, 4, 8, 16, 32
 
@@ -52,14 +53,14 @@ def replace(request):
 
 @pytest.fixture
 def path(folder):
-    (folder / "old.npy").write_bytes(b"old")
+    (folder / "old.npy").write_bytes(OLD)
     return folder / "old.npy"
 
 
 def test_the_acl_is_kept(path, replace):
     os.setxattr(path, ACL, ONE_READER)
     replace(path)
-    assert path.read_bytes() != b"old"
+    assert path.read_bytes() != OLD
     assert os.getxattr(path, ACL) == ONE_READER
 
 
