@@ -35,6 +35,8 @@ include(cmake/unity.cmake)
 
 add_compile_options(-Wall -Wextra -Wpedantic -Wconversion -Wsign-conversion -Wshadow
                     -ffunction-sections $<$<BOOL:${HEADRACE_WARNINGS_AS_ERRORS}>:-Werror>)
+# Without this, GCC would take a source in a unity build for a header, and say nothing.
+add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wunused-const-variable=2>)
 add_link_options(LINKER:--gc-sections)
 
 # Before the sanitizers, which would report NVRTC's own leaks.

@@ -19,13 +19,15 @@ PARTS: dict[str, tuple[str, Callable[[], Iterable[Fact]]]] = {
     "python": ("Python", package.facts),
     "rust": ("Rust", crate.facts),
 }
+HEADING = "Names and signatures"
 FORM = "- {} `{}`: what changed. Upgrade: what to do."
 
 
 def names_with_steps(changelog: str, title: str) -> set[str]:
-    """Only unreleased entries count, so that an old step does not excuse a new break."""
+    """An old step, or one for a change of behaviour, does not excuse a new break."""
     visible = re.sub(r"<!--.*?-->|```.*?```", "", changelog, flags=re.DOTALL)
     section = visible.partition("\n## Unreleased\n")[2].partition("\n## ")[0]
+    section = section.partition(f"\n### {HEADING}\n")[2].partition("\n### ")[0]
     entry = rf"^- {re.escape(title)} ((?:`[^`]+`(?:, )?)+): \S.* Upgrade: \S+ \S"
     heads = re.findall(entry, re.sub(r"\n +", " ", section), re.MULTILINE)
     return {name for head in heads for name in re.findall(r"`([^`]+)`", head)}
@@ -61,7 +63,7 @@ def faults(root: Path, part: str, facts: list[Fact], may_record: bool) -> list[s
     found = [f"{record.name}: gone or changed: {line}" for line in broken]
     if broken:
         example = FORM.format(title, name_of(broken[0]))
-        found.append(f'Restore it, or add this under "Unreleased" in CHANGELOG.md:\n{example}')
+        found.append(f'Restore it, or add this under "{HEADING}" in CHANGELOG.md:\n{example}')
     new = sorted(shown - promised)
     return found + [f"{record.name}: the docs now show it, so --record it: {it}" for it in new]
 

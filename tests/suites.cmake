@@ -19,7 +19,7 @@ function(headrace_add_suite name)
   endif()
   add_test(NAME ${name} COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/run_suite.py" ${command})
 
-  set(variables ${arg_ENVIRONMENT} ${sanitizer_variables} "HEADRACE_BUILD=set:${PROJECT_BINARY_DIR}")
+  set(variables ${sanitizer_variables} ${arg_ENVIRONMENT} "HEADRACE_BUILD=set:${PROJECT_BINARY_DIR}")
   foreach(folder ${arg_LIBRARIES})
     list(APPEND variables "LD_LIBRARY_PATH=path_list_prepend:${folder}")
   endforeach()
@@ -40,10 +40,11 @@ file(REMOVE "${CMAKE_CURRENT_BINARY_DIR}/layers.txt")
 if(HEADRACE_SANITIZERS)
   set(sanitizer_variables
       HEADRACE_SEEDS=set:6 RC_PARAMS=set:max_success=10
+      ASAN_OPTIONS=set:exitcode=99 UBSAN_OPTIONS=set:exitcode=99 # The command's own failures give 1.
       "TSAN_OPTIONS=set:suppressions=${CMAKE_CURRENT_SOURCE_DIR}/tsan_suppressions.txt")
 endif()
 if(HEADRACE_SANITIZERS STREQUAL "thread")
-  set(layers cuda storage transfer tensors compute c) # The others start no threads of their own.
+  list(REMOVE_ITEM layers base platform) # Their tests have no threads that share data.
   # ThreadSanitizer cannot follow a child that starts threads after a fork. The sweeps over offsets
   # and sizes take it minutes, and order their threads as the other tests do.
   set(transfer_filter --gtest_filter=-*Forked*:*AnyOffset*:*Checksum*:*Million*:*Strided*)
@@ -65,15 +66,17 @@ set(python "${CMAKE_CURRENT_SOURCE_DIR}/python")
 set(python_path "PYTHONPATH=set:${PROJECT_BINARY_DIR}/python")
 if(TARGET headrace_mpi_tests)
   set(mpi_tests headrace_mpi_tests)
+  set(mpi_example work_on_ranks)
   set(mpi_library headrace_mpi_shared)
 endif()
 
 if(NOT HEADRACE_SANITIZERS)
   headrace_add_suite(mock_cufile_on_real_gpu LAYER transfer LIBRARIES "${fake}/cufile" REAL_GPU
                      GTEST headrace_transfer_tests --gtest_filter=StandIn*)
-  headrace_add_suite(cluster LAYER cluster PYTEST "${programs}/test_mpi.py" -k suite REAL_GPU
-                     NEEDS ${mpi_tests})
-  headrace_add_suite(programs LAYER programs PYTEST "${programs}" -k "not (test_mpi and suite)" REAL_GPU
+  headrace_add_suite(cluster LAYER cluster PYTEST "${programs}/test_mpi.py" REAL_GPU
+                     NEEDS headrace_cli ${mpi_tests} ${mpi_example})
+  headrace_add_suite(programs LAYER programs REAL_GPU
+                     PYTEST "${programs}" --ignore "${programs}/test_mpi.py"
                      NEEDS headrace_benchmarks headrace_cli headrace_examples headrace_python
                            headers_alone headrace_shared ${mpi_library})
   headrace_add_suite(python_on_fake_gpu LAYER python LIBRARIES "${fake}/cuda" NEEDS headrace_cli headrace_python
@@ -82,7 +85,7 @@ if(NOT HEADRACE_SANITIZERS)
                      PYTEST "${python}" -m "gpu or real_gpu" REAL_GPU)
 elseif(HEADRACE_SANITIZERS MATCHES address AND TARGET headrace_python)
   # Open MPI and Python keep memory until the process ends, which LeakSanitizer would report.
-  set(no_leak_check ASAN_OPTIONS=set:detect_leaks=0)
+  set(no_leak_check ASAN_OPTIONS=path_list_append:detect_leaks=0)
   headrace_add_suite(cluster LAYER cluster PYTEST "${programs}/test_mpi.py" -k "suite and fake and 2"
                      ENVIRONMENT ${no_leak_check} NEEDS ${mpi_tests})
 
@@ -98,9 +101,11 @@ elseif(HEADRACE_SANITIZERS MATCHES address AND TARGET headrace_python)
     list(APPEND preload "LD_PRELOAD=path_list_append:${path}")
   endforeach()
   set(tests array bad_files checksums chunks errors file into iter_tensors launch load matmul module
-            numpy_files quick_readers remote save save_async slices streams timeit transfer)
+            numpy_files overflow quick_readers remote save save_async slices streams timeit transfer)
   list(TRANSFORM tests REPLACE ".+" "${python}/test_\\0.py")
   headrace_add_suite(python_on_fake_gpu LAYER python LIBRARIES "${nvrtc}" "${fake}/cuda"
-                     ENVIRONMENT ${python_path} ${preload} ${no_leak_check}
-                     PYTEST ${tests} -m "not real_gpu and not unsanitized" NEEDS headrace_python)
+                     ENVIRONMENT ${python_path} ${gpu_required} ${preload} ${no_leak_check}
+                     PYTEST ${tests} -m "not real_gpu and not unsanitized"
+                            --capture=sys # Or a sanitizer's report would end with the process, unseen.
+                     NEEDS headrace_python)
 endif()

@@ -18,7 +18,7 @@ import torch
 import synthetic
 
 LOADS = {"load": torch.bfloat16, "load as float16": torch.float16}
-LOADS_PER_SAVE = 3
+LOADS_PER_SAVE = 7
 
 
 def finish(device: str) -> None:

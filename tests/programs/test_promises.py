@@ -25,7 +25,9 @@ class Project:
         (self.root / name).write_text(text)
 
     def log(self, text):
-        self.write("CHANGELOG.md", f"# Changelog\n\n## Unreleased\n\n{text}")
+        self.write(
+            "CHANGELOG.md", f"# Changelog\n\n## Unreleased\n\n### Names and signatures\n\n{text}"
+        )
 
     def check(self, without=(), record=False):
         fact = importlib.import_module("interface.package")._fact
@@ -96,7 +98,8 @@ def test_the_step_for_a_name_that_stays_does_not_cover_its_parameters(project):
         STEP.replace("headrace.load", "headrace"),
         STEP.replace("Python", "Rust"),
         f"<!--\n{STEP}-->\n",
-        f"## 0.1.0\n\n{STEP}",
+        f"## 0.1.0\n\n### Names and signatures\n\n{STEP}",
+        f"### Loading\n\n{STEP}",
     ],
 )
 def test_a_mention_is_no_upgrade_step(project, entry):

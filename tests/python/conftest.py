@@ -62,6 +62,7 @@ class UnimportedModule(pytest.File):
     def collect(self):
         item = GpuTests.from_parent(self, name="gpu_tests")
         item.add_marker("real_gpu")
+        item.extra_keyword_matches.update(self.config.getoption("keyword").split())  # For any -k.
         yield item
 
 
