@@ -13,7 +13,7 @@ from headrace import _core
 from headrace._arguments import HOST, device_name, device_number, text
 from headrace._errors import FormatError
 from headrace._frameworks.torch_strides import Layout, restore_layouts
-from headrace._structure import decode, with_modules
+from headrace._structure import MODULES, decode, with_modules
 
 METADATA_KEY = "headrace.checkpoint"
 REPEATS_KEY = "headrace.repeats"
@@ -52,16 +52,21 @@ class Checkpoint:
     def metadata(self) -> dict[str, str]:
         entries: dict[str, object] = {REPEATS_KEY: self.repeats} if self.repeats else {}
         if self != Checkpoint(repeats=self.repeats):
-            entries[METADATA_KEY] = {
-                "version": VERSION,
-                "structure": self.structure,
-                "modules": self.modules,
-                "ties": self.ties,
-                "axis_orders": self.axis_orders,
-                "device": device_name(self.device),
-                "elsewhere": {name: device_name(on) for name, on in self.elsewhere.items()},
-            }
+            entries[METADATA_KEY] = self._fields()
         return {key: json.dumps(entry, separators=(",", ":")) for key, entry in entries.items()}
+
+    def _fields(self) -> dict[str, object]:
+        """Of the earliest version that can hold them, so that the most readers take the file."""
+        fields: dict[str, object] = {
+            "version": 1,
+            "structure": self.structure,
+            "ties": self.ties,
+            "device": device_name(self.device),
+            "elsewhere": {name: device_name(on) for name, on in self.elsewhere.items()},
+        }
+        if self.modules is not None or self.axis_orders or _has_modules(self.structure):
+            fields |= {"version": VERSION, "modules": self.modules, "axis_orders": self.axis_orders}
+        return fields
 
     def rebuild(self, tensors: dict[str, Any]) -> Any:
         """What was saved, from the tensors of all names. It may change the dict."""
@@ -69,6 +74,13 @@ class Checkpoint:
             return tensors if self.modules is None else with_modules(tensors, self.modules)
         restore_layouts(tensors, self.layouts)
         return decode(self.structure, tensors.__getitem__)
+
+
+def _has_modules(node: Any) -> bool:
+    """Whether a state dict anywhere in the structure has its `_metadata`."""
+    if isinstance(node, dict):
+        return MODULES in node or any(map(_has_modules, node.values()))
+    return isinstance(node, list) and any(map(_has_modules, node))
 
 
 def read_checkpoint(model: _core.Model) -> Checkpoint:

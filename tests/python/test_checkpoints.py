@@ -63,7 +63,7 @@ def test_the_file_is_ordinary_safetensors_with_the_documented_entry(tmp_path):
     with safetensors.safe_open(tmp_path / "m.safetensors", "numpy") as file:
         assert file.keys() == ["a.0"]
         assert json.loads(file.metadata()["headrace.checkpoint"]) == {
-            "version": 2,
+            "version": 1,
             "structure": {
                 "dict": [
                     ["a", [{"tensor": "a.0"}, {"int": hex(2**60)}, {"float": (0.5).hex()}]],
@@ -71,9 +71,7 @@ def test_the_file_is_ordinary_safetensors_with_the_documented_entry(tmp_path):
                     ["c", {"counter": [[5, 1]]}],
                 ]
             },
-            "modules": None,
             "ties": {"3.1": "a.0"},
-            "axis_orders": {},
             "device": "host",
             "elsewhere": {},
         }
@@ -193,7 +191,7 @@ def test_an_entry_that_another_tool_has_kept_counts_only_for_the_same_names(tmp_
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        ('"version":2', '"version":3', "later Headrace"),
+        ('"version":1', '"version":3', "later Headrace"),
         ('"dict"', '"pickle"', "cannot be read"),
         ('"ties":{}', '"ties":{"x":1}', "cannot be read"),
         ('"model.w"', "[" * 5000, "cannot be read"),

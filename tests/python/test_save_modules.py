@@ -1,6 +1,7 @@
 """What a save keeps of modules and optimizers: shared layers, versions and strides."""
 
 import copy
+import json
 
 import pytest
 import safetensors.torch
@@ -139,3 +140,34 @@ def test_fused_adamw_resumes_a_channels_last_run_exactly(tmp_path, device):
     step(module, optimizer)
     step(resumed, resumed_optimizer)
     assert torch.equal(resumed.weight, module.weight)
+
+
+@pytest.mark.parametrize(
+    ("make", "version"),
+    [
+        (lambda: {"w": hr.empty((2,), "uint8", device=GPU)}, 1),
+        (lambda: {"w": torch.ones(2), "modules": {"modules": 1}}, 1),
+        (lambda: nn.Linear(2, 2), 2),
+        (lambda: [({"model": nn.Linear(2, 2).state_dict()},)], 2),
+        (lambda: [torch.ones(2, 3).T], 2),
+    ],
+)
+def test_a_checkpoint_has_the_earliest_version_that_can_hold_it(tmp_path, make, version):
+    hr.save(make(), tmp_path)
+    entry = metadata_of(tmp_path / "model.safetensors")["headrace.checkpoint"]
+    assert json.loads(entry)["version"] == version
+
+
+def test_the_refusal_of_a_dtensor_names_a_remedy_that_works(tmp_path):
+    from torch.distributed.tensor import DeviceMesh, DTensor
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
+    try:
+        tensor = DTensor.from_local(torch.arange(3.0), DeviceMesh("cpu", [0]))
+        with pytest.raises(hr.UnsupportedError, match=r"save its full_tensor\(\)"):
+            hr.save({"w": tensor}, tmp_path)
+        hr.save({"w": tensor.full_tensor()}, tmp_path)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert hr.load(tmp_path, framework="torch")["w"].tolist() == [0, 1, 2]
