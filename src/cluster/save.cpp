@@ -105,7 +105,8 @@ class Save {
     };
     const tensors::SaveTarget target = tensors::SavePlan{path_, own, options_}.target();
     if (!target.weights) {
-      throw refuse("the path is that of one file, but each rank writes its own", "Name a folder");
+      throw refuse("the path is that of one file, but each rank writes its own",
+                   target.hint_for_shards);
     }
     path_ = target.path;
     place_ = *target.weights;
@@ -176,14 +177,16 @@ class Save {
     try {
       const auto messages = agreement_.meet([&](Message& message) {
         if (!agreement_.is_leader()) return;
-        message.add(leader.emplace(place_, options_).previous_file());
+        const std::vector<fs::path> previous = leader.emplace(place_, options_).previous_files();
+        message.add(previous.size());
+        for (const fs::path& file : previous) message.add(file.filename().native());
         for (const std::string& name :
              leader->name_shards(shard_count_, std::move(index_), total_bytes_, *engine_)) {
           message.add(name);
         }
         leader->announce(*engine_);
       });
-      fs::path previous;
+      std::vector<fs::path> previous;
       agreement_.attempt([&] { previous = name_files(Fields{messages.front()}); });
       agreement_.meet();
       write_shards(previous);
@@ -199,10 +202,11 @@ class Save {
     }
   }
 
-  /// Gives the path of the previous model's file.
-  fs::path name_files(Fields names) {
+  /// Gives the paths of the previous model's files.
+  std::vector<fs::path> name_files(Fields names) {
     const fs::path folder = fs::absolute(place_.folder);
-    fs::path previous = folder / names.text();
+    std::vector<fs::path> previous(names.number());
+    for (fs::path& file : previous) file = folder / names.text();
     for (std::size_t skipped = 0; skipped < first_shard_; ++skipped) names.text();
     for (tensors::NewFile& file : files_) file.path = folder / names.text();
     if (files_.empty() || tensors::is_announced(place_, files_.front().path.filename())) {
@@ -213,7 +217,7 @@ class Save {
   }
 
   /// No shard gets a name until all are written, so that a kill seldom leaves any behind.
-  void write_shards(const fs::path& previous) {
+  void write_shards(std::span<const fs::path> previous) {
     tensors::Written written;
     const auto messages = agreement_.meet([&](Message& message) {
       written = tensors::write_tensors(files_, Format::safetensors, options_, *engine_);
@@ -226,10 +230,8 @@ class Save {
     });
     agreement_.meet();
     agreement_.attempt([&] {
-      for (const File& file : written.files) {
-        tensors::inherit_permissions(previous, file);
-        file.commit();
-      }
+      tensors::inherit_permissions(previous, written.files);
+      for (const File& file : written.files) file.commit();
     });
     agreement_.meet();
     report_ = std::move(written.report);

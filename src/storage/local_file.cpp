@@ -79,7 +79,7 @@ std::filesystem::path LocalFile::temporary_name() const {
   return replacement_->name(file_.buffered());
 }
 
-void LocalFile::inherit_permissions(const std::filesystem::path& previous) const {
+void LocalFile::inherit_permissions(const Permissions& previous) const {
   replacement_->inherit_permissions(previous);
 }
 

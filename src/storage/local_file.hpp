@@ -51,14 +51,14 @@ class LocalFile final : public Source {
 
   /// These three are for a file that is to replace another, and are as in `Replacement`.
   [[nodiscard]] std::filesystem::path temporary_name() const;
-  void inherit_permissions(const std::filesystem::path& previous) const;
+  void inherit_permissions(const Permissions& previous) const;
   void commit(Withstands withstands = Withstands::power_cut);
 
   /// Whether it is to replace another, and no commit has been made or tried.
   [[nodiscard]] bool awaits_commit() const noexcept;
 
   /// Throws what the user must hear before letting go of the file: that it awaits a commit, or
-  /// else the error of a dropped write.
+  /// else the unheard error of a write that has ended.
   void prepare_to_close() const;
 
  private:

@@ -11,6 +11,7 @@
 #include <cstdint>
 #include <cstring>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "base/system_error.hpp"
@@ -22,6 +23,7 @@ using AclEntries = std::vector<posix_acl_xattr_entry>;
 
 constexpr const char* posix_acl_attribute = "system.posix_acl_access";
 constexpr const char* nfs4_acl_attribute = "system.nfs4_acl";
+constexpr auto unchanged_owner = static_cast<uid_t>(-1);
 constexpr std::size_t acl_header_size = sizeof(posix_acl_xattr_header);
 
 /// Empty if the file has no such attribute.
@@ -58,6 +60,11 @@ mode_t common_rights(mode_t mode, const std::string& acl) {
   return rights;
 }
 
+/// The owner keeps the rights of `mode`, and everyone else gets `rights`.
+mode_t narrowed_mode(mode_t mode, mode_t rights) {
+  return (mode & S_IRWXU) | (rights << 3U) | rights;
+}
+
 /// Named users and groups keep their rights. The file's group and all others get only `rights`.
 std::string narrowed_acl(std::string acl, mode_t rights) {
   AclEntries entries = entries_of(acl);
@@ -83,7 +90,7 @@ void set_mode(const base::Descriptor& file, mode_t mode, const std::string& name
 
 bool set_group(const base::Descriptor& file, gid_t group) {
   // Some file systems refuse every change of owner, and others agree and do nothing.
-  std::ignore = ::fchown(file.get(), static_cast<uid_t>(-1), group);
+  std::ignore = ::fchown(file.get(), unchanged_owner, group);
   struct stat status{};
   return ::fstat(file.get(), &status) == 0 && status.st_gid == group;
 }
@@ -102,11 +109,39 @@ std::optional<Permissions> Permissions::of(const std::filesystem::path& path) {
   return found;
 }
 
+std::optional<Permissions> Permissions::common_to(std::span<const std::filesystem::path> paths) {
+  std::optional<Permissions> common;
+  for (const std::filesystem::path& path : paths) {
+    std::optional<Permissions> each = of(path);
+    if (!each) continue;
+    if (common) each->narrow_to(*common);
+    common = std::move(each);
+  }
+  return common;
+}
+
+void Permissions::narrow_to(const Permissions& other) {
+  // Either owner could gain by being given the file, so it stays with its writer.
+  if (owner_ != other.owner_) owner_ = unchanged_owner;
+  const bool has_same_nfs4_acl = nfs4_acl_ == other.nfs4_acl_;
+  if (group_ == other.group_ && posix_acl_ == other.posix_acl_ && has_same_nfs4_acl) {
+    mode_ &= other.mode_;
+    return;
+  }
+  // The bits stand for different people in the two. An NFSv4 ACL is not parsed, and may deny
+  // anyone.
+  const mode_t rights =
+      common_rights(mode_, posix_acl_) & common_rights(other.mode_, other.posix_acl_);
+  mode_ = narrowed_mode(mode_ & other.mode_, has_same_nfs4_acl && nfs4_acl_.empty() ? rights : 0);
+  posix_acl_.clear();
+  nfs4_acl_.clear();
+}
+
 void Permissions::apply_to(const base::Descriptor& file, const std::string& name) const {
   // In another group, anyone may have moved from the group's rights to the others', or back.
   const bool has_group = set_group(file, group_);
   const mode_t common = common_rights(mode_, posix_acl_);
-  const mode_t narrow_mode = (mode_ & S_IRWXU) | (common << 3U) | common;
+  const mode_t narrow_mode = narrowed_mode(mode_, common);
 
   // The folder's default ACL may have given the file entries that these lack.
   ::fremovexattr(file.get(), posix_acl_attribute);

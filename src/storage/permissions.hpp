@@ -4,6 +4,7 @@
 
 #include <filesystem>
 #include <optional>
+#include <span>
 #include <string>
 
 #include "base/descriptor.hpp"
@@ -16,6 +17,10 @@ class Permissions {
   /// Nothing unless `path` leads to a regular file.
   [[nodiscard]] static std::optional<Permissions> of(const std::filesystem::path& path);
 
+  /// Those that let in nobody whom one of the files keeps out. Nothing if none of them exists.
+  [[nodiscard]] static std::optional<Permissions> common_to(
+      std::span<const std::filesystem::path> paths);
+
   /// Gives them to a file of this user's that nobody else may open yet. Where the group or the ACL
   /// cannot be given, the file gets fewer rights, so that it lets in nobody whom these keep out.
   /// Throws if it would still be more open than these. `name` is for messages.
@@ -23,6 +28,8 @@ class Permissions {
 
  private:
   Permissions() = default;
+
+  void narrow_to(const Permissions& other);
 
   uid_t owner_ = 0;
   gid_t group_ = 0;

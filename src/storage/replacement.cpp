@@ -113,9 +113,9 @@ std::filesystem::path Replacement::name(const base::Descriptor& file) {
   return temporary_;
 }
 
-void Replacement::inherit_permissions(const std::filesystem::path& previous) {
+void Replacement::inherit_permissions(const Permissions& previous) {
   const std::scoped_lock lock{mutex_};
-  if (auto inherited = Permissions::of(previous)) permissions_ = std::move(inherited);
+  permissions_ = previous;
 }
 
 void Replacement::publish(const base::Descriptor& file, Withstands withstands) {

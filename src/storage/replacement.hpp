@@ -31,8 +31,8 @@ class Replacement {
   /// A path to that file, for those who cannot use its descriptor. It gets a hidden one if need be.
   [[nodiscard]] std::filesystem::path name(const base::Descriptor& file);
 
-  /// If nothing is at the target, the file is to get the permissions of `previous`, if that exists.
-  void inherit_permissions(const std::filesystem::path& previous);
+  /// If nothing is at the target, the file is to get these permissions.
+  void inherit_permissions(const Permissions& previous);
 
   /// Gives the file the permissions of what it replaces, and puts it in place.
   void publish(const base::Descriptor& file, Withstands withstands = Withstands::power_cut);

@@ -143,9 +143,10 @@ FolderSave::FolderSave(const WeightsPlace& place, const SaveOptions& options)
   previous_.insert(indexed_.begin(), indexed_.end());
 }
 
-std::string FolderSave::previous_file() const {
-  const bool was_single = indexed_.empty() || has_entry(folder(), place_.single_name());
-  return was_single ? place_.single_name() : *indexed_.begin();
+std::vector<fs::path> FolderSave::previous_files() const {
+  std::vector<fs::path> files{folder() / place_.single_name()};
+  for (const std::string& name : indexed_) files.push_back(folder() / name);
+  return files;
 }
 
 const std::vector<std::string>& FolderSave::name_shards(std::size_t count, ShardIndex index,
@@ -155,9 +156,13 @@ const std::vector<std::string>& FolderSave::name_shards(std::size_t count, Shard
     return write_text(folder() / place_.index_name(),
                       format_shard_index(index, bytes, folder().native()), engine);
   };
+  const auto is_foreign = [&](const std::string& name) {
+    return !previous_.contains(name) && has_entry(folder(), name);
+  };
   names_ = unused_names(place_, previous_, count);
   index_ = write_index(names_);
-  if (auto usual = shard_names(place_.stem, count); usual != names_) {
+  std::vector<std::string> usual = shard_names(place_.stem, count);
+  if (usual != names_ && std::ranges::none_of(usual, is_foreign)) {
     usual_index_ = write_index(usual);
     usual_names_ = std::move(usual);
   }
@@ -169,7 +174,7 @@ void FolderSave::announce(const Engine& engine) const {
   if (missing_index_) {
     const std::string text = format_shard_index(*missing_index_, 0, folder().native());
     const File index = write_text(folder() / place_.index_name(), text, engine);
-    inherit_permissions(folder() / previous_file(), index);
+    inherit_permissions(previous_files(), {&index, 1});
     index.commit();
   }
   Names all = previous_;
@@ -180,7 +185,7 @@ void FolderSave::announce(const Engine& engine) const {
 
 void FolderSave::commit() {
   if (index_) {
-    inherit_permissions(folder() / previous_file(), *index_);
+    inherit_permissions(previous_files(), {&*index_, 1});
     index_->commit();
   }
   is_committed_ = true;
@@ -194,9 +199,7 @@ void FolderSave::commit() {
 }
 
 void FolderSave::tidy(Report& report) const {
-  Names unused = previous_;
-  unused.insert(usual_names_.begin(), usual_names_.end());
-  bool is_clear = discard(folder(), unused, report);
+  bool is_clear = discard(folder(), previous_, report);
   if (usual_index_ && link_usual_names()) {
     storage::sync_folder(folder());
     usual_index_->commit();
@@ -226,7 +229,7 @@ void FolderSave::abandon() const {
 
 bool has_shards(const WeightsPlace& place) {
   return has_entry(place.folder, place.index_name()) ||
-         has_entry(place.folder, journal_name(place));
+         has_entry(place.folder, journal_name(place)) || missing_index(place).has_value();
 }
 
 bool is_announced(const WeightsPlace& place, const std::string& shard) {
@@ -236,8 +239,11 @@ bool is_announced(const WeightsPlace& place, const std::string& shard) {
   return shards_in(place, journal_name(place)).contains(shard);
 }
 
-void inherit_permissions(const fs::path& previous, const File& file) {
-  detail::Access::source(file)->local()->inherit_permissions(previous);
+void inherit_permissions(std::span<const fs::path> previous, std::span<const File> files) {
+  const auto common = storage::Permissions::common_to(previous);
+  if (!common) return;
+  for (const File& file : files)
+    detail::Access::source(file)->local()->inherit_permissions(*common);
 }
 
 Report save_to_folder(const WeightsPlace& place, std::vector<NewFile> files,
@@ -246,8 +252,7 @@ Report save_to_folder(const WeightsPlace& place, std::vector<NewFile> files,
   files.front().path = save.folder() / place.single_name();
   if (files.size() > 1) name_files(save, files, engine);
   Written written = write_files(files, Format::safetensors, options, engine);
-  const fs::path previous = save.folder() / save.previous_file();
-  for (const File& file : written.files) inherit_permissions(previous, file);
+  inherit_permissions(save.previous_files(), written.files);
   try {
     save.announce(engine);
     for (const File& file : written.files) file.commit();

@@ -22,6 +22,7 @@ namespace headrace::tensors {
 /// A folder cannot be swapped, so shards get names that are not in use, and one step commits them:
 /// the renaming of the index or the single file, or the removal of the one that would win over it.
 /// Once the previous shards are gone, a second index commits hard links with the usual names.
+/// That is left out if a file that is no part of the model has one of them.
 /// A save takes the steps below in order.
 class FolderSave {
  public:
@@ -30,8 +31,8 @@ class FolderSave {
 
   [[nodiscard]] const std::filesystem::path& folder() const noexcept { return locked_.path(); }
 
-  /// The file of the previous model whose permissions the new ones take. It need not exist.
-  [[nodiscard]] std::string previous_file() const;
+  /// The weights of the previous model, whose permissions the new ones take. They need not exist.
+  [[nodiscard]] std::vector<std::filesystem::path> previous_files() const;
 
   /// For shards only: chooses the names, and writes unseen indices. `index` comes with its tensors.
   const std::vector<std::string>& name_shards(std::size_t count, ShardIndex index,
@@ -72,7 +73,9 @@ class FolderSave {
 [[nodiscard]] bool is_announced(const WeightsPlace& place, const std::string& shard);
 
 /// Files with new names would otherwise open a private model to all that the umask allows.
-void inherit_permissions(const std::filesystem::path& previous, const File& file);
+/// They get only the rights that all of `previous` give.
+void inherit_permissions(std::span<const std::filesystem::path> previous,
+                         std::span<const File> files);
 
 /// Puts one file or several shards in the place of a folder's model. It gives them their paths.
 [[nodiscard]] Report save_to_folder(const WeightsPlace& place, std::vector<NewFile> files,

@@ -94,7 +94,7 @@ SavePlan::SavePlan(const fs::path& path, Writes tensors, const SaveOptions& opti
   if (!target_.weights && files_.size() > 1) {
     throw save_refusal(target_.path.native(),
                        "the tensors pass max_shard_size, but the path is that of one file",
-                       "Name a folder");
+                       target_.hint_for_shards);
   }
 }
 

@@ -22,11 +22,12 @@ constexpr std::string_view peft_stem = "adapter_model";
 
 // clang-format off
 constexpr std::array other_file_suffixes{
-    ".7z", ".arrow", ".bin", ".bz2", ".ckpt", ".csv", ".dduf", ".distcp", ".feather", ".ggml",
-    ".gguf", ".gz", ".h5", ".hdf", ".hdf5", ".joblib", ".json", ".jsonl", ".keras", ".lz4", ".mat",
-    ".mlmodel", ".msgpack", ".nc", ".nemo", ".onnx", ".pb", ".pdparams", ".pickle", ".pkl", ".pt",
-    ".pt2", ".pte", ".pth", ".safetensor", ".tar", ".tflite", ".tgz", ".txt", ".xz", ".yaml",
-    ".yml", ".zip", ".zst"};
+    ".7z", ".arrow", ".avro", ".bin", ".bz2", ".ckpt", ".csv", ".dduf", ".dill", ".distcp",
+    ".engine", ".feather", ".ggml", ".gguf", ".gz", ".h5", ".hdf", ".hdf5", ".hrz", ".joblib",
+    ".json", ".jsonl", ".keras", ".lz4", ".mat", ".mlmodel", ".msgpack", ".nc", ".nemo", ".nii",
+    ".onnx", ".orc", ".pb", ".pdparams", ".pickle", ".pkl", ".pt", ".pt2", ".pte", ".pth",
+    ".safetensor", ".sft", ".tar", ".tflite", ".tfrecord", ".tfrecords", ".tgz", ".tif", ".tiff",
+    ".txt", ".xz", ".yaml", ".yml", ".zip", ".zst", ".zstd"};
 // clang-format on
 
 /// These formats may be folders, so a folder of such a name is not taken for a model's.
@@ -49,34 +50,54 @@ std::optional<std::string> weights_in(const fs::path& folder, std::string_view s
   return std::nullopt;
 }
 
-void refuse_weights_of(std::string_view library, std::string_view stem, const fs::path& folder) {
+void refuse_weights_of(std::string_view library, std::string_view stem, const fs::path& folder,
+                       const fs::path& path) {
   const auto name = weights_in(folder, stem);
   if (!name) return;
-  const fs::path file = folder / fmt::format("{}{}", stem, weights_suffix);
+  const fs::path file = folder / WeightsPlace{folder, std::string{stem}}.single_name();
   throw save_refusal(
-      folder.native(),
+      path.native(),
       fmt::format("{} would still load the folder's {}", library, base::quote(*name)),
       fmt::format("Give {} as the path", base::quote(file.native())));
 }
 
-SaveTarget folder_target(const fs::path& folder) {
-  refuse_weights_of("diffusers", diffusers_stem, folder);
+/// For a save to `path` that would give `folder` the weights of transformers.
+void refuse_folder_of_other_library(const fs::path& folder, const fs::path& path) {
+  refuse_weights_of("diffusers", diffusers_stem, folder, path);
+  if (has_entry(folder, "model_index.json")) {
+    const WeightsPlace example{folder / "unet", std::string{diffusers_stem}};
+    throw save_refusal(path.native(),
+                       "the folder is a pipeline of diffusers, which loads only its subfolders",
+                       fmt::format("Give a component's weights as the path, such as {}",
+                                   base::quote((example.folder / example.single_name()).native())));
+  }
   // Without its configuration, an adapter beside a model is only a neighbour.
   if (has_entry(folder, "adapter_config.json") ||
       !(has_entry(folder, single_name) || has_entry(folder, index_name))) {
-    refuse_weights_of("PEFT", peft_stem, folder);
+    refuse_weights_of("PEFT", peft_stem, folder, path);
   }
+}
+
+SaveTarget folder_target(const fs::path& folder) {
+  refuse_folder_of_other_library(folder, folder);
   return {.path = folder,
           .is_folder = true,
           .weights = WeightsPlace{folder, std::string{transformers_stem}}};
 }
 
 SaveTarget file_target(const fs::path& path, Format format) {
-  for (const std::string_view stem : {transformers_stem, diffusers_stem, peft_stem}) {
-    const WeightsPlace place{path.has_parent_path() ? path.parent_path() : ".", std::string{stem}};
-    if (path.filename() == place.single_name()) return {.path = path, .weights = place};
+  const fs::path folder = path.has_parent_path() ? path.parent_path() : ".";
+  const std::string stem = path.extension() == weights_suffix ? path.stem() : "";
+  if (stem == transformers_stem) refuse_folder_of_other_library(folder, path);
+  if (stem == transformers_stem || stem == diffusers_stem) {
+    return {.path = path, .weights = WeightsPlace{folder, stem}};
   }
-  return {.path = path, .format = format};
+  SaveTarget target{.path = path, .format = format};
+  if (stem == peft_stem) {
+    target.hint_for_shards =
+        "PEFT reads no shards, so save from one process with no max_shard_size";
+  }
+  return target;
 }
 
 }  // namespace

@@ -23,6 +23,8 @@ struct SaveTarget {
   Format format = Format::safetensors;
   bool is_folder = false;
   std::optional<WeightsPlace> weights{};  ///< Nothing for a file that cannot become shards.
+  const char* hint_for_shards =
+      "Name a folder";  ///< For the refusal of shards in such a file's place.
 };
 
 /// Throws for a path that promises what a save would not give.

@@ -212,6 +212,14 @@ def test_the_file_of_a_diffusers_folder_gets_shards_with_the_usual_names_and_one
     assert (int(mark, 16) != 0) == (SIZE > 1)
 
 
+def test_new_shards_get_only_the_rights_that_all_old_ones_gave(shared):
+    hd.save({str(RANK): np.ones(3)}, shared)
+    if IS_LAST:
+        max(shared.glob("*.safetensors")).chmod(0o600)
+    hd.save({str(RANK): np.zeros(3)}, shared)
+    assert {shard.stat().st_mode & 0o777 for shard in shared.glob("*.safetensors")} == {0o600}
+
+
 def test_a_packed_type_is_split_between_bytes(shared):
     pairs = torch.arange(20, dtype=torch.uint8).reshape(5, 4)
     hd.save({"up": pairs.view(torch.float4_e2m1fn_x2)}, shared)

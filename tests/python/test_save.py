@@ -114,6 +114,35 @@ def test_a_private_model_stays_private_in_any_layout(folder, before, after):
     assert modes_in(model) == {0o600}
 
 
+def old_shards(folder, *modes):
+    hr.save({"b": bytearray(1), "c": bytearray(1)}, folder, max_shard_size=1)
+    shards = sorted(folder.glob("*.safetensors"))
+    for shard, mode in zip(shards, modes, strict=True):
+        shard.chmod(mode)
+    return shards
+
+
+def modes_after_a_save(folder, limit):
+    hr.save(NEW, folder, max_shard_size=limit)
+    return {path.stat().st_mode & 0o777 for path in folder.glob("*.safetensors")}
+
+
+@pytest.mark.parametrize("limit", LIMITS)
+@pytest.mark.parametrize(("modes", "common"), [((0o644, 0o600), 0o600), ((0o660, 0o644), 0o640)])
+def test_new_weights_get_only_the_rights_that_all_old_shards_gave(folder, limit, modes, common):
+    old_shards(folder, *modes)
+    assert modes_after_a_save(folder, limit) == {common}
+
+
+def test_nobody_gains_from_old_shards_of_different_owners_and_groups(folder):
+    if os.getuid() != 0:
+        pytest.skip("only root can become another user")
+    for number, shard in enumerate(old_shards(folder, 0o640, 0o640), 61001):
+        os.chown(shard, number, number)
+    assert modes_after_a_save(folder, None) == {0o600}
+    assert (folder / "model.safetensors").stat().st_uid == 0
+
+
 @pytest.mark.parametrize("place", TORCH)
 def test_pytorch_views_are_saved_as_the_user_sees_them(folder, place):
     real = np.arange(12, dtype=np.float32).reshape(3, 4)

@@ -3,11 +3,13 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 from places import assert_same_model
 from references import random_model, reference_load, reference_save
 
 import headrace as hr
+from headrace.safetensors import numpy as drop_in
 
 OLD, NEW = random_model(seed=1), random_model()
 
@@ -54,7 +56,26 @@ def test_a_file_url_is_a_path(tmp_path, save, start):
     assert_same_model(hr.load(url), NEW)
 
 
-@pytest.mark.parametrize("name", ["out.parquet", "out.ZARR", "run.pth.tar", "x.npy.gz", "w.hdf5"])
+def test_the_drop_in_loads_from_the_file_url_that_it_saved_to(tmp_path):
+    url = (tmp_path / "my model.safetensors").as_uri()
+    drop_in.save_file({"w": np.arange(3)}, url)
+    assert names_in(tmp_path) == {"my model.safetensors"}
+    assert drop_in.load_file(url)["w"].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "out.parquet",
+        "out.ZARR",
+        "run.pth.tar",
+        "x.npy.gz",
+        "w.hdf5",
+        "a.tfrecord",
+        "a.tif",
+        "a.hrz",
+    ],
+)
 def test_the_suffix_of_another_format_is_refused_and_a_slash_makes_a_folder(tmp_path, name):
     with pytest.raises(hr.ArgumentError, match="slash"):
         hr.save(NEW, name)
@@ -90,11 +111,29 @@ def test_a_folder_whose_library_would_load_other_weights_is_refused(tmp_path, na
     for name in names:
         (tmp_path / name).touch()
     file = tmp_path / f"{names[0].split('.')[0]}.safetensors"
-    with pytest.raises(hr.ArgumentError, match=f"Give '{file}' as the path"):
-        hr.save(NEW, tmp_path)
+    for path in (tmp_path, tmp_path / "model.safetensors"):
+        with pytest.raises(hr.ArgumentError, match=f"Give '{file}' as the path"):
+            hr.save(NEW, path)
     assert names_in(tmp_path) == set(names)
     hr.save(NEW, file)
     assert_same_model(reference_load(file), NEW)
+
+
+@pytest.mark.parametrize("path", [".", "model.safetensors"])
+def test_a_pipeline_of_diffusers_is_refused(tmp_path, path):
+    (tmp_path / "model_index.json").write_text("{}")
+    with pytest.raises(hr.ArgumentError, match=r"unet/diffusion_pytorch_model\.safetensors"):
+        hr.save(NEW, path)
+    assert names_in(tmp_path) == {"model_index.json"}
+
+
+def test_an_adapter_never_becomes_shards(tmp_path):
+    file = tmp_path / "adapter_model.safetensors"
+    hr.save(OLD, file, max_shard_size="1GB")
+    with pytest.raises(hr.ArgumentError, match="PEFT reads no shards"):
+        hr.save(NEW, file, max_shard_size=2048)
+    assert names_in(tmp_path) == {file.name}
+    assert_same_model(reference_load(file), OLD)
 
 
 def test_other_tensors_in_a_folder_are_only_neighbours(tmp_path):
@@ -119,9 +158,20 @@ def test_a_librarys_file_becomes_shards_and_one_file_again(tmp_path, stem):
     assert names_in(tmp_path) == {file}
 
 
-def test_shards_keep_other_names_where_a_link_cannot_be_made(tmp_path):
-    obstacle = "model-00002-of-00002.safetensors"
-    (tmp_path / obstacle).mkdir()
-    hr.save(NEW, tmp_path, max_shard_size=2048)
-    assert_same_model(reference_load(tmp_path), NEW)
-    assert {path.name for path in tmp_path.glob("model-*")} == {obstacle}
+def test_a_save_to_the_single_file_removes_shards_that_have_no_index(tmp_path):
+    hr.save(OLD, tmp_path, max_shard_size=2048)
+    (tmp_path / "model.safetensors.index.json").unlink()
+    hr.save(NEW, "model.safetensors")
+    assert names_in(tmp_path) == {"model.safetensors"}
+
+
+@pytest.mark.parametrize("make", [Path.mkdir, lambda path: reference_save(OLD, path)])
+def test_shards_keep_other_names_where_something_else_has_a_usual_one(tmp_path, make):
+    other = tmp_path / "model-00002-of-00002.safetensors"
+    make(other)
+    before = other.stat()
+    for model in (OLD, NEW):
+        hr.save(model, tmp_path, max_shard_size=2048)
+        assert_same_model(reference_load(tmp_path), model)
+        assert (list(tmp_path.glob("model-*")), other.stat()) == ([other], before)
+        assert len(names_in(tmp_path)) == 4

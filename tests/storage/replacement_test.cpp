@@ -83,7 +83,9 @@ TEST(NamedReplacement, IsPrivateUntilItGetsTheUmasksOrTheInheritedMode) {
     for (const auto& [previous, mode] : {std::pair{"absent", 0640U}, {"previous", 0604U}}) {
       Replacement replacement{folder / "new"};
       const base::Descriptor file = replacement.create();
-      replacement.inherit_permissions(folder / previous);
+      if (const auto inherited = storage::Permissions::of(folder / previous)) {
+        replacement.inherit_permissions(*inherited);
+      }
       ASSERT_EQ(folder.names().size(), 2);
       EXPECT_EQ(fs::status(folder / folder.names().front()).permissions(), fs::perms{0600});
       replacement.publish(file);

@@ -37,7 +37,7 @@ class Contents:
 @contextlib.contextmanager
 def opened(filename: Path) -> Iterator[tuple[Contents, int]]:
     """The contents, and for the length of the block a descriptor of the very same file."""
-    path = os.fsdecode(local_path_bytes(filename))
+    path = os.fsdecode(local_path_bytes(_core.without_file_scheme(path_bytes(filename))))
     for _ in range(_ATTEMPTS):
         with _descriptor_of(path) as descriptor:
             with raising(SafetensorError, instead_of=(FormatError,)):
