@@ -12,6 +12,7 @@
 #include "cuda/ordering.hpp"
 #include "dropping.hpp"
 #include "opening.hpp"
+#include "storage/local_path.hpp"
 #include "storage/remote/variables.hpp"
 #include "tensors/background_saves.hpp"
 #include "transfer/access.hpp"
@@ -135,16 +136,24 @@ void prepare_to_close(const File& file) {
   if (const storage::LocalFile* const local = local_of(file)) local->prepare_to_close();
 }
 
+/// For a file that is dropped unclosed. The writes that still have a handle may yet be waited for.
+void prepare_to_drop(const File& file) {
+  if (const storage::LocalFile* const local = local_of(file)) local->dropped_writes()->close();
+}
+
 bool awaits_commit(const File& file) {
   const storage::LocalFile* const local = local_of(file);
   return local != nullptr && local->awaits_commit();
 }
 
-/// The number of the file's inode, its size, and a stamp that changes with its content.
-std::tuple<std::uint64_t, std::uint64_t, std::uint64_t> fingerprint_of(const File& file) {
+/// The fields of the package's `_Fingerprint`.
+auto fingerprint_of(const File& file) {
   const storage::Source& source = *detail::Access::source(file);
+  const storage::LocalFile* const local = local_of(file);
+  const storage::Birth birth = local != nullptr ? local->file().birth() : storage::Birth{};
   const storage::Version version = source.version();
-  return {source.identity().object, version.size, version.stamp};
+  return std::tuple{source.identity().object, std::tuple{birth.generation, birth.nanoseconds},
+                    std::tuple{version.size, version.stamp}};
 }
 
 void warn_of_lost_write(const std::exception_ptr& lost) try {
@@ -159,6 +168,8 @@ void warn_of_lost_write(const std::exception_ptr& lost) try {
 
 void bind_background_saves(nb::module_& module) {
   using tensors::BackgroundSaves;
+  module.def("print_save_failures_at_once",
+             [] { BackgroundSaves::instance().print_failures_at_once(); });
   module.def(
       "wait_for_background_saves", [] { BackgroundSaves::instance().wait_for("/", {}); },
       releases_gil);
@@ -183,6 +194,9 @@ void bind_file(nb::module_& module) {
   module.def("without_secrets", [](const nb::bytes& path) {
     return to_bytes(base::without_secrets({path.c_str(), path.size()}));
   });
+  module.def("without_file_scheme", [](const nb::bytes& path) {
+    return to_bytes(storage::without_file_scheme(path_of(path)).native());
+  });
   nb::class_<File>(module, "File")
       .def("__init__", open)
       .def("size", &File::size)
@@ -195,6 +209,7 @@ void bind_file(nb::module_& module) {
           [](const File& file) { local_of(file)->commit(storage::Withstands::kill); }, releases_gil)
       .def("awaits_commit", awaits_commit)
       .def("prepare_to_close", prepare_to_close)
+      .def("prepare_to_drop", prepare_to_drop)
       .def("read_now", move_now<&File::read>)
       .def("write_now", move_now<&File::write>)
       .def("read", start_range<&File::read_async>)

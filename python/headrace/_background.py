@@ -17,6 +17,12 @@ class BackgroundSave(Transfer):
         self._leave_recordings()
 
 
+def prepare_start() -> None:
+    """A pool of `multiprocessing` terminates its workers, so no exit would print their failures."""
+    if _is_worker():
+        _core.print_save_failures_at_once()
+
+
 def prepare_exit() -> None:
     """Makes the exit wait for the saves so far. Call it whenever one may have started."""
     # Python waits for this thread before its exit handlers, which may move or remove the files.
@@ -26,10 +32,14 @@ def prepare_exit() -> None:
         _guard_worker_exit(os.getpid())
 
 
+def _is_worker() -> bool:
+    module = sys.modules.get("multiprocessing")
+    return bool(module and module.parent_process())
+
+
 def _is_forked_worker() -> bool:
     """Such a process of `multiprocessing` ends by `os._exit`."""
-    module = sys.modules.get("multiprocessing")
-    return bool(module and module.parent_process() and module.get_start_method() != "spawn")
+    return _is_worker() and sys.modules["multiprocessing"].get_start_method() != "spawn"
 
 
 @functools.cache

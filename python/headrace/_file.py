@@ -49,6 +49,7 @@ class File:
 
     _file: _core.File | None = None
     _handled_at_opening: BaseException | None = None
+    _handled_at_last_write: BaseException | None = None
 
     def __init__(self, path: Path, mode: str = "r", *, engine: Engine | None = None) -> None:
         if mode not in _MODES:
@@ -83,7 +84,7 @@ class File:
 
     def write(self, buffer: Any, offset: int = 0, **options: Unpack[WriteOptions]) -> Report:
         """Writes all of the buffer, growing the file as needed."""
-        file = self._open()
+        file = self._open_to_write()
         return _move(file.write_now, file.write, _buffers.source(buffer), offset, options)
 
     def read_async(self, buffer: Any, offset: int = 0, **options: Unpack[ReadOptions]) -> Transfer:
@@ -92,7 +93,7 @@ class File:
     def write_async(
         self, buffer: Any, offset: int = 0, **options: Unpack[WriteOptions]
     ) -> Transfer:
-        return _start(self._open().write, _buffers.source(buffer), offset, options)
+        return _start(self._open_to_write().write, _buffers.source(buffer), offset, options)
 
     def gather(
         self, buffer: Any, offsets: Any, lengths: Any, **options: Unpack[ReadOptions]
@@ -119,7 +120,7 @@ class File:
         self, buffer: Any, offsets: Any, lengths: Any, **options: Unpack[WriteOptions]
     ) -> Transfer:
         view = _buffers.source(buffer)
-        return _start_ranges(self._open().scatter, view, offsets, lengths, options)
+        return _start_ranges(self._open_to_write().scatter, view, offsets, lengths, options)
 
     def commit(self) -> None:
         """For the mode "replace": makes the file durable, puts it in place and closes it."""
@@ -132,21 +133,22 @@ class File:
             raise ArgumentError(
                 f"cannot discard {self.path!r}: it was not opened to be replaced. Call close()."
             )
-        self._file = None
+        self._let_go()
 
     def close(self) -> None:
-        """Closes the file. Raises the error of a write whose transfer was dropped with no `wait`.
+        """Closes the file. Raises the error of a write that has ended, unless a `wait` has.
 
         In the mode "replace" it raises and leaves the file open, until `commit` or `discard`. If an
-        exception is on its way, as in a `finally` block, it discards the file.
+        exception is on its way, as in a `finally` block, it discards the file. An exception that
+        was already being handled at the opening or at the last write does not count.
         """
         file = self._file
         if file is None:
             return
         if not file.awaits_commit():
-            self._file = None
+            self._let_go()
             file.prepare_to_close()
-        elif sys.exc_info()[1] in (None, self._handled_at_opening):
+        elif sys.exc_info()[1] in (None, self._handled_at_opening, self._handled_at_last_write):
             file.prepare_to_close()  # It raises, and the file stays open.
         else:
             self.discard()
@@ -178,7 +180,7 @@ class File:
             warnings.warn(message, ResourceWarning, stacklevel=2, source=self)
             return
         try:
-            file.prepare_to_close()
+            file.prepare_to_drop()
         except Error as error:
             message = f"a write that nobody waited for failed: {error}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
@@ -200,11 +202,20 @@ class File:
         """What a URL is opened with in the place of the environment's own."""
         return {}
 
+    def _let_go(self) -> None:
+        """Of the exceptions too, since their tracebacks hold whole frames."""
+        self._file = self._handled_at_opening = self._handled_at_last_write = None
+
     def _open(self) -> _core.File:
         file = self._file
         if file is None:
             raise ArgumentError(f"cannot use {self.path!r}: the file is closed")
         return file
+
+    def _open_to_write(self) -> _core.File:
+        if self.mode == "replace":
+            self._handled_at_last_write = sys.exc_info()[1]
+        return self._open()
 
 
 _Starter = Callable[..., _core.Transfer]

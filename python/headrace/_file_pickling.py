@@ -17,20 +17,41 @@ if TYPE_CHECKING:
 _EngineOptions = tuple[int, int, str, str]
 
 
+class _Fingerprint(NamedTuple):
+    inode: int
+    birth: tuple[int, int]
+    """The inode's generation and its birth time. Each is 0 where it is unknown, as for a URL."""
+    version: tuple[int, int]
+    """The size, and a stamp that changes with the content."""
+
+    def is_same_file(self, other: _Fingerprint) -> bool:
+        """A file may grow, its inode may be reused, and its copy elsewhere has another inode."""
+        known = [pair for pair in zip(self.birth, other.birth, strict=True) if all(pair)]
+        if known and self.inode == other.inode:
+            return all(own == others for own, others in known)
+        return self.version == other.version
+
+
 class _Opening(NamedTuple):
     name: bytes
     engine: _EngineOptions | None
-    fingerprint: tuple[int, int, int]
+    fingerprint: _Fingerprint
 
 
-def prepare(file: File) -> bytes:
-    """For a file just opened: gives the folder that its name is relative to, which may be none."""
+def prepare(file: File) -> bytes | None:
+    """For a file just opened: gives the folder that its name is relative to.
+
+    That is empty for an absolute name or a URL, and None if the working folder has no path.
+    """
     if _has_secrets(file):
         from multiprocessing.reduction import ForkingPickler
 
         ForkingPickler.register(type(file), _reduce_for_worker)
     is_relative = not (file._is_url or file._open().path().startswith(b"/"))
-    return os.getcwdb() if is_relative else b""  # noqa: PTH109
+    try:
+        return os.getcwdb() if is_relative else b""  # noqa: PTH109
+    except OSError:
+        return None
 
 
 def state_to_store(file: File) -> dict[str, Any]:
@@ -49,10 +70,7 @@ def reopen(file: File, state: dict[str, Any]) -> None:
     vars(file).update(state, _file=None)
     file._engine = None if opening.engine is None else _engine_with(opening.engine)
     again = _core.File(opening.name, _core.Mode.read, core_engine(file._engine), file._variables())
-    inode, *version = again.fingerprint()
-    # A local file may have grown, and on another machine it may have another inode.
-    is_same_inode = not file._is_url and inode == opening.fingerprint[0]
-    if not is_same_inode and tuple(version) != opening.fingerprint[1:]:
+    if not opening.fingerprint.is_same_file(_Fingerprint(*again.fingerprint())):
         error = FileChangedError(
             f"cannot unpickle {file!r}: another file has taken its place. Open the path again."
         )
@@ -75,9 +93,12 @@ def _state_of(file: File) -> dict[str, Any]:
     if not file._is_for_reading:
         raise _refusal(file, "it is open for writing. Pass the path, and open it where it is used.")
     opened = file._open()
+    if file._folder_at_opening is None:
+        raise _refusal(file, "its working folder had been removed. Open it by an absolute path.")
     name = os.path.join(file._folder_at_opening, opened.path())  # noqa: PTH118
     engine = None if file._engine is None else core_engine(file._engine).options()
-    return vars(file) | {"_file": _Opening(name, engine, opened.fingerprint()), "_engine": None}
+    opening = _Opening(name, engine, _Fingerprint(*opened.fingerprint()))
+    return vars(file) | {"_file": opening, "_engine": None}
 
 
 def _reduce_for_worker(file: File) -> tuple[Any, ...]:

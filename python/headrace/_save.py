@@ -5,7 +5,7 @@ from typing import Any
 
 from headrace import _core
 from headrace._arguments import Path, metadata_strings, path_bytes, size, wrong_type
-from headrace._background import BackgroundSave, prepare_exit
+from headrace._background import BackgroundSave, prepare_exit, prepare_start
 from headrace._checkpoint import OWN_KEYS, Checkpoint
 from headrace._engine import Engine, core_engine
 from headrace._flatten import flatten, named_views
@@ -39,7 +39,7 @@ def save(
             made if need be, and keeps all but its previous weights. For a folder of diffusers or
             PEFT, give the file of its weights.
         max_shard_size: The most bytes of tensors in one file, such as "5GB". It is for a folder,
-            or for a file with the name that transformers, diffusers or PEFT gives its weights.
+            or for a file with the name that transformers or diffusers gives its weights.
         metadata: Strings for the header of safetensors. "format" is "pt" unless it is given.
         repeat_tied: Whether a tensor with several names is stored under each, for other readers.
             By default it is for a module or a flat dict, but for the ties that a transformers
@@ -73,6 +73,8 @@ def save_async(
     The save goes on if the result is dropped or its wait interrupted, and the exit waits for it.
     Saves to one path end in call order. A failure that no `wait` raised is raised by the next save,
     after that has done its own work. If none comes, the program prints it and ends with status 1.
+    A child of `multiprocessing` prints it at once. A `Pool` terminates its workers with no exit, so
+    a task must `wait` for its save, or the pool be closed and joined.
 
     `snapshot_limit` bounds all snapshots together, by default to half of the available memory. Past
     it the call waits for the disk. Their memory is kept for reuse until `free_snapshot_memory`.
@@ -81,6 +83,7 @@ def save_async(
     request = Request(
         tensors, path, max_shard_size, metadata, repeat_tied, stream, route, cache, engine
     )
+    prepare_start()
     try:
         return BackgroundSave(_core.save_async(*request.arguments, limit))
     finally:

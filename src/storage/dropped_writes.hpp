@@ -1,7 +1,9 @@
 #pragma once
 
 #include <exception>
+#include <functional>
 #include <mutex>
+#include <unordered_map>
 #include <utility>
 
 #include "base/per_process.hpp"
@@ -12,13 +14,34 @@ namespace headrace::storage {
 /// Threads may share one. A forked child starts with none.
 class DroppedWrites {
  public:
-  /// Gives false if the file has been closed, and so will never throw the error.
-  [[nodiscard]] bool add(std::exception_ptr error) {
+  /// Gives a write's error if it has ended and nobody has heard of that. It then counts as heard.
+  using TakeError = std::function<std::exception_ptr()>;
+
+  /// For a write that has started. `handle` stands for it until `drop`.
+  void watch(const void* handle, TakeError take_error) {
     State& state = state_.get();
     const std::scoped_lock lock{state.mutex};
+    state.watched.emplace(handle, std::move(take_error));
+  }
+
+  /// `error` may be null. Gives false if the file has been closed, and so will never throw it.
+  [[nodiscard]] bool drop(const void* handle, std::exception_ptr error) {
+    State& state = state_.get();
+    const std::scoped_lock lock{state.mutex};
+    state.watched.erase(handle);
     if (state.is_closed) return false;
     if (!state.error) state.error = std::move(error);
     return true;
+  }
+
+  /// Makes `close` also answer for the writes that have ended and still have their handles.
+  void collect_ended() {
+    State& state = state_.get();
+    const std::scoped_lock lock{state.mutex};
+    for (const auto& [handle, take_error] : state.watched) {
+      std::exception_ptr error = take_error();
+      if (!state.error) state.error = std::move(error);
+    }
   }
 
   /// Throws the error, once only.
@@ -32,6 +55,7 @@ class DroppedWrites {
  private:
   struct State {
     std::mutex mutex;
+    std::unordered_map<const void*, TakeError> watched;
     std::exception_ptr error;
     bool is_closed = false;
   };

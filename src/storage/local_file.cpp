@@ -97,6 +97,7 @@ void LocalFile::commit(Withstands withstands) {
     throw count == sealed ? refuse("a commit has been made or tried already", start_again)
                           : refuse("a write is still in flight", "Wait for it first");
   }
+  dropped_writes_->collect_ended();
   dropped_writes_->close();
   if (has_failed_write_.load()) throw refuse("a write to it failed or was cancelled", start_again);
   replacement_->publish(file_.buffered(), withstands);
@@ -114,6 +115,7 @@ void LocalFile::prepare_to_close() const {
                  .cause = "the new file has not been committed",
                  .hint = "Call commit() to put it in place, or discard() to drop it"}};
   }
+  dropped_writes_->collect_ended();
   dropped_writes_->close();
 }
 

@@ -1,6 +1,8 @@
 #include "storage/open_file.hpp"
 
 #include <fcntl.h>
+#include <linux/fs.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -49,6 +51,12 @@ Identity identity_of(const Descriptor& descriptor, const std::string& path) {
   return {.volume = status.st_dev, .object = status.st_ino};
 }
 
+/// Unsigned, since a time far from today may wrap.
+std::uint64_t nanoseconds_of(const auto& time) {
+  return (static_cast<std::uint64_t>(time.tv_sec) * 1'000'000'000) +
+         static_cast<std::uint64_t>(time.tv_nsec);
+}
+
 Descriptor open_regular(const std::string& path, int flags) {
   refuse_irregular(path);
   // Not blocking, since a pipe may have taken the file's place meanwhile.
@@ -85,10 +93,19 @@ OpenFile::OpenFile(Descriptor descriptor, std::string path)
 
 Version OpenFile::version() const {
   const Status status = status_of(descriptor_, path_);
-  // Unsigned, since a stamp far from today may wrap.
-  const auto stamp = (static_cast<std::uint64_t>(status.st_mtim.tv_sec) * 1'000'000'000) +
-                     static_cast<std::uint64_t>(status.st_mtim.tv_nsec);
-  return {.size = static_cast<std::uint64_t>(status.st_size), .stamp = stamp};
+  return {.size = static_cast<std::uint64_t>(status.st_size),
+          .stamp = nanoseconds_of(status.st_mtim)};
+}
+
+Birth OpenFile::birth() const noexcept {
+  Birth birth;
+  if (::ioctl(descriptor_.get(), FS_IOC_GETVERSION, &birth.generation) != 0) birth.generation = 0;
+  struct statx status{};
+  if (::statx(descriptor_.get(), "", AT_EMPTY_PATH, STATX_BTIME, &status) == 0 &&
+      (status.stx_mask & STATX_BTIME) != 0) {
+    birth.nanoseconds = nanoseconds_of(status.stx_btime);
+  }
+  return birth;
 }
 
 int OpenFile::reopening_flags() const noexcept {

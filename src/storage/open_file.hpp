@@ -15,6 +15,12 @@ namespace headrace::storage {
 /// Throws `invalid_argument` if `path` exists and is not a regular file, saying what it is.
 void refuse_irregular(const std::string& path);
 
+/// What tells apart the files that have had one inode number. Each is 0 where it is unknown.
+struct Birth {
+  std::uint64_t generation = 0;
+  std::uint64_t nanoseconds = 0;  ///< Only as fine as the kernel's tick.
+};
+
 /// A regular file's descriptors and mapping, and plain system calls on them. Threads may share one.
 class OpenFile {
  public:
@@ -29,6 +35,7 @@ class OpenFile {
   [[nodiscard]] FileSystem file_system() const noexcept { return file_system_; }
   [[nodiscard]] bool is_writable() const noexcept { return is_writable_; }
   [[nodiscard]] Version version() const;
+  [[nodiscard]] Birth birth() const noexcept;
 
   [[nodiscard]] const base::Descriptor& buffered() const noexcept { return descriptor_; }
 

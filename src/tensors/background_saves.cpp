@@ -11,6 +11,8 @@
 
 #include <fmt/core.h>
 
+#include <headrace/error.hpp>
+
 #include "base/per_process.hpp"
 #include "base/text.hpp"
 #include "base/thread.hpp"
@@ -54,6 +56,11 @@ ErrorDetails describe_lost_save(const SaveState& save) {
   details.path = save.path;
   details.offset.reset();
   return details;
+}
+
+void print_failure_once(SaveState& save) {
+  if (std::exchange(save.is_failure_printed, true)) return;
+  std::fputs(fmt::format("headrace: {}\n", Error{describe_lost_save(save)}.what()).c_str(), stderr);
 }
 
 void fail_exit_if_a_save_was_lost(int status, void* /*argument*/) {
@@ -108,23 +115,24 @@ BackgroundSaves::States BackgroundSaves::related_to(const fs::path& place) {
   return states;
 }
 
-std::vector<ErrorDetails> BackgroundSaves::take_unheard_failures(const SaveState* spared) {
-  std::vector<ErrorDetails> failures;
+BackgroundSaves::States BackgroundSaves::take_unheard_failures(const SaveState* spared) {
+  States failures;
   const std::scoped_lock lock{mutex_};
   entries_.remove_if([&](const Entry& entry) {
     const SaveState& save = *entry.state;
     if (&save == spared || !save.outcome.wait_for({})) return false;
-    if (save.outcome.unheard_error()) failures.push_back(describe_lost_save(save));
+    if (save.outcome.unheard_error()) failures.push_back(entry.state);
     return true;
   });
   return failures;
 }
 
 void BackgroundSaves::throw_unheard_failures(const SaveState* own) {
-  std::vector<ErrorDetails> failures = take_unheard_failures(own);
+  const States failures = take_unheard_failures(own);
   if (failures.empty()) return;
-  ErrorDetails& first = failures.front();
-  for (const ErrorDetails& other : std::span{failures}.subspan(1)) {
+  ErrorDetails first = describe_lost_save(*failures.front());
+  for (const auto& save : std::span{failures}.subspan(1)) {
+    const ErrorDetails other = describe_lost_save(*save);
     first.cause += fmt::format("; nor that to {}: {}", base::quote(other.path), other.cause);
   }
   first.hint += first.hint.empty() ? "" : ". ";
@@ -134,10 +142,8 @@ void BackgroundSaves::throw_unheard_failures(const SaveState* own) {
 
 bool BackgroundSaves::finish_and_print_failures() {
   wait_for("/", {});
-  const std::vector<ErrorDetails> failures = take_unheard_failures(nullptr);
-  for (const ErrorDetails& failure : failures) {
-    std::fputs(fmt::format("headrace: {}\n", Error{failure}.what()).c_str(), stderr);
-  }
+  const States failures = take_unheard_failures(nullptr);
+  for (const auto& save : failures) print_failure_once(*save);
   return !failures.empty();
 }
 
@@ -173,13 +179,14 @@ std::shared_ptr<SaveState> BackgroundSaves::start(SavePlan plan, SnapshotPool::L
   (*task)->earlier = related_to(place);
   // Listed only once its thread exists, since nothing else would ever end it.
   std::list<Entry> entry{{place, state}};
-  base::start_thread("headrace-save", [task, state, asked_at] {
+  base::start_thread("headrace-save", [this, task, state, asked_at] {
     Report report;
     try {
       report = (*task)->run();
       report.seconds = base::seconds_since(asked_at);
     } catch (...) {
       state->outcome.fail(std::current_exception());
+      if (prints_at_once_.load() && state->outcome.unheard_error()) print_failure_once(*state);
     }
     task->reset();  // First, so that a waiter finds the snapshot free again.
     state->finish(std::move(report));

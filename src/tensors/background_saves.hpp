@@ -1,12 +1,11 @@
 #pragma once
 
+#include <atomic>
 #include <filesystem>
 #include <list>
 #include <memory>
 #include <mutex>
 #include <vector>
-
-#include <headrace/error.hpp>
 
 #include "base/clock.hpp"
 #include "tensors/pending_save.hpp"
@@ -38,6 +37,10 @@ class BackgroundSaves {
   /// of. Gives whether there were any.
   [[nodiscard]] bool finish_and_print_failures();
 
+  /// For a process that may never reach its exit: from now on, a save prints its failure as it
+  /// fails. That does not count as heard.
+  void print_failures_at_once() noexcept { prints_at_once_.store(true); }
+
  private:
   using States = std::vector<std::shared_ptr<SaveState>>;
 
@@ -50,9 +53,10 @@ class BackgroundSaves {
   /// With the lock held.
   [[nodiscard]] States related_to(const std::filesystem::path& place);
 
-  [[nodiscard]] std::vector<ErrorDetails> take_unheard_failures(const SaveState* spared);
+  [[nodiscard]] States take_unheard_failures(const SaveState* spared);
 
   SnapshotPool pool_;
+  std::atomic<bool> prints_at_once_{false};
   std::mutex mutex_;
   std::list<Entry> entries_;
 };

@@ -22,6 +22,7 @@ struct SaveState {
   std::uint64_t total_bytes = 0;
   std::atomic<std::uint64_t> bytes{0};
   std::atomic<bool> is_cancelled{false};
+  bool is_failure_printed = false;
 
   /// Publishes the outcome: `report`, unless it has failed.
   void finish(Report report) noexcept;

@@ -114,4 +114,10 @@ std::exception_ptr Outcome::unheard_error() const noexcept {
   }
 }
 
+std::exception_ptr Outcome::take_unheard_error() const {
+  std::exception_ptr error = wait_for({}) ? unheard_error() : nullptr;
+  if (error) is_heard_.store(true);
+  return error;
+}
+
 }  // namespace headrace::transfer

@@ -56,6 +56,9 @@ class Outcome {
   /// After a wait: the error, unless it is a cancellation, or `get` or the callback has given it.
   [[nodiscard]] std::exception_ptr unheard_error() const noexcept;
 
+  /// The same with no wait, so null until it is published. The error then counts as heard.
+  [[nodiscard]] std::exception_ptr take_unheard_error() const;
+
   /// The report and the error, which this does not count as heard.
   [[nodiscard]] const Report& report() const noexcept { return report_; }
   [[nodiscard]] std::exception_ptr error() const noexcept { return error_; }

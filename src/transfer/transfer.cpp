@@ -22,13 +22,17 @@ std::exception_ptr Transfer::State::drop() noexcept {
   outcome().wait();
   const auto files = std::exchange(files_written, {});
   const std::exception_ptr error = files.empty() ? nullptr : outcome().unheard_error();
-  if (!error) return nullptr;
   bool is_kept = false;
-  for (const auto& file : files) is_kept |= file->add(error);
+  for (const auto& file : files) is_kept |= file->drop(this, error);
   return is_kept ? nullptr : error;
 }
 
-Transfer::Transfer(std::unique_ptr<State> state) noexcept : state_{std::move(state)} {}
+Transfer::Transfer(std::unique_ptr<State> state) noexcept : state_{std::move(state)} {
+  for (const auto& file : state_->files_written) {
+    file->watch(state_.get(),
+                [outcome = &state_->outcome()] { return outcome->take_unheard_error(); });
+  }
+}
 
 Transfer::Transfer(Transfer&& other) noexcept = default;
 

@@ -5,6 +5,7 @@ import errno
 import mmap
 
 import pytest
+from processes import wait_until
 
 import headrace as hr
 
@@ -17,7 +18,7 @@ def unreadable():
     return mmap.mmap(-1, mmap.PAGESIZE, prot=0)
 
 
-@pytest.mark.parametrize(
+on_each_write = pytest.mark.parametrize(
     "start",
     [
         lambda file, memory: file.write_async(memory),
@@ -25,12 +26,36 @@ def unreadable():
         lambda file, memory: hr.write_extents([hr.Extent(file, 0, 8, memory)]),
     ],
 )
+
+
+@on_each_write
 @pytest.mark.parametrize("mode", ["w", "replace"])
 def test_closing_raises_the_error_of_a_dropped_write(folder, unreadable, start, mode):
     with pytest.raises(hr.StorageError) as caught, hr.File(folder / "a", mode) as file:
         start(file, unreadable)
     assert (caught.value.errno, file.closed) == (errno.EFAULT, True)
     assert (folder / "a").exists() == (mode == "w")
+
+
+@on_each_write
+@pytest.mark.parametrize("mode", ["w", "replace"])
+def test_closing_raises_the_error_of_a_kept_write_that_has_ended(folder, unreadable, start, mode):
+    file = hr.File(folder / "a", mode)
+    transfer = start(file, unreadable)
+    wait_until(transfer.done)
+    with pytest.raises(hr.StorageError) as caught, file:
+        pass
+    assert (caught.value.errno, file.closed) == (errno.EFAULT, True)
+    transfer = None  # The error has been heard, so this gives no warning.
+
+
+def test_a_dropped_file_leaves_the_error_of_a_kept_write_to_its_wait(folder, unreadable):
+    file = hr.File(folder / "a", "w")
+    transfer = file.write_async(unreadable)
+    wait_until(transfer.done)
+    del file
+    with pytest.raises(hr.StorageError):
+        transfer.wait()
 
 
 def test_a_recording_does_not_swallow_that_error(folder, unreadable):
@@ -43,6 +68,9 @@ def test_a_recording_does_not_swallow_that_error(folder, unreadable):
 
 def test_an_error_is_raised_only_once(folder, unreadable):
     with hr.File(folder / "a", "w") as file:
+        kept = file.write_async(unreadable)
+        with pytest.raises(hr.StorageError):
+            kept.wait()
         with pytest.raises(hr.StorageError):
             file.write_async(unreadable).wait()
         with pytest.raises(hr.StorageError):
@@ -50,8 +78,7 @@ def test_an_error_is_raised_only_once(folder, unreadable):
 
 
 def test_an_error_that_no_close_can_raise_is_a_warning(folder, unreadable):
-    with hr.File(folder / "a", "w") as file:
-        transfer = file.write_async(unreadable)
+    transfer = hr.File(folder / "a", "w").write_async(unreadable)
     with pytest.warns(RuntimeWarning, match="nobody waited"):
         del transfer
     file = hr.File(folder / "a", "w")
@@ -85,6 +112,19 @@ def test_a_replacement_that_a_handler_opens_still_needs_its_commit(folder):
         with pytest.raises(hr.ArgumentError, match="commit"):
             file.close()
     file.discard()
+
+
+@on_each_write
+def test_a_replacement_that_a_handler_writes_still_needs_its_commit(folder, start):
+    file = hr.File(folder / "a", "replace")
+    try:
+        (folder / "a").stat()
+    except FileNotFoundError:
+        start(file, b"8 bytes.").wait()
+        with pytest.raises(hr.ArgumentError, match="commit"):
+            file.close()
+    file.commit()
+    assert (folder / "a").read_bytes() == b"8 bytes."
 
 
 def test_a_dropped_replacement_or_writer_warns(folder):

@@ -3,6 +3,7 @@
 import multiprocessing
 import operator
 import pickle
+import time
 from multiprocessing.reduction import ForkingPickler
 
 import pytest
@@ -47,6 +48,32 @@ def test_a_file_may_grow_meanwhile_but_not_be_replaced(path):
     path.write_bytes(b"other")
     with pytest.raises(hr.FileChangedError):
         pickle.loads(pickled)
+
+
+def test_a_new_file_that_gets_the_old_ones_inode_is_another_file(tmp_path):
+    path = tmp_path / "data"  # `folder` may be on tmpfs, which reuses no inodes.
+    path.write_bytes(b"data")
+    with hr.File(path) as file:
+        pickled = pickle.dumps(file)
+    time.sleep(0.02)  # Some file systems have only birth times, which are as coarse as a tick.
+    path.unlink()
+    path.write_bytes(b"other")
+    with pytest.raises(hr.FileChangedError):
+        pickle.loads(pickled)
+
+
+def test_a_file_opens_from_a_removed_working_folder_and_only_its_pickle_is_refused(
+    path, monkeypatch
+):
+    gone = path.parent / "gone"
+    gone.mkdir()
+    monkeypatch.chdir(gone)
+    gone.rmdir()
+    file = hr.File(f"../{path.name}")
+    monkeypatch.undo()
+    assert content_of(file) == b"data"
+    with pytest.raises(TypeError, match="absolute path"):
+        pickle.dumps(file)
 
 
 @pytest.mark.parametrize("mode", ["r+", "w", "replace"])

@@ -214,6 +214,20 @@ def test_a_lost_save_fails_a_multiprocessing_child(tmp_path, method):
     assert result.stderr.count("background save to") == 1
 
 
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_pools_worker_prints_a_lost_save_before_it_is_terminated(tmp_path, method):
+    code = f"""
+        def task():
+            saving = lose_a_save()
+            while not saving.done():
+                pass
+        if __name__ == "__main__":
+            with multiprocessing.get_context({method!r}).Pool(1) as pool:
+                pool.apply(task)
+    """
+    assert run_to_its_end(code, tmp_path).stderr.count("background save to") == 1
+
+
 def test_a_forked_child_neither_waits_for_its_parents_save_nor_hangs(tmp_path):
     code = """
         import fcntl, os
