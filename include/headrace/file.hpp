@@ -106,8 +106,8 @@ class HEADRACE_API File {
   /// replaced, not followed. Refused while a write is in flight, and after one has failed.
   void commit() const;
 
-  /// Closes the file, and throws the error of a write whose `Transfer` was destroyed with no
-  /// `wait`. For `Mode::replace` with no commit it throws, and leaves the file open. While another
+  /// Closes the file, and throws the error of a write that has ended, unless a `wait` has.
+  /// For `Mode::replace` with no commit it throws, and leaves the file open. While another
   /// exception is on its way, it is `discard`. No other thread may be using the file.
   void close();
 

@@ -242,8 +242,8 @@ headrace_status headrace_file_gather_async(const headrace_file* file, void* memo
 /// For HEADRACE_MODE_REPLACE: makes the new file durable, and puts it in place in one step.
 headrace_status headrace_file_commit(const headrace_file* file);
 
-/// Ends the handle, even if it fails. It gives the error of a write that was destroyed with no
-/// wait. For HEADRACE_MODE_REPLACE with no commit, it drops the new file and fails.
+/// Ends the handle, even if it fails. It gives the error of a write that has ended, unless a wait
+/// has. For HEADRACE_MODE_REPLACE with no commit, it drops the new file and fails.
 headrace_status headrace_file_close(headrace_file* file);
 
 /// Ends the handle, and reports nothing. It drops a new file that has not been committed.

@@ -28,7 +28,7 @@ struct TensorWrite {
 
 struct SaveOptions {
   /// The most bytes of tensors in one file. A larger tensor gets a file of its own. It is for a
-  /// folder, or for a file with the name that transformers, diffusers or PEFT gives its weights.
+  /// folder, or for a file with the name that transformers or diffusers gives its weights.
   std::optional<std::uint64_t> max_shard_size{};
   /// For safetensors. "format" is "pt" unless it is given, since transformers expects one.
   /// Keys that start with "headrace." go into the first shard only.

@@ -41,19 +41,20 @@ def read_extents(
     extents: Iterable[Extent], *, engine: Engine | None = None, **options: Unpack[ReadOptions]
 ) -> Transfer:
     """Starts them as one transfer. Their buffers are all on one GPU, or all on the host."""
-    return _start(core_engine(engine).read, _buffers.destination, extents, options)
+    return _start(core_engine(engine).read, _buffers.destination, File._open, extents, options)
 
 
 def write_extents(
     extents: Iterable[Extent], *, engine: Engine | None = None, **options: Unpack[WriteOptions]
 ) -> Transfer:
     """The same, towards the files."""
-    return _start(core_engine(engine).write, _buffers.source, extents, options)
+    return _start(core_engine(engine).write, _buffers.source, File._open_to_write, extents, options)
 
 
 def _start(
     start: Callable[..., _core.Transfer],
     view_of: Callable[[Any], View],
+    core_of: Callable[[File], _core.File],
     extents: Iterable[Extent],
     options: Mapping[str, Any],
 ) -> Transfer:
@@ -65,11 +66,13 @@ def _start(
             raise wrong_type("an extent's file", "a File", extent.file)
     buffers = {id(extent.buffer): extent.buffer for extent in listed}
     views = {identity: view_of(buffer) for identity, buffer in buffers.items()}
-    fields = [_fields(extent, views[id(extent.buffer)]) for extent in listed]
+    fields = [
+        (core_of(extent.file), *_fields(extent, views[id(extent.buffer)])) for extent in listed
+    ]
     return Transfer(start(fields, options_for(list(views.values()), options), views))
 
 
-def _fields(extent: Extent, view: View) -> tuple[_core.File, int, int, int, int, int, int]:
+def _fields(extent: Extent, view: View) -> tuple[int, int, int, int, int, int]:
     names = ("offset", "length", "buffer_offset", "count", "file_stride", "buffer_stride")
     offset, length, start, count, file_stride, stride = (
         natural(getattr(extent, name), name) for name in names
@@ -79,4 +82,4 @@ def _fields(extent: Extent, view: View) -> tuple[_core.File, int, int, int, int,
         raise OutOfRangeError(
             f"an extent ends at {end}, but its buffer is too small, with {view.nbytes} bytes"
         )
-    return extent.file._open(), offset, length, view.address + start, count, file_stride, stride
+    return offset, length, view.address + start, count, file_stride, stride

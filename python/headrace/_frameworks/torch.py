@@ -165,6 +165,8 @@ class Torch(Framework):
             fault = f"of type {tensor.dtype}, which Headrace lacks"
         elif type(tensor).__torch_dispatch__ is not self._torch.Tensor.__torch_dispatch__:
             fault = f"a {type(tensor).__name__}, whose values are not its memory"
+            if hasattr(tensor, "full_tensor"):
+                fault += ". To store it, save its full_tensor()"
         elif tensor.numel() and tensor.untyped_storage().nbytes() < bytes_reached(tensor):
             fault = "without memory: its storage has been freed or shrunk"
         else:
