@@ -70,7 +70,9 @@ std::string without_likely_secrets(std::string_view rest) {
     // A scheme that has lost its colon shows by the two slashes.
     if (part.ends_with(':') || (slashes.size() > 1 && is_like_scheme(part))) break;
   }
-  rest.remove_prefix(user_length(rest));
+  // With no known scheme, nothing tells a port from a password such as "123/abc".
+  const std::size_t last_at = rest.substr(0, rest.find('?')).rfind('@');
+  rest.remove_prefix(std::max(user_length(rest), last_at == npos ? 0 : last_at + 1));
   return shown + take(rest, rest.find_first_of("?#"));
 }
 

@@ -41,6 +41,7 @@ TEST(Url, LosesItsSecretsThoughItsSchemeIsMisspelt) {
        {"htps://", "https//", "s3a:/", "https:\\\\", "://", "https:///"}) {
     EXPECT_EQ(base::without_secrets(start + "me:p@ss@h/a?x=https://i"), start + "h/a");
     EXPECT_EQ(base::without_secrets(start + "me:pa/ss@h/a?x"), start + "h/a");
+    EXPECT_EQ(base::without_secrets(start + "me:123/ss@h/a?x=@"), start + "h/a");
     EXPECT_EQ(base::without_secrets("/home/" + start + "token@h/a"), "/home/" + start + "h/a");
   }
   EXPECT_EQ(base::without_secrets("me:x@h/a?x"), "me:***@h/a");
