@@ -122,6 +122,12 @@ def test_a_verifying_read_passes_over_no_data(no_gpu, gdsio, tmp_path):
     assert_fails(gdsio(no_gpu, "-f a -x 1 -i 4K -V -s 128K"), 255, "the file ends at 65536")
 
 
+@pytest.mark.parametrize("more", ["", "-s 32K", "-s 32K -I 1"])
+def test_a_tail_that_no_request_would_verify_is_refused(no_gpu, gdsio, tmp_path, more):
+    (tmp_path / "a").write_bytes(pattern(0, 2**15 - 1) + b"X")
+    assert_fails(gdsio(no_gpu, f"-f a -x 1 -V -i 12K {more}"), 255, "last 8192 of 32768 bytes")
+
+
 def test_a_write_with_no_size_reads_back_only_its_request(no_gpu, gdsio, tmp_path):
     (tmp_path / "a").write_bytes(bytes(MIB))
     write, read = results(gdsio(no_gpu, "-f a -x 1 -I 1 -i 4K -V"))

@@ -134,8 +134,22 @@ class Plan {
                  .hint = "Use a larger size (-s) or file, or smaller requests (-i)"}};
   }
 
+  /// Threads move only whole requests, so a shorter tail would pass unchecked.
+  void require_no_tail(const Job& job, storage::Range range) const {
+    const std::uint64_t request = settings_->request_sizes.most;
+    const std::uint64_t tail = range.length % request;
+    if (!settings_->verifies || tail == 0) return;
+    throw Error{
+        {.code = ErrorCode::invalid_argument,
+         .operation = "verify",
+         .path = job.path,
+         .cause = fmt::format("requests of {} bytes would leave out the last {} of {} bytes",
+                              request, tail, range.length),
+         .hint = "Use a request size (-i) that divides the data, or another size (-s)"}};
+  }
+
   void check_job(const Job& job) const {
-    static_cast<void>(range_of(job, end_of(job)));
+    require_no_tail(job, range_of(job, end_of(job)));
     static_cast<void>(cpus_of(job.numa_node));
     if (settings_->way != Way::host_only) const cuda::ContextScope is_usable{device_of(job)};
     if (!needs_proof_) return;
@@ -175,6 +189,7 @@ class Plan {
     if (writes(settings_->operation)) grow(file, end_of(job));
     const std::uint64_t end = end_in(file, job);
     const storage::Range range = range_of(job, end);
+    require_no_tail(job, range);
     if (needs_proof_ && read_percent_ > 0) prove(file, device_of(job), Direction::read);
     requested_bytes_ += job.length ? range.length : end;
     return share_out(range, settings_->request_sizes.most, sharers_of(job));
