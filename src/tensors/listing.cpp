@@ -1,6 +1,8 @@
 #include "tensors/listing.hpp"
 
 #include <algorithm>
+#include <array>
+#include <span>
 #include <unordered_map>
 #include <utility>
 
@@ -28,6 +30,29 @@ std::string fetch(const storage::Source& source, std::uint64_t offset, std::size
   storage::IoContext io{2 * storage::block_size};
   if (size > 0) source.read({&segment, 1}, mode, io);
   return bytes;
+}
+
+/// For a file that may be plain bytes, which are to stay out of the page cache.
+storage::ReadMode sparing_mode(const storage::Source& source,
+                               std::span<const storage::Segment> segments) {
+  return source.is_cached(segments) ? storage::ReadMode::cached : storage::ReadMode::direct;
+}
+
+/// All places are read in one call, so that a disk or a server can fetch them together.
+bool has_hdf5_user_block(const storage::Source& source, std::uint64_t size) {
+  using Signature = std::array<char, hdf5_signature.size()>;
+  std::array<Signature, 64> found{};
+  std::vector<storage::Segment> segments;
+  for (std::uint64_t at = smallest_hdf5_user_block; at != 0 && at + sizeof(Signature) <= size;
+       at *= 2) {
+    segments.push_back(
+        {at, reinterpret_cast<std::byte*>(found.at(segments.size()).data()), sizeof(Signature)});
+  }
+  if (segments.empty()) return false;
+  storage::IoContext io{2 * storage::block_size};
+  source.read(segments, sparing_mode(source, segments), io);
+  return std::ranges::any_of(
+      found, [](const Signature& each) { return std::ranges::equal(each, hdf5_signature); });
 }
 
 std::string fetch_npy_header(const storage::Source& source, std::uint64_t offset,
@@ -119,16 +144,16 @@ Entry entry_for(const zip::Member& member, std::string_view header, std::string_
 Listing::Listing(const std::filesystem::path& path) : Listing{storage::open_for_reading(path)} {}
 
 FileKind Listing::kind() const {
-  return identify(fetch(*source_, 0, std::min(identifying_size, version_.size)), path());
+  const std::string start = fetch(*source_, 0, std::min(identifying_size, version_.size));
+  const bool is_hdf5 = !is_known_format(start) && has_hdf5_user_block(*source_, version_.size);
+  return identify(is_hdf5 ? hdf5_signature : std::string_view{start}, path());
 }
 
 bool Listing::has_known_format() const {
   const storage::Segment start{.length = std::min(identifying_size, version_.size)};
   if (start.length == 0) return false;
-  // The file may be plain bytes that are to stay out of the page cache.
-  const auto mode =
-      source_->is_cached({&start, 1}) ? storage::ReadMode::cached : storage::ReadMode::direct;
-  return is_known_format(fetch(*source_, 0, start.length, mode));
+  return is_known_format(fetch(*source_, 0, start.length, sparing_mode(*source_, {&start, 1}))) ||
+         has_hdf5_user_block(*source_, version_.size);
 }
 
 bool Listing::is_npy() const {

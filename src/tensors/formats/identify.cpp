@@ -30,7 +30,7 @@ constexpr const char* unpack_hint = "Unpack it, and name the file inside";
 constexpr const char* netcdf_hint = "Read it with xarray, and save its arrays with numpy.save";
 
 constexpr auto foreign_formats = std::to_array<ForeignFormat>({
-    {"\x89HDF\r\n\x1a\n", "an HDF5 or NetCDF-4 file",
+    {hdf5_signature, "an HDF5 or NetCDF-4 file",
      "Read it with h5py, and save its arrays with numpy.save"},
     {"CDF\1", "a NetCDF file", netcdf_hint},
     {"CDF\2", "a NetCDF file", netcdf_hint},

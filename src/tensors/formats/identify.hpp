@@ -23,6 +23,10 @@ inline constexpr std::size_t identifying_size = 512;
 /// `option` takes it as plain bytes after all.
 [[nodiscard]] Error offering_raw(const Error& error, std::string_view option);
 
+/// It starts an HDF5 file, or follows a user block of 512 bytes, or 1024, 2048 and so on.
+inline constexpr std::string_view hdf5_signature = "\x89HDF\r\n\x1a\n";
+inline constexpr std::size_t smallest_hdf5_user_block = 512;
+
 /// For a `.distcp` file, or a folder of them.
 [[nodiscard]] Error distributed_checkpoint_refusal(std::string_view path);
 
