@@ -8,6 +8,7 @@
 #include "engine_arguments.hpp"
 #include "output.hpp"
 #include "status_line.hpp"
+#include "storage/local_path.hpp"
 #include "verify/checksums.hpp"
 #include "verify/model_search.hpp"
 #include "verify/routes.hpp"
@@ -43,6 +44,7 @@ class Verify final : public Command {
       throw usage_error("--size must be from 4KiB to 4GiB");
     }
     if (path_.empty()) throw usage_error("PATH is empty");
+    path_ = storage::without_file_scheme(path_);
     std::error_code ignored;
     if (size_ && is_model() && std::filesystem::exists(path_, ignored)) {
       throw usage_error("--size is for a folder's routes, and this is a model; see --raw");
@@ -64,8 +66,8 @@ class Verify final : public Command {
   [[nodiscard]] Checks check_path() const {
     if (!raw_ && !size_ && is_folder()) {
       const verify::FoundModels found = verify::find_models_below(path_);
-      const bool is_one_model = found.paths.size() == 1 && found.unsearched.empty() && is_model();
-      if (!found.paths.empty() && !is_one_model) return check_models(found);
+      const bool is_one_model = found.paths.size() + found.findings.size() == 1 && is_model();
+      if (found.count() > 0 && !is_one_model) return check_models(found);
     }
     return is_model() ? check_model() : check_folder();
   }
@@ -123,11 +125,11 @@ class Verify final : public Command {
   }
 
   [[nodiscard]] Checks check_models(const verify::FoundModels& found) const {
-    Checks checks{.subject = fmt::format("{} in {}", format_count(found.paths.size(), "model"),
+    Checks checks{.subject = fmt::format("{} in {}", format_count(found.count(), "model"),
                                          base::quote(path_)),
                   .kind = "models",
                   .target = choose_target(shared_.device),
-                  .results = found.unsearched};
+                  .results = found.findings};
     const Engine engine{shared_.engine};
     StatusLine status;
     for (const std::filesystem::path& path : found.paths) {

@@ -15,6 +15,7 @@
 #include "storage/inflated_source.hpp"
 #include "storage/io_context.hpp"
 #include "storage/local_file.hpp"
+#include "storage/local_path.hpp"
 #include "storage/remote/range_read.hpp"
 
 namespace headrace::storage {
@@ -153,7 +154,7 @@ bool needs_server(const Source& source) noexcept {
 
 std::shared_ptr<Source> open_for_reading(const std::filesystem::path& path) {
   if (const auto url = base::parse_url(path.native())) return std::make_shared<RemoteFile>(*url);
-  return std::make_shared<LocalFile>(path, O_RDONLY);
+  return std::make_shared<LocalFile>(without_file_scheme(path), O_RDONLY);
 }
 
 void require_local(const std::filesystem::path& path) {

@@ -13,6 +13,7 @@
 #include "tensors/model_folder.hpp"
 #include "tensors/remote_model.hpp"
 #include "tensors/save_records.hpp"
+#include "tensors/shard_sets.hpp"
 
 namespace headrace::tensors {
 namespace {
@@ -84,11 +85,23 @@ Omission in_no_shard(const Listing& index, const std::string& name, std::string_
            .hint = "Download the model again, or if it has no such tensor, remove the entry"}};
 }
 
+/// It goes by names alone, since a server's folder cannot be listed.
+std::optional<std::string> find_unnamed_shards(const ShardIndex& index) {
+  for (const ShardSet& set : shard_sets({index.shards.begin(), index.shards.end()})) {
+    // Some programs count from 0, so the last number may rightly be absent.
+    if (set.names.size() >= set.count) continue;
+    return fmt::format("its index names {}, but only {} of the {} shards of that set",
+                       base::quote(set.first_name()), set.names.size(), set.count);
+  }
+  return std::nullopt;
+}
+
 /// Every tensor of the shards is loaded, as in transformers. Between copies the index decides, and
 /// where it does not, the shard whose name sorts last.
 void add_shards(Catalog& catalog, const Listing& index_file, const fs::path& index_path) {
   const ShardIndex index = index_file.as_index();
   const auto entries = read_shards(catalog, open_shards(index_path, index.shards));
+  catalog.unnamed_shards = find_unnamed_shards(index);
 
   std::unordered_map<std::string_view, std::size_t> listed;
   for (const auto& [name, shard] : index.tensors) listed.emplace(name, shard);
@@ -223,6 +236,10 @@ Catalog open_catalog(const fs::path& given) {
                .path = path,
                .cause = "it was replaced each time that it was opened",
                .hint = "Try again when saves have paused"}};
+}
+
+Catalog open_catalog_of(const ModelFiles& files) {
+  return read_catalog(Listing{files.head}, files);
 }
 
 std::size_t count_arrays(const Catalog& catalog) {

@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <unordered_map>
 #include <vector>
@@ -14,6 +15,7 @@
 #include "base/crc_polynomial.hpp"
 #include "storage/source.hpp"
 #include "tensors/formats/entry.hpp"
+#include "tensors/model_folder.hpp"
 
 namespace headrace::tensors {
 
@@ -36,10 +38,14 @@ struct Catalog {
   std::unordered_map<std::string_view, std::size_t> numbers;  ///< The keys point into `tensors`.
 
   std::vector<Omission> omissions;
+  std::optional<std::string> unnamed_shards;  ///< Says which shards the index passes over.
 };
 
 /// Gives one save's files, even while another replaces them.
 [[nodiscard]] Catalog open_catalog(const std::filesystem::path& path);
+
+/// For files that are found already, such as one of several sets of shards in a folder.
+[[nodiscard]] Catalog open_catalog_of(const ModelFiles& files);
 
 /// The arrays that the model lists, whether or not they can be loaded.
 [[nodiscard]] std::size_t count_arrays(const Catalog& catalog);

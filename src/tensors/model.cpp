@@ -9,6 +9,22 @@
 #include "tensors/load_spread.hpp"
 
 namespace headrace {
+namespace {
+
+std::string describe_omissions(std::span<const tensors::Omission> omissions) {
+  constexpr std::size_t most_names = 8;
+  if (omissions.empty()) return {};
+  std::string names;
+  for (const tensors::Omission& each : omissions.first(std::min(most_names, omissions.size()))) {
+    names.append(names.empty() ? "" : ", ").append(tensors::quote_name(each.name));
+  }
+  if (omissions.size() > most_names) {
+    names += fmt::format(" and {} more", omissions.size() - most_names);
+  }
+  return fmt::format("without {}: {}", names, omissions.front().reason.cause);
+}
+
+}  // namespace
 
 struct Model::State {
   Engine engine;
@@ -40,23 +56,18 @@ std::vector<std::string> Model::omitted() const {
 }
 
 std::optional<std::string> Model::warning() const {
-  constexpr std::size_t most_names = 8;
-  const std::span omissions{state_->catalog->omissions};
-  if (omissions.empty()) {
-    for (const auto& source : state_->catalog->sources) {
-      if (auto doubt = source->warning()) return doubt;
-    }
-    return std::nullopt;
+  const tensors::Catalog& catalog = *state_->catalog;
+  std::string losses = describe_omissions(catalog.omissions);
+  if (catalog.unnamed_shards) {
+    losses += fmt::format("{}without some shards: {}", losses.empty() ? "" : "; and ",
+                          *catalog.unnamed_shards);
   }
-  std::string names;
-  for (const tensors::Omission& each : omissions.first(std::min(most_names, omissions.size()))) {
-    names.append(names.empty() ? "" : ", ").append(tensors::quote_name(each.name));
+  if (!losses.empty())
+    return fmt::format("{} loads {}", base::quote(catalog.path.native()), losses);
+  for (const auto& source : catalog.sources) {
+    if (auto doubt = source->warning()) return doubt;
   }
-  if (omissions.size() > most_names) {
-    names += fmt::format(" and {} more", omissions.size() - most_names);
-  }
-  return fmt::format("{} loads without {}: {}", base::quote(state_->catalog->path.native()), names,
-                     omissions.front().reason.cause);
+  return std::nullopt;
 }
 
 const TensorInfo* Model::find(std::string_view name) const noexcept {

@@ -6,7 +6,6 @@
 #include <map>
 #include <optional>
 #include <set>
-#include <span>
 #include <string>
 
 #include <fmt/core.h>
@@ -14,8 +13,10 @@
 #include "base/system_error.hpp"
 #include "base/text.hpp"
 #include "base/url.hpp"
+#include "storage/local_path.hpp"
 #include "tensors/formats/entry.hpp"
 #include "tensors/formats/identify.hpp"
+#include "tensors/shard_sets.hpp"
 
 namespace headrace::tensors {
 namespace {
@@ -24,56 +25,28 @@ namespace fs = std::filesystem;
 using Names = std::set<std::string>;
 using Role = ModelName::Role;
 
-/// The shards of one model that agree on their count, by number.
-struct ShardSet {
-  std::string model;
-  std::uint64_t count = 0;
-  std::map<std::uint64_t, std::string> names{};
-
-  [[nodiscard]] std::optional<std::uint64_t> first_missing() const {
-    std::uint64_t number = 1;
-    while (names.contains(number)) ++number;
-    return number <= count ? std::optional{number} : std::nullopt;
-  }
+/// A model in a folder, and why it cannot be loaded, if its names alone show that.
+struct Candidate {
+  ModelFiles files;
+  std::optional<Error> fault{};
 };
 
-std::vector<ShardSet> shard_sets(const Names& names) {
-  std::vector<ShardSet> sets;
-  for (const std::string& name : names) {
-    const auto parsed = parse_model_name(name);
-    if (!parsed || parsed->role != Role::shard) continue;
-    auto set = std::ranges::find_if(sets, [&](const ShardSet& each) {
-      return each.model == parsed->model && each.count == parsed->count;
-    });
-    if (set == sets.end()) set = sets.insert(set, {parsed->model, parsed->count});
-    set->names.emplace(parsed->number, name);
-  }
-  return sets;
-}
+/// By name. One file comes before an index, as in transformers, and a variant such as "model.fp16"
+/// yields to its "model".
+using Models = std::multimap<std::string, Candidate>;
 
-/// The names of each model's files, head first. One file comes before an index, as in
-/// transformers, and a variant such as "model.fp16" yields to its "model".
-using Models = std::multimap<std::string, std::vector<std::string>>;
-
-Models models_among(const Names& names) {
+Models models_among(const fs::path& folder, const Names& names) {
   Models models;
-  bool has_index = false;
   for (const Role role : {Role::single, Role::index}) {
     for (const std::string& name : names) {
       const auto parsed = parse_model_name(name);
-      if (!parsed || parsed->role != role) continue;
-      has_index = role == Role::index;
-      if (!models.contains(parsed->model)) models.insert({parsed->model, {name}});
+      if (!parsed || parsed->role != role || models.contains(parsed->model)) continue;
+      models.emplace(parsed->model, Candidate{.files = {.head = folder / name}});
     }
   }
-  // An index may name shards of any stem, so beside one they are no model of their own.
-  if (!has_index) {
-    const Models singles = models;
-    for (const ShardSet& set : shard_sets(names)) {
-      if (set.first_missing() || singles.contains(set.model)) continue;
-      auto& files = models.insert({set.model, {}})->second;
-      for (const auto& shard : set.names) files.push_back(shard.second);
-    }
+  // A set that lacks a shard counts too, or another model would load in its place.
+  for (const ShardSet& set : unindexed_sets(folder, names)) {
+    models.emplace(set.model, Candidate{set.files_in(folder), find_missing_shard(folder, set)});
   }
   std::erase_if(models, [&](const auto& model) {
     const std::size_t dot = model.first.rfind('.');
@@ -101,36 +74,27 @@ Error no_model(const fs::path& folder, const Names& names) {
       return std::ranges::any_of(suffixes, [&](auto suffix) { return name.ends_with(suffix); });
     });
   };
-  ErrorDetails details{.code = ErrorCode::not_found,
-                       .operation = "load",
-                       .path = folder,
-                       .cause = "the folder holds no safetensors model",
-                       .hint = "Name a model's folder, or a .safetensors, .npy or .npz file",
-                       .system_error = ENOENT};
-  if (const std::vector<ShardSet> sets = shard_sets(names); !sets.empty()) {
-    const ShardSet& set = sets.front();
-    details.cause = fmt::format("it holds shards such as {}, but no {}",
-                                base::quote(set.names.begin()->second), index_name);
-    details.hint = "Download the index too";
-    if (const auto missing = set.first_missing()) {
-      details.cause += fmt::format(", and shard {} of {} is missing", *missing, set.count);
-      details.hint = "Download the rest of the model";
-    }
-  } else if (first_with({".distcp"}) != names.end()) {
+  if (first_with({".distcp"}) != names.end()) {
     return distributed_checkpoint_refusal(folder.native());
-  } else if (const auto gguf = first_with({".gguf"}); gguf != names.end()) {
+  }
+  if (const auto gguf = first_with({".gguf"}); gguf != names.end()) {
     return format_error(folder.native(),
                         fmt::format("its weights, in {}, are a GGUF file", base::quote(*gguf)),
                         "Get the model's safetensors files");
-  } else if (const auto pickle =
-                 first_with({"model.bin", ".bin.index.json", ".pt", ".pth", ".ckpt"});
-             pickle != names.end()) {
+  }
+  const auto pickle = first_with({"model.bin", ".bin.index.json", ".pt", ".pth", ".ckpt"});
+  if (pickle != names.end()) {
     return format_error(
         folder.native(),
         fmt::format("its weights, in {}, are {}", base::quote(*pickle), pickle_danger),
         pickle_hint);
   }
-  return Error{std::move(details)};
+  return Error{{.code = ErrorCode::not_found,
+                .operation = "load",
+                .path = folder,
+                .cause = "the folder holds no safetensors model",
+                .hint = "Name a model's folder, or a .safetensors, .npy or .npz file",
+                .system_error = ENOENT}};
 }
 
 ModelFiles find_in_folder(const fs::path& folder) {
@@ -139,21 +103,21 @@ ModelFiles find_in_folder(const fs::path& folder) {
   }
   if (const auto snapshot = main_snapshot(folder)) return find_in_folder(*snapshot);
   const Names names = visible_names(folder);
-  const Models models = models_among(names);
+  const Models models = models_among(folder, names);
   if (models.empty()) throw no_model(folder, names);
-  if (models.size() > 1) {
-    throw Error{{.code = ErrorCode::invalid_argument,
-                 .operation = "load",
-                 .path = folder,
-                 .cause = fmt::format("it holds {} models, such as {} and {}", models.size(),
-                                      base::quote(models.begin()->second.front()),
-                                      base::quote(models.rbegin()->second.front())),
-                 .hint = "Name the file or the index that you mean, or move the others away"}};
+  for (const auto& [name, model] : models) {
+    if (model.fault) throw Error{*model.fault};
   }
-  const std::span files{models.begin()->second};
-  ModelFiles found{folder / files.front()};
-  for (const std::string& name : files.subspan(1)) found.further_shards.push_back(folder / name);
-  return found;
+  const ModelFiles& first = models.begin()->second.files;
+  if (models.size() == 1) return first;
+  const ModelFiles& last = models.rbegin()->second.files;
+  throw Error{{.code = ErrorCode::invalid_argument,
+               .operation = "load",
+               .path = folder,
+               .cause = fmt::format("it holds {} models, such as {} and {}", models.size(),
+                                    base::quote(first.head.filename().native()),
+                                    base::quote(last.head.filename().native())),
+               .hint = "Name the file or the index that you mean, or move the others away"}};
 }
 
 /// `stem` is a name without its suffix. A variant may stand before or after the numbers.
@@ -210,7 +174,8 @@ bool has_entry(const fs::path& folder, std::string_view name) {
   return fs::exists(fs::symlink_status(folder / name, ignored));
 }
 
-ModelFiles find_model_files(const fs::path& path) {
+ModelFiles find_model_files(const fs::path& given) {
+  const fs::path path = storage::without_file_scheme(given);
   std::error_code ignored;
   if (fs::is_directory(path, ignored)) return find_in_folder(path);
   // A save to this path may have made shards instead.
@@ -218,7 +183,8 @@ ModelFiles find_model_files(const fs::path& path) {
   return {!fs::exists(path, ignored) && fs::exists(index, ignored) ? index : path};
 }
 
-bool names_model(const std::filesystem::path& path) {
+bool names_model(const fs::path& given) {
+  const fs::path path = storage::without_file_scheme(given);
   constexpr std::array suffixes{".safetensors", ".index.json", ".npy", ".npz"};
   const auto url = base::parse_url(path.native());
   const std::string name = base::lower_case(url ? url->path : path.native());

@@ -96,7 +96,8 @@ std::vector<Result> check_checksums(const Model& model, const ChecksumChecks& ch
 
 Result check_model(const std::filesystem::path& path, const Engine& engine,
                    const ChecksumChecks& checks) try {
-  const std::vector<Result> results = check_checksums(Model{path, engine}, checks);
+  const Model model{path, engine};
+  const std::vector<Result> results = check_checksums(model, checks);
   std::string failures;
   for (const Result& result : results) {
     if (result.status != Status::failed) continue;
@@ -105,8 +106,10 @@ Result check_model(const std::filesystem::path& path, const Engine& engine,
   if (!failures.empty()) return {path, Status::failed, failures};
   const auto passed = std::ranges::count(results, Status::passed, &Result::status);
   if (passed == 0) return {path, Status::skipped, "it has no stored checksums"};
-  return {path, Status::passed,
-          fmt::format("{} of {} tensors agree with stored checksums", passed, results.size())};
+  std::string detail =
+      fmt::format("{} of {} tensors agree with stored checksums", passed, results.size());
+  if (const auto warning = model.warning()) detail += ", but " + *warning;
+  return {path, Status::passed, detail};
 } catch (const Error& error) {
   // An error that names no file, such as a GPU's, says nothing of this model.
   if (error.details().path.empty()) throw;

@@ -1,14 +1,16 @@
 #include "verify/model_search.hpp"
 
 #include <algorithm>
+#include <optional>
 #include <set>
 #include <string>
 #include <utility>
 
 #include <headrace/error.hpp>
 
-#include "tensors/listing.hpp"
+#include "tensors/catalog.hpp"
 #include "tensors/model_folder.hpp"
+#include "tensors/shard_sets.hpp"
 
 namespace headrace::verify {
 namespace {
@@ -21,11 +23,18 @@ bool has_role(const std::string& name, Role role) {
   return parsed && parsed->role == role;
 }
 
-/// None for an index that cannot be read, whose own check then says why.
-std::vector<std::string> shards_named_by(const fs::path& index) try {
-  return tensors::Listing{index}.as_index().shards;
+/// What checking each shard by itself would not show.
+std::optional<Error> fault_of(const fs::path& folder, const tensors::ShardSet& set) try {
+  if (auto missing = tensors::find_missing_shard(folder, set)) return missing;
+  return tensors::open_catalog_of(set.files_in(folder)).mixed_saves;
+} catch (const Error& error) {
+  return error;
+}
+
+bool loads_as(const fs::path& folder, const tensors::ShardSet& set) try {
+  return tensors::find_model_files(folder).head == folder / set.first_name();
 } catch (const Error&) {
-  return {};
+  return false;
 }
 
 class ModelSearch {
@@ -45,40 +54,53 @@ class ModelSearch {
     try {
       names = tensors::visible_names(folder);
     } catch (const Error& error) {
-      found_.unsearched.push_back(
-          {folder.lexically_relative(root_), Status::skipped, error.what()});
+      found_.findings.push_back({folder.lexically_relative(root_), Status::skipped, error.what()});
     }
     std::vector<fs::path> folders;
-    std::vector<std::string> files;
+    std::set<std::string> files;
     for (const std::string& name : names) {
       if (fs::is_directory(folder / name, ignored)) {
         folders.push_back(folder / name);
       } else if (name.ends_with(".npz") || tensors::parse_model_name(name)) {
-        files.push_back(name);
+        files.insert(name);
       }
     }
     add_models(folder, files);
     for (const fs::path& below : folders) search(below);
   }
 
-  void add_models(const fs::path& folder, std::vector<std::string>& files) {
+  void add_models(const fs::path& folder, std::set<std::string>& files) {
     for (const std::string& name : files) {
       if (!has_role(name, Role::index)) continue;
-      for (const std::string& shard : shards_named_by(folder / name)) {
+      for (const std::string& shard : tensors::shards_named_by(folder / name)) {
         indexed_.insert((folder / shard).lexically_normal());
       }
     }
-    std::erase_if(files, [&](const std::string& name) {
+    const auto is_indexed = [&](const std::string& name) {
       return !has_role(name, Role::index) && indexed_.contains((folder / name).lexically_normal());
-    });
-    // Shards that are all that a folder has must be complete. Beside a model they are leftovers,
-    // and each is checked by itself.
-    const bool has_model = std::ranges::any_of(files, [](const std::string& name) {
-      return has_role(name, Role::single) || has_role(name, Role::index);
-    });
-    const auto is_shard = [](const std::string& name) { return has_role(name, Role::shard); };
-    if (!has_model && std::erase_if(files, is_shard) > 0) found_.paths.push_back(folder);
-    for (const std::string& name : files) found_.paths.push_back(folder / name);
+    };
+    for (const tensors::ShardSet& set : tensors::unindexed_sets(folder, files)) {
+      if (is_indexed(set.first_name()) || !add_as_one(folder, set)) continue;
+      for (const auto& [number, name] : set.names) files.erase(name);
+    }
+    // The shards that remain, such as a save's leftovers, are each checked by themselves.
+    for (const std::string& name : files) {
+      if (!is_indexed(name)) found_.paths.push_back(folder / name);
+    }
+  }
+
+  /// Gives false for a sound set that no one path opens.
+  bool add_as_one(const fs::path& folder, const tensors::ShardSet& set) {
+    if (loads_as(folder, set)) {
+      found_.paths.push_back(folder);
+      return true;
+    }
+    const std::optional<Error> fault = fault_of(folder, set);
+    if (fault) {
+      found_.findings.push_back(
+          {(folder / set.first_name()).lexically_relative(root_), Status::failed, fault->what()});
+    }
+    return fault.has_value();
   }
 
   fs::path root_;
@@ -88,6 +110,11 @@ class ModelSearch {
 };
 
 }  // namespace
+
+std::size_t FoundModels::count() const {
+  const auto failed = std::ranges::count(findings, Status::failed, &Result::status);
+  return paths.size() + static_cast<std::size_t>(failed);
+}
 
 bool holds_model(const fs::path& folder) try {
   if (tensors::has_entry(folder, "refs/main") && tensors::has_entry(folder, "snapshots")) {

@@ -15,8 +15,12 @@ namespace headrace::verify {
 struct FoundModels {
   /// What opens each one: its file, its index, or a folder of shards with no index.
   std::vector<std::filesystem::path> paths;
-  /// A skipped check for each folder that could not be listed.
-  std::vector<Result> unsearched;
+  /// A skipped check for each folder that could not be listed, and a failed one for each set of
+  /// shards that makes no model.
+  std::vector<Result> findings;
+
+  /// The failed ones too.
+  [[nodiscard]] std::size_t count() const;
 };
 
 /// All in a folder and below it, variants and `.npz` files too. It follows links, and passes over

@@ -190,6 +190,38 @@ def test_every_model_below_a_folder_is_checked(no_gpu, tmp_path):
     assert no_gpu.json("verify", root, "--raw", "--size", "4k")["kind"] == "directory"
 
 
+def copy_shards(folder, stem):
+    """Gives the paths of both. They get no index."""
+    folder.mkdir(exist_ok=True)
+    shards = sorted((ROOT / "tests/stored/0.1/shards").glob("*.safetensors"))
+    return [shutil.copy(shard, folder / shard.name.replace("model", stem)) for shard in shards]
+
+
+def test_every_set_of_shards_with_no_index_is_checked(no_gpu, tmp_path):
+    copy_shards(tmp_path, "model")
+    _, last = copy_shards(tmp_path, "model.fp16")
+    assert no_gpu.json("verify", tmp_path)["failed"] == 0
+    content = last.read_bytes()
+    last.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+    assert names(failing(no_gpu, "verify", tmp_path), "failed") == [last.name]
+
+
+def test_a_missing_shard_fails_unless_a_save_left_the_others(no_gpu, tmp_path):
+    first, last = copy_shards(tmp_path / "run", "model")
+    last.unlink()
+    assert names(failing(no_gpu, "verify", tmp_path), "failed") == [f"run/{first.name}"]
+    other = shutil.copy(first, first.with_name("optimizer.safetensors"))
+    assert names(failing(no_gpu, "verify", first.parent), "failed") == [first.name]
+    other.rename(first.with_name("model.safetensors"))
+    assert no_gpu.json("verify", first.parent)["failed"] == 0
+
+
+def test_a_folder_may_be_named_by_a_file_url(no_gpu, tmp_path):
+    copy_shards(model := tmp_path / "my model", "model")
+    assert no_gpu.json("load", model.as_uri())["tensors"] == no_gpu.json("load", model)["tensors"]
+    assert names(no_gpu.json("verify", tmp_path.as_uri()), "passed") == ["my model"]
+
+
 def test_models_with_no_checksums_do_not_pass(no_gpu, tmp_path):
     (tmp_path / "part").mkdir()
     (tmp_path / "part/model.safetensors").write_bytes(struct.pack("Q", 2) + b"{}")
