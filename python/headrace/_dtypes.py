@@ -1,5 +1,6 @@
 """Element types. Headrace names them by strings such as "bfloat16"."""
 
+import re
 import sys
 from typing import Any
 
@@ -47,6 +48,12 @@ _COMPLEX = frozenset(name for name in DLPACK if "complex" in name)
 def family_of(name: str) -> frozenset[str]:
     """The types of its kind: the floats, the integers or the complex ones."""
     return next((kind for kind in (_FLOATS, _INTEGERS, _COMPLEX) if name in kind), frozenset())
+
+
+def void_bits(numpy_type: str) -> int | None:
+    """The width of a void type such as NumPy saves for float8 or bfloat16. None for any other."""
+    found = re.fullmatch(r"""['"][<|=]?V([12])['"]""", numpy_type)
+    return 8 * int(found[1]) if found else None
 
 
 def dtype_name(dtype: Any) -> str:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from headrace import _buffers, _core
 from headrace._arguments import device_name, device_number, text, wrong_type
-from headrace._dtypes import OPAQUE, family_of
-from headrace._errors import ArgumentError, ArgumentTypeError, Error
+from headrace._dtypes import OPAQUE, family_of, void_bits
+from headrace._errors import ArgumentError, ArgumentTypeError, Error, warn
 from headrace._frameworks import framework_of
 from headrace._mismatch import Mismatch
 from headrace._options import is_unsafe
@@ -59,6 +59,8 @@ def plan_fillings(
     asked = by_name(model, dtype, ties) if names_its_tensors(model, dtype) else {}
     fillings = []
     mismatch = Mismatch()
+    dequantized = []
+    covered: set[str] = set()
     for view, aliases in _tied_groups(into, destinations, chosen):
         found = [name for name in aliases if name in ties or model.has(name)]
         if not found:
@@ -66,20 +68,39 @@ def plan_fillings(
             continue
         source = found[-1]  # The last wins, as in `load_state_dict`.
         stored = stored_form(model, source, ties)
-        is_asked = is_unsafe(casting) or any(name in asked for name in aliases)
-        if _loses_fractions(stored.dtype, view.dtype) and not is_asked:
+        is_named = any(name in asked for name in aliases)
+        if _loses_fractions(stored.dtype, view.dtype) and not (is_named or is_unsafe(casting)):
             mismatch.truncated.append(source)
             continue
-        if is_quantized(stored.dtype) and stored.dtype != view.dtype and not is_asked:
-            mismatch.unscaled.append(source)
+        if void_bits(stored.numpy_type) == 8 and is_quantized(view.dtype) and not is_named:
+            mismatch.untyped.append(source)
+            continue
+        if _may_need_scales(stored.dtype, view.dtype) and not is_named:
+            dequantized += found
+        covered.update(ties.get(name, name) for name in found)
         index = next((indices[name] for name in reversed(aliases) if name in indices), ())
         cast = None if view.dtype == OPAQUE else view.dtype
         fillings.append(_fitted(source, changed(model, source, stored, index, cast), view))
 
-    if strict and names is None and hasattr(into, "state_dict"):
-        mismatch.add_unused(into, destinations, [*model.forms(False, Form), *ties])
+    if dequantized:
+        unread = (name for name in _all_names(model, ties) if ties.get(name, name) not in covered)
+        mismatch.add_scales(dequantized, unread)
+    is_whole_module = names is None and hasattr(into, "state_dict")
+    if strict and is_whole_module:
+        mismatch.add_unused(into, destinations, _all_names(model, ties))
+    if is_whole_module or mismatch.missing:
+        warn(model.warning())
     mismatch.report(strict=strict, needs_all=names is not None, fills_any=bool(fillings))
     return fillings
+
+
+def _all_names(model: _core.Model, ties: Ties) -> list[str]:
+    return [*model.forms(False, Form), *ties]
+
+
+def _may_need_scales(stored: str, target: str) -> bool:
+    is_narrow = is_quantized(stored) or stored in ("int8", "uint8")
+    return is_narrow and target != stored and target in family_of("float32")
 
 
 def _loses_fractions(stored: str, target: str) -> bool:

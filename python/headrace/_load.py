@@ -60,7 +60,8 @@ def load(
             also the result. Each must be in the file, or be tied to one that is. A list of
             them is filled from one read. A module must have a submodule for each of the file's
             tensors, while a dict selects what it names. Floats fill integers only by a dict
-            for `dtype`, or with `casting="unsafe"`.
+            for `dtype`, or with `casting="unsafe"`. Such a dict is also needed to cast a tensor of
+            8 bits or fewer to a float while one beside it, which may be its scale, stays unread.
         strict: `False` fills those tensors of `into` that the file can, and leaves the rest.
         verify: Checks stored checksums, and raises `ChecksumError` for a damaged tensor.
         stream: The load follows its earlier work. By default the framework's current stream.

@@ -1,6 +1,7 @@
 """Judges the differences between a file and the tensors that it is to fill."""
 
-from collections.abc import Collection, Iterable
+import re
+from collections.abc import Collection, Iterable, Sized
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +9,9 @@ from headrace._errors import ArgumentError, NoTensorError, warn
 
 _TRUNCATED = "floats are stored for the integers"
 _ASK_FOR_CAST = "Ask for such a cast by dtype={name: type}"
+
+_OBSOLETE_BUFFERS = (r"rotary_emb\.inv_freq", r"(^|\.)position_ids$")
+"""Older checkpoints of transformers hold these, and it ignores them in every model."""
 
 
 @dataclass
@@ -18,51 +22,95 @@ class Mismatch:
     """Destinations that the file lacks."""
     truncated: list[str] = field(default_factory=list)
     """Stored floats whose destinations are integers."""
-    unscaled: list[str] = field(default_factory=list)
-    """Stored float8 tensors whose destinations are of another type."""
+    untyped: list[str] = field(default_factory=list)
+    """Void arrays of single bytes, which could be of any float8 type."""
+    scales: list[str] = field(default_factory=list)
+    """Unread tensors beside quantized ones whose destinations are of another floating type."""
     unexpected: list[str] = field(default_factory=list)
-    """Stored tensors of submodules that the module lacks."""
+    """Stored layers and parameters that the module lacks."""
     stray: list[str] = field(default_factory=list)
-    """Stored tensors that their submodule lacks, such as buffers that it no longer saves."""
+    """Other stored tensors that it lacks, such as buffers that it no longer saves."""
+
+    def add_scales(self, quantized: Collection[str], unread: Iterable[str]) -> None:
+        # bitsandbytes puts them below the weight, as in "0.weight.absmax".
+        owners = {*map(_owner, quantized), *quantized}
+        self.scales += [name for name in unread if _owner(name) in owners]
 
     def add_unused(self, module: Any, destinations: Collection[str], stored: Iterable[str]) -> None:
-        # Wrappers may hide themselves from the state's names, so both sources are needed.
-        submodules = {_owner(name) for name in destinations}
-        if hasattr(module, "named_modules"):
-            submodules.update(name for name, _ in module.named_modules(remove_duplicate=False))
-        for name in stored:
-            if name not in destinations:
-                # A numbered tensor is a layer of a `ParameterList`.
-                is_stray = _owner(name) in submodules and not name.rpartition(".")[2].isdigit()
-                (self.stray if is_stray else self.unexpected).append(name)
+        if unused := [name for name in stored if name not in destinations]:
+            layout = _ModuleLayout(module, destinations)
+            for name in unused:
+                (self.stray if layout.can_do_without(name) else self.unexpected).append(name)
 
     def report(self, *, strict: bool, needs_all: bool, fills_any: bool) -> None:
         """Raises or warns. With `needs_all`, a missing name is an error even if not `strict`."""
         # A load that fills nothing has the wrong file or the wrong prefix, however lenient it is.
         strict = strict or not fills_any
         missing = self.missing if strict or needs_all else []
-        quantized = {_owner(name) for name in self.unscaled}
-        scales = [name for name in self.stray if _owner(name) in quantized]
         faults = {
             "the file has no tensor for": missing,
             "the module has no place for": self.unexpected,
-            "float8 weights would be cast without": scales,
+            "quantized tensors would be cast without": self.scales,
+            "the file does not say which float8 type is stored for": self.untyped,
             _TRUNCATED: self.truncated if strict else [],
         }
         if causes := [f"{fault} {_listed(names)}" for fault, names in faults.items() if names]:
-            remedy = "Check that the file is of this model, or choose what to load by names="
-            if fills_any and not (missing and needs_all):
-                remedy += " or strict=False"
-            if scales:
-                remedy = "Build the module with the quantized layers that the file was saved from"
-            if self.truncated:
-                remedy += f". {_ASK_FOR_CAST}"
+            remedy = self._remedy(offers_lenience=fills_any and not (missing and needs_all))
             kind = NoTensorError if missing else ArgumentError
             raise kind(f"cannot fill into=: {'; '.join(causes)}. {remedy}.")
         if self.truncated:
             warn(f"{_TRUNCATED} {_listed(self.truncated)}, which stay unfilled. {_ASK_FOR_CAST}.")
         if self.stray:
             warn(f"the module has no place for {_listed(self.stray)}, which will not be loaded")
+
+    def _remedy(self, *, offers_lenience: bool) -> str:
+        if self.untyped:
+            return "Give the type that was saved by dtype={name: type}, and a destination of it"
+        if self.scales:
+            return (
+                "Build the module with the quantized layers that the file was saved from. If "
+                "those are no scales, name the tensors to cast by dtype={name: type}"
+            )
+        remedy = "Check that the file is of this model, or choose what to load by names="
+        if offers_lenience:
+            remedy += " or strict=False"
+        return f"{remedy}. {_ASK_FOR_CAST}" if self.truncated else remedy
+
+
+class _ModuleLayout:
+    """Tells a buffer that a module no longer saves from a parameter of another architecture."""
+
+    def __init__(self, module: Any, destinations: Collection[str]) -> None:
+        # Wrappers may hide themselves from the state's names, so those give the structure.
+        self._layers = set(map(_owner, destinations))
+        self._containers = {above for layer in self._layers for above in _ancestors(layer)}
+        self._submodules: dict[str, Any] = {}
+        self._buffers: dict[str, Any] = {}
+        if hasattr(module, "named_modules"):
+            self._submodules.update(module.named_modules(remove_duplicate=False))
+            self._buffers.update(module.named_buffers(remove_duplicate=False))
+        declared = getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
+        self._ignored = [re.compile(pattern) for pattern in (*_OBSOLETE_BUFFERS, *declared)]
+
+    def can_do_without(self, name: str) -> bool:
+        if name in self._buffers or any(pattern.search(name) for pattern in self._ignored):
+            return True
+        owner, _, leaf = name.rpartition(".")
+        submodule = self._submodules.get(owner)
+        # An option such as `bias=False` leaves None in the tensor's place.
+        if getattr(submodule, leaf, ...) is None or leaf.isdigit():
+            return False
+        if owner in self._containers:
+            return True
+        # A `ParameterDict` has a length, and an RNN's further layers are like "weight_ih_l2".
+        is_parameter = isinstance(submodule, Sized) or leaf.startswith(("weight", "bias"))
+        return owner in self._layers and not is_parameter
+
+
+def _ancestors(name: str) -> Iterable[str]:
+    while name:
+        name = _owner(name)
+        yield name
 
 
 def _owner(name: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from headrace import _core
 from headrace._arguments import Shape, text, wrong_type
-from headrace._dtypes import dtype_name, family_of
+from headrace._dtypes import TYPESTR, dtype_name, family_of, void_bits
 from headrace._errors import ArgumentError, ArgumentTypeError, warn
 
 Index = tuple[object, ...]
@@ -124,12 +124,16 @@ def casts_from(
             f"a cast would not apply its scales. Name the tensors: dtype={{name: {cast!r}}}"
         )
     # A 0-d tensor is a counter or a scale, which rounding would spoil to save a few bytes.
-    return {name: cast for name, form in forms.items() if form.dtype in family and form.shape}
+    casts = {name: cast for name, form in forms.items() if form.dtype in family and form.shape}
+    if cast not in TYPESTR:  # NumPy saves the types that it lacks as void arrays.
+        bits = _core.bits_of(cast)
+        casts |= {name: cast for name, form in forms.items() if void_bits(form.numpy_type) == bits}
+    return casts
 
 
 def is_quantized(dtype: str) -> bool:
     """Whether it is a float so narrow that its values usually come with scales."""
-    return dtype.startswith(("float8", "float6", "float4"))
+    return dtype.startswith(("float8_", "float6_", "float4_"))
 
 
 def names_its_tensors(model: _core.Model, dtype: Any) -> bool:

@@ -372,3 +372,23 @@ def test_a_tie_that_only_headrace_knows_of_is_filled(tmp_path):
     config.save_pretrained(tmp_path)
     loaded = from_pretrained(tf.GPT2LMHeadModel, tmp_path)
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_file_url_is_a_path(tmp_path):
+    auto_class = save("decoder", folder := tmp_path / "my model")
+    ours, theirs = from_pretrained(folder.as_uri()), auto_class.from_pretrained(folder)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+
+
+def test_into_only_warns_of_what_transformers_ignores(tmp_path):
+    class Llama(tf.LlamaForCausalLM):
+        _keys_to_ignore_on_load_unexpected = {r"^draft\."}  # noqa: RUF012
+
+    source, module = (Llama(tf.LlamaConfig(**TEXT)) for _ in range(2))
+    names = ["draft.weight", "model.layers.0.self_attn.rotary_emb.inv_freq", "old.position_ids"]
+    hr.save(source.state_dict() | {name: torch.ones(2) for name in names}, tmp_path)
+    with pytest.warns(UserWarning, match=", ".join(map(repr, names))):
+        hr.load(tmp_path, into=module)
+    torch.testing.assert_close(module.state_dict(), source.state_dict(), rtol=0, atol=0)
+    with pytest.raises(hr.ArgumentError, match=r"no place for 'draft\.weight'\."):
+        hr.load(tmp_path, into=tf.LlamaForCausalLM(module.config))

@@ -2,12 +2,14 @@
 
 import tracemalloc
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
 from machine import GPU, MIB
 from places import JAX, MUTABLE, TORCH, assert_same_model, to_numpy
 from references import assert_same, random_array, random_model, reference_save
+from torch import nn
 
 import headrace as hr
 
@@ -25,9 +27,7 @@ def zeros(shape=(4, 6), dtype=np.float32):
 
 def tied_module(seed):
     torch.manual_seed(seed)
-    module = torch.nn.Sequential(
-        torch.nn.Embedding(7, 3), torch.nn.BatchNorm1d(3), torch.nn.Linear(3, 7)
-    )
+    module = nn.Sequential(nn.Embedding(7, 3), nn.BatchNorm1d(3), nn.Linear(3, 7))
     module[2].weight = module[0].weight
     module(torch.arange(5))  # Moves the buffers off their defaults.
     return module
@@ -104,7 +104,7 @@ def test_destinations_may_be_on_several_devices(path):
 
 
 def test_autograd_learns_that_a_parameter_changed(path):
-    parameter = torch.nn.Parameter(torch.ones(4, 6))
+    parameter = nn.Parameter(torch.ones(4, 6))
     loss = (parameter * parameter).sum()
     hr.load(path, into={"layer0": parameter})
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
@@ -173,7 +173,7 @@ def test_a_name_is_filled_from_its_tie_outside_names(tmp_path):
 
 
 def test_a_module_whose_state_is_a_copy_is_refused(tmp_path):
-    module = torch.nn.Linear(2, 2)
+    module = nn.Linear(2, 2)
     hr.save(module, tmp_path)
     module.register_state_dict_post_hook(
         lambda _, state, *__: state.update(bias=state["bias"].clone())
@@ -191,7 +191,7 @@ def test_a_tensor_whose_storage_was_shrunk_is_refused(tmp_path):
 
 
 def layers(count):
-    return torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(count)))
+    return nn.Sequential(*(nn.Linear(2, 2) for _ in range(count)))
 
 
 def saved(tensors, folder):
@@ -214,7 +214,7 @@ def test_a_file_with_more_layers_fills_a_module_only_if_the_load_is_narrowed(fol
 
 
 def test_a_longer_parameter_list_is_refused_too(folder):
-    long, short = (torch.nn.ParameterList(torch.ones(2) for _ in range(n)) for n in (3, 2))
+    long, short = (nn.ParameterList(torch.ones(2) for _ in range(n)) for n in (3, 2))
     with pytest.raises(hr.ArgumentError, match="no place for '2'"):
         hr.load(saved(long, folder), into=short)
 
@@ -228,23 +228,58 @@ def test_a_file_with_fewer_layers_fills_what_it_has_only_if_not_strict(folder):
     with pytest.raises(hr.NoTensorError, match=r"1\.bias"):
         hr.load(folder, into=deep, strict=False, names=["0.bias", "1.bias"])
     with pytest.raises(hr.NoTensorError, match=r"net\.0\.bias"):
-        hr.load(folder, into=torch.nn.ModuleDict({"net": deep}), strict=False)
+        hr.load(folder, into=nn.ModuleDict({"net": deep}), strict=False)
 
 
 def test_a_stray_tensor_of_a_submodule_only_warns(folder):
-    source, module = layers(1), layers(1).append(torch.nn.ReLU())
-    strays = {"0.mask": torch.ones(2), "1.mask": torch.ones(2)}
-    with pytest.warns(UserWarning, match=r"'0\.mask', '1\.mask'") as caught:
+    source, module = (nn.ModuleDict({"attn": layers(1)}) for _ in range(2))
+    module["act"] = nn.ReLU()
+    module["act"].register_buffer("table", torch.ones(2), persistent=False)
+    strays = {name: torch.ones(2) for name in ("act.table", "attn.0.mask", "attn.bias")}
+    with pytest.warns(UserWarning, match=", ".join(map(repr, strays))) as caught:
         hr.load(saved(source.state_dict() | strays, folder), into=module)
     assert [warning.filename for warning in caught] == [__file__]
     assert_same_model(module.state_dict(), arrays_of(source))
 
 
-def test_float8_weights_do_not_lose_their_scales(folder):
-    state = {"0.weight": torch.ones(2, 2).to(torch.float8_e4m3fn), "0.bias": torch.ones(2)}
-    assert hr.load(saved(state, folder), into=layers(1))[0].weight.sum() == 4
-    with pytest.raises(hr.ArgumentError, match=r"without '0\.weight_scale'"):
-        hr.load(saved(state | {"0.weight_scale": torch.tensor(0.5)}, folder), into=layers(1))
+@pytest.mark.parametrize(
+    ("stored", "module", "name"),
+    [
+        (nn.LSTM(2, 2, 4), nn.LSTM(2, 2, 2), "weight_ih_l3"),
+        (nn.GRU(2, 2, bidirectional=True), nn.GRU(2, 2), "bias_hh_l0_reverse"),
+        (layers(2), layers(1).append(nn.Identity()), "1.weight"),
+        (*(nn.ParameterDict({key: torch.ones(1) for key in keys}) for keys in ("ab", "a")), "b"),
+        (nn.Linear(2, 2), nn.Linear(2, 2, bias=False), "bias"),
+        (nn.MultiheadAttention(2, 1, add_bias_kv=True), nn.MultiheadAttention(2, 1), "bias_k"),
+    ],
+)
+def test_a_parameter_that_the_module_lacks_is_refused(folder, stored, module, name):
+    with pytest.raises(hr.ArgumentError, match=f"no place for .*'{name}'"):
+        hr.load(saved(stored, folder), into=module)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8, torch.uint8])
+@pytest.mark.parametrize("scale", ["0.weight_scale", "0.SCB", "0.weight.absmax"])
+def test_quantized_weights_do_not_lose_their_scales(folder, dtype, scale):
+    state = {"0.weight": torch.ones(2, 2).to(dtype), "0.bias": torch.ones(2)}
+    unrelated = saved(state | {"1.scale": torch.ones(1)}, folder)
+    assert hr.load(unrelated, into=layers(1), strict=False)[0].weight.sum() == 4
+    saved(state | {scale: torch.ones(1)}, folder)
+    for into in layers(1), layers(1).state_dict():
+        for options in {}, {"strict": False}, {"names": list(state)}, {"casting": "unsafe"}:
+            with pytest.raises(hr.ArgumentError, match=f"cast without '{scale}'"):
+                hr.load(folder, into=into, **options)
+    asked = hr.load(folder, into=layers(1).state_dict(), dtype={"0.weight": "float32"})
+    with_scale = hr.load(folder, into=layers(1).state_dict() | {scale: torch.zeros(1)})
+    assert asked["0.weight"].sum() == with_scale["0.weight"].sum() == 4
+
+
+def test_the_destination_does_not_decide_which_float8_a_void_array_is(folder):
+    np.save(path := folder / "a.npy", np.array([1.5, 2], ml_dtypes.float8_e4m3fn))
+    with pytest.raises(hr.ArgumentError, match=r"which float8 type.*dtype="):
+        hr.load(path, into=torch.zeros(2, dtype=torch.float8_e5m2))
+    into = torch.zeros(2, dtype=torch.float8_e4m3fn)
+    assert hr.load(path, into=into, dtype=into.dtype).tolist() == [1.5, 2]
 
 
 def test_floats_fill_integers_only_when_that_is_asked_for(folder):
@@ -260,3 +295,9 @@ def test_floats_fill_integers_only_when_that_is_asked_for(folder):
         assert filled(strict=False) == [0, False, 2.5]
     assert filled(names=["c"]) == [0, False, 2.5]
     assert filled(dtype={"a": "int8", "b": "bool"}) == filled(casting="unsafe") == [2, True, 2.5]
+
+
+def test_float64_is_not_taken_for_a_quantized_type(folder):
+    saved({"weight": np.full(1, 2.5), "other": np.ones(1)}, folder)
+    assert hr.load(folder, into={"weight": zeros(1)})["weight"] == 2.5
+    assert hr.load(folder, dtype="float32", framework="numpy")["weight"].dtype == np.float32

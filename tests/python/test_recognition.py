@@ -90,6 +90,8 @@ def test_the_only_shards_of_a_folder_load_until_a_plain_model_is_there(folder, s
     [
         (["m-1-of-3", "m-3-of-3"], hr.NotFoundError, "shard 2 of 3 is missing"),
         (["m-1-of-2", "n-2-of-2"], hr.NotFoundError, "shard 2 of 2 is missing"),
+        (["m-1-of-2", "optimizer"], hr.NotFoundError, "shard 2 of 2 is missing"),
+        (["m-1-of-2", "m.fp16"], hr.NotFoundError, "shard 2 of 2 is missing"),
         (["m-1-of-1", "m-1-of-2", "m-2-of-2"], hr.ArgumentError, "2 models"),
         (["adapter", "m-1-of-2", "m-2-of-2"], hr.ArgumentError, "2 models"),
         (["m-1-of-2", "m-2-of-2"], hr.FormatError, "'a' too, and there is no index"),
@@ -99,6 +101,35 @@ def test_shards_with_no_index_must_be_one_whole_model(folder, stems, error, word
     write_shards(folder, {f"{stem}.safetensors": {"a": A} for stem in stems})
     with pytest.raises(error, match=words):
         hr.load(folder)
+
+
+def test_plain_shards_with_no_index_come_before_an_indexed_variant(folder):
+    half = "model.fp16-1-of-1.safetensors"
+    shards = {"model-1-of-2.safetensors": {"a": A}, "model-2-of-2.safetensors": {"b": B}}
+    write_shards(
+        folder, shards | {half: {"a": C}}, {"a": half}, "model.safetensors.index.fp16.json"
+    )
+    assert_same_model(hr.load(folder), {"a": A, "b": B})
+
+
+@pytest.mark.parametrize("stem", ["model", "unet"])
+@pytest.mark.parametrize("is_indexed", [False, True])
+def test_the_shards_that_saves_leave_behind_are_no_model(folder, stem, is_indexed):
+    leftovers = {
+        f"{stem}{end}.safetensors": {"a": B} for end in ("-1-of-2", "2-1-of-1", "3-2-of-2")
+    }
+    name = "part-1-of-1.safetensors" if is_indexed else f"{stem}.safetensors"
+    weight_map = {"a": name} if is_indexed else None
+    write_shards(folder, leftovers | {name: {"a": A}}, weight_map, f"{stem}.safetensors.index.json")
+    assert_same_model(hr.load(folder), {"a": A})
+
+
+def test_an_index_that_passes_over_a_shard_warns(folder):
+    first, second = (f"model-{number}-of-2.safetensors" for number in (1, 2))
+    write_shards(folder, {first: {"a": A}, second: {"b": B}}, {"a": first})
+    for options in {}, {"into": {"a": A.copy(), "b": C.copy()}, "strict": False}:
+        with pytest.warns(UserWarning, match="only 1 of the 2 shards"):
+            hr.load(folder, **options)
 
 
 def npy_bytes(array):
@@ -191,6 +222,15 @@ def test_a_void_array_is_not_taken_for_a_type_that_it_cannot_have(folder, dtype)
         hr.load(folder / "a.npy", dtype=dtype)
 
 
+def test_one_dtype_names_the_type_of_an_archives_void_members(folder):
+    array = np.array([1.5, 2], ml_dtypes.bfloat16)
+    np.savez(path := folder / "m.npz", void=array, plain=array.astype("f4"))
+    loaded = hr.load(path, dtype="bfloat16", framework="numpy")
+    assert_same_model(loaded, {"void": array, "plain": array})
+    with pytest.raises(hr.UnsupportedError, match=r"dtype=\{name: 'bfloat16'\}"):
+        hr.load(path, dtype="float16", framework="torch")
+
+
 def walk(path, **options):
     return np.concatenate(list(hr.chunks(path, framework="numpy", **options)))
 
@@ -209,6 +249,26 @@ def test_chunks_know_a_model_under_another_name(folder, suffix):
         walk([folder / "plain", blob], dtype="float32")
     with pytest.raises(hr.FormatError, match="plain"):
         walk([blob, folder / "plain"], dtype="float32")
+
+
+def test_chunks_take_file_urls(folder):
+    hr.save({"a": A}, model := folder / "my model")
+    A.tofile(plain := folder / "my bytes")
+    assert_same(walk(model.as_uri()), A)
+    for raw in None, True:
+        assert walk(plain.as_uri(), raw=raw).tobytes() == A.tobytes()
+
+
+@pytest.mark.parametrize("size", [512, 1024, 2**17])
+@pytest.mark.parametrize("start", [b"", b'{"note": 1}'])
+def test_hdf5_is_known_behind_a_user_block(folder, size, start):
+    path = folder / "data.bin"
+    path.write_bytes(start.ljust(size, b"\0") + b"\x89HDF\r\n\x1a\n" + bytes(88))
+    for call in hr.load, hr.chunks:
+        with pytest.raises(hr.FormatError, match="it is an HDF5"):
+            call(path)
+    path.write_bytes(bytes(8) + path.read_bytes())
+    assert walk(path).tobytes() == path.read_bytes()
 
 
 def write_netcdf(path):

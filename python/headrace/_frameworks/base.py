@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from headrace import _core
 from headrace._arguments import HOST, Stream
+from headrace._dtypes import void_bits
 from headrace._errors import UnsupportedError
 from headrace._launch_fields import Fields
 from headrace._view import View
@@ -85,4 +86,7 @@ class Framework(ABC):
 
     def lacks(self, dtype: str, numpy_type: str) -> UnsupportedError:
         hint = 'Load it with framework="numpy".' if numpy_type else "Leave out framework=."
+        if bits := void_bits(numpy_type):
+            saved = "bfloat16" if bits == 16 else "float8_e4m3fn"
+            hint = f"If it holds a type such as {saved}, say so: dtype={{name: {saved!r}}}."
         return UnsupportedError(f"{self.name} has no type {numpy_type or dtype}. {hint}")

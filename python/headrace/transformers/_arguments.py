@@ -8,6 +8,7 @@ import torch
 import transformers
 from transformers import integrations
 
+from headrace import _core
 from headrace._arguments import HOST, device_number, wrong_type
 from headrace._errors import (
     ArgumentError,
@@ -52,7 +53,7 @@ def split_arguments(arguments: tuple[Any, ...], options: Options) -> tuple[Any, 
     name = rest.pop(0) if rest else options.pop("pretrained_model_name_or_path", None)
     if not isinstance(name, str | os.PathLike):
         raise wrong_type("the model's name", "a string or a path", name)
-    return model_class, os.fsdecode(name), rest
+    return model_class, os.fsdecode(_core.without_file_scheme(os.fsencode(name))), rest
 
 
 def is_concrete(model_class: Any) -> bool:
