@@ -34,7 +34,10 @@ class Mismatch:
     def add_scales(self, quantized: Collection[str], unread: Iterable[str]) -> None:
         # bitsandbytes puts them below the weight, as in "0.weight.absmax".
         owners = {*map(_owner, quantized), *quantized}
-        self.scales += [name for name in unread if _owner(name) in owners]
+        for name in unread:
+            # Arrays at the top of a file, such as images and labels, need not be one layer's.
+            if _owner(name) in owners and (_owner(name) or re.search("scale|SCB", name)):
+                self.scales.append(name)
 
     def add_unused(self, module: Any, destinations: Collection[str], stored: Iterable[str]) -> None:
         if unused := [name for name in stored if name not in destinations]:

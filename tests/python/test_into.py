@@ -274,6 +274,15 @@ def test_quantized_weights_do_not_lose_their_scales(folder, dtype, scale):
     assert asked["0.weight"].sum() == with_scale["0.weight"].sum() == 4
 
 
+def test_images_are_cast_while_their_labels_stay_unread(folder):
+    images = torch.full((2,), 9, dtype=torch.uint8)
+    saved({"images": images, "labels": torch.ones(2)}, folder)
+    assert hr.load(folder, into={"images": torch.zeros(2)})["images"].tolist() == [9, 9]
+    saved({"images": images, "scale": torch.ones(1)}, folder)
+    with pytest.raises(hr.ArgumentError, match="cast without 'scale'"):
+        hr.load(folder, into={"images": torch.zeros(2)})
+
+
 def test_the_destination_does_not_decide_which_float8_a_void_array_is(folder):
     np.save(path := folder / "a.npy", np.array([1.5, 2], ml_dtypes.float8_e4m3fn))
     with pytest.raises(hr.ArgumentError, match=r"which float8 type.*dtype="):
