@@ -224,4 +224,5 @@ def test_an_index_may_join_the_shards_of_different_sets(mixed):
     (mixed / SECOND).rename(mixed / other)
     index = mixed / "model.safetensors.index.json"
     index.write_text(index.read_text().replace(SECOND, other))
-    assert_same_model(hr.load(mixed), reference_load(mixed))
+    with pytest.warns(UserWarning, match="index"):
+        assert_same_model(hr.load(mixed), reference_load(mixed))
