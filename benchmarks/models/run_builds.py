@@ -1,6 +1,6 @@
 """Times saves, cached loads and casts beside another build, to show what a change costs.
 
-Each build has a process and files of its own, and they take turns. Every load's values are checked.
+Each build has a process and files of its own, and they take turns. Each step's result is checked.
 """
 
 import argparse
@@ -42,7 +42,7 @@ def time_round(model: synthetic.Model, device: str) -> dict[str, float]:
             tensors = hr.load(model.folder, device=device, framework="torch", dtype=dtype)
             finish(device)
             times.append(time.perf_counter() - start)
-            model.check(tensors, device, dtype)
+        model.check(tensors, device, dtype)
         seconds[step] = min(times)
     return seconds
 

@@ -16,7 +16,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::size_t largest_file = 64 * base::mib;  // /proc/kallsyms has some 20.
-constexpr int most_links = 40;
+constexpr int most_symbolic_links = 40;
 
 void push_reversed(Names& stack, std::string_view path) {
   const auto names = base::split(path, '/');
@@ -73,7 +73,7 @@ std::optional<std::string> MachineFiles::resolve(std::string_view path) {
     }
     std::error_code error;
     const fs::path target = fs::read_symlink(root_ + next, error);
-    if (error || ++links > most_links) return std::nullopt;
+    if (error || ++links > most_symbolic_links) return std::nullopt;
     seen_.try_emplace(next, Entry{Entry::Kind::link, relative_target(here, target)});
     if (target.is_absolute()) here.clear();
     push_reversed(ahead, target.native());
