@@ -45,9 +45,12 @@ if(HEADRACE_SANITIZERS)
 endif()
 if(HEADRACE_SANITIZERS STREQUAL "thread")
   list(REMOVE_ITEM layers base platform) # Their tests have no threads that share data.
-  # ThreadSanitizer cannot follow a child that starts threads after a fork. The sweeps over offsets
-  # and sizes take it minutes, and order their threads as the other tests do.
-  set(transfer_filter --gtest_filter=-*Forked*:*AnyOffset*:*Checksum*:*Million*:*Strided*)
+  # ThreadSanitizer cannot follow a child that starts threads after a fork, and its own page faults
+  # hide the huge pages that FewThreads needs. The sweeps over offsets and sizes take it minutes, and
+  # order their threads as the other tests do. The schedule's simulation has no threads.
+  set(transfer_filter --gtest_filter=-*Forked*:FewThreads.*:*AnyOffset*:*Checksum*:*Million*:*Strided*)
+  set(tensors_filter --gtest_filter=-*Forked*)
+  set(compute_filter --gtest_filter=-MatmulSchedule.*)
 endif()
 
 set(gpu_required HEADRACE_REQUIRE_GPU=set:1) # So a fake driver that does not load is a failure.

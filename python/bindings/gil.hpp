@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cxxabi.h>
 #include <nanobind/nanobind.h>
 #include <unistd.h>
 
@@ -42,7 +41,7 @@ class GilReleased {
   void take() const {
     try {
       PyEval_RestoreThread(thread_);
-    } catch (const abi::__forced_unwind&) {
+    } catch (...) {
       while (true) ::pause();
     }
   }

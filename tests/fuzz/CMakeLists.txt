@@ -16,7 +16,9 @@ set(parsers
     tensors/formats/identify.cpp
     tensors/formats/json.cpp
     tensors/formats/npy.cpp
+    tensors/formats/npy_types.cpp
     tensors/formats/python_literal.cpp
+    tensors/formats/safetensors_checksums.cpp
     tensors/formats/safetensors_read.cpp
     tensors/formats/shard_index.cpp
     tensors/formats/zip_read.cpp)
