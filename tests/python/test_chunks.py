@@ -151,6 +151,7 @@ def test_leaving_the_loop_closes_the_file(path, device):
     assert str(path) not in open_files()
 
 
+@pytest.mark.unsanitized
 def test_a_forked_child_and_the_exit_leave_an_open_stream_and_writer_quietly(folder, path):
     code = """
         import os

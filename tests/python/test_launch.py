@@ -361,6 +361,7 @@ def test_a_module_belongs_to_one_gpu(add):
     assert x.numpy().tolist() == [2]
 
 
+@pytest.mark.unsanitized
 def test_numpy_is_enough_and_an_exit_or_a_fork_with_a_kernel_queued_is_clean():
     code = f"""
         import os, pathlib, warnings, numpy

@@ -200,6 +200,7 @@ def test_a_route_that_needs_a_disk_is_refused(web, route):
         read(hr.File(web.put("data", DATA)), MIB, GPU, route=route)
 
 
+@pytest.mark.unsanitized
 def test_a_forked_child_has_connections_of_its_own(web):
     code = """
         import os, zlib

@@ -137,6 +137,7 @@ def test_an_interrupted_wait_leaves_the_save_running(tmp_path):
     assert hr.load(tmp_path) == {"step": 1}
 
 
+@pytest.mark.unsanitized
 def test_a_multiprocessing_child_finishes_its_save(tmp_path):
     code = """
         import multiprocessing
@@ -200,6 +201,7 @@ def test_a_lost_save_fails_the_program_after_its_exit_handlers(tmp_path, end, st
     assert result.stderr.count("background save to") == 1
 
 
+@pytest.mark.unsanitized
 @pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
 def test_a_lost_save_fails_a_multiprocessing_child(tmp_path, method):
     code = f"""
@@ -214,6 +216,7 @@ def test_a_lost_save_fails_a_multiprocessing_child(tmp_path, method):
     assert result.stderr.count("background save to") == 1
 
 
+@pytest.mark.unsanitized
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_a_pools_worker_prints_a_lost_save_before_it_is_terminated(tmp_path, method):
     code = f"""
@@ -228,6 +231,7 @@ def test_a_pools_worker_prints_a_lost_save_before_it_is_terminated(tmp_path, met
     assert run_to_its_end(code, tmp_path).stderr.count("background save to") == 1
 
 
+@pytest.mark.unsanitized
 def test_a_forked_child_neither_waits_for_its_parents_save_nor_hangs(tmp_path):
     code = """
         import fcntl, os
