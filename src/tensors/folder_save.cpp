@@ -14,8 +14,8 @@
 
 #include "base/system_error.hpp"
 #include "tensors/catalog.hpp"
-#include "tensors/listing.hpp"
 #include "tensors/model_folder.hpp"
+#include "tensors/shard_sets.hpp"
 #include "transfer/access.hpp"
 
 namespace headrace::tensors {
@@ -37,16 +37,14 @@ const storage::OpenFile& open_file(const File& file) {
 
 /// The shards that an index names. An index may name anything, and a subfolder may be a
 /// link to someone else's files, so only weights that lie in the folder itself count.
-Names shards_in(const WeightsPlace& place, const std::string& index) try {
+Names shards_in(const WeightsPlace& place, const std::string& index) {
   Names names;
-  for (std::string& name : Listing{place.folder / index}.as_index().shards) {
+  for (std::string& name : shards_named_by(place.folder / index)) {
     const bool is_here = name.find('/') == std::string::npos;
     if (is_here && name.ends_with(weights_suffix) && name != place.single_name())
       names.insert(std::move(name));
   }
   return names;
-} catch (const Error&) {
-  return {};
 }
 
 /// The index that the folder's model lacks, if that is a whole set of shards of this stem.
