@@ -23,6 +23,13 @@ def prepare_start() -> None:
         _core.print_save_failures_at_once()
 
 
+def finish_if_daemon(saving: BackgroundSave) -> BackgroundSave:
+    """A daemonic child of `multiprocessing`, such as a pool's worker, is terminated unwarned."""
+    if _is_worker() and sys.modules["multiprocessing"].current_process().daemon:
+        saving._join_or_abandon()
+    return saving
+
+
 def prepare_exit() -> None:
     """Makes the exit wait for the saves so far. Call it whenever one may have started."""
     # Python waits for this thread before its exit handlers, which may move or remove the files.

@@ -5,7 +5,7 @@ from typing import Any
 
 from headrace import _core
 from headrace._arguments import Path, metadata_strings, path_bytes, size, wrong_type
-from headrace._background import BackgroundSave, prepare_exit, prepare_start
+from headrace._background import BackgroundSave, finish_if_daemon, prepare_exit, prepare_start
 from headrace._checkpoint import OWN_KEYS, Checkpoint
 from headrace._engine import Engine, core_engine
 from headrace._flatten import flatten, named_views
@@ -73,8 +73,8 @@ def save_async(
     The save goes on if the result is dropped or its wait interrupted, and the exit waits for it.
     Saves to one path end in call order. A failure that no `wait` raised is raised by the next save,
     after that has done its own work. If none comes, the program prints it and ends with status 1.
-    A child of `multiprocessing` prints it at once. A `Pool` terminates its workers with no exit, so
-    a task must `wait` for its save, or the pool be closed and joined.
+    A child of `multiprocessing` prints it at once. In a daemonic one, such as a `Pool`'s worker,
+    the call waits for the save, since its parent may terminate it at any time.
 
     `snapshot_limit` bounds all snapshots together, by default to half of the available memory. Past
     it the call waits for the disk. Their memory is kept for reuse until `free_snapshot_memory`.
@@ -85,7 +85,7 @@ def save_async(
     )
     prepare_start()
     try:
-        return BackgroundSave(_core.save_async(*request.arguments, limit))
+        return finish_if_daemon(BackgroundSave(_core.save_async(*request.arguments, limit)))
     finally:
         prepare_exit()  # The save has also started if the call raises an earlier one's failure.
 

@@ -232,6 +232,20 @@ def test_a_pools_worker_prints_a_lost_save_before_it_is_terminated(tmp_path, met
 
 
 @pytest.mark.unsanitized
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_pool_that_ends_at_once_loses_no_save(tmp_path, method):
+    code = f"""
+        def task():
+            return hr.save_async({{"w": bytearray(b"w") * (64 << 20)}}, "m.safetensors").done()
+        if __name__ == "__main__":
+            with multiprocessing.get_context({method!r}).Pool(1) as pool:
+                print(pool.apply(task))
+    """
+    assert run_to_its_end(code, tmp_path).stdout.split() == ["True"]
+    assert bytes(hr.load(tmp_path / "m.safetensors")["w"]) == b"w" * (64 << 20)
+
+
+@pytest.mark.unsanitized
 def test_a_forked_child_neither_waits_for_its_parents_save_nor_hangs(tmp_path):
     code = """
         import fcntl, os
