@@ -7,7 +7,7 @@
 #include <headrace/buffer.hpp>
 #include <headrace/stream.hpp>
 
-#include "storage/open_file.hpp"
+#include "storage/local/open_file.hpp"
 
 // What one would write without a library.
 namespace headrace::benchmarks {

@@ -20,9 +20,9 @@
 #include "base/size.hpp"
 #include "bench/random_data.hpp"
 #include "bench/statistics.hpp"
-#include "storage/scratch_name.hpp"
-#include "transfer/counter_table.hpp"
-#include "transfer/published_counters.hpp"
+#include "storage/local/scratch_name.hpp"
+#include "transfer/counters/published.hpp"
+#include "transfer/counters/table.hpp"
 #include "verify/rig.hpp"
 
 namespace {

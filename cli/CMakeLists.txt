@@ -1,13 +1,35 @@
+# Each folder is a library, so that tests and benchmarks can link it without the rest.
+function(headrace_add_command_library name)
+  add_library(headrace_${name} STATIC)
+  target_include_directories(headrace_${name} PUBLIC .)
+  target_link_libraries(headrace_${name} PUBLIC headrace headrace_internal nlohmann_json::nlohmann_json ${ARGN})
+  target_compile_definitions(headrace_${name} PRIVATE HEADRACE_VERSION="${PROJECT_VERSION}")
+endfunction()
+
+set(shared engine_arguments.cpp output.cpp status_line.cpp)
+headrace_add_command_library(cli_shared)
+headrace_add_unit(headrace_cli_shared shared FILES ${shared})
+headrace_add_command_library(bench headrace_cli_shared)
+headrace_add_unit(headrace_bench bench FOLDERS bench gdsio)
+headrace_add_command_library(doctor headrace_cli_shared)
+headrace_add_unit(headrace_doctor facts FOLDERS doctor doctor/bundle doctor/facts doctor/live)
+headrace_add_unit(headrace_doctor rules FOLDERS doctor/rules)
+headrace_add_command_library(stats headrace_cli_shared)
+headrace_add_unit(headrace_stats stats FOLDERS stats)
+headrace_add_command_library(verify headrace_bench)
+headrace_add_unit(headrace_verify verify FOLDERS verify)
+
 add_executable(headrace_cli command_line.cpp) # It alone includes CLI11, and is slow to compile.
-headrace_add_unit(headrace_cli commands FOLDERS . EXCEPT command_line.cpp)
+headrace_add_unit(headrace_cli commands FOLDERS . EXCEPT command_line.cpp ${shared})
 set_target_properties(headrace_cli PROPERTIES OUTPUT_NAME headrace)
-target_include_directories(headrace_cli PRIVATE . "${CMAKE_CURRENT_BINARY_DIR}")
-target_link_libraries(headrace_cli PRIVATE headrace_diagnose)
-# Arguments and printing need no speed, and this halves their time to compile.
-target_compile_options(headrace_cli PRIVATE $<$<CONFIG:Release>:-O1>)
+target_include_directories(headrace_cli PRIVATE "${CMAKE_CURRENT_BINARY_DIR}")
 target_compile_definitions(headrace_cli PRIVATE HEADRACE_VERSION="${PROJECT_VERSION}")
-target_link_libraries(headrace_cli PRIVATE headrace_bench CLI11::CLI11 nlohmann_json::nlohmann_json)
-target_link_libraries(headrace_cli PRIVATE headrace_monitor headrace_verify)
+target_link_libraries(headrace_cli PRIVATE headrace_doctor headrace_stats headrace_verify CLI11::CLI11)
+
+# Arguments and text need no speed, and this halves their time to compile.
+foreach(part cli cli_shared doctor stats)
+  target_compile_options(headrace_${part} PRIVATE $<$<CONFIG:Release>:-O1>)
+endforeach()
 
 # `headrace completion` prints these.
 foreach(shell bash fish zsh)

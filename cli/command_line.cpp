@@ -78,17 +78,6 @@ class Subcommand final : public Flags {
 
 }  // namespace
 
-Error usage_error(std::string_view cause) {
-  std::string shown;  // It may repeat an argument, and that may be a signed URL.
-  for (const std::string_view word : base::split(cause, ' ')) {
-    shown += (shown.empty() ? "" : " ") + base::without_secrets(word);
-  }
-  return Error{{.code = ErrorCode::invalid_argument,
-                .operation = "understand the command line",
-                .cause = base::printable(shown),
-                .hint = "See `headrace --help`"}};
-}
-
 Command* parse(std::span<char*> words, std::span<const std::unique_ptr<Command>> commands) {
   CLI::App program{"Moves bytes between storage and GPU memory, and says which way they went.",
                    "headrace"};

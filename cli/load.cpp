@@ -15,8 +15,8 @@
 #include "engine_arguments.hpp"
 #include "output.hpp"
 #include "status_line.hpp"
-#include "tensors/listing.hpp"
-#include "tensors/model_folder.hpp"
+#include "tensors/catalog/listing.hpp"
+#include "tensors/catalog/model_folder.hpp"
 #include "transfer/access.hpp"
 
 namespace headrace::cli {

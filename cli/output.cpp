@@ -11,6 +11,8 @@
 
 #include "base/size.hpp"
 #include "base/text.hpp"
+#include "base/url.hpp"
+#include "command.hpp"
 
 namespace headrace::cli {
 
@@ -64,6 +66,17 @@ std::string format_routes(const Report& report) {
 
 void warn(const std::optional<std::string>& warning) {
   if (warning) fmt::print(stderr, "headrace: warning: {}\n", *warning);
+}
+
+Error usage_error(std::string_view cause) {
+  std::string shown;  // It may repeat an argument, and that may be a signed URL.
+  for (const std::string_view word : base::split(cause, ' ')) {
+    shown += (shown.empty() ? "" : " ") + base::without_secrets(word);
+  }
+  return Error{{.code = ErrorCode::invalid_argument,
+                .operation = "understand the command line",
+                .cause = base::printable(shown),
+                .hint = "See `headrace --help`"}};
 }
 
 }  // namespace headrace::cli

@@ -14,21 +14,18 @@ LAYERS = (
     "storage",
     "transfer",
     "tensors",
+    "arrays",
     "compute",
     "cluster",
     "c",
-    "bench",
-    "monitor",
-    "verify",
-    "diagnose",
 )
 # The layer that implements each public header. Any other is the transfer layer's.
 PUBLIC = (
     dict.fromkeys(("error", "export"), "base")
     | dict.fromkeys(("buffer", "device", "memory", "stream"), "cuda")
     | dict.fromkeys(("dtype", "model", "save", "tensor"), "tensors")
-    | dict.fromkeys(("chunks", "headrace", "kernel", "matmul", "module"), "compute")
-    | dict.fromkeys(("argument", "timeit", "writer"), "compute")
+    | dict.fromkeys(("chunks", "writer"), "arrays")
+    | dict.fromkeys(("argument", "headrace", "kernel", "matmul", "module", "timeit"), "compute")
     | dict.fromkeys(("mpi", "ranks"), "cluster")
 )
 INCLUDE = re.compile(r'^#include [<"]([^>"]+)[>"]', re.MULTILINE)

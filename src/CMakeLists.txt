@@ -24,25 +24,26 @@ headrace_add_unit(headrace_lower base FOLDERS base)
 headrace_add_unit(headrace_lower cuda FOLDERS cuda)
 target_link_libraries(headrace_lower PUBLIC headrace_internal)
 
-add_executable(headrace_gds_probe transfer/routes/gds_probe_main.cpp)
+add_executable(headrace_gds_probe transfer/gds/probe_main.cpp)
 target_link_libraries(headrace_gds_probe PRIVATE headrace_lower)
 target_link_options(headrace_gds_probe PRIVATE -s)
 set_target_properties(headrace_gds_probe PROPERTIES RUNTIME_OUTPUT_DIRECTORY
                                                     "${CMAKE_CURRENT_BINARY_DIR}")
 set(probe "${CMAKE_CURRENT_BINARY_DIR}/headrace_gds_probe")
 set_source_files_properties(
-  transfer/routes/gds_probe_image.cpp PROPERTIES COMPILE_DEFINITIONS "HEADRACE_GDS_PROBE=\"${probe}\""
+  transfer/gds/probe_image.cpp PROPERTIES COMPILE_DEFINITIONS "HEADRACE_GDS_PROBE=\"${probe}\""
                                                  OBJECT_DEPENDS "${probe}")
 
-add_library(headrace STATIC $<TARGET_OBJECTS:headrace_lower> transfer/routes/gds_probe_image.cpp)
-headrace_add_unit(headrace storage FOLDERS platform storage)
+add_library(headrace STATIC $<TARGET_OBJECTS:headrace_lower> transfer/gds/probe_image.cpp)
+headrace_add_unit(headrace storage FOLDERS platform storage storage/local)
 headrace_add_unit(headrace remote FOLDERS storage/remote)
-headrace_add_unit(headrace transfer FOLDERS transfer)
-headrace_add_unit(headrace routes FOLDERS transfer/plan transfer/queued transfer/routes
-                  EXCEPT transfer/routes/gds_probe_image.cpp transfer/routes/gds_probe_main.cpp)
-headrace_add_unit(headrace tensors FOLDERS tensors)
+headrace_add_unit(headrace transfer FOLDERS transfer transfer/job transfer/plan transfer/request)
+headrace_add_unit(headrace routes FOLDERS transfer/counters transfer/gds transfer/routes transfer/run
+                  EXCEPT transfer/gds/probe_image.cpp transfer/gds/probe_main.cpp)
+headrace_add_unit(headrace load FOLDERS tensors tensors/catalog tensors/load)
+headrace_add_unit(headrace save FOLDERS tensors/save)
 headrace_add_unit(headrace formats FOLDERS tensors/formats)
-headrace_add_unit(headrace compute FOLDERS compute compute/matmul)
+headrace_add_unit(headrace compute FOLDERS arrays compute compute/matmul)
 headrace_add_unit(headrace kernels FOLDERS compute/kernels)
 headrace_add_unit(headrace cluster FOLDERS cluster EXCEPT cluster/mpi.cpp)
 headrace_add_unit(headrace c FOLDERS c)
@@ -105,24 +106,3 @@ if(TARGET headrace_mpi)
   target_link_options(headrace_mpi_shared PRIVATE "LINKER:--version-script=${exports}"
                       LINKER:--no-undefined)
 endif()
-
-# Not part of the library: only the command uses it.
-add_library(headrace_diagnose STATIC)
-headrace_add_unit(headrace_diagnose facts FOLDERS diagnose diagnose/bundle diagnose/facts diagnose/live)
-headrace_add_unit(headrace_diagnose rules FOLDERS diagnose/rules)
-target_compile_options(headrace_diagnose PRIVATE $<$<CONFIG:Release>:-O1>) # It is all text, and needs no speed.
-target_link_libraries(headrace_diagnose PUBLIC headrace headrace_internal
-                      PRIVATE nlohmann_json::nlohmann_json)
-
-# Not part of the library: the command and the benchmarks use it.
-add_library(headrace_bench STATIC)
-headrace_add_unit(headrace_bench bench FOLDERS bench bench/gdsio)
-target_link_libraries(headrace_bench PUBLIC headrace headrace_internal)
-
-# Nor are these: what `headrace stats` reads, and what `verify` and `selftest` check.
-add_library(headrace_monitor STATIC)
-headrace_add_unit(headrace_monitor monitor FOLDERS monitor)
-target_link_libraries(headrace_monitor PUBLIC headrace headrace_internal)
-add_library(headrace_verify STATIC)
-headrace_add_unit(headrace_verify verify FOLDERS verify)
-target_link_libraries(headrace_verify PUBLIC headrace_bench)

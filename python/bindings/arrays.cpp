@@ -6,9 +6,9 @@
 #include <tuple>
 #include <vector>
 
+#include "arrays/recycler.hpp"
 #include "base/size.hpp"
 #include "bindings.hpp"
-#include "compute/recycler.hpp"
 #include "cuda/last_use.hpp"
 
 namespace headrace::python {

@@ -19,7 +19,7 @@
 #include <headrace/headrace.hpp>
 
 #include "gil.hpp"
-#include "transfer/outcome.hpp"
+#include "transfer/job/outcome.hpp"
 
 // The module `headrace._core`. It takes addresses and handles as integers and trusts them: the
 // package around it knows the frameworks, and checks what users pass.

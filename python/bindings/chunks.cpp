@@ -3,8 +3,8 @@
 #include <utility>
 #include <vector>
 
+#include "arrays/stored_rows.hpp"
 #include "bindings.hpp"
-#include "compute/stored_rows.hpp"
 #include "opening.hpp"
 
 namespace headrace::python {

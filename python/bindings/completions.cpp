@@ -10,7 +10,7 @@
 #include "base/descriptor.hpp"
 #include "base/system_error.hpp"
 #include "bindings.hpp"
-#include "tensors/pending_save.hpp"
+#include "tensors/save/pending_save.hpp"
 #include "transfer/access.hpp"
 
 namespace headrace::python {

@@ -71,8 +71,8 @@ void launch(const Held<Kernel>& kernel, const nb::args& values, nb::handle threa
   try {
     for (const nb::handle value : values) arguments.add(value);
   } catch (const nb::python_error& error) {
-    from_package("headrace._launch_arguments", "place_error")(error.value(), kernel->signature(),
-                                                              arguments.list().size() + 1);
+    from_package("headrace._compute.launch_arguments", "place_error")(
+        error.value(), kernel->signature(), arguments.list().size() + 1);
     throw;
   }
   without_gil([&] { arguments.launch(*kernel, options); });

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "opening.hpp"
+#include "saves.hpp"
 
 namespace headrace::python {
 namespace {
@@ -111,27 +112,6 @@ Pending load_each(const Model& model, const nb::list& places, const TransferOpti
   return {without_gil([&] { return model.load_async(reads, options); }), std::move(owners)};
 }
 
-/// Calls `save` or `save_async`.
-template <auto Save>
-auto save_by(const nb::bytes& path, const std::vector<WriteFields>& fields,
-             std::optional<std::uint64_t> max_shard_size, Metadata metadata,
-             const TransferOptions& how, const Engine& engine,
-             std::optional<std::uint64_t> snapshot_limit) {
-  const std::vector<TensorWrite> writes = writes_of(fields);
-  const std::filesystem::path name = path_of(path);
-  GilReleased released;
-  SaveOptions options = save_options(max_shard_size, std::move(metadata), how, released);
-  options.snapshot_limit = snapshot_limit;
-  return Save(name, writes, options, engine);
-}
-
-nb::dict save_now(const nb::bytes& path, const std::vector<WriteFields>& fields,
-                  std::optional<std::uint64_t> max_shard_size, Metadata metadata,
-                  const TransferOptions& how, const Engine& engine) {
-  return to_fields(
-      save_by<save>(path, fields, max_shard_size, std::move(metadata), how, engine, {}));
-}
-
 }  // namespace
 
 std::vector<TensorRead> reads_of(const nb::dict& forms,
@@ -141,25 +121,6 @@ std::vector<TensorRead> reads_of(const nb::dict& forms,
   for (const auto [name, form] : forms)
     reads.push_back(read_of(name, form, addresses.at(reads.size())));
   return reads;
-}
-
-std::vector<TensorWrite> writes_of(std::span<const WriteFields> fields) {
-  std::vector<TensorWrite> writes;
-  writes.reserve(fields.size());
-  for (const auto& [name, dtype, shape, memory, numpy_type] : fields) {
-    writes.push_back({name, parse_dtype(dtype), shape, span_of(memory), numpy_type});
-  }
-  return writes;
-}
-
-SaveOptions save_options(std::optional<std::uint64_t> max_shard_size, Metadata metadata,
-                         const TransferOptions& how, GilReleased& released) {
-  return {.max_shard_size = max_shard_size,
-          .metadata = std::move(metadata),
-          .stream = how.stream,
-          .route = how.route,
-          .cache = how.cache,
-          .on_progress = [&released](Progress) { released.check_signals(); }};
 }
 
 void bind_models(nb::module_& module) {
@@ -179,14 +140,7 @@ void bind_models(nb::module_& module) {
       .def("measure", measure)
       .def("load", load)
       .def("load_each", load_each);
-  module.def("save", save_now);
-  module.def("save_async", save_by<save_async>);
-  module.def("free_snapshot_memory", free_snapshot_memory, releases_gil);
-  bind_waiting<PendingSave>(module, "PendingSave", [](const PendingSave& save) -> auto& {
-    return save;
-  }).def("finish", [](const PendingSave& save) {
-    return to_fields(without_gil([&] { return save.wait(); }));
-  });
+  bind_saves(module);
   bind_ranks(module);
 }
 

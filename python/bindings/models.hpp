@@ -1,28 +1,16 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
-#include <string_view>
-#include <tuple>
 #include <vector>
 
 #include "bindings.hpp"
 
-// The arguments of a load and a save, for one process and for ranks. The results borrow from them.
+// The arguments of a load, for one process and for ranks. The results borrow from them.
 namespace headrace::python {
-
-/// A name, a type, a shape, its memory and a NumPy type.
-using WriteFields = std::tuple<std::string_view, std::string_view, Shape, Region, std::string_view>;
 
 /// From the package's `Form`s by name, and an address for each.
 std::vector<TensorRead> reads_of(const nb::dict& forms,
                                  const std::vector<std::uintptr_t>& addresses);
-
-std::vector<TensorWrite> writes_of(std::span<const WriteFields> fields);
-
-/// With these, Ctrl-C abandons the save.
-SaveOptions save_options(std::optional<std::uint64_t> max_shard_size, Metadata metadata,
-                         const TransferOptions& how, GilReleased& released);
 
 void bind_ranks(nb::module_& module);
 

@@ -6,6 +6,7 @@
 
 #include "base/size.hpp"
 #include "models.hpp"
+#include "saves.hpp"
 
 namespace headrace::python {
 namespace {

@@ -12,9 +12,9 @@
 #include "cuda/ordering.hpp"
 #include "dropping.hpp"
 #include "opening.hpp"
-#include "storage/local_path.hpp"
+#include "storage/local/path.hpp"
 #include "storage/remote/variables.hpp"
-#include "tensors/background_saves.hpp"
+#include "tensors/save/background_saves.hpp"
 #include "transfer/access.hpp"
 
 namespace headrace::python {

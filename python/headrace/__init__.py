@@ -1,11 +1,14 @@
 """Moves bytes and tensors between storage and GPU memory, and says which way they went."""
 
-from headrace import _libraries
-from headrace._array import Array
-from headrace._chunks import chunks
+from headrace._arrays.chunks import chunks
+from headrace._arrays.writer import Writer
+from headrace._compute import libraries
+from headrace._compute.launch_arguments import In, InOut, Out
+from headrace._compute.matmul import MatmulReport, matmul
+from headrace._compute.module import Module
+from headrace._compute.timeit import timeit
 from headrace._core import Kernel, Timings, gpu_count
 from headrace._core import version as __version__
-from headrace._engine import Counters, Engine, default_engine
 from headrace._errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -27,22 +30,19 @@ from headrace._errors import (
     StorageError,
     UnsupportedError,
 )
-from headrace._extents import Extent, read_extents, write_extents
-from headrace._file import File
-from headrace._inspect import ModelInfo, TensorInfo, inspect
-from headrace._iterate import iter_tensors
-from headrace._launch_arguments import In, InOut, Out
-from headrace._load import load
-from headrace._matmul import MatmulReport, matmul
-from headrace._module import Module
-from headrace._new_array import empty, to_device
-from headrace._report import Report
-from headrace._save import free_snapshot_memory, save, save_async
-from headrace._timeit import timeit
-from headrace._transfer import Transfer, record
-from headrace._writer import Writer
+from headrace._io.engine import Counters, Engine, default_engine
+from headrace._io.extents import Extent, read_extents, write_extents
+from headrace._io.file import File
+from headrace._io.report import Report
+from headrace._io.transfer import Transfer, record
+from headrace._memory.array import Array
+from headrace._memory.new_array import empty, to_device
+from headrace._models.inspect import ModelInfo, TensorInfo, inspect
+from headrace._models.iterate import iter_tensors
+from headrace._models.load import load
+from headrace._models.save import free_snapshot_memory, save, save_async
 
-_libraries.name_package_folders()
+libraries.name_package_folders()
 
 __all__ = [
     "ArgumentError",

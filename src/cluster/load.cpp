@@ -15,8 +15,8 @@
 #include "base/size.hpp"
 #include "cluster/division.hpp"
 #include "cluster/exchange.hpp"
-#include "tensors/new_files.hpp"
-#include "transfer/placement.hpp"
+#include "tensors/save/new_files.hpp"
+#include "transfer/request/placement.hpp"
 
 namespace headrace {
 namespace cluster {

@@ -19,9 +19,9 @@
 #include "cluster/shared_result.hpp"
 #include "compute/matmul/footprint.hpp"
 #include "compute/matmul/stored_matrix.hpp"
-#include "storage/blocks.hpp"
 #include "storage/io_context.hpp"
-#include "tensors/new_files.hpp"
+#include "storage/local/blocks.hpp"
+#include "tensors/save/new_files.hpp"
 
 namespace headrace {
 namespace cluster {

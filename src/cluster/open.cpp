@@ -10,12 +10,12 @@
 #include "base/crc.hpp"
 #include "base/size.hpp"
 #include "cluster/agreement.hpp"
-#include "storage/blocks.hpp"
 #include "storage/io_context.hpp"
-#include "tensors/catalog.hpp"
-#include "tensors/listing.hpp"
-#include "tensors/model_folder.hpp"
-#include "tensors/remote_model.hpp"
+#include "storage/local/blocks.hpp"
+#include "tensors/catalog/catalog.hpp"
+#include "tensors/catalog/listing.hpp"
+#include "tensors/catalog/model_folder.hpp"
+#include "tensors/catalog/remote_model.hpp"
 
 namespace headrace {
 namespace {

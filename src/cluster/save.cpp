@@ -12,10 +12,10 @@
 #include "base/clock.hpp"
 #include "cluster/exchange.hpp"
 #include "cluster/shared_tensors.hpp"
-#include "tensors/background_saves.hpp"
-#include "tensors/folder_save.hpp"
 #include "tensors/formats/safetensors_checksums.hpp"
-#include "tensors/save_plan.hpp"
+#include "tensors/save/background_saves.hpp"
+#include "tensors/save/folder_save.hpp"
+#include "tensors/save/plan.hpp"
 
 namespace headrace {
 namespace cluster {

@@ -6,7 +6,7 @@
 
 #include "base/system_error.hpp"
 #include "base/text.hpp"
-#include "storage/local_path.hpp"
+#include "storage/local/path.hpp"
 #include "tensors/formats/npy.hpp"
 #include "transfer/access.hpp"
 

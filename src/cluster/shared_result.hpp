@@ -7,7 +7,7 @@
 
 #include "cluster/agreement.hpp"
 #include "compute/matmul/stored_matrix.hpp"
-#include "storage/blocks.hpp"
+#include "storage/local/blocks.hpp"
 
 namespace headrace::cluster {
 

@@ -5,7 +5,7 @@
 #include <mutex>
 #include <string>
 
-#include "storage/blocks.hpp"
+#include "storage/local/blocks.hpp"
 #include "storage/source.hpp"
 
 namespace headrace::storage {

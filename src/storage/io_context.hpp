@@ -8,7 +8,7 @@
 
 #include "base/mapping.hpp"
 #include "base/system_error.hpp"
-#include "storage/read_queue.hpp"
+#include "storage/local/read_queue.hpp"
 
 namespace headrace::storage {
 

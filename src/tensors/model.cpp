@@ -5,8 +5,8 @@
 #include <headrace/model.hpp>
 
 #include "base/text.hpp"
-#include "tensors/catalog.hpp"
-#include "tensors/load_spread.hpp"
+#include "tensors/catalog/catalog.hpp"
+#include "tensors/load/spread.hpp"
 
 namespace headrace {
 namespace {

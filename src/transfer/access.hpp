@@ -12,9 +12,9 @@
 
 #include "base/per_process.hpp"
 #include "base/process_id.hpp"
-#include "storage/local_file.hpp"
+#include "storage/local/local_file.hpp"
 #include "transfer/core.hpp"
-#include "transfer/joint.hpp"
+#include "transfer/job/joint.hpp"
 
 // What lies behind the public handles, for the code that implements them.
 namespace headrace {

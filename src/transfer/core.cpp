@@ -5,7 +5,7 @@
 #include <fmt/core.h>
 
 #include "cuda/ordering.hpp"
-#include "transfer/exit_guard.hpp"
+#include "transfer/job/exit_guard.hpp"
 
 namespace headrace::transfer {
 namespace {

@@ -4,11 +4,11 @@
 
 #include <headrace/options.hpp>
 
-#include "transfer/event_watcher.hpp"
-#include "transfer/job.hpp"
-#include "transfer/queued/stream_queue.hpp"
-#include "transfer/request.hpp"
-#include "transfer/scheduler.hpp"
+#include "transfer/job/job.hpp"
+#include "transfer/request/request.hpp"
+#include "transfer/run/event_watcher.hpp"
+#include "transfer/run/scheduler.hpp"
+#include "transfer/run/stream_queue.hpp"
 #include "transfer/services.hpp"
 
 namespace headrace::transfer {

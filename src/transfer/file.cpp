@@ -5,8 +5,8 @@
 
 #include <headrace/file.hpp>
 
-#include "storage/local_path.hpp"
-#include "storage/remote_file.hpp"
+#include "storage/local/path.hpp"
+#include "storage/remote/remote_file.hpp"
 #include "transfer/access.hpp"
 
 namespace headrace {

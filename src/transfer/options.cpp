@@ -9,7 +9,7 @@
 #include <headrace/options.hpp>
 
 #include "base/text.hpp"
-#include "transfer/route_names.hpp"
+#include "transfer/routes/route_names.hpp"
 
 namespace headrace {
 namespace {

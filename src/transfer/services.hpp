@@ -7,10 +7,10 @@
 #include "cuda/copier.hpp"
 #include "platform/system_files.hpp"
 #include "transfer/budget.hpp"
-#include "transfer/counter_table.hpp"
-#include "transfer/notifier.hpp"
-#include "transfer/routes/gds_gate.hpp"
-#include "transfer/source_set.hpp"
+#include "transfer/counters/table.hpp"
+#include "transfer/gds/gate.hpp"
+#include "transfer/job/notifier.hpp"
+#include "transfer/request/source_set.hpp"
 
 namespace headrace::transfer {
 

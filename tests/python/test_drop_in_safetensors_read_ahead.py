@@ -15,7 +15,7 @@ from places import NATIVE, NUMPY, TORCH, to_numpy
 from references import entry, raw_safetensors
 
 import headrace as hr
-from headrace._loader import Loader
+from headrace._models.loader import Loader
 from headrace.safetensors import SafetensorError, safe_open
 from headrace.safetensors._forecast import Forecast
 

@@ -115,14 +115,14 @@ def test_a_flawed_index_gives_what_transformers_makes_of_it(folder):
 
 def test_each_weight_is_read_once_into_the_memory_that_the_model_keeps(folder, device, monkeypatch):
     auto_class = save("decoder", folder)
-    filled, start = set(), hr._loader.Loader.start
+    filled, start = set(), hr._models.loader.Loader.start
 
     def watched_start(*arguments):
         tensors, transfer = start(*arguments)
         filled.update(tensor.data_ptr() for tensor in tensors)
         return tensors, transfer
 
-    monkeypatch.setattr(hr._loader.Loader, "start", watched_start)
+    monkeypatch.setattr(hr._models.loader.Loader, "start", watched_start)
     with hr.record() as reports:
         model = from_pretrained(auto_class, folder, device=device)
     assert model.lm_head.weight is model.model.embed_tokens.weight

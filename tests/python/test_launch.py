@@ -10,7 +10,7 @@ from processes import run_python
 from streams import Stream
 
 import headrace as hr
-from headrace._launch_arguments import READERS
+from headrace._compute.launch_arguments import READERS
 
 pytestmark = pytest.mark.gpu
 
@@ -278,8 +278,10 @@ def _by_dlpack(array, stream):
             return array.__dlpack__(stream=stream.__cuda_stream__()[1])
 
     consumer, copy = Consumer(), bytearray(4)
-    view = hr._buffers.source(consumer)
-    hr._core.copy(hr._buffers.source(copy).region, view.region, (stream.__cuda_stream__()[1], 0))
+    view = hr._memory.buffers.source(consumer)
+    hr._core.copy(
+        hr._memory.buffers.source(copy).region, view.region, (stream.__cuda_stream__()[1], 0)
+    )
     return np.frombuffer(copy, np.int32)
 
 

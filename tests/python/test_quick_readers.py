@@ -11,9 +11,9 @@ from kernel_sources import TEST_KERNELS
 from streams import Stream
 
 import headrace as hr
-from headrace._frameworks.cupy import CuPy
-from headrace._frameworks.torch import Torch
-from headrace._launch_arguments import READERS
+from headrace._compute.launch_arguments import READERS
+from headrace._memory.frameworks.cupy import CuPy
+from headrace._memory.frameworks.torch import Torch
 
 pytestmark = pytest.mark.fake_gpu
 

@@ -12,7 +12,7 @@ from processes import run_python
 from streams import Stream
 
 import headrace as hr
-from headrace._frameworks.cupy import CuPy
+from headrace._memory.frameworks.cupy import CuPy
 
 TICKS = 30_000_000
 AT_LEAST = TICKS / 3.5e9  # No GPU's clock is faster.
@@ -82,7 +82,7 @@ def test_a_cupy_that_cannot_use_the_driver_is_passed_over(module, monkeypatch):
         cuda = types.SimpleNamespace(runtime=runtime)
         patch.setitem(sys.modules, "cupy", types.SimpleNamespace(cuda=cuda))
         broken = CuPy()
-    monkeypatch.setattr(hr._timeit, "imported_frameworks", lambda: [broken])
+    monkeypatch.setattr(hr._compute.timeit, "imported_frameworks", lambda: [broken])
     spin = module.kernel("spin")
     assert hr.timeit(lambda: spin(TICKS, threads=1), warmup=1, repeats=1).seconds > AT_LEAST
 

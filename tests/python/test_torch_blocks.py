@@ -9,7 +9,7 @@ from machine import MIB
 from processes import run_python
 from references import reference_save
 
-from headrace._frameworks.torch_blocks import in_blocks
+from headrace._memory.frameworks.torch_blocks import in_blocks
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-#include "storage/page_cache.hpp"
+#include "storage/local/page_cache.hpp"
 
 #include "support/test.hpp"
 

@@ -1,4 +1,4 @@
-#include "storage/replacement.hpp"
+#include "storage/local/replacement.hpp"
 
 #include <fcntl.h>
 #include <linux/filter.h>
@@ -13,7 +13,7 @@
 #include <thread>
 
 #include "cuda/cufile.hpp"
-#include "storage/locked_folder.hpp"
+#include "storage/local/locked_folder.hpp"
 #include "support/test.hpp"
 #include "transfer/access.hpp"
 

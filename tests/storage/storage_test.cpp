@@ -1,8 +1,8 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
-#include "storage/blocks.hpp"
-#include "storage/page_cache.hpp"
+#include "storage/local/blocks.hpp"
+#include "storage/local/page_cache.hpp"
 #include "support/test.hpp"
 
 namespace headrace::storage {

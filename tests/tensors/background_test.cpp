@@ -4,7 +4,7 @@
 
 #include "base/descriptor.hpp"
 #include "support/models.hpp"
-#include "tensors/background_saves.hpp"
+#include "tensors/save/background_saves.hpp"
 
 namespace headrace::background_test {
 namespace {

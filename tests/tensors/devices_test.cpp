@@ -7,7 +7,7 @@
 
 #include "cuda/peers.hpp"
 #include "support/models.hpp"
-#include "tensors/load_originals.hpp"
+#include "tensors/load/originals.hpp"
 
 namespace headrace::devices_test {
 namespace {

@@ -10,7 +10,7 @@
 #include <optional>
 #include <thread>
 
-#include "storage/page_cache.hpp"
+#include "storage/local/page_cache.hpp"
 #include "support/accountant.hpp"
 #include "support/test.hpp"
 #include "transfer/access.hpp"

@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 
 from headrace import _core
 from headrace._arguments import HOST, Path, path_bytes
-from headrace._checkpoint import Checkpoint, read_checkpoint
-from headrace._engine import Engine, core_engine
 from headrace._errors import ArgumentError
-from headrace._frameworks import framework_named
-from headrace._into import plan_fillings, require_agreement
-from headrace._load_places import is_saved
-from headrace._loader import Loader
-from headrace._options import load_options, stream_for
-from headrace._transfer import finished
-from headrace._wanted import Ties, Wanted, by_name, choose, indices_from, take_twins
+from headrace._io.engine import Engine, core_engine
+from headrace._io.options import load_options, stream_for
+from headrace._io.transfer import finished
+from headrace._memory.frameworks import framework_named
+from headrace._models.checkpoint import Checkpoint, read_checkpoint
+from headrace._models.into import plan_fillings, require_agreement
+from headrace._models.load_places import is_saved
+from headrace._models.loader import Loader
+from headrace._models.wanted import Ties, Wanted, by_name, choose, indices_from, take_twins
 from headrace.distributed._agreement import agree
 from headrace.distributed._ranks import Ranks
 from headrace.distributed._split import axes_from

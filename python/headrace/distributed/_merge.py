@@ -5,9 +5,10 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from headrace._checkpoint import Checkpoint
 from headrace._errors import ArgumentError
-from headrace._structure import (
+from headrace._memory.view import View
+from headrace._models.checkpoint import Checkpoint
+from headrace._models.structure import (
     MODULES,
     Place,
     decode,
@@ -16,7 +17,6 @@ from headrace._structure import (
     mapping_node,
     tag_and_content,
 )
-from headrace._view import View
 
 
 class Contribution(NamedTuple):

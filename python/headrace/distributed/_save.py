@@ -5,13 +5,13 @@ from typing import Any
 
 from headrace import _core
 from headrace._arguments import HOST, Path
-from headrace._checkpoint import OWN_KEYS
-from headrace._engine import Engine
 from headrace._errors import ArgumentError
-from headrace._report import Report
-from headrace._save import Request
-from headrace._transfer import finished
-from headrace._wanted import Ties
+from headrace._io.engine import Engine
+from headrace._io.report import Report
+from headrace._io.transfer import finished
+from headrace._models.checkpoint import OWN_KEYS
+from headrace._models.save import Request
+from headrace._models.wanted import Ties
 from headrace.distributed._agreement import agree
 from headrace.distributed._merge import Contribution, merge
 from headrace.distributed._ranks import Ranks

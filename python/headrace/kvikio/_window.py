@@ -3,9 +3,10 @@
 from typing import Any
 
 import headrace as hr
-from headrace import _buffers, _core
+from headrace import _core
 from headrace._arguments import HOST
-from headrace._view import View
+from headrace._memory import buffers
+from headrace._memory.view import View
 from headrace.kvikio._errors import unsigned
 
 
@@ -31,7 +32,7 @@ def window_of(buffer: Any, size: int | None, start: int, *, to_fill: bool) -> Wi
     """Without a size, it reaches to the buffer's end. Fortran order is taken as it lies."""
     if getattr(getattr(buffer, "flags", None), "f_contiguous", False):
         buffer = buffer.T
-    view = _buffers.destination(buffer) if to_fill else _buffers.source(buffer)
+    view = buffers.destination(buffer) if to_fill else buffers.source(buffer)
     start = unsigned(start, "dev_offset")
     size = max(view.nbytes - start, 0) if size is None else unsigned(size, "size")
     if start + size > view.nbytes:

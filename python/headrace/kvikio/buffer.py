@@ -2,17 +2,17 @@
 
 from typing import Any
 
-from headrace import _buffers
+from headrace._memory import buffers
 
 
 def memory_register(buf: Any) -> None:
     """Only checks that it is given memory."""
-    _buffers.view_of(buf, "the buffer")
+    buffers.view_of(buf, "the buffer")
 
 
 def memory_deregister(buf: Any) -> None:
     """Only checks that it is given memory."""
-    _buffers.view_of(buf, "the buffer")
+    buffers.view_of(buf, "the buffer")
 
 
 def bounce_buffer_free() -> int:

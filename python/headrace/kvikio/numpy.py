@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 import headrace as hr
-from headrace import _buffers
 from headrace._arguments import natural
+from headrace._memory import buffers
 from headrace.kvikio._errors import TextFileError, unsigned
 from headrace.kvikio.cufile import CuFile
 
@@ -60,7 +60,7 @@ def fromfile(
 def tofile(ary: Any, file: Any) -> None:
     """Makes the array's values, in C order, the file's whole content."""
     dense = np.ascontiguousarray(ary, like=ary if hasattr(ary, "__array_function__") else None)
-    _buffers.source(dense, "the array")  # A refusal must come before the file is emptied.
+    buffers.source(dense, "the array")  # A refusal must come before the file is emptied.
     with CuFile(_path_of(file), "w") as destination:
         destination.write(dense)
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from headrace import _core
 from headrace._arguments import Path, local_path_bytes, path_bytes, text
 from headrace._errors import FormatError
-from headrace._inspect import open_model
-from headrace._wanted import Form, Wanted
+from headrace._models.inspect import open_model
+from headrace._models.wanted import Form, Wanted
 from headrace.safetensors._errors import SafetensorError, raising
 from headrace.safetensors._header import LENGTH_SIZE, METADATA_KEY
 

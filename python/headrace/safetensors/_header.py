@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 
-from headrace._view import View
+from headrace._memory.view import View
 from headrace.safetensors._errors import SafetensorError
 
 LENGTH_SIZE = 8

@@ -6,7 +6,7 @@ import pathlib
 from collections.abc import Iterator
 from typing import Any
 
-from headrace._file import File
+from headrace._io.file import File
 from headrace.safetensors._errors import SafetensorError
 from headrace.safetensors._open import safe_open
 from headrace.safetensors._writer import Writer

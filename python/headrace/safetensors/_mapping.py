@@ -7,8 +7,8 @@ import os
 import weakref
 from typing import Any
 
-from headrace._dtypes import DLPACK
-from headrace._wanted import Form
+from headrace._memory.dtypes import DLPACK
+from headrace._models.wanted import Form
 
 # Without it, a writable mapping larger than memory is refused. Python names it from 3.13.
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from headrace._errors import Error
-from headrace._transfer import Transfer
-from headrace._wanted import Wanted
+from headrace._io.transfer import Transfer
+from headrace._models.wanted import Wanted
 from headrace.safetensors._forecast import Forecast
 
 Start = Callable[[Wanted], tuple[list[Any], Transfer]]

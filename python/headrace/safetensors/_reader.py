@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from headrace._arguments import Path
-from headrace._dtypes import DLPACK
 from headrace._errors import ArgumentError, ArgumentTypeError, ChecksumError, OutOfRangeError
-from headrace._iterate import batches
-from headrace._wanted import Form, Wanted, choose
+from headrace._memory.dtypes import DLPACK
+from headrace._models.iterate import batches
+from headrace._models.wanted import Form, Wanted, choose
 from headrace.safetensors._contents import opened
 from headrace.safetensors._errors import DamageError, SliceError, raising
 from headrace.safetensors._mapping import Mapping

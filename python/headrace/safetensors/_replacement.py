@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from headrace._file import File
+from headrace._io.file import File
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Container, Mapping
 from typing import Any
 
-from headrace._frameworks.torch import bytes_reached
+from headrace._memory.frameworks.torch import bytes_reached
 
 
 def overlapping(tensors: Mapping[str, Any]) -> list[list[str]]:

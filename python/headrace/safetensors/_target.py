@@ -6,12 +6,12 @@ from typing import Any
 from headrace import _core
 from headrace._arguments import HOST, device_number, text
 from headrace._errors import ArgumentError, UnsupportedError
-from headrace._frameworks import framework_named
-from headrace._frameworks.numpy import NumPy
-from headrace._frameworks.torch import Torch
-from headrace._loader import Loader
-from headrace._transfer import Transfer
-from headrace._wanted import Wanted
+from headrace._io.transfer import Transfer
+from headrace._memory.frameworks import framework_named
+from headrace._memory.frameworks.numpy import NumPy
+from headrace._memory.frameworks.torch import Torch
+from headrace._models.loader import Loader
+from headrace._models.wanted import Wanted
 from headrace.safetensors._errors import SafetensorError, raising
 
 

@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from headrace import _buffers
 from headrace._arguments import HOST, Path, local_path_bytes, metadata_strings, text, wrong_type
 from headrace._errors import UnsupportedError
-from headrace._extents import Extent, write_extents
-from headrace._file import File
-from headrace._frameworks import framework_of
+from headrace._io.extents import Extent, write_extents
+from headrace._io.file import File
+from headrace._memory import buffers
+from headrace._memory.frameworks import framework_of
 from headrace.safetensors._errors import SafetensorError
 from headrace.safetensors._header import lay_out
 from headrace.safetensors._replacement import replacing
@@ -25,7 +25,7 @@ class Writer:
             raise wrong_type("what is saved", "a dict", tensors)
         self._tensors = {text(key, "a tensor's name"): _dense(key, tensors[key]) for key in tensors}
         self._views = {
-            name: _buffers.source(tensor, f"the tensor {name!r}")
+            name: buffers.source(tensor, f"the tensor {name!r}")
             for name, tensor in self._tensors.items()
         }
         strings = None if metadata is None else metadata_strings(metadata)

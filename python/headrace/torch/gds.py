@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 import headrace as hr
-from headrace import _buffers
 from headrace._arguments import HOST, Path, local_path_bytes, natural
+from headrace._memory import buffers
 from headrace.torch._count import count_of
 from headrace.torch._errors import RegistrationError, TransferError, as_runtime_errors, open_failure
 
@@ -24,12 +24,12 @@ def is_available() -> bool:
 
 def gds_register_buffer(s: Any) -> None:
     """Only checks that it is given memory: the engine needs no registration."""
-    _buffers.view_of(s, "the storage")
+    buffers.view_of(s, "the storage")
 
 
 def gds_deregister_buffer(s: Any) -> None:
     """Waits for the storage's GPU, and so for the transfers that are queued on it."""
-    device = _buffers.view_of(s, "the storage").device
+    device = buffers.view_of(s, "the storage").device
     if device != HOST and torch.cuda.is_initialized():
         torch.cuda.synchronize(device)
 
@@ -119,7 +119,7 @@ class GdsFile:
         self, start: Callable[..., hr.Transfer], storage: Any, offset: int, **options: bool
     ) -> torch.Tensor:
         with as_runtime_errors():
-            is_on_gpu = _buffers.view_of(storage, "the storage").device != HOST
+            is_on_gpu = buffers.view_of(storage, "the storage").device != HOST
             transfer = start(storage, offset, enqueue=is_on_gpu, **options)
             if not is_on_gpu:  # No stream would order the host's later work after it.
                 transfer.wait()

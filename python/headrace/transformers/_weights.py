@@ -9,16 +9,16 @@ import torch
 
 from headrace import _core
 from headrace._arguments import device_number
-from headrace._checkpoint import read_checkpoint
 from headrace._errors import (
     FormatError,
     NotFoundError,
     warn,
 )
-from headrace._frameworks import framework_named
-from headrace._inspect import open_model
-from headrace._loader import Loader
-from headrace._wanted import Form, choose
+from headrace._memory.frameworks import framework_named
+from headrace._models.checkpoint import read_checkpoint
+from headrace._models.inspect import open_model
+from headrace._models.loader import Loader
+from headrace._models.wanted import Form, choose
 from headrace.transformers._arguments import unsupported
 from headrace.transformers._source import Source
 

@@ -18,7 +18,7 @@
 #include "cuda/ordering.hpp"
 #include "platform/limits.hpp"
 #include "tensors/formats/entry.hpp"
-#include "tensors/new_files.hpp"
+#include "tensors/save/new_files.hpp"
 #include "transfer/access.hpp"
 #include "transfer/routes/choice.hpp"
 

@@ -11,7 +11,7 @@
 #include "compute/matmul/milestones.hpp"
 #include "compute/matmul/schedule.hpp"
 #include "compute/matmul/shortcut.hpp"
-#include "tensors/new_files.hpp"
+#include "tensors/save/new_files.hpp"
 
 namespace headrace::compute::matmul {
 namespace {

@@ -7,7 +7,7 @@
 #include "cuda/kernels.hpp"
 #include "cuda/ordering.hpp"
 #include "tensors/dtype_table.hpp"
-#include "tensors/host_conversion.hpp"
+#include "tensors/load/host_conversion.hpp"
 
 namespace headrace::compute::matmul {
 namespace {

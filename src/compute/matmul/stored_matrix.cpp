@@ -10,11 +10,11 @@
 
 #include "base/text.hpp"
 #include "storage/memory_source.hpp"
-#include "tensors/catalog.hpp"
+#include "tensors/catalog/catalog.hpp"
+#include "tensors/catalog/listing.hpp"
 #include "tensors/dtype_table.hpp"
 #include "tensors/formats/npy.hpp"
-#include "tensors/listing.hpp"
-#include "tensors/load_step.hpp"
+#include "tensors/load/step.hpp"
 #include "transfer/access.hpp"
 
 namespace headrace::compute::matmul {

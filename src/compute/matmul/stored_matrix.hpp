@@ -12,9 +12,9 @@
 #include <headrace/matmul.hpp>
 
 #include "compute/matmul/schedule.hpp"
-#include "storage/remote_file.hpp"
+#include "storage/remote/remote_file.hpp"
 #include "storage/source.hpp"
-#include "tensors/running_checksum.hpp"
+#include "tensors/load/running_checksum.hpp"
 
 namespace headrace::compute::matmul {
 

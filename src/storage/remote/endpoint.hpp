@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/url.hpp"
-#include "storage/blocks.hpp"
+#include "storage/local/blocks.hpp"
 #include "storage/remote/aws.hpp"
 #include "storage/remote/tokens.hpp"
 

@@ -8,7 +8,7 @@
 #include <string>
 #include <string_view>
 
-#include "storage/blocks.hpp"
+#include "storage/local/blocks.hpp"
 
 // What a server's answer means. All pure.
 namespace headrace::storage::remote {

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "storage/blocks.hpp"
+#include "storage/local/blocks.hpp"
 #include "transfer/plan/extent_list.hpp"
 #include "transfer/plan/piece.hpp"
 

@@ -1,6 +1,6 @@
 #include "transfer/plan/segments.hpp"
 
-#include "storage/blocks.hpp"
+#include "storage/local/blocks.hpp"
 
 namespace headrace::transfer {
 namespace {

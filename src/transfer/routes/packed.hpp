@@ -6,8 +6,8 @@
 #include <headrace/counters.hpp>
 
 #include "cuda/kernels.hpp"
-#include "transfer/lane.hpp"
 #include "transfer/plan/piece.hpp"
+#include "transfer/run/lane.hpp"
 
 namespace headrace::transfer {
 

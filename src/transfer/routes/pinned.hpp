@@ -7,7 +7,7 @@
 #include "base/mapping.hpp"
 #include "base/system_error.hpp"
 #include "cuda/host_registration.hpp"
-#include "storage/page_cache.hpp"
+#include "storage/local/page_cache.hpp"
 
 namespace headrace::transfer {
 

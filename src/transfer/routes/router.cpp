@@ -7,7 +7,7 @@
 #include "base/text.hpp"
 #include "cuda/host_registration.hpp"
 #include "platform/limits.hpp"
-#include "storage/page_cache.hpp"
+#include "storage/local/page_cache.hpp"
 #include "transfer/routes/choice.hpp"
 
 namespace headrace::transfer {

@@ -10,10 +10,10 @@
 #include <headrace/error.hpp>
 #include <headrace/options.hpp>
 
-#include "transfer/outcome.hpp"
+#include "transfer/gds/gate.hpp"
+#include "transfer/job/outcome.hpp"
 #include "transfer/plan/plan.hpp"
-#include "transfer/request.hpp"
-#include "transfer/routes/gds_gate.hpp"
+#include "transfer/request/request.hpp"
 #include "transfer/services.hpp"
 
 namespace headrace::transfer {

@@ -5,7 +5,7 @@
 
 #include "base/size.hpp"
 #include "base/thread.hpp"
-#include "transfer/trace.hpp"
+#include "transfer/job/trace.hpp"
 
 namespace headrace::transfer {
 namespace {

@@ -11,10 +11,10 @@
 #include <thread>
 #include <vector>
 
-#include "storage/open_file.hpp"
+#include "storage/local/open_file.hpp"
 #include "transfer/plan/plan.hpp"
+#include "transfer/run/staging_buffer.hpp"
 #include "transfer/services.hpp"
-#include "transfer/staging_buffer.hpp"
 
 namespace headrace::transfer {
 

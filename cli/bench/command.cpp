@@ -1,0 +1,197 @@
+#include "command.hpp"
+
+#include <algorithm>
+#include <charconv>
+#include <vector>
+
+#include <fmt/core.h>
+
+#include "base/text.hpp"
+#include "bench/results.hpp"
+#include "engine_arguments.hpp"
+#include "status_line.hpp"
+#include "storage/local/blocks.hpp"
+
+namespace headrace::cli {
+namespace {
+
+constexpr std::size_t max_pairings = bench::ScratchFile::max_named;
+
+/// Declares an option that may repeat, and whose values may be lists with commas.
+void declare_list(Flags& flags, const char* name, const char* value, const char* help,
+                  std::function<void(std::string_view)> take) {
+  flags.repeated(name, value, help, [name, take = std::move(take)](const std::string& text) {
+    const auto items = base::split(text, ',');
+    if (items.empty()) throw usage_error(fmt::format("{} needs a value", name));
+    for (const std::string_view item : items) take(base::trim(item));
+  });
+}
+
+unsigned parse_threads(std::string_view text) {
+  const auto threads = base::parse_integer<unsigned>(text);
+  if (threads && *threads >= 1 && *threads <= EngineOptions::max_threads) return *threads;
+  throw usage_error(fmt::format("--threads takes 1 to {}, not {}", EngineOptions::max_threads,
+                                base::quote(text)));
+}
+
+std::uint64_t parse_request_size(std::string_view text) {
+  const std::uint64_t size = base::parse_size(text);
+  if (size > 0 && size % storage::block_size == 0) return size;
+  throw usage_error(fmt::format("--request takes multiples of 4KiB, not {}", base::quote(text)));
+}
+
+double parse_seconds(std::string_view text) {
+  double seconds = 0;
+  const auto [stop, error] = std::from_chars(text.begin(), text.end(), seconds);
+  if (error == std::errc{} && stop == text.end() && seconds > 0 && seconds <= 3600) return seconds;
+  throw usage_error(fmt::format("--seconds takes above 0 up to 3600, not {}", base::quote(text)));
+}
+
+class Bench final : public Command {
+ public:
+  void declare(Flags& flags) override {
+    flags.name(
+        "bench", "Measure the link, the page cache and the disk, and the engine against them",
+        "  headrace bench /mnt/data\n"
+        "  headrace bench /mnt/data --request 64k,1M,16M --threads 1,4,16 --html > out.html\n"
+        "  headrace bench /mnt/nvme0 /mnt/nvme1 --device cuda:0,cuda:1 --compare");
+    flags.repeated(
+        "PATH", "",
+        "Files to read, or folders for scratch files, all at once; by default this folder",
+        [this](const std::string& path) { paths_.push_back(path); });
+    declare_list(flags, "--device", "LIST", "auto, host, all GPUs, or cuda:N for each path in turn",
+                 [this](std::string_view text) { add_device(text); });
+    declare_sweep(flags);
+    flags.toggle("--compare", is_comparison_, "Cold transfers with GDS on and off, side by side");
+    flags.size("--size", options_.size, "Of each file; by default up to 1GiB, less on a slow disk");
+    flags.option(
+        "--seconds", "N", "The length of a trial; by default 0.25",
+        [this](const auto& text) { options_.measurement.trial_seconds = parse_seconds(text); });
+    flags.option("--cache", "auto|keep|bypass",
+                 "What cold transfers do about the page cache; by default bypass",
+                 [this](const auto& text) { options_.measurement.cold_cache = parse_cache(text); });
+    flags.json(as_json_);
+    flags.toggle("--csv", as_csv_, "Print a row for each workload");
+    flags.toggle("--html", as_html_, "Print one self-contained page with plots");
+  }
+
+  void check() override {
+    bench::Sweep& sweep = options_.sweep;
+    if (options_.size.value_or(bench::smallest_survey) < bench::smallest_survey) {
+      throw usage_error("--size must be at least 1MiB");
+    }
+    if (int{as_json_} + int{as_csv_} + int{as_html_} > 1) {
+      throw usage_error("give only one of --json, --csv and --html");
+    }
+    if (std::max(paths_.size(), devices_.size()) > max_pairings) {
+      throw usage_error(fmt::format("at most {} paths and devices run at once", max_pairings));
+    }
+    const bool has_host = std::ranges::count(devices_, Device::host()) > 0;
+    if (has_host && (devices_.size() > 1 || wants_all_gpus_)) {
+      throw usage_error("--device takes the host alone, or GPUs");
+    }
+    if (paths_.empty()) paths_.emplace_back(".");
+    if (!is_comparison_) return;
+    if (has_host || wants_all_routes_ || !sweep.routes.empty() || !sweep.states.empty()) {
+      throw usage_error("--compare needs a GPU, and sets --route and --state itself");
+    }
+    sweep.routes = {Route::gds, Route::staged};
+    sweep.states = {bench::State::cold};
+  }
+
+  [[nodiscard]] int run() const override {
+    const BenchResults results = measure();
+    if (as_json_) {
+      print_bench_json(results);
+    } else if (as_csv_) {
+      print_bench_csv(results);
+    } else if (as_html_) {
+      print_bench_page(results);
+    } else {
+      print_bench_table(results);
+    }
+    return done;
+  }
+
+ private:
+  void declare_sweep(Flags& flags) {
+    bench::Sweep& sweep = options_.sweep;
+    declare_list(flags, "--io", "LIST", "read, write, randread, randwrite; by default not the last",
+                 [&](auto text) { sweep.operations.push_back(bench::parse_operation(text)); });
+    declare_list(flags, "--state", "LIST", "cold, warm; by default both",
+                 [&](auto text) { sweep.states.push_back(bench::parse_state(text)); });
+    declare_list(flags, "--request", "SIZES", "By default 16MiB, and 4KiB if random",
+                 [&](auto text) { sweep.request_sizes.push_back(parse_request_size(text)); });
+    declare_list(flags, "--threads", "LIST",
+                 "For each file; by default 16 if cold, else one per usable CPU, up to 16",
+                 [&](auto text) { sweep.threads.push_back(parse_threads(text)); });
+    declare_list(flags, "--route", "LIST", "Routes to force, auto or all; by default auto",
+                 [&](auto text) {
+                   if (base::lower_case(text) == "all") {
+                     wants_all_routes_ = true;
+                   } else {
+                     sweep.routes.push_back(parse_route(text));
+                   }
+                 });
+  }
+
+  void add_device(std::string_view text) {
+    const std::string name = base::lower_case(text);
+    if (name == "all") {
+      wants_all_gpus_ = true;
+    } else if (name != "auto") {
+      devices_.push_back(Device::parse(text));
+    }
+  }
+
+  [[nodiscard]] std::vector<Target> choose_targets() const {
+    std::vector<Target> targets;
+    for (const Device device : devices_) targets.push_back(choose_target(device));
+    // With no GPU at all, asking for the first one gives the reason.
+    for (int gpu = 0; wants_all_gpus_ && gpu < std::max(gpu_count(), 1); ++gpu) {
+      targets.push_back(choose_target(Device::cuda(gpu)));
+    }
+    if (!targets.empty()) return targets;
+    return {choose_target(is_comparison_ ? std::optional{Device::cuda(0)} : std::nullopt)};
+  }
+
+  [[nodiscard]] BenchResults measure() const {
+    const std::vector<Target> targets = choose_targets();
+    BenchResults results{.is_comparison = is_comparison_};
+    for (std::size_t i = 0; i < std::max(paths_.size(), targets.size()); ++i) {
+      results.pairings.push_back({paths_[i % paths_.size()], targets[i % targets.size()].device});
+      results.targets.push_back(targets[i % targets.size()].description);
+    }
+    StatusLine status;
+    bench::SurveyOptions options = options_;
+    options.pairings = results.pairings;
+    options.on_stage = [&](auto stage) { status.show(fmt::format("Measuring: {}", stage)); };
+    if (wants_all_routes_) {
+      const auto all = targets.front().device.is_host()
+                           ? std::vector{Route::host}
+                           : std::vector{Route::staged, Route::packed, Route::pinned, Route::gds,
+                                         Route::cufile_compat};
+      options.sweep.routes.insert(options.sweep.routes.end(), all.begin(), all.end());
+    }
+    results.survey = bench::survey(options);
+    const auto& notes = targets.front().notes;
+    results.survey.notes.insert(results.survey.notes.begin(), notes.begin(), notes.end());
+    return results;
+  }
+
+  std::vector<std::string> paths_;
+  std::vector<Device> devices_;
+  bench::SurveyOptions options_;
+  bool wants_all_gpus_ = false;
+  bool wants_all_routes_ = false;
+  bool is_comparison_ = false;
+  bool as_json_ = false;
+  bool as_csv_ = false;
+  bool as_html_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> bench_command() { return std::make_unique<Bench>(); }
+
+}  // namespace headrace::cli

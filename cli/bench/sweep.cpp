@@ -1,0 +1,114 @@
+#include "bench/sweep.hpp"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+
+#include <fmt/core.h>
+
+#include <headrace/error.hpp>
+
+#include "base/size.hpp"
+#include "base/text.hpp"
+#include "storage/local/blocks.hpp"
+
+namespace headrace::bench {
+namespace {
+
+// In the order of the enumerators.
+constexpr std::array<std::string_view, 4> operation_names{"read", "write", "randread", "randwrite"};
+constexpr std::array<std::string_view, 2> state_names{"cold", "warm"};
+
+// A disk needs this many requests in flight however few CPUs there are.
+constexpr unsigned most_default_threads = 16;
+
+Error refusal(std::string operation, std::string cause, std::string hint) {
+  return Error{{.code = ErrorCode::invalid_argument,
+                .operation = std::move(operation),
+                .cause = std::move(cause),
+                .hint = std::move(hint)}};
+}
+
+template <typename Enum>
+Enum parse(std::string_view text, std::span<const std::string_view> names, const char* hint) {
+  const auto found = std::ranges::find(names, base::lower_case(base::trim(text)));
+  if (found != names.end()) return static_cast<Enum>(found - names.begin());
+  throw refusal(fmt::format("use {}", base::quote(text)), "it is not understood", hint);
+}
+
+template <typename Value>
+std::vector<Value> given_or(const std::vector<Value>& given, std::vector<Value> otherwise) {
+  return given.empty() ? std::move(otherwise) : given;
+}
+
+std::uint64_t default_request_size(Operation operation, std::uint64_t share) {
+  if (is_random(operation)) return storage::block_size;
+  return std::clamp<std::uint64_t>(std::bit_floor(share), storage::block_size, 16 * base::mib);
+}
+
+bool makes_sense(const Workload& workload) {
+  if (workload.route == Route::pinned) {
+    return workload.state == State::warm && !writes(workload.operation);
+  }
+  return workload.state == State::cold ||
+         (workload.route != Route::gds && workload.route != Route::cufile_compat);
+}
+
+void add_new(const Workload& workload, std::vector<Workload>& workloads) {
+  if (!makes_sense(workload) || std::ranges::count(workloads, workload) > 0) return;
+  if (workloads.size() == Sweep::limit) {
+    throw refusal("run this sweep", fmt::format("it has more than {} workloads", Sweep::limit),
+                  "Give shorter lists");
+  }
+  workloads.push_back(workload);
+}
+
+}  // namespace
+
+std::string_view name_of(Operation operation) noexcept {
+  return operation_names[static_cast<std::size_t>(operation)];
+}
+
+std::string_view name_of(State state) noexcept {
+  return state_names[static_cast<std::size_t>(state)];
+}
+
+Operation parse_operation(std::string_view name) {
+  return parse<Operation>(name, operation_names, "Use read, write, randread or randwrite");
+}
+
+State parse_state(std::string_view name) {
+  return parse<State>(name, state_names, "Use cold or warm");
+}
+
+std::vector<Workload> expand(const Sweep& sweep, const Circumstances& circumstances) {
+  std::vector operations{Operation::read, Operation::random_read};
+  if (circumstances.may_write) operations.push_back(Operation::write);
+  std::vector states{State::cold, State::warm};
+  if (!circumstances.has_disk) states = {State::warm};
+
+  std::vector<Workload> workloads;
+  for (const Operation operation : given_or(sweep.operations, operations)) {
+    for (const State state : given_or(sweep.states, states)) {
+      const unsigned usual = state == State::cold
+                                 ? most_default_threads
+                                 : std::min(circumstances.cpus, most_default_threads);
+      const std::vector thread_counts = given_or(sweep.threads, {usual});
+      const std::uint64_t share = circumstances.file_size / std::ranges::max(thread_counts);
+      for (const std::uint64_t size :
+           given_or(sweep.request_sizes, {default_request_size(operation, share)})) {
+        for (const unsigned threads : thread_counts) {
+          for (const Route route : given_or(sweep.routes, {Route::automatic})) {
+            add_new({operation, state, size, threads, route}, workloads);
+          }
+        }
+      }
+    }
+  }
+  if (!workloads.empty()) return workloads;
+  throw refusal("run this sweep", "its routes serve none of its workloads",
+                "The route pinned is for warm reads. gds and cufile-compat are for cold data, "
+                "which needs a disk");
+}
+
+}  // namespace headrace::bench

@@ -1,0 +1,49 @@
+#include "doctor/rules/fixes.hpp"
+
+#include <algorithm>
+
+#include <fmt/core.h>
+
+namespace headrace::diagnose::fixes {
+
+std::string install_cufile(const Facts& facts) {
+  const bool needs_cuda_12 = facts.driver.cuda_version.value_or(13000) < 13000 ||
+                             is_before(facts.driver.version, {580, 0, 0}) ||
+                             std::ranges::any_of(facts.gpus, &Gpu::is_before_turing);
+  return fmt::format(
+      "# Or, with no root: pip install --upgrade {}, where Headrace is installed.\n"
+      "sudo apt-get install {} && sudo ldconfig",
+      needs_cuda_12 ? "nvidia-cufile-cu12" : "nvidia-cufile",
+      needs_cuda_12 ? "libcufile-12-9" : "libcufile-13-0");
+}
+
+std::string module_option(std::string_view line, std::string_view file) {
+  return fmt::format(
+      "# Reboot afterwards.\n"
+      "echo {} |\n"
+      "  sudo tee -a /etc/modprobe.d/{} && sudo update-initramfs -u",
+      shell_word(line), file);
+}
+
+std::string edit_settings(const Settings& settings, std::string_view what) {
+  // sudoedit refuses a file in a folder that its caller can write.
+  return fmt::format("{}{} {}", what.empty() ? "" : fmt::format("# {}\n", what),
+                     settings.path.starts_with("/etc/") ? "sudoedit" : "${EDITOR:-vi}",
+                     shell_word(settings.path));
+}
+
+std::string trace(const Place& place) {
+  const std::size_t end = place.is_file ? place.path.rfind('/') : std::string::npos;
+  return fmt::format(
+      "# Try every route there, then read cufile.log, or give it to the doctor with --log:\n"
+      "CUFILE_LOGGING_LEVEL=DEBUG CUFILE_LOGFILE_PATH=cufile.log headrace verify --raw {}",
+      shell_word(end == 0 ? "/" : place.path.substr(0, end)));
+}
+
+std::string from_a_container(const std::string& fix) {
+  const std::string for_the_host =
+      lines_with(fix, {"Reboot ", "sudo modprobe", "/etc/fstab", "sudo setpci", "sudo systemctl"});
+  return for_the_host.empty() ? fix : "# On the host, not in this container:\n" + fix;
+}
+
+}  // namespace headrace::diagnose::fixes

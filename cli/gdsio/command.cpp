@@ -1,0 +1,122 @@
+#include "command.hpp"
+
+#include <algorithm>
+#include <cstdio>
+#include <utility>
+
+#include <fmt/core.h>
+
+#include "gdsio/flags.hpp"
+#include "gdsio/job_file.hpp"
+#include "gdsio/result_line.hpp"
+#include "output.hpp"
+
+namespace headrace::cli {
+namespace {
+
+namespace gdsio = bench::gdsio;
+
+// gdsio's exit statuses.
+constexpr int bad_size_or_file = 1;
+constexpr int other_failure = 255;
+
+constexpr const char* version = "gdsio version :1.12 (headrace " HEADRACE_VERSION ")\n";
+
+constexpr const char* gdsio_help = R"(Usage: headrace gdsio FLAG...
+       headrace gdsio JOB_FILE
+
+A job; repeat these for more:
+  -f FILE      One file, shared by the job's threads
+  -D DIR       Or a file for each thread: gdsio.0, gdsio.1 and so on
+  -d N         The GPU. -x 1 needs none
+  -n N         The NUMA node of the threads, or -1 for any
+  -w N         Threads; with -x 6 and 7, the entries of a batch
+
+All jobs:
+  -x N         0 GDS, 1 host only, 2 through the host, 3 managed memory, 4 the page cache,
+               5 GDS on streams, 6 GDS in batches, 7 GDS in batches on streams
+  -I N         0 read, 1 write, 2 random read, 3 random write. Writes overwrite the file
+  -o, -s SIZE  Where the data starts and ends in each file. Threads that share a file need -s.
+               Without it, a read with -V takes the whole file, and others make one request
+  -i SIZE      The size of a request, or MIN:MAX:STEP; by default 1M
+  -T SECONDS   Loop for this long
+  -V           Write a pattern and read it back, or check it while reading
+  -R, -F       Write random bytes, made once or for each write
+  -k N         The seed
+  -a SIZE, -U  Random offsets are multiples of SIZE, or of nothing
+  -m N         0 cudaMalloc, 1 cuMem, 2 pinned, 3 malloc, 4 mmap
+  -b           Do not register buffers with cuFile
+  -p           Enable peer access between GPUs
+  -B N         The entries of a batch, where -w is not given
+  -M PERCENT   With -x 6: read this share of the requests, and write the others
+  -O 1         No O_DIRECT
+  -J           Print statistics for each job
+
+-x 0, 5, 6 and 7 fail unless GDS is proved. With HEADRACE_ROUTE=cufile-compat they run without
+proof, and their labels end in _COMPAT.
+
+Examples:
+  headrace gdsio -f /mnt/data/test -d 0 -w 8 -s 1G -x 2 -I 1
+  headrace gdsio -f /mnt/data/test -d 0 -w 8 -s 1G -x 0 -I 0 -T 10
+)";
+
+void run_and_print(const gdsio::Settings& settings, gdsio::Proof proof) {
+  fmt::print("{}", format_result(settings, proof, run(settings, proof)));
+  std::fflush(stdout);
+}
+
+void run_job(gdsio::Settings settings) {
+  check(settings);
+  const auto proof = EngineOptions::from_environment().route == Route::cufile_compat
+                         ? gdsio::Proof::waived
+                         : gdsio::Proof::required;
+  // Only one whole pass is sure to write what the reads then look for.
+  if (settings.verifies && settings.operation != bench::Operation::read &&
+      std::exchange(settings.seconds, 0) != 0) {
+    std::fputs("headrace: -T is ignored, since writes or random reads are verified\n", stderr);
+  }
+  run_and_print(settings, proof);
+  if (!settings.verifies || !writes(settings.operation)) return;
+  fmt::print("Verifying data \n");
+  run_and_print(read_back(settings), proof);
+}
+
+class Gdsio final : public Command {
+ public:
+  void declare(Flags& flags) override {
+    flags.name("gdsio", "Take NVIDIA gdsio's flags or job file, and print its result line",
+               "  headrace gdsio -f /mnt/data/test -d 0 -w 8 -s 1G -x 2 -I 1");
+    flags.all_words(words_);
+  }
+
+  [[nodiscard]] int run() const override try {
+    const auto asks_for_help = [](const auto& word) { return word == "-h" || word == "--help"; };
+    if (words_.empty() || std::ranges::any_of(words_, asks_for_help)) {
+      fmt::print("{}{}", version, gdsio_help);
+      return words_.empty() ? other_failure : done;
+    }
+    if (words_.front() == "-v") {
+      fmt::print("{}", version);
+    } else if (words_.size() == 1 && !words_.front().starts_with('-')) {
+      run_job(gdsio::read_job_file(words_.front()));
+    } else {
+      run_job(gdsio::parse_flags(words_));
+    }
+    return done;
+  } catch (const gdsio::BadSizeOrFile& error) {
+    print_error(error, false);
+    return bad_size_or_file;
+  } catch (const std::exception& error) {
+    print_error(error, false);
+    return other_failure;
+  }
+
+ private:
+  std::vector<std::string> words_;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> gdsio_command() { return std::make_unique<Gdsio>(); }
+
+}  // namespace headrace::cli

@@ -1,0 +1,161 @@
+#include "command.hpp"
+
+#include <algorithm>
+#include <filesystem>
+
+#include <fmt/core.h>
+
+#include "base/text.hpp"
+#include "engine_arguments.hpp"
+#include "output.hpp"
+#include "status_line.hpp"
+#include "storage/local/path.hpp"
+#include "verify/checksums.hpp"
+#include "verify/model_search.hpp"
+#include "verify/print.hpp"
+#include "verify/routes.hpp"
+
+namespace headrace::cli {
+namespace {
+
+using verify::Status;
+
+constexpr const char* where_checksums_are =
+    "Only .npz files have them, and safetensors as Headrace saved them";
+
+std::size_t count_skipped(const Checks& checks) {
+  return static_cast<std::size_t>(
+      std::ranges::count(checks.results, Status::skipped, &verify::Result::status));
+}
+
+class Verify final : public Command {
+ public:
+  void declare(Flags& flags) override {
+    flags.name("verify", "Prove every route in and out of a folder, or check a model's checksums",
+               "  headrace verify /mnt/nvme\n  headrace verify /mnt/nvme --route gds\n"
+               "  headrace verify llama/ --cache bypass");
+    flags.required("PATH", path_, "A folder, a folder of models, or a model's folder, file or URL");
+    flags.toggle("--raw", raw_, "Check a folder's routes even if it holds models");
+    flags.size("--size", size_, "The longest transfer in a folder; by default 8MiB");
+    shared_.declare(flags);
+  }
+
+  void check() override {
+    if (size_ && (*size_ < 4 * base::kib || *size_ > 4 * base::gib)) {
+      throw usage_error("--size must be from 4KiB to 4GiB");
+    }
+    if (path_.empty()) throw usage_error("PATH is empty");
+    path_ = storage::without_file_scheme(path_);
+    std::error_code ignored;
+    if (size_ && is_model() && std::filesystem::exists(path_, ignored)) {
+      throw usage_error("--size is for a folder's routes, and this is a model; see --raw");
+    }
+  }
+
+  [[nodiscard]] int run() const override { return print_checks(check_path(), shared_.json); }
+
+ private:
+  [[nodiscard]] bool is_folder() const {
+    std::error_code ignored;
+    return std::filesystem::is_directory(path_, ignored);
+  }
+
+  [[nodiscard]] bool is_model() const {
+    return !raw_ && (!is_folder() || verify::holds_model(path_));
+  }
+
+  [[nodiscard]] Checks check_path() const {
+    if (!raw_ && !size_ && is_folder()) {
+      const verify::FoundModels found = verify::find_models_below(path_);
+      const bool is_one_model = found.paths.size() + found.findings.size() == 1 && is_model();
+      if (found.count() > 0 && !is_one_model) return check_models(found);
+    }
+    return is_model() ? check_model() : check_folder();
+  }
+
+  /// To have checked nothing is no success.
+  [[nodiscard]] Error nothing_checked(std::string cause, std::string hint) const {
+    return Error{{.code = ErrorCode::unsupported,
+                  .operation = "verify",
+                  .path = path_,
+                  .cause = std::move(cause),
+                  .hint = std::move(hint)}};
+  }
+
+  [[nodiscard]] Checks check_folder() const {
+    StatusLine status;
+    Checks checks{.subject = "the routes of " + base::quote(path_),
+                  .kind = "directory",
+                  .target = choose_target(shared_.device),
+                  .results = {}};
+    checks.results = verify::check_routes({.folder = path_,
+                                           .device = checks.target.device,
+                                           .longest = size_.value_or(8 * base::mib),
+                                           .seed = verify::fresh_seed(),
+                                           .announce = [&](auto name) { status.show(name); }},
+                                          Engine{shared_.engine});
+    if (count_skipped(checks) < checks.results.size()) return checks;
+    throw nothing_checked(
+        fmt::format(
+            "the route {} cannot be used: {}", to_string(shared_.engine.route),
+            checks.results.empty() ? "it has no such cache mode" : checks.results.front().detail),
+        "Leave the route on auto");
+  }
+
+  [[nodiscard]] Checks check_model() const {
+    const Model model{path_, Engine{shared_.engine}};
+    if (std::ranges::none_of(model.tensors(), &TensorInfo::has_checksum)) {
+      throw nothing_checked("it has no stored checksums", where_checksums_are);
+    }
+    StatusLine status;
+    Checks checks{.subject = fmt::format("{} of {}", format_count(model.tensors().size(), "tensor"),
+                                         base::quote(path_)),
+                  .kind = "model",
+                  .target = choose_target(shared_.device),
+                  .results = {},
+                  .lists_only_failures = true};
+    checks.results = verify::check_checksums(
+        model, {.device = checks.target.device, .announce = [&](auto text) { status.show(text); }});
+    if (const auto count = std::ranges::count(model.tensors(), false, &TensorInfo::has_checksum)) {
+      checks.target.notes.push_back(
+          fmt::format("no checksum is stored for {}",
+                      format_count(static_cast<std::uint64_t>(count), "tensor")));
+    }
+    warn(model.warning());
+    return checks;
+  }
+
+  [[nodiscard]] Checks check_models(const verify::FoundModels& found) const {
+    Checks checks{.subject = fmt::format("{} in {}", format_count(found.count(), "model"),
+                                         base::quote(path_)),
+                  .kind = "models",
+                  .target = choose_target(shared_.device),
+                  .results = found.findings};
+    const Engine engine{shared_.engine};
+    StatusLine status;
+    for (const std::filesystem::path& path : found.paths) {
+      const std::string name = path.lexically_relative(path_);
+      const auto announce = [&](std::string_view text) {
+        status.show(fmt::format("{}: {}", base::printable(name), text));
+      };
+      checks.results.push_back(verify::check_model(
+          path, engine, {.device = checks.target.device, .announce = announce}));
+      checks.results.back().name = name;
+    }
+    if (count_skipped(checks) < checks.results.size()) return checks;
+    throw nothing_checked(
+        "no model in it has stored checksums",
+        fmt::format("{}. To check the folder's routes, give --raw", where_checksums_are));
+  }
+
+  std::string path_;
+  std::optional<std::uint64_t> size_;
+  bool raw_ = false;
+  EngineArguments shared_;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> verify_command() { return std::make_unique<Verify>(); }
+
+}  // namespace headrace::cli

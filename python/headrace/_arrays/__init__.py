@@ -1,0 +1,1 @@
+"""Arrays that need not fit in memory."""

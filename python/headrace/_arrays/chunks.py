@@ -1,0 +1,157 @@
+"""Walks an array that need not fit in memory."""
+
+import contextlib
+import itertools
+import os
+from collections import deque
+from collections.abc import Generator, Iterable
+from typing import Any, NamedTuple
+
+from headrace import _arguments, _core
+from headrace._arguments import Path, Stream, listed_devices, natural, path_bytes, text
+from headrace._errors import ArgumentError
+from headrace._io.engine import Engine, core_engine
+from headrace._io.transfer import Transfer
+from headrace._memory.dtypes import dtype_name, is_big_endian
+from headrace._models.loader import Loader
+from headrace._models.wanted import Form
+
+
+def chunks(
+    path: Path | Iterable[Path],
+    *,
+    size: int | str = "256MiB",
+    device: Any = None,
+    framework: str | None = None,
+    name: str | None = None,
+    dtype: Any = None,
+    casting: str = "checked",
+    start: int = 0,
+    stop: int | None = None,
+    overlap: int = 0,
+    with_rows: bool = False,
+    raw: bool | None = None,
+    row_shape: int | Iterable[int] = (),
+    offset: int | str = 0,
+    read_ahead: int | str | None = None,
+    verify: bool = True,
+    stream: Any = None,
+    route: str | None = None,
+    cache: str | None = None,
+    engine: Engine | None = None,
+) -> Generator[Any, None, None]:
+    """Yields an array in chunks of whole rows, and reads ahead while they are used.
+
+    A row is one index of the first axis. Each chunk is complete, is in C order and owns its memory.
+    It may be kept, or dropped as soon as the work on it is queued on the stream.
+
+    Args:
+        path: A `.npy` file, a model, or raw bytes. Several are joined along the first axis.
+        size: The most bytes in a chunk, though it always has one row that the one before lacked.
+        device: As in `load`, like `framework`, `casting`, `route`, `cache` and `engine`. The
+            chunks go to a list of devices in turn, and `read_ahead` then holds for each.
+        name: Which tensor, of files that hold several.
+        dtype: Casts on the way. For raw bytes it is the type that they have, by default uint8,
+            and ">f4" and the like say that they are big-endian. For a void array of NumPy's it is
+            also the type that it has, such as bfloat16.
+        start: The first row, counted through all the files.
+        stop: The row to stop before. It may lie past the end.
+        overlap: Each chunk begins with this many of the last rows of the one before.
+        with_rows: Yields `(rows, chunk)`, where `rows` is the `slice` that the chunk holds.
+        raw: Takes the files as raw bytes. By default they are, unless there is a `name`, a path
+            is a folder or has a model's suffix, or the content is of a known format. A format that
+            Headrace cannot read, such as HDF5, is then refused.
+        row_shape: For raw bytes: the shape of a row.
+        offset: For raw bytes: where in each file the first row starts.
+        read_ahead: The most memory for chunks beyond the one that was asked for, though always for
+            one and never for more than eight. By default for two.
+        verify: Checks the stored checksum of each tensor whose rows are all walked. A damaged one
+            raises `ChecksumError` in place of its last chunk, or sooner.
+        stream: Where the chunks are used. By default the framework's current stream. For a list
+            of devices it is a list as long.
+    """
+    is_one = isinstance(path, str | bytes | os.PathLike) or not isinstance(path, Iterable)
+    paths: Any = [path] if is_one else path
+    axes = row_shape if isinstance(row_shape, Iterable) else (row_shape,)
+    rows = _core.StoredRows(
+        [path_bytes(each) for each in paths],
+        core_engine(engine),
+        size=_arguments.size(size, "size"),
+        name=None if name is None else text(name, "name"),
+        dtype=None if dtype is None else dtype_name(dtype),
+        start=natural(start, "start"),
+        stop=None if stop is None else natural(stop, "stop"),
+        overlap=natural(overlap, "overlap"),
+        raw=None if raw is None else bool(raw),
+        row_shape=[natural(axis, "a size in row_shape") for axis in axes],
+        offset=_arguments.size(offset, "offset"),
+        is_big_endian=is_big_endian(dtype),
+        read_ahead=None if read_ahead is None else _arguments.size(read_ahead, "read_ahead"),
+    )
+    places = _turns(device, stream)
+    loaders = [Loader(framework, *place, route, cache, verify, casting) for place in places]
+    loaders[0].require_type(Form(*rows.form((0, 0))))
+    return _walk(rows, loaders, with_rows)
+
+
+def _turns(device: Any, stream: Any) -> list[tuple[Any, Any]]:
+    devices = listed_devices(device)
+    if stream is None:
+        return [(each, None) for each in devices]
+    streams = stream if isinstance(stream, list | tuple) else [stream]
+    if len(streams) != len(devices):
+        raise ArgumentError(f"stream= must have one stream for each of the {len(devices)} devices")
+    return list(zip(devices, streams, strict=True))
+
+
+class _Read(NamedTuple):
+    rows: slice
+    form: Form
+    chunk: Any
+    loader: Loader
+    recycler: _core.Recycler
+    stream: Stream | None
+    """The one that its memory was allocated for."""
+    transfer: Transfer
+
+
+def _walk(
+    rows: _core.StoredRows, loaders: list[Loader], with_rows: bool
+) -> Generator[Any, None, None]:
+    # Memory that one stream may still use must not pass to another.
+    recyclers = [_core.Recycler() for _ in loaders]
+    turns = itertools.cycle(zip(loaders, recyclers, strict=True))
+    started: deque[_Read] = deque()
+    unread = rows.after(None)
+
+    def take() -> Any:
+        nonlocal unread
+        # The memory may be that of a dropped chunk which kernels still read. They were queued
+        # before this call, so the transfer starts after them.
+        while unread and len(started) <= rows.ahead() * len(loaders):
+            loader, recycler = next(turns)
+            form = Form(*rows.form(unread))
+            chunk, address = loader.new_tensor(form, recycler)
+            transfer = Transfer(rows.read(unread, address, loader.options(), chunk))
+            started.append(
+                _Read(slice(*unread), form, chunk, loader, recycler, loader.stream, transfer)
+            )
+            unread = rows.after(unread)
+        read = started.popleft()
+        read.transfer.wait()
+        # Once dropped, it would go back to the stream that was current when its read began, with
+        # no regard for the kernels on this one.
+        chunk = read.chunk
+        if read.stream != read.loader.stream:
+            chunk = read.loader.copy_of(chunk, read.form, read.recycler)
+        return (read.rows, chunk) if with_rows else chunk
+
+    try:
+        while unread or started:
+            yield take()  # With no reference left here, the caller can free it at once.
+    finally:
+        with contextlib.suppress(ArgumentError):  # A forked child has no reads to cancel.
+            while started:
+                started.pop().transfer._abandon()
+        for recycler in recyclers:
+            recycler.close()

@@ -1,0 +1,1 @@
+"""Kernels, matmul and timing."""

@@ -1,0 +1,147 @@
+"""Multiplies matrices of any size."""
+
+import os
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from headrace import _core
+from headrace._arguments import HOST, Shape, device_number, listed_devices, path_bytes, size
+from headrace._io.engine import Engine, core_engine
+from headrace._io.options import stream_for
+from headrace._io.report import Report
+from headrace._io.transfer import add_to_recordings
+from headrace._memory import buffers
+from headrace._memory.frameworks import framework_named, framework_of
+from headrace._memory.view import NOT_CONTIGUOUS, View
+from headrace._models.wanted import Form
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatmulReport(Report):
+    """The fields of `Report` sum up the product's transfers, and `target` is what computed."""
+
+    shape: Shape
+    dtype: str
+    limit: str
+    """What kept the product from being faster: "storage", "link" or "arithmetic"."""
+    operations: int
+    """Multiplications and additions."""
+    read_bytes: int
+    written_bytes: int
+    read_seconds: float
+    """How long reads were in flight. The three stages overlap."""
+    arithmetic_seconds: float
+    write_seconds: float
+    memory_bytes: int
+    """What the tiles took."""
+
+
+def matmul(
+    a: Any,
+    b: Any,
+    out: Any = None,
+    *,
+    device: Any = None,
+    memory_limit: int | str | None = None,
+    tf32: bool = False,
+    verify: bool = True,
+    stream: Any = None,
+    engine: Engine | None = None,
+) -> Any:
+    """Computes `a @ b` in tiles, so that neither the inputs nor the result need fit in memory.
+
+    With `out` it gives a `MatmulReport`. Without, it gives a new array, of the inputs' framework
+    and on their device, and `record` has the report.
+
+    Args:
+        a: A matrix or a vector of float16, bfloat16, float32 or float64: any framework's array, a
+            `.npy` file, or a safetensors or `.npz` file with one array. An array that is in neither
+            C nor Fortran order is copied first.
+        b: The same.
+        out: A `.npy` file, which a failure leaves as it was, or an array of any of those types.
+            An existing file of another kind is refused.
+        device: What computes: "cpu" or "cuda:N". By default the GPU that holds one of the arrays,
+            or else the host. Each of a list computes an equal band of the result.
+        memory_limit: The most of that device's memory to take for tiles, such as "4GiB". By default
+            that much of a GPU's, or 1 GiB of the host's.
+        tf32: Lets a GPU's tensor cores round float32 inputs to 11 significant bits.
+        verify: Checks the inputs' stored checksums, and raises `ChecksumError` for damage.
+        stream: The product follows its earlier work. By default the frameworks' current streams.
+        engine: By default `default_engine()`.
+    """
+    numbers = [] if device is None else [device_number(each) for each in listed_devices(device)]
+    limit = None if memory_limit is None else size(memory_limit, "memory_limit")
+    left, right = (_input(value, what, stream) for value, what in ((a, "a"), (b, "b")))
+    if out is None:
+        made, result = _new_result(left, right, stream)
+    else:
+        result = _output(out)
+    views = [operand.view for operand in (left, right, result) if operand.view]
+    fields = _core.matmul(
+        left.for_core,
+        right.for_core,
+        result.for_core,
+        numbers,
+        limit,
+        bool(tf32),
+        bool(verify),
+        stream_for(views, stream),
+        core_engine(engine),
+    )
+    report = MatmulReport(**fields)
+    add_to_recordings(report)
+    return made if out is None else report
+
+
+class _Operand(NamedTuple):
+    value: Any
+    view: View | None = None
+    """None for a file."""
+    is_transposed: bool = False
+    """The view is of the transpose, as the value is in Fortran order."""
+
+    @property
+    def for_core(self) -> object:
+        if self.view is None:
+            return path_bytes(self.value)
+        shape = self.view.shape[::-1] if self.is_transposed else self.view.shape
+        return self.view.region, self.view.dtype, shape, self.is_transposed
+
+
+def _is_path(value: object) -> bool:
+    return isinstance(value, str | bytes | os.PathLike)
+
+
+def _is_in_fortran_order(array: Any, what: str) -> bool:
+    view = buffers.view_of(array, what)
+    can_be = view.flaw == NOT_CONTIGUOUS and len(view.shape) == 2 and hasattr(array, "T")
+    return can_be and not buffers.view_of(array.T, what).flaw
+
+
+def _input(value: Any, what: str, stream: Any) -> _Operand:
+    if _is_path(value):
+        return _Operand(value)
+    is_transposed = _is_in_fortran_order(value, what)
+    view = buffers.values(value.T if is_transposed else value, what, stream)
+    return _Operand(value, view, is_transposed)
+
+
+def _output(value: Any) -> _Operand:
+    if _is_path(value):
+        return _Operand(value)
+    is_transposed = _is_in_fortran_order(value, "out")
+    view = buffers.destination(value.T if is_transposed else value, "out")
+    return _Operand(value, view, is_transposed)
+
+
+def _new_result(left: _Operand, right: _Operand, stream: Any) -> tuple[Any, _Operand]:
+    form = Form(*_core.describe_product(left.for_core, right.for_core), "")
+    arrays = [(it.view.device, framework_of(it.value)) for it in (left, right) if it.view]
+    device, owner = max(arrays, key=lambda pair: pair[0] != HOST, default=(HOST, None))
+    framework = owner or framework_named(None)
+    array = framework.maker(form, device)()
+    view = framework.view(array)
+    if stream is not None and view.stream:
+        # A caching allocator hands out memory that the current stream's queued kernels still use.
+        _core.synchronize(view.stream)
+    return array, _Operand(array, view)

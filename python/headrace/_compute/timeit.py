@@ -1,0 +1,52 @@
+"""Times work on a GPU or the host."""
+
+from collections.abc import Callable
+from typing import Any
+
+from headrace import _core
+from headrace._arguments import natural, stream_from, wrong_type
+from headrace._memory.frameworks import imported_frameworks
+
+
+def timeit(
+    work: Callable[[], object],
+    *,
+    warmup: int = 3,
+    repeats: int | None = None,
+    stream: Any = None,
+    flush_cache: bool = True,
+) -> _core.Timings:
+    """Calls `work` many times, and gives the times of its first call, its launch and its kernels.
+
+    CUDA events time the kernels. Work that they would not see whole, since it runs on the CPU or on
+    other streams or waits for the GPU, is timed by the host's clock with a wait for every GPU.
+
+    Args:
+        work: A function of no arguments, such as `lambda: a @ x`. It must return what JAX computes.
+        warmup: Calls between the first and the timed ones. There is always one.
+        repeats: By default as many as fit in a fifth of a second, from 3 to 200.
+        stream: The one that the work is queued on. By default PyTorch's or CuPy's current stream.
+        flush_cache: Empties the GPU's L2 cache before each call that events time.
+    """
+    if not callable(work):
+        raise wrong_type("the work", "a function, such as `lambda: a @ x`", work)
+    frameworks = imported_frameworks()
+    if stream is None:
+        streams = (framework.stream_in_use() for framework in frameworks)
+        queue = next((found for found in streams if found not in (None, (0, 0))), None)
+    else:
+        queue = stream_from(stream, 0)
+    waits = [framework.await_result for framework in frameworks if framework.has_own_queue]
+
+    def work_and_wait() -> None:
+        result = work()
+        for wait in waits:
+            wait(result)
+
+    return _core.timeit(
+        work_and_wait if waits else work,
+        natural(warmup, "warmup"),
+        None if repeats is None else natural(repeats, "repeats"),
+        queue,
+        bool(flush_cache),
+    )

@@ -1,0 +1,1 @@
+"""Engines, files and transfers."""

@@ -1,0 +1,1 @@
+"""Arrays, element types, and views of other libraries' memory."""

@@ -1,0 +1,49 @@
+"""The frameworks. None is imported until a user names it or passes one of its tensors."""
+
+import functools
+import sys
+
+from headrace._errors import ArgumentError
+from headrace._memory.frameworks.base import Framework, QuickRead, Read
+from headrace._memory.frameworks.cupy import CuPy
+from headrace._memory.frameworks.jax import Jax
+from headrace._memory.frameworks.native import Native
+from headrace._memory.frameworks.numpy import NumPy
+from headrace._memory.frameworks.torch import Torch
+
+_BY_MODULE: dict[str, type[Framework]] = {
+    "headrace": Native,
+    "torch": Torch,
+    "numpy": NumPy,
+    "cupy": CuPy,
+    "jax": Jax,
+}
+_ALIASES = {None: "headrace", "pt": "torch", "pytorch": "torch", "np": "numpy", "flax": "jax"}
+
+
+@functools.cache
+def _instance(module: str) -> Framework:
+    return _BY_MODULE[module]()
+
+
+def framework_named(name: str | None) -> Framework:
+    module = _ALIASES.get(name, name) if isinstance(name, str | None) else None
+    if module not in _BY_MODULE:
+        raise ArgumentError(f"there is no framework {name!r}. Use torch, numpy, cupy or jax.")
+    return _instance(module)
+
+
+def framework_of(value: object) -> Framework | None:
+    for module in _BY_MODULE:
+        if sys.modules.get(module) is not None and _instance(module).owns(value):
+            return _instance(module)
+    return None
+
+
+def imported_frameworks() -> list[Framework]:
+    return [_instance(module) for module in _BY_MODULE if sys.modules.get(module) is not None]
+
+
+def quick_reader(kind: type, read_slowly: Read) -> QuickRead | None:
+    readers = (framework.quick_reader(kind, read_slowly) for framework in imported_frameworks())
+    return next(filter(None, readers), None)

@@ -1,0 +1,106 @@
+"""CuPy."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from headrace import _core
+from headrace._arguments import Shape, Stream
+from headrace._memory.dtypes import DLPACK, TYPESTR
+from headrace._memory.frameworks.base import Framework, QuickRead, Read
+from headrace._memory.launch_fields import CODES
+from headrace._memory.numpy_types import import_optional, name_of, numpy_dtype
+from headrace._memory.view import NOT_CONTIGUOUS, View
+from headrace._models.wanted import Form
+
+
+class _Handle:
+    """A stream, by the CUDA stream protocol."""
+
+    def __init__(self, handle: int) -> None:
+        self._handle = handle
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self._handle
+
+
+class CuPy(Framework):
+    name = "CuPy"
+    has_host = False
+    has_streams = True
+
+    def __init__(self) -> None:
+        self._cupy = import_optional("cupy", 'framework="cupy"')
+
+    def owns(self, value: object) -> bool:
+        return isinstance(value, self._cupy.ndarray)
+
+    def view(self, tensor: Any) -> View:
+        dtype, numpy_type = name_of(tensor.dtype)
+        device = tensor.device.id
+        return View(
+            tensor,
+            tensor.data.ptr,
+            tensor.nbytes,
+            dtype,
+            tensor.shape,
+            device,
+            self.current_stream(device),
+            flaw="" if tensor.flags.c_contiguous else NOT_CONTIGUOUS,
+            numpy_type=numpy_type,
+        )
+
+    def maker(self, form: Form, device: int) -> Callable[[], Any]:
+        if form.dtype not in DLPACK:
+            raise self.lacks(form.dtype, form.numpy_type)
+        element = numpy_dtype(form.dtype)
+
+        def make(shape: Shape = form.shape) -> Any:
+            with self._cupy.cuda.Device(device):
+                return self._cupy.empty(shape, element)
+
+        try:
+            make((0,))
+        except (TypeError, ValueError) as error:
+            raise self.lacks(form.dtype, form.numpy_type) from error
+        return make
+
+    def address_of(self, tensor: Any) -> int:
+        return int(tensor.data.ptr)
+
+    def dense(self, tensor: Any) -> Any:
+        return tensor if tensor.flags.c_contiguous else tensor.copy(order="C")
+
+    def identity(self, tensor: Any) -> object:
+        return tensor.data.ptr, tensor.strides
+
+    def current_gpu(self) -> int:
+        return int(self._cupy.cuda.runtime.getDevice())
+
+    def current_stream(self, device: int) -> Stream:
+        with self._cupy.cuda.Device(device):
+            return self._cupy.cuda.get_current_stream().ptr, device
+
+    @contextlib.contextmanager
+    def making_current(self, stream: Stream) -> Iterator[None]:
+        cuda, (handle, device) = self._cupy.cuda, stream
+        if hasattr(cuda.Stream, "from_external"):  # CuPy 14 deprecates the other way.
+            wrapped = cuda.Stream.from_external(_Handle(handle))
+        else:
+            wrapped = cuda.ExternalStream(handle, device)
+        with cuda.Device(device), wrapped:
+            yield
+
+    def stream_in_use(self) -> Stream | None:
+        if not _core.gpu_count():
+            return None
+        try:
+            return self.current_stream(self.current_gpu())
+        except self._cupy.cuda.runtime.CUDARuntimeError:  # As when it needs a newer driver.
+            return None
+
+    def quick_reader(self, kind: type, read_slowly: Read) -> QuickRead | None:
+        if kind is not self._cupy.ndarray or not hasattr(kind, "_c_contiguous"):
+            return None
+        codes = {numpy_dtype(name): CODES[name] for name in TYPESTR}
+        return _core.QuickReader.for_cupy(codes, self._cupy.cuda.get_current_stream, read_slowly)

@@ -1,0 +1,139 @@
+"""Saves a model or a checkpoint."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from headrace import _core
+from headrace._arguments import Path, metadata_strings, path_bytes, size, wrong_type
+from headrace._io.engine import Engine, core_engine
+from headrace._io.options import core_options, stream_for
+from headrace._io.report import Report
+from headrace._io.transfer import Transfer, finished
+from headrace._models.background import (
+    BackgroundSave,
+    finish_if_daemon,
+    prepare_exit,
+    prepare_start,
+)
+from headrace._models.checkpoint import OWN_KEYS, Checkpoint
+from headrace._models.flatten import flatten, named_views
+from headrace._models.into import tensors_of
+
+
+def save(
+    tensors: Any,
+    path: Path,
+    *,
+    max_shard_size: int | str | None = None,
+    metadata: Mapping[str, str] | None = None,
+    repeat_tied: bool | None = None,
+    stream: Any = None,
+    route: str | None = None,
+    cache: str | None = None,
+    engine: Engine | None = None,
+) -> Report:
+    """Saves atomically and durably, with checksums. A failure leaves one whole model.
+
+    The tensors are read as they are written. To go on changing them, use `save_async`.
+
+    Args:
+        tensors: A module, or dicts, lists and tuples around any frameworks' tensors, on any
+            devices, and numbers, strings, bytes and None. An `.npz` file takes only a dict of
+            tensors, and a `.npy` file one array.
+        path: A file that ends in `.safetensors`, `.npy` or `.npz`, or else a folder. A folder is
+            made if need be, and keeps all but its previous weights. For a folder of diffusers or
+            PEFT, give the file of its weights.
+        max_shard_size: The most bytes of tensors in one file, such as "5GB". It is for a folder,
+            or for a file with the name that transformers or diffusers gives its weights.
+        metadata: Strings for the header of safetensors. "format" is "pt" unless it is given.
+        repeat_tied: Whether a tensor with several names is stored under each, for other readers.
+            By default it is for a module or a flat dict, but for the ties that a transformers
+            model declares, and is not for a nested checkpoint. Headrace always loads one tensor.
+        stream: The save follows its earlier work. By default the frameworks' current streams.
+        route: Forces a route, to measure or debug.
+        cache: "keep" leaves the files in the page cache.
+        engine: By default `default_engine()`.
+    """
+    request = Request(
+        tensors, path, max_shard_size, metadata, repeat_tied, stream, route, cache, engine
+    )
+    return finished(_core.save(*request.arguments))
+
+
+def save_async(
+    tensors: Any,
+    path: Path,
+    *,
+    max_shard_size: int | str | None = None,
+    metadata: Mapping[str, str] | None = None,
+    repeat_tied: bool | None = None,
+    snapshot_limit: int | str | None = None,
+    stream: Any = None,
+    route: str | None = None,
+    cache: str | None = None,
+    engine: Engine | None = None,
+) -> Transfer:
+    """As `save`, but it returns once the tensors are copied to host memory, and may change again.
+
+    The save goes on if the result is dropped or its wait interrupted, and the exit waits for it.
+    Saves to one path end in call order. A failure that no `wait` raised is raised by the next save,
+    after that has done its own work. If none comes, the program prints it and ends with status 1.
+    A child of `multiprocessing` prints it at once. In a daemonic one, such as a `Pool`'s worker,
+    the call waits for the save, since its parent may terminate it at any time.
+
+    `snapshot_limit` bounds all snapshots together, by default to half of the available memory. Past
+    it the call waits for the disk. Their memory is kept for reuse until `free_snapshot_memory`.
+    """
+    limit = None if snapshot_limit is None else size(snapshot_limit, "snapshot_limit")
+    request = Request(
+        tensors, path, max_shard_size, metadata, repeat_tied, stream, route, cache, engine
+    )
+    prepare_start()
+    try:
+        return finish_if_daemon(BackgroundSave(_core.save_async(*request.arguments, limit)))
+    finally:
+        prepare_exit()  # The save has also started if the call raises an earlier one's failure.
+
+
+def free_snapshot_memory() -> None:
+    """Frees the host memory that finished background saves have left for the next."""
+    _core.free_snapshot_memory()
+
+
+class Request:
+    """The arguments for the bindings, and the memory that they point to."""
+
+    def __init__(
+        self,
+        tensors: Any,
+        path: Path,
+        max_shard_size: int | str | None,
+        metadata: Mapping[str, str] | None,
+        repeat_tied: bool | None,
+        stream: Any,
+        route: str | None,
+        cache: str | None,
+        engine: Engine | None,
+    ) -> None:
+        name = path_bytes(path)
+        strings = {} if metadata is None else metadata_strings(metadata)
+        for key in OWN_KEYS:
+            strings.pop(key, None)  # It describes the file that it was copied from.
+        checkpoint = Checkpoint()
+        limit = None if max_shard_size is None else size(max_shard_size, "max_shard_size")
+        named = tensors_of(tensors)
+        suffix = name.lower().rpartition(b".")[2]
+        if suffix == b"npy":
+            views = named_views({"array": tensors} if named is None else named, stream)
+        elif named is None and (suffix == b"npz" or not isinstance(tensors, list | tuple)):
+            raise wrong_type("what is saved, but for a .npy file,", "a dict or a module", tensors)
+        elif named is not None and suffix == b"npz":
+            views = named_views(named, stream)
+        else:
+            state = tensors if named is None else named
+            views, checkpoint = flatten(tensors, state, stream, repeat_tied)
+        strings |= checkpoint.metadata()
+        self.views, self.metadata, self.checkpoint = views, strings, checkpoint
+        writes = [(key, it.dtype, it.shape, it.region, it.numpy_type) for key, it in views.items()]
+        options = core_options(stream_for(list(views.values()), stream), route, cache)
+        self.arguments = (name, writes, limit, strings, options, core_engine(engine))

@@ -1,0 +1,168 @@
+#include "arrays/stored_rows.hpp"
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include <headrace/error.hpp>
+
+#include "base/size.hpp"
+#include "platform/limits.hpp"
+#include "tensors/load/plan.hpp"
+#include "transfer/access.hpp"
+#include "transfer/routes/choice.hpp"
+
+namespace headrace::compute {
+namespace {
+
+Slice slice_for(RowRange rows) {
+  return {Range{static_cast<std::int64_t>(rows.first), static_cast<std::int64_t>(rows.stop)}};
+}
+
+/// Throws for a cast that cannot be made, and for packed rows that split bytes.
+TensorInfo joined(std::span<const RowFile> files, std::optional<DType> cast) {
+  const TensorInfo& first = files.front().tensor.info;
+  TensorInfo array{
+      .name = first.name,
+      .dtype = cast.value_or(first.dtype),
+      .shape = first.shape,
+      .numpy_type = cast.value_or(first.dtype) == DType::opaque ? first.numpy_type : ""};
+  std::uint64_t& rows = array.shape.front() = 0;
+  for (const RowFile& file : files) {
+    const TensorInfo& tensor = file.tensor.info;
+    rows += tensor.shape.front();
+    array.bytes += tensor.shape.front() * bytes_of(tensor, slice_for({0, 1}), cast);
+    if (std::max(rows, array.bytes) > std::numeric_limits<std::int64_t>::max() / 2) {
+      throw tensors::format_error(file.path.native(), "with it, the rows or their bytes pass 2^62",
+                                  "Walk fewer files at a time");
+    }
+  }
+  return array;
+}
+
+std::vector<std::uint64_t> ends_of(std::span<const RowFile> files) {
+  std::vector<std::uint64_t> ends;
+  std::uint64_t rows = 0;
+  for (const RowFile& file : files) ends.push_back(rows += file.tensor.info.shape.front());
+  return ends;
+}
+
+/// Where rows of a file in C order lie.
+storage::Segment segment_of(const TensorInfo& tensor, RowRange rows) {
+  const std::uint64_t row_bytes = tensor.bytes / tensor.shape.front();
+  return {.offset = tensor.offset + (rows.first * row_bytes), .length = rows.count() * row_bytes};
+}
+
+/// Where rows of a file in either order lie. In Fortran order, each column holds a run of them.
+transfer::Piece extent_of_rows(const tensors::Entry& tensor, RowRange rows) {
+  const TensorInfo& info = tensor.info;
+  const std::uint64_t columns =
+      tensor.encoding.is_fortran_order
+          ? tensors::count_bits(info.shape, 1).value_or(0) / info.shape.front()
+          : 1;
+  const std::uint64_t size = info.bytes / info.shape.front() / columns;
+  return {.offset = info.offset + (rows.first * size),
+          .length = rows.count() * size,
+          .count = columns,
+          .file_stride = info.shape.front() * size};
+}
+
+bool fits_in_cache(std::span<const RowFile> files, const RowCuts& cuts, const Engine& engine) {
+  std::uint64_t bytes = 0;
+  for (const auto& [file, rows] : cuts.by_file(cuts.wanted())) {
+    bytes += segment_of(files[file].tensor.info, rows).length;
+  }
+  const auto available =
+      platform::available_memory(detail::Access::core(engine).services().settings.system);
+  return !available || transfer::fits_in_cache(bytes, false, *available);
+}
+
+/// Whether all of the rows are better read past the page cache than through it. Short runs, as
+/// Fortran order gives, share their blocks with the next chunks.
+bool is_cold_run(const tensors::Catalog& catalog, std::span<const FileRows> parts) {
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    const storage::Segment segment = segment_of(catalog.tensors[i], parts[i].rows);
+    if (catalog.encodings[i].is_fortran_order || segment.length < base::mib ||
+        catalog.sources[i]->is_cached({&segment, 1})) {
+      return false;
+    }
+  }
+  return true;
+}
+
+/// One file and one tensor for each part.
+tensors::Catalog catalog_for(std::span<const RowFile> files, std::span<const FileRows> parts) {
+  tensors::Catalog catalog;
+  for (const FileRows& part : parts) {
+    const RowFile& file = files[part.file];
+    catalog.tensors.emplace_back(file.tensor.info).file = catalog.paths.size();
+    catalog.encodings.push_back(file.tensor.encoding);
+    catalog.paths.push_back(file.path);
+    catalog.sources.push_back(file.open());
+    catalog.versions.push_back(file.version);
+  }
+  return catalog;
+}
+
+}  // namespace
+
+StoredRows::StoredRows(std::span<const std::filesystem::path> paths, const ChunkOptions& options,
+                       Engine engine)
+    : engine_{std::move(engine)},
+      files_{list_row_files(paths, options)},
+      array_{joined(files_, options.dtype)},
+      row_bytes_{array_.bytes == 0 ? 0 : array_.bytes / array_.shape.front()},
+      cuts_{ends_of(files_), row_bytes_, options},
+      fits_in_cache_{fits_in_cache(files_, cuts_, engine_)} {}
+
+Shape StoredRows::shape_of(RowRange rows) const {
+  Shape shape = array_.shape;
+  shape.front() = rows.count();
+  return shape;
+}
+
+bool StoredRows::picks_cache(const TransferOptions& options) const {
+  return options.cache.value_or(engine_.options().cache) == Cache::automatic &&
+         options.route.value_or(engine_.options().route) == Route::automatic;
+}
+
+Transfer StoredRows::read_async(RowRange rows, std::span<std::byte> memory,
+                                TransferOptions options) const {
+  const std::vector<FileRows> parts = cuts_.by_file(rows);
+  const auto catalog = std::make_shared<const tensors::Catalog>(catalog_for(files_, parts));
+  // The engine sees one chunk, which always fits. The whole stream would push all else out of the
+  // cache, and its own start too.
+  if (!fits_in_cache_ && picks_cache(options) && is_cold_run(*catalog, parts)) {
+    options.cache = Cache::bypass;
+  }
+  tensors::LoadPlan plan{catalog};
+  const auto add = [&](std::size_t part, RowRange some) {
+    const std::span place = memory.first(bytes_of(some));
+    memory = memory.subspan(place.size());
+    return plan.add(part, {.memory = place, .slice = slice_for(some), .dtype = array_.dtype});
+  };
+  std::vector<tensors::CheckedExtent> checked;
+  std::uint64_t overlap = cuts_.first_new_row(rows) - rows.first;
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    const RowFile& file = files_[parts[i].file];
+    RowRange rest = parts[i].rows;
+    const std::uint64_t repeated = std::min(overlap, rest.count());
+    overlap -= repeated;
+    if (!options.verify || !file.checksum || repeated == rest.count() || row_bytes_ == 0) {
+      add(i, rest);
+      continue;
+    }
+    // The chunk before has counted the repeated rows.
+    if (repeated > 0) add(i, {rest.first, rest.first + repeated});
+    rest.first += repeated;
+    transfer::Piece extent = extent_of_rows(file.tensor, rest);
+    extent.memory = memory.data();
+    extent.tag = add(i, rest);
+    checked.push_back({file.checksum, extent});
+  }
+  transfer::Request request = std::move(plan).request(engine_, false, options.casting);
+  request.set_step(tensors::with_running_checksums(request.take_step(), checked));
+  return detail::Access::start(engine_, std::move(request), options, transfer::Caller::computes);
+}
+
+}  // namespace headrace::compute

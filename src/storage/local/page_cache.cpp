@@ -1,0 +1,152 @@
+#include "storage/local/page_cache.hpp"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <optional>
+#include <utility>
+
+#include "base/clock.hpp"
+#include "base/text.hpp"
+
+namespace headrace::storage::page_cache {
+namespace {
+
+// Newer than the oldest headers that Headrace builds with. The same on x86-64 and aarch64.
+constexpr long cachestat_call = 451;
+constexpr int populate_read = 22;
+
+std::uint64_t pages_in(Range range) {
+  return base::divide_up(range.end(), base::page_size()) - (range.offset / base::page_size());
+}
+
+std::optional<bool> by_cachestat(const OpenFile& file, Range range) {
+  // Elsewhere it may describe a file that only stands in for the one that holds the pages.
+  if (file.file_system() != FileSystem::disk) return std::nullopt;
+  const std::array<std::uint64_t, 2> question{range.offset, range.length};
+  std::array<std::uint64_t, 5> answer{};
+  if (::syscall(cachestat_call, file.buffered().get(), question.data(), answer.data(), 0) != 0) {
+    return std::nullopt;
+  }
+  return answer[0] >= pages_in(range);
+}
+
+std::optional<bool> by_mincore(const OpenFile& file, Range range) {
+  const std::span<std::byte> pages = file.mapping().pages();
+  const std::size_t page = base::page_size();
+  if (range.end() + page > pages.size()) return std::nullopt;
+  // For a file that the caller may not write, it claims every page, even one past the end.
+  std::array<unsigned char, 1024> present{};
+  if (::mincore(pages.last(page).data(), page, present.data()) != 0 || (present[0] & 1U) != 0) {
+    return std::nullopt;
+  }
+  std::byte* next = &pages[base::align_down(range.offset, page)];
+  for (std::uint64_t left = pages_in(range); left > 0;) {
+    const std::size_t count = std::min<std::uint64_t>(left, present.size());
+    if (::mincore(next, count * page, present.data()) != 0) return std::nullopt;
+    const auto is_absent = [](unsigned char flags) { return (flags & 1U) == 0; };
+    if (std::ranges::any_of(std::span{present}.first(count), is_absent)) return false;
+    next += count * page;
+    left -= count;
+  }
+  return true;
+}
+
+rusage thread_usage() noexcept {
+  rusage usage{};
+  ::getrusage(RUSAGE_THREAD, &usage);
+  return usage;
+}
+
+bool by_sample(const OpenFile& file, Range range) {
+  // A miss may bring its page in, so the next sample of this range must fall elsewhere.
+  const auto noise = static_cast<std::uint64_t>(base::Clock::now().time_since_epoch().count());
+  const std::uint64_t offset = range.offset + (noise * 0x9e3779b1U % range.length);
+  std::byte byte{};
+  const iovec into{.iov_base = &byte, .iov_len = 1};
+  // A miss starts a read, which a fast disk can finish before the call looks again.
+  const long blocks_read = thread_usage().ru_inblock;
+  return ::preadv2(file.scattered().get(), &into, 1, static_cast<off_t>(offset), RWF_NOWAIT) == 1 &&
+         thread_usage().ru_inblock == blocks_read;
+}
+
+}  // namespace
+
+bool holds(const OpenFile& file, Range range) {
+  if (file.file_system() == FileSystem::memory || range.length == 0) return true;
+  if (const auto answer = by_cachestat(file, range)) return *answer;
+  if (const auto answer = by_mincore(file, range)) return *answer;
+  return by_sample(file, range);
+}
+
+bool kernel_reads_huge_pages(const platform::SystemFiles& system) {
+  const std::string release = system.read("/proc/sys/kernel/osrelease");
+  const auto parts = base::split(release, '.');
+  if (parts.size() < 2) return false;
+  const std::pair version{base::parse_integer<int>(parts[0]).value_or(0),
+                          base::parse_integer<int>(parts[1]).value_or(0)};
+  const std::string size = system.read("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size");
+  return version >= std::pair{5, 18} &&
+         base::parse_integer<std::size_t>(base::trim(size)) == base::huge_page_size;
+}
+
+bool fills_in_bulk(const OpenFile& file) {
+  static const bool kernel_can = kernel_reads_huge_pages(platform::SystemFiles{});
+  return kernel_can && file.file_system() != FileSystem::other;
+}
+
+BulkView::BulkView(const OpenFile& file, Range range) {
+  const std::span<std::byte> whole = file.bulk_mapping().pages();
+  if (range.end() <= whole.size()) {
+    const std::uint64_t first = base::align_down(range.offset, base::page_size());
+    borrowed_ = whole.subspan(first, range.end() - first);
+    data_ = &whole[range.offset];
+  } else {
+    own_ = file.map_in_bulk(range.offset, range.length);
+    data_ = own_.data();
+  }
+}
+
+BulkView::~BulkView() {
+  if (!borrowed_.empty()) ::madvise(borrowed_.data(), borrowed_.size(), MADV_DONTNEED);
+}
+
+base::Mapping map_present(const OpenFile& file, Range range) {
+  auto mapping = base::Mapping::of_file(file.buffered().get(), range.offset, range.length,
+                                        base::Mapping::Access::read);
+  if (!mapping) return mapping;
+  // Together these make each fault read exactly one huge page, so that threads do not collide.
+  if (fills_in_bulk(file) && mapping.advise(MADV_HUGEPAGE)) mapping.advise(MADV_RANDOM);
+  // A kernel that lacks the advice leaves the faults to whoever uses the pages.
+  if (!mapping.advise(populate_read) && errno != EINVAL) return {};
+  return mapping;
+}
+
+bool is_on_huge_pages(const OpenFile& file, std::uint64_t offset) {
+  const Range range{base::align_down(offset, base::huge_page_size), base::huge_page_size};
+  if (!fills_in_bulk(file)) return false;
+  const FaultCounter faults;
+  return map_present(file, range) && faults.saw_huge_pages(range.length);
+}
+
+void drop(const OpenFile& file, Range range) noexcept {
+  ::posix_fadvise(file.buffered().get(), static_cast<off_t>(range.offset),
+                  static_cast<off_t>(range.length), POSIX_FADV_DONTNEED);
+}
+
+bool FaultCounter::saw_huge_pages(std::size_t bytes) const noexcept {
+  // Small pages take 32 faults per huge page at the least; the rest is room for unrelated ones.
+  return std::cmp_less_equal(now() - start_, 8 * base::divide_up(bytes, base::huge_page_size));
+}
+
+long FaultCounter::now() noexcept {
+  const rusage usage = thread_usage();
+  return usage.ru_minflt + usage.ru_majflt;
+}
+
+}  // namespace headrace::storage::page_cache

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cstddef>
+
+#include "base/mapping.hpp"
+#include "platform/system_files.hpp"
+#include "storage/local/blocks.hpp"
+#include "storage/local/open_file.hpp"
+
+// What the kernel's page cache holds of a file, and how to change that.
+namespace headrace::storage::page_cache {
+
+/// Whether all of `range` is cached. Where the kernel will not tell, one byte is sampled.
+[[nodiscard]] bool holds(const OpenFile& file, Range range);
+
+/// Whether a fault can read a huge page of 2 MiB, as from Linux 5.18. With pages of 64 KiB, a huge
+/// one has 512 MiB, and faults would read a small page at a time.
+[[nodiscard]] bool kernel_reads_huge_pages(const platform::SystemFiles& system);
+
+/// Whether faults can bring the file in by huge pages. That is faster than buffered reads, and
+/// makes later warm reads faster too.
+[[nodiscard]] bool fills_in_bulk(const OpenFile& file);
+
+/// A range of a file that `fills_in_bulk`, for the kernel to copy from or to. Its pages are
+/// unmapped at the end. Empty on failure.
+///
+/// It is a part of the file's one mapping where it can be: making a mapping must wait for the
+/// faults of all other threads, and holds up their next ones.
+class BulkView {
+ public:
+  BulkView(const OpenFile& file, Range range);
+  BulkView(const BulkView&) = delete;
+  BulkView& operator=(const BulkView&) = delete;
+  ~BulkView();
+
+  explicit operator bool() const noexcept { return data_ != nullptr; }
+  [[nodiscard]] std::byte* data() const noexcept { return data_; }
+
+ private:
+  base::Mapping own_;
+  std::span<std::byte> borrowed_;
+  std::byte* data_ = nullptr;
+};
+
+/// A read-only mapping of `range` with every page present, read if need be. Empty on failure.
+[[nodiscard]] base::Mapping map_present(const OpenFile& file, Range range);
+
+/// Whether the cache holds the file on huge pages around `offset`.
+[[nodiscard]] bool is_on_huge_pages(const OpenFile& file, std::uint64_t offset);
+
+/// Drops the clean pages of `range`. A length of 0 reaches to the end of the file.
+void drop(const OpenFile& file, Range range) noexcept;
+
+/// Counts the calling thread's page faults, which is how to learn what size of page it was given.
+class FaultCounter {
+ public:
+  FaultCounter() noexcept : start_{now()} {}
+
+  /// Whether the faults since construction were few enough for `bytes` of huge pages.
+  [[nodiscard]] bool saw_huge_pages(std::size_t bytes) const noexcept;
+
+ private:
+  static long now() noexcept;
+
+  long start_;
+};
+
+}  // namespace headrace::storage::page_cache

@@ -1,0 +1,74 @@
+#include "storage/local/path.hpp"
+
+#include <charconv>
+#include <string>
+#include <string_view>
+
+#include <headrace/error.hpp>
+
+#include "base/text.hpp"
+#include "storage/remote/remote_file.hpp"
+
+namespace headrace::storage {
+namespace {
+
+/// In lower case, and empty for a plain path. Path libraries leave only one slash after it, and
+/// fsspec chains several, as in "simplecache::s3://".
+std::string url_scheme_of(std::string_view path) {
+  constexpr std::string_view allowed = "abcdefghijklmnopqrstuvwxyz0123456789+-._:";
+  const std::size_t length = path.find(":/");
+  if (length == std::string_view::npos) return {};
+  std::string scheme = base::lower_case(path.substr(0, length));
+  return scheme.find_first_not_of(allowed) == std::string::npos ? scheme : std::string{};
+}
+
+std::string unescape_url(std::string_view text) {
+  std::string plain;
+  for (std::size_t at = 0; at < text.size(); ++at) {
+    const std::string_view digits = text.substr(at + 1, 2);
+    unsigned char byte = 0;
+    const bool is_escape =
+        text[at] == '%' && digits.size() == 2 &&
+        std::from_chars(digits.begin(), digits.end(), byte, 16).ptr == digits.end();
+    plain += is_escape ? static_cast<char>(byte) : text[at];
+    if (is_escape) at += digits.size();
+  }
+  return plain;
+}
+
+/// It shows only the scheme, since the rest may hold a secret in a form that is unknown here.
+Error url_refusal(const std::string& scheme, const char* operation, const char* cause,
+                  const char* hint) {
+  return Error{{.code = ErrorCode::unsupported,
+                .operation = operation,
+                .path = scheme + "://...",
+                .cause = cause,
+                .hint = hint}};
+}
+
+}  // namespace
+
+std::filesystem::path without_file_scheme(const std::filesystem::path& path) {
+  if (url_scheme_of(path.native()) != "file") return path;
+  std::string_view rest = std::string_view{path.native()}.substr(std::string_view{"file:"}.size());
+  if (rest.starts_with("//")) {
+    const std::string_view host = rest.substr(2, rest.find('/', 2) - 2);
+    if (!host.empty() && base::lower_case(host) != "localhost") {
+      throw url_refusal("file", "open", "it names a host",
+                        "Give a plain path, or file:/// and an absolute one");
+    }
+    rest.remove_prefix(2 + host.size());
+  }
+  return unescape_url(rest);
+}
+
+std::filesystem::path path_to_write(const std::filesystem::path& path) {
+  require_local(path);
+  const std::string scheme = url_scheme_of(path.native());
+  if (scheme.empty() || scheme == "file") return without_file_scheme(path);
+  throw url_refusal(scheme, "write", "a URL cannot be written",
+                    "Write to a local path, and upload that. For a local folder of this name, "
+                    "start the path with ./");
+}
+
+}  // namespace headrace::storage

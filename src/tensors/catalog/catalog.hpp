@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include <headrace/model.hpp>
+
+#include "base/crc_polynomial.hpp"
+#include "storage/source.hpp"
+#include "tensors/catalog/model_folder.hpp"
+#include "tensors/formats/entry.hpp"
+
+namespace headrace::tensors {
+
+/// A model's open files, and all that their headers say.
+struct Catalog {
+  std::filesystem::path path;  ///< As the caller gave it.
+  Format format = Format::safetensors;
+  Metadata metadata;
+  std::optional<Error> mixed_saves;  ///< What a load that verifies must throw.
+
+  // By file.
+  std::vector<std::filesystem::path> paths;
+  std::vector<std::shared_ptr<storage::Source>> sources;
+  std::vector<storage::Version> versions;      ///< When the headers were read.
+  std::map<std::size_t, std::uint32_t> marks;  ///< Of the safetensors files.
+
+  // By tensor.
+  std::vector<TensorInfo> tensors;
+  std::vector<Encoding> encodings;
+  std::unordered_map<std::string_view, std::size_t> numbers;  ///< The keys point into `tensors`.
+
+  std::vector<Omission> omissions;
+  std::optional<std::string> unnamed_shards;  ///< Says which shards the index passes over.
+};
+
+/// Gives one save's files, even while another replaces them.
+[[nodiscard]] Catalog open_catalog(const std::filesystem::path& path);
+
+/// For files that are found already, such as one of several sets of shards in a folder.
+[[nodiscard]] Catalog open_catalog_of(const ModelFiles& files);
+
+/// The arrays that the model lists, whether or not they can be loaded.
+[[nodiscard]] std::size_t count_arrays(const Catalog& catalog);
+
+/// Throws `no_tensor` for a name that is not there, and for an omission its reason.
+[[nodiscard]] std::size_t number_of(const Catalog& catalog, std::string_view name);
+
+/// Of the checksums that a format stores.
+[[nodiscard]] constexpr base::crc::Polynomial polynomial_of(Format format) noexcept {
+  return format == Format::npz ? base::crc::Polynomial::zip : base::crc::Polynomial::castagnoli;
+}
+
+}  // namespace headrace::tensors

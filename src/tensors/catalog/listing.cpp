@@ -1,0 +1,216 @@
+#include "tensors/catalog/listing.hpp"
+
+#include <algorithm>
+#include <array>
+#include <span>
+#include <unordered_map>
+#include <utility>
+
+#include <fmt/core.h>
+
+#include "base/crc.hpp"
+#include "base/text.hpp"
+#include "storage/inflated_source.hpp"
+#include "storage/io_context.hpp"
+#include "storage/remote/remote_file.hpp"
+#include "tensors/formats/npy.hpp"
+#include "tensors/formats/zip.hpp"
+
+namespace headrace::tensors {
+namespace {
+
+constexpr std::string_view member_suffix = ".npy";
+constexpr std::size_t ordinary_header_size = 256;
+constexpr std::uint64_t max_extra_header_bytes = 16 * base::mib;
+
+std::string fetch(const storage::Source& source, std::uint64_t offset, std::size_t size,
+                  storage::ReadMode mode = storage::ReadMode::cached) {
+  std::string bytes(size, '\0');
+  const storage::Segment segment{offset, reinterpret_cast<std::byte*>(bytes.data()), size};
+  storage::IoContext io{2 * storage::block_size};
+  if (size > 0) source.read({&segment, 1}, mode, io);
+  return bytes;
+}
+
+/// For a file that may be plain bytes, which are to stay out of the page cache.
+storage::ReadMode sparing_mode(const storage::Source& source,
+                               std::span<const storage::Segment> segments) {
+  return source.is_cached(segments) ? storage::ReadMode::cached : storage::ReadMode::direct;
+}
+
+/// All places are read in one call, so that a disk or a server can fetch them together.
+bool has_hdf5_user_block(const storage::Source& source, std::uint64_t size) {
+  using Signature = std::array<char, hdf5_signature.size()>;
+  std::array<Signature, 64> found{};
+  std::vector<storage::Segment> segments;
+  for (std::uint64_t at = smallest_hdf5_user_block; at != 0 && at + sizeof(Signature) <= size;
+       at *= 2) {
+    segments.push_back(
+        {at, reinterpret_cast<std::byte*>(found.at(segments.size()).data()), sizeof(Signature)});
+  }
+  if (segments.empty()) return false;
+  storage::IoContext io{2 * storage::block_size};
+  source.read(segments, sparing_mode(source, segments), io);
+  return std::ranges::any_of(
+      found, [](const Signature& each) { return std::ranges::equal(each, hdf5_signature); });
+}
+
+std::string fetch_npy_header(const storage::Source& source, std::uint64_t offset,
+                             const npy::Subject& subject) {
+  const std::string start = fetch(source, offset, std::min(npy::start_size, subject.size));
+  return fetch(source, offset, npy::header_size(start, subject));
+}
+
+/// Archivers add folders, and macOS a resource fork for each file.
+bool is_clutter(const zip::Member& member) {
+  return member.name.ends_with('/') || member.name.starts_with("__MACOSX/");
+}
+
+std::string_view name_of(const zip::Member& member) {
+  const std::string_view name = member.name;
+  return name.substr(0, name.size() - (name.ends_with(member_suffix) ? member_suffix.size() : 0));
+}
+
+/// One member for each name, as NumPy chooses: the last, but "a" before any "a.npy".
+std::vector<const zip::Member*> one_for_each_name(std::span<const zip::Member> members) {
+  std::vector<const zip::Member*> chosen;
+  std::unordered_map<std::string_view, std::size_t> places;
+  for (const zip::Member& member : members) {
+    if (is_clutter(member)) continue;
+    const auto [place, is_new] = places.try_emplace(name_of(member), chosen.size());
+    if (is_new) chosen.push_back(&member);
+    const zip::Member*& earlier = chosen[place->second];
+    if (member.name.size() <= earlier->name.size()) earlier = &member;
+  }
+  return chosen;
+}
+
+/// A member's bytes lie in this source, from this offset.
+std::pair<std::shared_ptr<storage::Source>, std::uint64_t> source_of_member(
+    const zip::Member& member, const std::shared_ptr<storage::Source>& archive) {
+  if (!member.is_deflated) return {archive, member.offset};
+  return {std::make_shared<storage::InflatedSource>(
+              archive, storage::Range{member.offset, member.stored_size}, member.size,
+              "the array " + quote_name(name_of(member))),
+          0};
+}
+
+/// A member with the suffix counts in any case, so that damage to its start is an error.
+bool is_array(const zip::Member& member, const std::shared_ptr<storage::Source>& archive) {
+  if (member.name.ends_with(member_suffix)) return true;
+  const auto [source, offset] = source_of_member(member, archive);
+  return fetch(*source, offset, std::min(npy::magic.size(), member.size)) == npy::magic;
+}
+
+/// Deflated headers could make a small archive huge to list, so `header_bytes` sums them up.
+std::string fetch_member_header(const zip::Member& member,
+                                const std::shared_ptr<storage::Source>& archive,
+                                std::uint64_t& header_bytes) {
+  const auto [source, offset] = source_of_member(member, archive);
+  std::string header =
+      fetch_npy_header(*source, offset, {archive->name(), name_of(member), member.size});
+  header_bytes += header.size() - std::min(header.size(), ordinary_header_size);
+  if (header_bytes <= max_extra_header_bytes) return header;
+  throw format_error(
+      archive->name(),
+      fmt::format("its headers are too large: they pass the limit of {} bytes at the array {}",
+                  max_extra_header_bytes, quote_name(name_of(member))));
+}
+
+Entry entry_for(const zip::Member& member, std::string_view header, std::string_view path) {
+  const std::string_view name = name_of(member);
+  if (!base::is_utf8(name)) {
+    throw format_error(path, fmt::format("the name {} is not UTF-8", quote_name(name)));
+  }
+  Entry entry = npy::parse(header, {path, name, member.size});
+  if (header.size() + entry.info.bytes < member.size) {
+    throw format_error(path, fmt::format("the array {} is smaller than its member of the archive",
+                                         quote_name(name)));
+  }
+  entry.info.offset = member.offset + (member.is_deflated ? 0 : header.size());
+  if (member.is_deflated) entry.encoding.deflated = Deflated{member.stored_size, header.size()};
+
+  // The member's checksum, less the header's share. Damage to either then shows.
+  constexpr auto polynomial = base::crc::Polynomial::zip;
+  const std::uint32_t of_header = base::crc::checksum(polynomial, std::as_bytes(std::span{header}));
+  entry.encoding.checksum =
+      member.checksum ^ base::crc::advance(polynomial, of_header, entry.info.bytes);
+  entry.info.has_checksum = true;
+  return entry;
+}
+
+}  // namespace
+
+Listing::Listing(const std::filesystem::path& path) : Listing{storage::open_for_reading(path)} {}
+
+FileKind Listing::kind() const {
+  const std::string start = fetch(*source_, 0, std::min(identifying_size, version_.size));
+  const bool is_hdf5 = !is_known_format(start) && has_hdf5_user_block(*source_, version_.size);
+  return identify(is_hdf5 ? hdf5_signature : std::string_view{start}, path());
+}
+
+bool Listing::has_known_format() const {
+  const storage::Segment start{.length = std::min(identifying_size, version_.size)};
+  if (start.length == 0) return false;
+  return is_known_format(fetch(*source_, 0, start.length, sparing_mode(*source_, {&start, 1}))) ||
+         has_hdf5_user_block(*source_, version_.size);
+}
+
+bool Listing::is_npy() const {
+  return fetch(*source_, 0, std::min(npy::magic.size(), version_.size)) == npy::magic;
+}
+
+safetensors::Header Listing::as_safetensors() const {
+  const std::string start = fetch(*source_, 0, std::min(safetensors::length_size, version_.size));
+  const std::uint64_t size = safetensors::header_size(start, version_.size, path());
+  return safetensors::parse(fetch(*source_, start.size(), size), version_.size, path());
+}
+
+ShardIndex Listing::as_index() const {
+  if (version_.size > ShardIndex::max_size) {
+    throw format_error(path(),
+                       fmt::format("it is too large for an index: {} bytes, with a limit of {}",
+                                   version_.size, ShardIndex::max_size));
+  }
+  return parse_shard_index(fetch(*source_, 0, version_.size), path());
+}
+
+Entry Listing::as_npy() const {
+  const std::string name = base::printable(std::filesystem::path{path()}.stem().native());
+  const npy::Subject subject{path(), name, version_.size};
+  return npy::parse(fetch_npy_header(*source_, 0, subject), subject);
+}
+
+Archive Listing::as_npz() const {
+  const std::vector<zip::Member> members = zip::list(
+      [&](auto offset, auto size) { return fetch(*source_, offset, size); }, version_.size, path());
+  Archive archive;
+  std::uint64_t header_bytes = 0;
+  for (const zip::Member* member : one_for_each_name(members)) {
+    if (member->name == "data.pkl" || member->name.ends_with("/data.pkl")) {
+      throw format_error(path(), fmt::format("it is a PyTorch archive around {}", pickle_danger),
+                         pickle_hint);
+    }
+    if (!is_array(*member, source_)) {
+      const Error reason =
+          format_error(path(), fmt::format("the member {} is no array", quote_name(member->name)),
+                       "Read it with a zip tool");
+      archive.omissions.push_back({member->name, reason.details(), false});
+      continue;
+    }
+    const std::string header = fetch_member_header(*member, source_, header_bytes);
+    try {
+      archive.entries.push_back(entry_for(*member, header, path()));
+    } catch (const npy::ObjectArrayError& error) {
+      archive.omissions.push_back({std::string{name_of(*member)}, error.details()});
+    }
+  }
+  if (archive.entries.empty() && !members.empty() &&
+      std::ranges::none_of(archive.omissions, &Omission::is_array)) {
+    throw format_error(path(), "it is a zip archive with no .npy file in it",
+                       "Unpack it, and name the model inside");
+  }
+  return archive;
+}
+
+}  // namespace headrace::tensors

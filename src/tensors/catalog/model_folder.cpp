@@ -1,0 +1,197 @@
+#include "tensors/catalog/model_folder.hpp"
+
+#include <algorithm>
+#include <array>
+#include <fstream>
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+
+#include <fmt/core.h>
+
+#include "base/system_error.hpp"
+#include "base/text.hpp"
+#include "base/url.hpp"
+#include "storage/local/path.hpp"
+#include "tensors/catalog/shard_sets.hpp"
+#include "tensors/formats/entry.hpp"
+#include "tensors/formats/identify.hpp"
+
+namespace headrace::tensors {
+namespace {
+
+namespace fs = std::filesystem;
+using Names = std::set<std::string>;
+using Role = ModelName::Role;
+
+/// A model in a folder, and why it cannot be loaded, if its names alone show that.
+struct Candidate {
+  ModelFiles files;
+  std::optional<Error> fault{};
+};
+
+/// By name. One file comes before an index, as in transformers, and a variant such as "model.fp16"
+/// yields to its "model".
+using Models = std::multimap<std::string, Candidate>;
+
+Models models_among(const fs::path& folder, const Names& names) {
+  Models models;
+  for (const Role role : {Role::single, Role::index}) {
+    for (const std::string& name : names) {
+      const auto parsed = parse_model_name(name);
+      if (!parsed || parsed->role != role || models.contains(parsed->model)) continue;
+      models.emplace(parsed->model, Candidate{.files = {.head = folder / name}});
+    }
+  }
+  // A set that lacks a shard counts too, or another model would load in its place.
+  for (const ShardSet& set : unindexed_sets(folder, names)) {
+    models.emplace(set.model, Candidate{set.files_in(folder), find_missing_shard(folder, set)});
+  }
+  std::erase_if(models, [&](const auto& model) {
+    const std::size_t dot = model.first.rfind('.');
+    return dot != std::string::npos && models.contains(model.first.substr(0, dot));
+  });
+  return models;
+}
+
+/// In a repository's folder of the Hugging Face cache: the snapshot of its main branch.
+std::optional<fs::path> main_snapshot(const fs::path& folder) {
+  std::error_code ignored;
+  if (!fs::is_regular_file(folder / "refs/main", ignored)) return std::nullopt;
+  std::string revision;
+  std::ifstream reference{folder / "refs/main"};
+  reference.width(256);
+  reference >> revision;
+  const fs::path snapshot = folder / "snapshots" / revision;
+  const bool is_name = !revision.empty() && revision.find_first_of("/.") == std::string::npos;
+  return is_name && fs::is_directory(snapshot, ignored) ? std::optional{snapshot} : std::nullopt;
+}
+
+Error no_model(const fs::path& folder, const Names& names) {
+  const auto first_with = [&](std::initializer_list<std::string_view> suffixes) {
+    return std::ranges::find_if(names, [&](const std::string& name) {
+      return std::ranges::any_of(suffixes, [&](auto suffix) { return name.ends_with(suffix); });
+    });
+  };
+  if (first_with({".distcp"}) != names.end()) {
+    return distributed_checkpoint_refusal(folder.native());
+  }
+  if (const auto gguf = first_with({".gguf"}); gguf != names.end()) {
+    return format_error(folder.native(),
+                        fmt::format("its weights, in {}, are a GGUF file", base::quote(*gguf)),
+                        "Get the model's safetensors files");
+  }
+  const auto pickle = first_with({"model.bin", ".bin.index.json", ".pt", ".pth", ".ckpt"});
+  if (pickle != names.end()) {
+    return format_error(
+        folder.native(),
+        fmt::format("its weights, in {}, are {}", base::quote(*pickle), pickle_danger),
+        pickle_hint);
+  }
+  return Error{{.code = ErrorCode::not_found,
+                .operation = "load",
+                .path = folder,
+                .cause = "the folder holds no safetensors model",
+                .hint = "Name a model's folder, or a .safetensors, .npy or .npz file",
+                .system_error = ENOENT}};
+}
+
+ModelFiles find_in_folder(const fs::path& folder) {
+  for (const std::string_view name : {single_name, index_name}) {
+    if (has_entry(folder, name)) return {folder / name};
+  }
+  if (const auto snapshot = main_snapshot(folder)) return find_in_folder(*snapshot);
+  const Names names = visible_names(folder);
+  const Models models = models_among(folder, names);
+  if (models.empty()) throw no_model(folder, names);
+  for (const auto& [name, model] : models) {
+    if (model.fault) throw Error{*model.fault};
+  }
+  const ModelFiles& first = models.begin()->second.files;
+  if (models.size() == 1) return first;
+  const ModelFiles& last = models.rbegin()->second.files;
+  throw Error{{.code = ErrorCode::invalid_argument,
+               .operation = "load",
+               .path = folder,
+               .cause = fmt::format("it holds {} models, such as {} and {}", models.size(),
+                                    base::quote(first.head.filename().native()),
+                                    base::quote(last.head.filename().native())),
+               .hint = "Name the file or the index that you mean, or move the others away"}};
+}
+
+/// `stem` is a name without its suffix. A variant may stand before or after the numbers.
+std::optional<ModelName> parse_shard_stem(std::string_view stem) {
+  constexpr std::string_view of = "-of-";
+  const std::size_t middle = stem.rfind(of);
+  if (middle == std::string_view::npos) return std::nullopt;
+  const std::string_view front = stem.substr(0, middle);
+  const std::string_view back = stem.substr(middle + of.size());
+  constexpr std::string_view digits = "0123456789";
+  const std::size_t number_start = front.find_last_not_of(digits) + 1;
+  const std::size_t count_end = std::min(back.find_first_not_of(digits), back.size());
+  const auto number = base::parse_integer<std::uint64_t>(front.substr(number_start));
+  const auto count = base::parse_integer<std::uint64_t>(back.substr(0, count_end));
+  if (!number || !count) return std::nullopt;
+  // One character parts the stem from the number.
+  const std::string_view model = front.substr(0, std::max<std::size_t>(number_start, 1) - 1);
+  return ModelName{Role::shard, std::string{model}.append(back.substr(count_end)), *number, *count};
+}
+
+}  // namespace
+
+std::optional<ModelName> parse_model_name(std::string_view name) {
+  const std::size_t suffix = name.rfind(weights_suffix);
+  if (suffix == std::string_view::npos) return std::nullopt;
+  const std::string_view stem = name.substr(0, suffix);
+  std::string rest{name.substr(suffix + weights_suffix.size())};
+  if (rest.empty()) return parse_shard_stem(stem).value_or(ModelName{.model = std::string{stem}});
+
+  // Both ".index.fp16.json" and ".fp16.index.json" are in use.
+  constexpr std::string_view index_word = ".index";
+  constexpr std::string_view json_suffix = ".json";
+  const std::size_t index = rest.find(".index.");
+  if (index == std::string::npos || !rest.ends_with(json_suffix)) return std::nullopt;
+  rest.erase(index, index_word.size());
+  rest.resize(rest.size() - json_suffix.size());
+  return ModelName{Role::index, std::string{stem} + rest};
+}
+
+std::set<std::string> visible_names(const fs::path& folder) {
+  std::error_code error;
+  Names names;
+  for (fs::directory_iterator entry{folder, error}; !error && entry != end(entry);
+       entry.increment(error)) {
+    const std::string name = entry->path().filename();
+    if (!name.starts_with('.')) names.insert(name);
+  }
+  if (error) throw base::system_error(error.value(), "list", folder.native());
+  return names;
+}
+
+bool has_entry(const fs::path& folder, std::string_view name) {
+  std::error_code ignored;
+  return fs::exists(fs::symlink_status(folder / name, ignored));
+}
+
+ModelFiles find_model_files(const fs::path& given) {
+  const fs::path path = storage::without_file_scheme(given);
+  std::error_code ignored;
+  if (fs::is_directory(path, ignored)) return find_in_folder(path);
+  // A save to this path may have made shards instead.
+  const fs::path index = path.native() + ".index.json";
+  return {!fs::exists(path, ignored) && fs::exists(index, ignored) ? index : path};
+}
+
+bool names_model(const fs::path& given) {
+  const fs::path path = storage::without_file_scheme(given);
+  constexpr std::array suffixes{".safetensors", ".index.json", ".npy", ".npz"};
+  const auto url = base::parse_url(path.native());
+  const std::string name = base::lower_case(url ? url->path : path.native());
+  std::error_code ignored;
+  return (url ? url->is_folder() : std::filesystem::is_directory(path, ignored)) ||
+         std::ranges::any_of(suffixes, [&](auto suffix) { return name.ends_with(suffix); }) ||
+         parse_model_name(fs::path{name}.filename().native());
+}
+
+}  // namespace headrace::tensors

@@ -1,0 +1,132 @@
+#include "tensors/catalog/remote_model.hpp"
+
+#include <algorithm>
+#include <atomic>
+#include <condition_variable>
+#include <exception>
+#include <functional>
+#include <mutex>
+#include <optional>
+#include <utility>
+
+#include <fmt/core.h>
+
+#include <headrace/error.hpp>
+
+#include "base/thread.hpp"
+#include "storage/remote/interruption.hpp"
+#include "tensors/catalog/model_folder.hpp"
+
+namespace headrace::tensors {
+namespace {
+
+/// To those who may not list a bucket, S3 says that a missing object is forbidden.
+bool may_be_missing(const Error& error) {
+  return error.code() == ErrorCode::not_found || error.code() == ErrorCode::permission_denied;
+}
+
+RemoteModel open_at(const base::Url& url) { return {url, Listing{url.text()}}; }
+
+RemoteModel find_in_folder(const base::Url& folder) {
+  std::optional<ErrorDetails> failure;
+  for (const std::string_view name : {single_name, index_name}) {
+    try {
+      return open_at(folder.beside(name));
+    } catch (const Error& error) {
+      if (!may_be_missing(error)) throw;
+      if (!failure || failure->code == ErrorCode::not_found) failure = error.details();
+    }
+  }
+  const bool lacks_bucket = failure->cause.find("(NoSuchBucket)") != std::string::npos;
+  if (failure->code == ErrorCode::not_found && !lacks_bucket) {
+    failure->path = folder.text();
+    failure->cause = fmt::format("the server has neither {} nor {} there", single_name, index_name);
+    failure->hint = "Check the URL, or name the model's file or index";
+  }
+  throw Error{std::move(*failure)};
+}
+
+/// Does `work` on each of `count` new threads. The caller's `Interruption` holds for them all.
+void on_threads(std::size_t count, const std::function<void()>& work) {
+  using storage::remote::Interruption;
+  std::mutex mutex;
+  std::condition_variable has_ended;
+  std::size_t ended = 0;
+  std::atomic<bool> is_interrupted{false};
+  std::vector<std::thread> threads;
+  base::grow_threads(threads, count, "headrace-opener", [&] {
+    const Interruption interruption{[&] {
+      if (is_interrupted) throw Error{{.code = ErrorCode::cancelled, .operation = "open"}};
+    }};
+    work();
+    const std::scoped_lock lock{mutex};
+    ++ended;
+    has_ended.notify_one();
+  });
+  const auto all_end_soon = [&] {
+    std::unique_lock lock{mutex};
+    return has_ended.wait_for(lock, Interruption::period, [&] { return ended == threads.size(); });
+  };
+  std::exception_ptr reason;
+  try {
+    while (!all_end_soon()) Interruption::poll();
+  } catch (const std::exception&) {
+    reason = std::current_exception();
+    is_interrupted = true;
+  }
+  for (std::thread& thread : threads) thread.join();
+  if (reason) std::rethrow_exception(reason);
+}
+
+}  // namespace
+
+RemoteModel find_remote_model(const base::Url& url) {
+  if (url.is_folder()) return find_in_folder(url);
+  if (names_model(url.text())) return open_at(url);
+
+  // A file with no telling suffix, or a folder without its slash, which some stores show as empty.
+  std::optional<RemoteModel> file;
+  std::exception_ptr failure;
+  try {
+    if (file.emplace(open_at(url)).file.version().size > 0) return std::move(*file);
+  } catch (const Error& error) {
+    if (!may_be_missing(error)) throw;
+    failure = std::current_exception();
+  }
+  base::Url folder = url;
+  folder.path += '/';
+  try {
+    return find_in_folder(folder);
+  } catch (const Error& error) {
+    if (!may_be_missing(error)) throw;
+  }
+  if (!file) std::rethrow_exception(failure);
+  return std::move(*file);
+}
+
+std::vector<Listing> open_beside(const base::Url& url, std::span<const std::string> names) {
+  constexpr std::size_t most_threads = 16;
+  std::vector<std::optional<Listing>> opened(names.size());
+  std::vector<std::exception_ptr> failures(names.size());
+  std::atomic<std::size_t> next{0};
+  if (names.empty()) return {};
+  on_threads(std::min(most_threads, names.size()), [&] {
+    for (std::size_t index = next++; index < names.size(); index = next++) {
+      try {
+        opened[index].emplace(url.beside(names[index]).text());
+      } catch (...) {
+        failures[index] = std::current_exception();
+        next = names.size();
+      }
+    }
+  });
+
+  std::vector<Listing> files;
+  for (std::size_t index = 0; index < names.size(); ++index) {
+    if (failures[index]) std::rethrow_exception(failures[index]);
+    files.push_back(std::move(opened[index].value()));
+  }
+  return files;
+}
+
+}  // namespace headrace::tensors

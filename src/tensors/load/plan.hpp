@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <set>
+#include <span>
+#include <vector>
+
+#include <headrace/model.hpp>
+
+#include "base/clock.hpp"
+#include "tensors/catalog/catalog.hpp"
+#include "tensors/load/copies.hpp"
+#include "tensors/load/step.hpp"
+#include "transfer/core.hpp"
+
+namespace headrace::tensors {
+
+/// Turns reads into the extents and the step of one transfer.
+class LoadPlan {
+ public:
+  explicit LoadPlan(std::shared_ptr<const Catalog> catalog,
+                    base::Clock::time_point start = base::Clock::now());
+
+  /// `number` says which tensor of the catalog it is, and the read's name is not looked at.
+  /// Gives its tag.
+  std::uint32_t add(std::size_t number, const TensorRead& read);
+
+  /// More memory, on any device, for what has that tag.
+  void add_copy(std::uint32_t tag, std::span<std::byte> memory);
+
+  [[nodiscard]] bool has_copies() const noexcept { return !copies_.empty(); }
+
+  /// The GPUs whose queued work may be using the copies' memory. The request does not follow it.
+  [[nodiscard]] const std::set<Device>& users_of_copies() const noexcept {
+    return users_of_copies_;
+  }
+
+  /// All that it would fill.
+  [[nodiscard]] std::vector<std::span<std::byte>> memories() const;
+
+  [[nodiscard]] transfer::Request request(const Engine& engine, bool verifies, Casting casting) &&;
+  Transfer start(const Engine& engine, const TransferOptions& options, transfer::Caller caller) &&;
+
+ private:
+  std::uint32_t source_of(std::size_t file);
+  void add_inflater(const TensorInfo& tensor, const Deflated& deflated);
+  void require_unchanged(std::size_t file) const;
+
+  base::Clock::time_point start_;
+  std::shared_ptr<const Catalog> catalog_;
+  std::vector<std::optional<std::uint32_t>> source_numbers_;  // By file, for those that are used.
+  std::vector<std::shared_ptr<storage::Source>> sources_;
+  std::vector<transfer::Piece> pieces_;
+  std::vector<Delivery> deliveries_;  // By tag, like the targets.
+  std::vector<std::span<std::byte>> targets_;
+  CopiesByTag copies_;
+  std::set<Device> users_of_copies_;
+};
+
+}  // namespace headrace::tensors

@@ -1,0 +1,197 @@
+#include "tensors/load/step.hpp"
+
+#include <algorithm>
+#include <stdexcept>
+#include <utility>
+
+#include <fmt/core.h>
+
+#include "base/size.hpp"
+#include "cuda/driver.hpp"
+#include "cuda/kernels.hpp"
+#include "tensors/load/host_conversion.hpp"
+
+namespace headrace::tensors {
+namespace {
+
+using transfer::Part;
+
+constexpr cuda::Order in_order{};
+
+/// The stored bytes that one block converts.
+constexpr std::size_t run_size = 8 * base::kib;
+
+/// The conversions' part of a mailbox.
+struct ConversionMailbox {
+  std::span<cuda::NumberRun> runs;
+  bool* overflows;  ///< One for each run.
+};
+
+ConversionMailbox conversion_share(std::span<std::byte> mailbox) {
+  const std::span share = mailbox.subspan(checksum_share(mailbox));
+  const std::size_t count = share.size() / (sizeof(cuda::NumberRun) + sizeof(bool));
+  return {{reinterpret_cast<cuda::NumberRun*>(share.data()), count},
+          reinterpret_cast<bool*>(share.last(count).data())};
+}
+
+bool can_overflow(const Delivery& delivery) {
+  return cuda::CheckedConversion{delivery.conversion}.is_needed();
+}
+
+const cuda::Order& order_of(const Delivery& delivery) {
+  return delivery.order ? *delivery.order : in_order;
+}
+
+}  // namespace
+
+LoadStep::LoadStep(std::shared_ptr<const Catalog> catalog, std::vector<Delivery> deliveries,
+                   bool verifies, Casting casting)
+    : catalog_{std::move(catalog)},
+      deliveries_{std::move(deliveries)},
+      verifies_{verifies},
+      delivers_{!std::ranges::all_of(deliveries_, &Delivery::is_plain)},
+      checks_casts_{delivers_ && casting == Casting::checked &&
+                    std::ranges::any_of(deliveries_, can_overflow)},
+      checksums_{polynomial_of(catalog_->format), checked_wholes(), !delivers_},
+      overflows_(checks_casts_ ? deliveries_.size() : 0) {}
+
+std::vector<std::span<const std::byte>> LoadStep::checked_wholes() const {
+  std::vector<std::span<const std::byte>> wholes;
+  wholes.reserve(deliveries_.size());
+  for (const Delivery& delivery : deliveries_) {
+    wholes.emplace_back(delivery.memory, checks(delivery) ? tensor_of(delivery).bytes : 0);
+  }
+  return wholes;
+}
+
+std::uint64_t LoadStep::first_index_of(const Part& part) const {
+  const auto position = static_cast<std::uint64_t>(part.place - deliveries_[part.tag].memory);
+  const std::uint32_t size = granule_of(part.tag);
+  if ((position | part.bytes.size()) % size != 0) throw std::logic_error{"a chunk cuts a number"};
+  return position / size;
+}
+
+void LoadStep::run(std::span<const Part> parts) {
+  checksums_.run(parts);
+  if (!delivers_) return;
+  for (const Part& part : parts) {
+    const Delivery& delivery = deliveries_[part.tag];
+    const std::uint64_t first = first_index_of(part);
+    if (!checks_casts_) {
+      convert_on_host(delivery.conversion, part.bytes, first, delivery.origin, order_of(delivery));
+    } else if (convert_and_check_on_host(delivery.conversion, part.bytes, first, delivery.origin,
+                                         order_of(delivery))) {
+      overflows_[part.tag] = true;
+    }
+  }
+}
+
+void LoadStep::launch(std::span<const Part> parts, std::span<std::byte> mailbox,
+                      StreamView stream) {
+  if (!delivers_) return checksums_.launch(parts, mailbox, stream);
+  checksums_.launch(parts, mailbox.first(checksum_share(mailbox)), stream);
+  launch_conversions(parts, mailbox, stream);
+}
+
+void LoadStep::launch_conversions(std::span<const Part> parts, std::span<std::byte> mailbox,
+                                  StreamView stream) const {
+  const ConversionMailbox share = conversion_share(mailbox);
+  std::size_t launched = 0;
+  std::size_t count = 0;
+  const cuda::Order* order = &in_order;
+  const auto launch_the_rest = [&] {
+    cuda::launch_convert(share.runs.subspan(launched, count - launched), *order, stream,
+                         checks_casts_ ? share.overflows + launched : nullptr);
+    launched = count;
+  };
+  for (const Part& part : parts) {
+    const Delivery& delivery = deliveries_[part.tag];
+    if (&order_of(delivery) != order) {
+      launch_the_rest();
+      order = &order_of(delivery);
+    }
+    const unsigned size = size_of(delivery.conversion.from);
+    for (std::size_t at = 0; at < part.bytes.size(); at += run_size) {
+      if (count == share.runs.size()) throw std::logic_error{"more runs than a mailbox holds"};
+      share.overflows[count] = false;
+      share.runs[count++] = {
+          .stored = cuda::device_pointer(part.bytes.data()) + at,
+          .origin = cuda::device_pointer(delivery.origin),
+          .first_index = first_index_of(part) + (at / size),
+          .count = static_cast<unsigned>(std::min(run_size, part.bytes.size() - at) / size),
+          .conversion = delivery.conversion};
+    }
+  }
+  launch_the_rest();
+}
+
+void LoadStep::collect(std::span<const Part> parts, std::span<std::byte> mailbox,
+                       StreamView stream) {
+  checksums_.collect(parts, mailbox, stream);
+  if (checks_casts_) collect_overflows(parts, mailbox);
+}
+
+void LoadStep::collect_overflows(std::span<const Part> parts, std::span<std::byte> mailbox) {
+  const bool* next = conversion_share(mailbox).overflows;
+  for (const Part& part : parts) {
+    const std::span of_part{next, base::divide_up(part.bytes.size(), run_size)};
+    if (std::ranges::count(of_part, true) > 0) overflows_[part.tag] = true;
+    next += of_part.size();
+  }
+}
+
+// Damage comes first, since it may be the cause of an overflow.
+void LoadStep::verify() const {
+  require_no_damage();
+  require_no_overflow();
+}
+
+void LoadStep::require_no_overflow() const {
+  const auto is_set = [](const std::atomic<bool>& flag) { return flag.load(); };
+  const auto found = std::ranges::find_if(overflows_, is_set);
+  if (found == overflows_.end()) return;
+  const Delivery& first = deliveries_[static_cast<std::size_t>(found - overflows_.begin())];
+  const TensorInfo& tensor = tensor_of(first);
+  std::string cause =
+      fmt::format("the {} tensor {} has a value that {} cannot hold", to_string(tensor.dtype),
+                  quote_name(tensor.name), to_string(first.dtype));
+  if (const auto others = std::count_if(found + 1, overflows_.end(), is_set); others > 0) {
+    cause += fmt::format(", and values overflow in {} more", others);
+  }
+  throw Error{
+      {.code = ErrorCode::unsupported,
+       .operation = "load",
+       .path = catalog_->paths[tensor.file],
+       .cause = std::move(cause),
+       .hint = "Load it as it is stored, or set `casting` to \"unsafe\" to let it overflow"}};
+}
+
+void LoadStep::require_no_damage() const {
+  std::vector<std::size_t> damaged;
+  for (std::size_t tag = 0; tag < deliveries_.size(); ++tag) {
+    const Delivery& delivery = deliveries_[tag];
+    if (checks(delivery) &&
+        checksums_.checksum_of(tag) != catalog_->encodings[delivery.tensor].checksum) {
+      damaged.push_back(tag);
+    }
+  }
+  if (damaged.empty()) return;
+  const Delivery& first = deliveries_[damaged.front()];
+  std::string cause =
+      fmt::format("the tensor {} is damaged: its checksum is {:08x}, but {:08x} was stored",
+                  quote_name(tensor_of(first).name), checksums_.checksum_of(damaged.front()),
+                  catalog_->encodings[first.tensor].checksum);
+  if (damaged.size() > 1) {
+    cause += fmt::format("; so is {}, with {} damaged in all",
+                         quote_name(tensor_of(deliveries_[damaged[1]]).name), damaged.size());
+  }
+  throw Error{{.code = ErrorCode::bad_checksum,
+               .operation = "load",
+               .path = catalog_->paths[tensor_of(first).file],
+               .cause = std::move(cause),
+               .hint = "Get a new copy of the file, or turn `verify` off to take it as it is"}};
+}
+
+void LoadStep::add_to(Report& report) const { report.verified_bytes = checksums_.bytes(); }
+
+}  // namespace headrace::tensors

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include <headrace/options.hpp>
+
+#include "cuda/kernels/parameters.hpp"
+#include "tensors/catalog/catalog.hpp"
+#include "transfer/request/checksum_step.hpp"
+
+namespace headrace::tensors {
+
+/// What becomes of the bytes that have one tag.
+struct Delivery {
+  std::size_t tensor = 0;       ///< In the catalog.
+  std::byte* memory = nullptr;  ///< What their extents count from.
+  std::byte* origin = nullptr;  ///< Where their first number goes.
+  DType dtype{};                ///< What they become.
+  cuda::Conversion conversion{};
+  std::unique_ptr<cuda::Order> order{};  ///< Null if they stay in order.
+  bool is_whole = false;
+
+  [[nodiscard]] bool is_plain() const noexcept {
+    return conversion.from == conversion.to && !conversion.swaps && !order;
+  }
+};
+
+/// Of a whole mailbox, the part for the checksums. The conversions have the rest.
+inline std::size_t checksum_share(std::span<std::byte> mailbox) { return mailbox.size() / 8 * 3; }
+
+/// Checks tensors against their stored checksums as they are loaded, and converts them. It
+/// fails the transfer for a damaged tensor, and for a value that overflows in a checked cast.
+class LoadStep final : public transfer::Step {
+ public:
+  LoadStep(std::shared_ptr<const Catalog> catalog, std::vector<Delivery> deliveries, bool verifies,
+           Casting casting = Casting::checked);
+
+  /// A step that delivers takes every tensor number by number, the plain ones too.
+  [[nodiscard]] std::uint32_t granule_of(std::uint32_t tag) const noexcept {
+    return delivers_ ? size_of(deliveries_[tag].conversion.from) : 1;
+  }
+
+  [[nodiscard]] bool delivers() const noexcept override { return delivers_; }
+  [[nodiscard]] bool is_idle() const noexcept override {
+    return !delivers_ && checksums_.bytes() == 0;
+  }
+  void run(std::span<const transfer::Part> parts) override;
+  void launch(std::span<const transfer::Part> parts, std::span<std::byte> mailbox,
+              StreamView stream) override;
+  void collect(std::span<const transfer::Part> parts, std::span<std::byte> mailbox,
+               StreamView stream) override;
+  void verify() const override;
+  void add_to(Report& report) const override;
+
+ private:
+  [[nodiscard]] const TensorInfo& tensor_of(const Delivery& delivery) const noexcept {
+    return catalog_->tensors[delivery.tensor];
+  }
+  [[nodiscard]] bool checks(const Delivery& delivery) const noexcept {
+    return verifies_ && delivery.is_whole && tensor_of(delivery).has_checksum;
+  }
+  [[nodiscard]] std::vector<std::span<const std::byte>> checked_wholes() const;
+  [[nodiscard]] std::uint64_t first_index_of(const transfer::Part& part) const;
+  void launch_conversions(std::span<const transfer::Part> parts, std::span<std::byte> mailbox,
+                          StreamView stream) const;
+  void collect_overflows(std::span<const transfer::Part> parts, std::span<std::byte> mailbox);
+  void require_no_damage() const;
+  void require_no_overflow() const;
+
+  std::shared_ptr<const Catalog> catalog_;
+  std::vector<Delivery> deliveries_;
+  bool verifies_;
+  bool delivers_;
+  bool checks_casts_;
+  transfer::ChecksumStep checksums_;
+  std::vector<std::atomic<bool>> overflows_;  // By tag.
+};
+
+}  // namespace headrace::tensors

@@ -1,0 +1,266 @@
+#include "tensors/save/folder_save.hpp"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <set>
+#include <string>
+#include <thread>
+#include <utility>
+
+#include <fmt/core.h>
+
+#include "base/system_error.hpp"
+#include "tensors/catalog/catalog.hpp"
+#include "tensors/catalog/model_folder.hpp"
+#include "tensors/catalog/shard_sets.hpp"
+#include "transfer/access.hpp"
+
+namespace headrace::tensors {
+namespace {
+
+namespace fs = std::filesystem;
+using Names = std::set<std::string>;
+
+/// While old and new shards lie side by side, this index names them all. After a kill, the next
+/// save learns from it what to remove.
+std::string journal_name(const WeightsPlace& place) {
+  const bool is_usual = place.single_name() == single_name;
+  return fmt::format(".headrace-shards{}.json", is_usual ? "" : "." + place.stem);
+}
+
+const storage::OpenFile& open_file(const File& file) {
+  return detail::Access::source(file)->local()->file();
+}
+
+/// The shards that an index names. An index may name anything, and a subfolder may be a
+/// link to someone else's files, so only weights that lie in the folder itself count.
+Names shards_in(const WeightsPlace& place, const std::string& index) {
+  Names names;
+  for (std::string& name : shards_named_by(place.folder / index)) {
+    const bool is_here = name.find('/') == std::string::npos;
+    if (is_here && name.ends_with(weights_suffix) && name != place.single_name())
+      names.insert(std::move(name));
+  }
+  return names;
+}
+
+/// The index that the folder's model lacks, if that is a whole set of shards of this stem.
+std::optional<ShardIndex> missing_index(const WeightsPlace& place) try {
+  const fs::path head = find_model_files(place.folder).head;
+  const auto name = parse_model_name(head.filename().native());
+  const bool is_unindexed = name && name->role == ModelName::Role::shard &&
+                            name->model == place.stem && head.parent_path() == place.folder;
+  if (!is_unindexed) return std::nullopt;
+  const Catalog catalog = open_catalog(place.folder);
+  ShardIndex index;
+  for (const fs::path& shard : catalog.paths) index.shards.push_back(shard.filename());
+  for (const TensorInfo& tensor : catalog.tensors)
+    index.tensors.push_back({tensor.name, tensor.file});
+  return index;
+} catch (const Error&) {
+  return std::nullopt;
+}
+
+std::vector<std::string> shard_names(std::string_view stem, std::size_t count) {
+  std::vector<std::string> names;
+  while (names.size() < count) {
+    names.push_back(
+        fmt::format("{}-{:05}-of-{:05}{}", stem, names.size() + 1, count, weights_suffix));
+  }
+  return names;
+}
+
+std::vector<std::string> unused_names(const WeightsPlace& place, const Names& previous,
+                                      std::size_t count) {
+  const auto is_used = [&](const std::string& name) {
+    return previous.contains(name) || has_entry(place.folder, name);
+  };
+  std::vector<std::string> names = shard_names(place.stem, count);
+  for (int generation = 2; std::ranges::any_of(names, is_used); ++generation) {
+    names = shard_names(fmt::format("{}{}", place.stem, generation), count);
+  }
+  return names;
+}
+
+void write_journal(const WeightsPlace& place, const Names& shards, const Engine& engine) {
+  ShardIndex journal;
+  for (const std::string& name : shards) {
+    journal.tensors.push_back({name, journal.shards.size()});
+    journal.shards.push_back(name);
+  }
+  const std::string text = format_shard_index(journal, 0, place.folder.native());
+  write_text(place.folder / journal_name(place), text, engine).commit();
+}
+
+bool is_in_place(const File& file) {
+  struct stat status{};
+  return ::stat(file.path().c_str(), &status) == 0 &&
+         storage::Identity{status.st_dev, status.st_ino} == open_file(file).identity();
+}
+
+/// Gives whether all are gone. They are of no more use, so a failure is only worth a note.
+bool discard(const fs::path& folder, const auto& names, Report& report) {
+  bool are_gone = true;
+  for (const std::string& name : names) {
+    const fs::path path = folder / name;
+    if (::unlink(path.c_str()) == 0 || errno == ENOENT) continue;
+    report.notes.emplace_back(base::system_error(errno, "remove", path.native()).what());
+    are_gone = false;
+  }
+  return are_gone;
+}
+
+void name_files(FolderSave& save, std::span<NewFile> files, const Engine& engine) {
+  ShardIndex index;
+  std::uint64_t bytes = 0;
+  for (std::size_t shard = 0; shard < files.size(); ++shard) {
+    for (const TensorWrite& tensor : files[shard].tensors) {
+      index.tensors.push_back({std::string{tensor.name}, shard});
+      bytes += tensor.memory.size();
+    }
+  }
+  const auto& names = save.name_shards(files.size(), std::move(index), bytes, engine);
+  for (std::size_t i = 0; i < files.size(); ++i) files[i].path = save.folder() / names[i];
+}
+
+}  // namespace
+
+FolderSave::FolderSave(const WeightsPlace& place, const SaveOptions& options)
+    : locked_{place.folder}, place_{locked_.path(), place.stem} {
+  while (!locked_.try_lock()) {
+    if (options.on_progress) options.on_progress({});
+    std::this_thread::sleep_for(progress_period);
+  }
+  indexed_ = shards_in(place_, place_.index_name());
+  missing_index_ = missing_index(place_);
+  if (missing_index_) indexed_ = {missing_index_->shards.begin(), missing_index_->shards.end()};
+  previous_ = shards_in(place_, journal_name(place_));
+  previous_.insert(indexed_.begin(), indexed_.end());
+}
+
+std::vector<fs::path> FolderSave::previous_files() const {
+  std::vector<fs::path> files{folder() / place_.single_name()};
+  for (const std::string& name : indexed_) files.push_back(folder() / name);
+  return files;
+}
+
+const std::vector<std::string>& FolderSave::name_shards(std::size_t count, ShardIndex index,
+                                                        std::uint64_t bytes, const Engine& engine) {
+  const auto write_index = [&](const std::vector<std::string>& names) {
+    index.shards = names;
+    return write_text(folder() / place_.index_name(),
+                      format_shard_index(index, bytes, folder().native()), engine);
+  };
+  const auto is_foreign = [&](const std::string& name) {
+    return !previous_.contains(name) && has_entry(folder(), name);
+  };
+  names_ = unused_names(place_, previous_, count);
+  index_ = write_index(names_);
+  std::vector<std::string> usual = shard_names(place_.stem, count);
+  if (usual != names_ && std::ranges::none_of(usual, is_foreign)) {
+    usual_index_ = write_index(usual);
+    usual_names_ = std::move(usual);
+  }
+  return names_;
+}
+
+void FolderSave::announce(const Engine& engine) const {
+  // Or a kill could leave two sets of shards, and nothing to tell which is the model.
+  if (missing_index_) {
+    const std::string text = format_shard_index(*missing_index_, 0, folder().native());
+    const File index = write_text(folder() / place_.index_name(), text, engine);
+    inherit_permissions(previous_files(), {&index, 1});
+    index.commit();
+  }
+  Names all = previous_;
+  all.insert(names_.begin(), names_.end());
+  all.insert(usual_names_.begin(), usual_names_.end());
+  if (!all.empty()) write_journal(place_, all, engine);
+}
+
+void FolderSave::commit() {
+  if (index_) {
+    inherit_permissions(previous_files(), {&*index_, 1});
+    index_->commit();
+  }
+  is_committed_ = true;
+  // transformers prefers a single file to an index, and diffusers an index to a single file.
+  const fs::path rival = folder() / (index_ ? place_.single_name() : place_.index_name());
+  if (::unlink(rival.c_str()) == 0) {
+    storage::sync_folder(folder());
+  } else if (errno != ENOENT) {
+    throw base::system_error(errno, "remove", rival.native());
+  }
+}
+
+void FolderSave::tidy(Report& report) const {
+  bool is_clear = discard(folder(), previous_, report);
+  if (usual_index_ && link_usual_names()) {
+    storage::sync_folder(folder());
+    usual_index_->commit();
+    is_clear = discard(folder(), names_, report) && is_clear;
+  }
+  if (is_clear) discard(folder(), Names{journal_name(place_)}, report);
+}
+
+bool FolderSave::link_usual_names() const {
+  for (std::size_t i = 0; i < names_.size(); ++i) {
+    if (::link((folder() / names_[i]).c_str(), (folder() / usual_names_[i]).c_str()) == 0) continue;
+    Report ignored;
+    discard(folder(), std::span{usual_names_}.first(i), ignored);
+    return false;
+  }
+  return true;
+}
+
+void FolderSave::abandon() const {
+  // A commit can fail after its rename.
+  if (is_committed_ || (index_ && is_in_place(*index_))) return;
+  Report ignored;
+  if (discard(folder(), names_, ignored) && previous_ == indexed_) {
+    discard(folder(), Names{journal_name(place_)}, ignored);
+  }
+}
+
+bool has_shards(const WeightsPlace& place) {
+  return has_entry(place.folder, place.index_name()) ||
+         has_entry(place.folder, journal_name(place)) || missing_index(place).has_value();
+}
+
+bool is_announced(const WeightsPlace& place, const std::string& shard) {
+  // Opening the folder makes NFS forget what it knew of the names in it.
+  const base::Descriptor refreshes{
+      ::open(place.folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)};
+  return shards_in(place, journal_name(place)).contains(shard);
+}
+
+void inherit_permissions(std::span<const fs::path> previous, std::span<const File> files) {
+  const auto common = storage::Permissions::common_to(previous);
+  if (!common) return;
+  for (const File& file : files)
+    detail::Access::source(file)->local()->inherit_permissions(*common);
+}
+
+Report save_to_folder(const WeightsPlace& place, std::vector<NewFile> files,
+                      const SaveOptions& options, const Engine& engine) {
+  FolderSave save{place, options};
+  files.front().path = save.folder() / place.single_name();
+  if (files.size() > 1) name_files(save, files, engine);
+  Written written = write_files(files, Format::safetensors, options, engine);
+  inherit_permissions(save.previous_files(), written.files);
+  try {
+    save.announce(engine);
+    for (const File& file : written.files) file.commit();
+    save.commit();
+  } catch (...) {
+    save.abandon();
+    throw;
+  }
+  save.tidy(written.report);
+  return written.report;
+}
+
+}  // namespace headrace::tensors

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <headrace/file.hpp>
+#include <headrace/model.hpp>
+#include <headrace/save.hpp>
+
+#include "tensors/formats/entry.hpp"
+#include "transfer/job/report_sum.hpp"
+
+namespace headrace::tensors {
+
+/// One file of a save.
+struct NewFile {
+  std::filesystem::path path;
+  std::span<const TensorWrite> tensors;
+  Layout layout;
+};
+
+/// The unseen files of a save.
+struct Written {
+  std::vector<File> files;
+  std::vector<std::vector<std::uint32_t>> checksums;  ///< By file and tensor.
+  Report report;                                      ///< Of the tensors' bytes.
+
+  /// These files' part of what the mark of their save is made from.
+  [[nodiscard]] std::string checksum_lists() const;
+};
+
+using transfer::add_report;
+
+/// Takes one transfer for each device that has tensors, however many the files.
+[[nodiscard]] Written write_tensors(std::span<const NewFile> files, Format format,
+                                    const SaveOptions& options, const Engine& engine);
+
+/// Adds the rest, which readies the files for their commits. Only safetensors can take a mark.
+void write_frames(std::span<const NewFile> files, const Written& written, std::uint32_t mark);
+
+/// Both steps, for a save that has no other files.
+[[nodiscard]] Written write_files(std::span<const NewFile> files, Format format,
+                                  const SaveOptions& options, const Engine& engine);
+
+/// An unseen file that holds `text`.
+[[nodiscard]] File write_text(const std::filesystem::path& path, std::string_view text,
+                              const Engine& engine);
+
+/// How often `SaveOptions::on_progress` is called.
+inline constexpr std::chrono::milliseconds progress_period{50};
+
+}  // namespace headrace::tensors

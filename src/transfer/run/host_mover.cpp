@@ -1,0 +1,102 @@
+#include "transfer/run/host_mover.hpp"
+
+#include <cstring>
+
+#include "storage/memory_source.hpp"
+#include "storage/remote/interruption.hpp"
+#include "storage/remote/remote_file.hpp"
+#include "transfer/plan/segments.hpp"
+#include "transfer/routes/choice.hpp"
+
+namespace headrace::transfer {
+
+void HostMover::move(const Claim& claim, std::byte* landing) noexcept {
+  Job& job = claim.job();
+  const auto start = base::Clock::now();
+  try {
+    if (job.request().steps_on_copy()) {
+      for (const Chunk& chunk : claim.chunks()) write_copy(claim, chunk, landing);
+      return;
+    }
+    pieces_of(job.request().extents(), claim.chunks(), pieces_);
+    if (landing == nullptr) {
+      segments_in_place(pieces_, segments_);
+    } else {
+      landing = segments_packed(pieces_, landing, segments_);
+    }
+    move_segments(claim, Route::host, start);
+    if (Step* step = job.request().chunk_step()) {
+      parts_of(pieces_, landing, parts_);
+      step->run(parts_);
+    }
+  } catch (...) {
+    job.fail(std::current_exception(), Route::host);
+  }
+}
+
+// The copy lies as far into a block as it will in the file, so a direct write needs no second one.
+void HostMover::write_copy(const Claim& claim, const Chunk& chunk, std::byte* landing) {
+  const Request& request = claim.job().request();
+  const auto start = base::Clock::now();
+  pieces_of(request.extents(), {&chunk, 1}, pieces_);
+  std::byte* copy = segments_packed(pieces_, landing, segments_);
+  parts_of(pieces_, copy, parts_);
+  for (const Part& part : parts_) {
+    std::memcpy(copy, part.place, part.bytes.size());
+    copy += part.bytes.size();
+  }
+  request.chunk_step()->run(parts_);
+  move_segments(claim, Route::host, start);
+}
+
+void HostMover::move_staged(const Claim& claim, std::byte* slot) noexcept {
+  Job& job = claim.job();
+  const auto start = base::Clock::now();
+  Route route = Route::staged;
+  try {
+    pieces_of(job.request().extents(), claim.chunks(), pieces_);
+    segments_packed(pieces_, slot, segments_);
+    route = staging_route(job.forced_route(), pieces_);
+    move_segments(claim, route, start);
+  } catch (...) {
+    job.fail(std::current_exception(), route);
+  }
+}
+
+void HostMover::move_segments(const Claim& claim, Route route, base::Clock::time_point start) {
+  Job& job = claim.job();
+  const std::uint32_t source = claim.chunks().front().source;
+  const bool is_cached = job.router().is_cached(source, segments_);
+  if (!is_cached) job.router().pass_over_cufile();
+  access(claim, segments_, is_cached);
+  job.count(route, count_bytes(pieces_), is_cached, start);
+}
+
+void HostMover::access(const Claim& claim, std::span<const storage::Segment> segments,
+                       bool is_cached) {
+  using storage::ReadMode;
+  Job& job = claim.job();
+  const std::uint32_t number = claim.chunks().front().source;
+  storage::Source& source = job.request().sources()[number];
+  const TraceRange trace{"storage", storage::total_length(segments)};
+  if (const auto* const remote = dynamic_cast<const storage::RemoteFile*>(&source)) {
+    remote->fetch(segments, io_, [&job] { return job.outcome().has_failed(); });
+  } else if (storage::needs_server(source)) {
+    const storage::remote::Interruption interruption{[&job] {
+      if (job.outcome().has_failed())
+        throw Error{{.code = ErrorCode::cancelled, .operation = "read"}};
+    }};
+    source.read(segments, ReadMode::cached, io_);
+  } else if (job.direction() == Direction::read) {
+    source.read(segments, is_cached ? ReadMode::cached : job.router().cold_read_mode(), io_);
+  } else if (storage::LocalFile* const file = source.local()) {
+    const storage::WriteMode mode{.is_direct = job.router().is_direct(),
+                                  .fresh_from = job.request().sources().size_of(number)};
+    file->writer().write(segments, mode, io_);
+  } else {
+    dynamic_cast<const storage::MemorySource&>(source).write(segments);
+  }
+  for (std::string& note : io_.take_notes()) job.outcome().note(std::move(note));
+}
+
+}  // namespace headrace::transfer

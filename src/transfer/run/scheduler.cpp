@@ -1,0 +1,165 @@
+#include "transfer/run/scheduler.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/size.hpp"
+#include "base/thread.hpp"
+#include "cuda/context.hpp"
+#include "platform/topology.hpp"
+
+namespace headrace::transfer {
+namespace {
+
+// A change of job empties a worker's slots, unless the data is cached. Emptying them after each
+// chunk cost four large reads a fifth of an H200's link, and after 5 ms still 3%.
+constexpr std::chrono::milliseconds quantum{25};
+
+bool is_small(const Job& job) { return job.total_bytes() <= 64 * base::mib; }
+
+}  // namespace
+
+Scheduler::~Scheduler() {
+  {
+    const std::scoped_lock lock{mutex_};
+    is_stopping_ = true;
+  }
+  changed_.notify_all();
+  for (std::thread& worker : workers_) worker.join();
+}
+
+void Scheduler::submit(const std::shared_ptr<Job>& job, std::size_t most_busy) noexcept {
+  // The driver pins under a lock that copies need too, so a second thread only waits for it.
+  const std::size_t useful = job->is_sequential() || job->starts_pinned() ? 1 : crew_.threads;
+  add_turns(job, std::min({crew_.threads, job->chunks().size(), useful, most_busy}), most_busy,
+            job->starts_pinned());
+}
+
+void Scheduler::submit_and_help(const std::shared_ptr<Job>& job) noexcept {
+  if (is_small(*job) && job->router().moves_in_place()) {
+    move_in_place(job);
+  } else if (!try_move_staged(*job)) {
+    submit(job);
+  }
+}
+
+/// The callers divide the engine's threads among them, and each counts as one.
+void Scheduler::move_in_place(const std::shared_ptr<Job>& job) noexcept {
+  const std::size_t callers = ++callers_in_place_;
+  const std::size_t threads =
+      std::clamp<std::size_t>(crew_.threads / callers, 1, job->chunks().size());
+  add_turns(job, threads - 1, all, false);
+  // One direct call keeps all its blocks in flight, where a call for each chunk drains the queue.
+  const std::uint64_t share = job->router().is_direct() ? job->total_bytes() / threads : 0;
+  HostMover mover{settings_->budget};
+  while (const Claim claim = job->claim(share)) mover.move(claim, nullptr);
+  --callers_in_place_;
+}
+
+bool Scheduler::try_move_staged(Job& job) noexcept {
+  if (job.chunks().size() != 1) return false;
+  const std::unique_lock lock{callers_mutex_, std::try_to_lock};
+  if (!lock) return false;
+  if (Claim claim = job.claim()) callers_mover_.move(std::move(claim), job.starts_pinned());
+  callers_mover_.drain();
+  return true;
+}
+
+void Scheduler::add_turns(const std::shared_ptr<Job>& job, std::size_t count, std::size_t most_busy,
+                          bool pins) noexcept try {
+  if (count == 0) return;
+  const bool needs_no_slot = job->target().is_host() && !job->is_indirect();
+  const std::uint64_t run_size =
+      needs_no_slot ? std::min(crew_.run_size, job->total_bytes() / count) : 0;
+  const std::scoped_lock lock{mutex_};
+  const std::size_t wanted = workers_.size() - idle_workers_ + turns_.size() + count;
+  base::grow_threads(workers_, std::min(crew_.threads, wanted), "headrace-worker",
+                     [this] { work(); });
+  for (std::size_t i = 0; i < count; ++i) {
+    queue({.job = job,
+           .pins = pins,
+           .is_small = is_small(*job),
+           .run_size = run_size,
+           .most_busy = most_busy});
+  }
+  count == 1 ? changed_.notify_one() : changed_.notify_all();
+} catch (...) {
+  job->fail(std::current_exception());
+}
+
+void Scheduler::queue(Turn turn) {
+  small_turns_ += turns_.emplace_back(std::move(turn)).is_small ? 1U : 0U;
+}
+
+/// Later turns do not pass the first, or a job with a limit could starve beside one without.
+bool Scheduler::has_open_turn(std::size_t busy_others) const noexcept {
+  return !turns_.empty() && busy_others < turns_.front().most_busy;
+}
+
+/// Puts a turn back, if it is of further use, and waits for the next. That is empty at the stop.
+Scheduler::Turn Scheduler::exchange(Turn used, Mover& mover) {
+  std::unique_lock lock{mutex_};
+  if (used.job) {
+    if (small_turns_ == 0 && base::Clock::now() - used.taken_at < quantum) return used;
+    queue(std::move(used));
+    if (turns_.size() > 1 && idle_workers_ > 0) changed_.notify_one();
+  }
+  if (!has_open_turn(workers_.size() - idle_workers_ - 1)) {
+    lock.unlock();
+    mover.drain();
+    lock.lock();
+  }
+  ++idle_workers_;
+  changed_.wait(lock,
+                [&] { return is_stopping_ || has_open_turn(workers_.size() - idle_workers_); });
+  --idle_workers_;
+  if (turns_.empty()) return {};
+  Turn turn = std::move(turns_.front());
+  turns_.pop_front();
+  small_turns_ -= turn.is_small ? 1 : 0;
+  turn.taken_at = base::Clock::now();
+  return turn;
+}
+
+void Scheduler::work() {
+  Mover mover{*settings_, crew_.slot_size, conveyors_, side_staging_};
+  bool is_settled = false;
+  for (Turn turn = exchange({}, mover); turn.job; turn = exchange(std::move(turn), mover)) {
+    Job& job = *turn.job;
+    // A small job's end must not wait for even one chunk of another.
+    const Job* const earlier = mover.job_in_flight();
+    if (earlier != nullptr && earlier != &job && (turn.is_small || is_small(*earlier))) {
+      mover.drain();
+    }
+    Claim claim = claim_for(turn);
+    if (!claim) {
+      turn = {};
+      continue;
+    }
+    if (turn.pins && !job.router().pins()) {
+      turn.pins = false;
+      add_turns(turn.job, crew_.threads - 1, turn.most_busy, false);
+    }
+    if (!job.target().is_host() && !std::exchange(is_settled, true)) settle_near(job.target());
+    mover.move(std::move(claim), turn.pins);
+  }
+  mover.drain();
+}
+
+Claim Scheduler::claim_for(const Turn& turn) const noexcept {
+  Job& job = *turn.job;
+  if (turn.pins) return job.claim(Budget::pinned_run_size);
+  if (job.suits_conveyor()) return job.claim(crew_.slot_size, Continuing::anywhere);
+  return job.claim(turn.run_size);
+}
+
+/// Before the worker first touches its staging memory, so that this lands on the GPU's node too.
+void Scheduler::settle_near(Device device) const noexcept try {
+  const auto allowed = platform::allowed_cpus();
+  const auto near = platform::cpus_near(settings_->system, cuda::pci_address(device), allowed);
+  if (near.size() < allowed.size() && near.size() >= settings_->budget.threads)
+    platform::run_on(near);
+} catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the place is only a preference.
+}
+
+}  // namespace headrace::transfer
