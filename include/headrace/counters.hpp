@@ -13,7 +13,7 @@ enum class Direction { read, write };
 /// Bucket i counts the values from 2^i up to 2^(i+1). The first and the last take all beyond them.
 using Histogram = std::array<std::uint64_t, 40>;
 
-/// What one route has done for one device since the engine started. An operation is one chunk, or
+/// What one route has done for one device since the engine started. An operation is one task, or
 /// a run of them that moved as one.
 struct Counters {
   Route route = Route::host;

@@ -14,9 +14,9 @@
 
 namespace headrace {
 
-/// The way a chunk travels. Force one only to measure or debug. Later versions may add routes.
+/// The way a task travels. Force one only to measure or debug. Later versions may add routes.
 enum class Route {
-  automatic,      ///< The engine picks per chunk.
+  automatic,      ///< The engine picks per task.
   host,           ///< Storage to or from host memory.
   staged,         ///< Storage, a ring of pinned buffers, DMA.
   packed,         ///< Many small extents in one buffer, one DMA, and a kernel if they lie apart.
@@ -86,7 +86,7 @@ struct TransferOptions {
 
   /// For writes: the transfer is done only when its bytes would survive a power cut.
   bool durable = false;
-  /// Computes `Report::crc32c` from the caller's memory as the chunks pass. Not for extent lists.
+  /// Computes `Report::crc32c` from the caller's memory as the tasks pass. Not for extent lists.
   bool checksum = false;
   /// For loads of a model: checks each whole tensor against its stored checksum, if it has one.
   bool verify = true;

@@ -37,7 +37,7 @@ class [[nodiscard]] HEADRACE_API Transfer {
   [[nodiscard]] bool done() const;
   [[nodiscard]] Progress progress() const noexcept;
 
-  /// Starts no more chunks. `wait` then throws `cancelled`, unless the transfer had ended already.
+  /// Starts no more tasks. `wait` then throws `cancelled`, unless the transfer had ended already.
   void cancel() const;
 
  private:

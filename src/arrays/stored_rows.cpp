@@ -73,7 +73,7 @@ bool fits_in_cache(std::span<const RowFile> files, const RowCuts& cuts, const En
     bytes += segment_of(files[file].tensor.info, rows).length;
   }
   const auto available =
-      platform::available_memory(detail::Access::core(engine).services().settings.system);
+      platform::available_memory(detail::Access::runtime(engine).settings.system);
   return !available || transfer::fits_in_cache(bytes, false, *available);
 }
 

@@ -19,21 +19,21 @@ namespace {
 
 using Holder = Assignment::Holder;
 
-/// Unlike `crc32c`, it pins one mailbox for all tensors.
+/// Unlike `crc32c`, it pins one arguments for all tensors.
 class Checksums {
  public:
   std::uint32_t remainder_of(std::span<const std::byte> memory) {
     constexpr auto polynomial = base::crc::Polynomial::castagnoli;
     const Device device = device_of(memory);
     if (device.is_host()) return base::crc::remainder(polynomial, memory);
-    Buffer& mailbox =
+    Buffer& arguments =
         mailboxes_
             .try_emplace(device, 16 * base::kib, device, BufferOptions{.kind = MemoryKind::mapped})
             .first->second;
     const StreamView stream = cuda::default_stream(device);
-    cuda::CrcBatch{mailbox}.launch(polynomial, {&memory, 1}, stream);
+    cuda::CrcBatch{arguments}.launch(polynomial, {&memory, 1}, stream);
     stream.synchronize();
-    return cuda::CrcBatch{mailbox}.collect(polynomial, memory.size());
+    return cuda::CrcBatch{arguments}.collect(polynomial, memory.size());
   }
 
  private:

@@ -12,7 +12,7 @@ namespace headrace::cuda {
 
 void CrcBatch::launch(base::crc::Polynomial polynomial,
                       std::span<const std::span<const std::byte>> ranges, StreamView stream) const {
-  if (ranges.size() >= tiles_.size()) throw std::logic_error{"more ranges than a mailbox holds"};
+  if (ranges.size() >= tiles_.size()) throw std::logic_error{"more ranges than a arguments holds"};
   std::uint64_t bytes = 0;
   for (const auto& range : ranges) bytes += range.size();
   // Less would not repay a block's table, and each tile costs the link a read and a write. A power

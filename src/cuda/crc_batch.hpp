@@ -10,13 +10,13 @@
 
 namespace headrace::cuda {
 
-/// The remainders of many ranges of GPU memory, by one launch. It is a view of a mapped mailbox,
-/// so one object may launch and another collect.
+/// The remainders of many ranges of GPU memory, by one launch. It is a view of mapped kernel
+/// arguments, so one object may launch and another collect.
 class CrcBatch {
  public:
-  /// The mailbox has room for more tiles than there will be ranges.
-  explicit CrcBatch(std::span<std::byte> mailbox) noexcept
-      : tiles_{reinterpret_cast<CrcTile*>(mailbox.data()), mailbox.size() / sizeof(CrcTile)} {}
+  /// The arguments have room for more tiles than there will be ranges.
+  explicit CrcBatch(std::span<std::byte> arguments) noexcept
+      : tiles_{reinterpret_cast<CrcTile*>(arguments.data()), arguments.size() / sizeof(CrcTile)} {}
 
   void launch(base::crc::Polynomial polynomial, std::span<const std::span<const std::byte>> ranges,
               StreamView stream) const;

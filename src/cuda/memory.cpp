@@ -77,10 +77,10 @@ std::uint32_t crc32c(std::span<const std::byte> memory, std::optional<StreamView
     queue.synchronize();
     queue = cuda::default_stream(location.device);
   }
-  Buffer mailbox{16 * base::kib, location.device, {.kind = MemoryKind::mapped}};
-  cuda::CrcBatch{mailbox}.launch(polynomial, {&memory, 1}, queue);
+  Buffer arguments{16 * base::kib, location.device, {.kind = MemoryKind::mapped}};
+  cuda::CrcBatch{arguments}.launch(polynomial, {&memory, 1}, queue);
   queue.synchronize();
-  const std::uint32_t remainder = cuda::CrcBatch{mailbox}.collect(polynomial, memory.size());
+  const std::uint32_t remainder = cuda::CrcBatch{arguments}.collect(polynomial, memory.size());
   return base::crc::finish(polynomial, remainder, memory.size());
 }
 

@@ -13,22 +13,17 @@
 #include "base/per_process.hpp"
 #include "base/process_id.hpp"
 #include "storage/local/local_file.hpp"
-#include "transfer/core.hpp"
-#include "transfer/job/joint.hpp"
+#include "transfer/runtime.hpp"
 
 // What lies behind the public handles, for the code that implements them.
 namespace headrace {
 
 class Engine::State {
  public:
-  explicit State(transfer::Settings settings) : settings_{std::move(settings)} {}
+  explicit State(transfer::EngineSettings fixed) : settings{std::move(fixed)} {}
 
-  [[nodiscard]] const transfer::Settings& settings() const noexcept { return settings_; }
-  [[nodiscard]] transfer::Core& core() { return core_.get(settings_); }
-
- private:
-  transfer::Settings settings_;
-  base::PerProcess<transfer::Core> core_;
+  const transfer::EngineSettings settings;
+  base::PerProcess<transfer::Runtime> runtime;
 };
 
 struct File::State {
@@ -39,23 +34,18 @@ struct File::State {
 
 struct Transfer::State {
   Engine engine;
-  std::shared_ptr<transfer::Job> job{};
-  std::shared_ptr<transfer::Joint> joint{};  ///< In place of `job`.
+  std::vector<std::shared_ptr<transfer::Job>> jobs{};  ///< One for each device.
   pid_t process = base::process_id();
   std::vector<std::shared_ptr<storage::DroppedWrites>> files_written{};
 
   /// Throws in a forked child, where the job has no threads and its locks may be held for ever.
   [[nodiscard]] const State& own() const;
 
-  /// Waits, and leaves a write's unheard error with its files. Gives the error if all are closed.
+  /// Waits for the transfer. If it is a write whose error nobody has seen, its files keep the error
+  /// and throw it when they are closed. If they are all closed already, this gives the error.
   [[nodiscard]] std::exception_ptr drop() noexcept;
 
-  [[nodiscard]] transfer::Outcome& outcome() const noexcept {
-    return job ? job->outcome() : joint->outcome();
-  }
-  [[nodiscard]] std::span<const std::shared_ptr<transfer::Job>> jobs() const noexcept {
-    return job ? std::span{&job, 1} : std::span{joint->jobs()};
-  }
+  [[nodiscard]] transfer::Outcome& outcome() const noexcept { return jobs.front()->outcome(); }
 };
 
 namespace detail {
@@ -65,9 +55,11 @@ struct Access {
   [[nodiscard]] static Engine make_engine(EngineOptions options,
                                           const platform::SystemFiles& system);
 
-  [[nodiscard]] static transfer::Core& core(const Engine& engine) { return engine.state_->core(); }
+  [[nodiscard]] static transfer::Runtime& runtime(const Engine& engine) {
+    return engine.state_->runtime.get(engine.state_->settings);
+  }
 
-  /// Of a `Transfer` or a `PendingSave`.
+  /// The state of a `Transfer` or a `PendingSave`.
   [[nodiscard]] static const auto& state(const auto& handle) noexcept { return handle.state_; }
 
   [[nodiscard]] static const Engine& engine(const File& file) noexcept {
@@ -78,33 +70,19 @@ struct Access {
     return file.state_->source;
   }
 
-  /// Whether it is this process's, and reads from a URL.
+  /// Whether the transfer belongs to this process, and reads from a URL.
   [[nodiscard]] static bool needs_server(const Transfer& handle) noexcept {
     return handle.state_->process == base::process_id() &&
-           std::ranges::any_of(handle.state_->jobs(), &transfer::Job::needs_server);
+           std::ranges::any_of(handle.state_->jobs, &transfer::Job::needs_server);
   }
+
+  /// Runs the requests side by side, as one transfer. There must be at least one.
+  [[nodiscard]] static Transfer start(const Engine& engine, std::span<transfer::Request> requests,
+                                      const TransferOptions& options, transfer::Caller caller);
 
   [[nodiscard]] static Transfer start(const Engine& engine, transfer::Request request,
                                       const TransferOptions& options, transfer::Caller caller) {
-    // Allocated first: once the job runs, nothing may throw until a handle can wait for it.
-    auto state = std::make_unique<Transfer::State>(Transfer::State{.engine = engine});
-    if (request.direction() == Direction::write && caller != transfer::Caller::waits) {
-      for (std::size_t i = 0; i < request.sources().size(); ++i) {
-        const storage::LocalFile* const file = request.sources()[i].local();
-        if (file != nullptr) state->files_written.push_back(file->dropped_writes());
-      }
-    }
-    state->job = core(engine).start(std::move(request), options, caller);
-    return Transfer{std::move(state)};
-  }
-
-  /// Runs the requests side by side.
-  [[nodiscard]] static Transfer start(const Engine& engine, std::vector<transfer::Request> requests,
-                                      const TransferOptions& options) {
-    auto state = std::make_unique<Transfer::State>(Transfer::State{
-        .engine = engine, .joint = std::make_shared<transfer::Joint>(core(engine))});
-    state->joint->start(std::move(requests), options);
-    return Transfer{std::move(state)};
+    return start(engine, {&request, 1}, options, caller);
   }
 };
 

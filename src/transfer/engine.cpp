@@ -8,7 +8,6 @@
 
 #include "base/lazy.hpp"
 #include "platform/limits.hpp"
-#include "platform/topology.hpp"
 #include "transfer/access.hpp"
 
 namespace headrace {
@@ -44,7 +43,7 @@ Transfer start(const Engine& engine, std::span<const BasicExtent<Memory>> extent
          .memory_stride = extent.memory_stride,
          .source = entry->second});
   }
-  transfer::Request request{direction, sources, Access::core(engine).services().ledger, asked_at};
+  transfer::Request request{direction, sources, Access::runtime(engine).ledger, asked_at};
   request.set_extents(std::move(pieces));
   return Access::start(engine, std::move(request), options, caller);
 }
@@ -52,11 +51,10 @@ Transfer start(const Engine& engine, std::span<const BasicExtent<Memory>> extent
 }  // namespace
 
 Engine Access::make_engine(EngineOptions options, const platform::SystemFiles& system) {
-  const transfer::Budget budget = transfer::divide_budget(options, platform::usable_cpus(system),
-                                                          platform::shared_cache_size(system));
+  const transfer::Budget budget = transfer::divide_budget(options, platform::usable_cpus(system));
   options.threads = budget.threads;
   return Engine{std::make_shared<Engine::State>(
-      transfer::Settings{.options = std::move(options), .system = system, .budget = budget})};
+      transfer::EngineSettings{.options = std::move(options), .system = system, .budget = budget})};
 }
 
 Engine::Engine(EngineOptions options)
@@ -81,10 +79,10 @@ Transfer Engine::write_async(std::span<const ConstExtent> extents,
   return start(*this, extents, options, Caller::goes_on);
 }
 
-const EngineOptions& Engine::options() const noexcept { return state_->settings().options; }
+const EngineOptions& Engine::options() const noexcept { return state_->settings.options; }
 
 std::vector<Counters> Engine::counters() const {
-  return state_->core().services().counters.snapshot();
+  return Access::runtime(*this).counters.snapshot();
 }
 
 const Engine& default_engine() {

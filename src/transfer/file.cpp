@@ -32,7 +32,7 @@ Transfer start(const File& file, std::span<Byte> memory, const TransferOptions& 
   const Engine& engine = Access::engine(file);
   transfer::Request request{std::is_const_v<Byte> ? Direction::write : Direction::read,
                             {&Access::source(file), 1},
-                            Access::core(engine).services().ledger};
+                            Access::runtime(engine).ledger};
   const std::span bytes{const_cast<std::byte*>(memory.data()), memory.size()};
   if constexpr (sizeof...(where) == 1) {
     request.set_range(bytes, where...);

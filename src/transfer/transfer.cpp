@@ -9,6 +9,21 @@
 
 namespace headrace {
 
+Transfer detail::Access::start(const Engine& engine, std::span<transfer::Request> requests,
+                               const TransferOptions& options, transfer::Caller caller) {
+  // Once a job runs, nothing may throw until a handle can wait for it. So the state comes first.
+  auto state = std::make_unique<Transfer::State>(Transfer::State{.engine = engine});
+  for (const transfer::Request& request : requests) {
+    if (request.direction() == Direction::read || caller == transfer::Caller::waits) continue;
+    for (std::size_t i = 0; i < request.sources().size(); ++i) {
+      const storage::LocalFile* const file = request.sources()[i].local();
+      if (file != nullptr) state->files_written.push_back(file->dropped_writes());
+    }
+  }
+  state->jobs = runtime(engine).start(requests, options, caller);
+  return Transfer{std::move(state)};
+}
+
 const Transfer::State& Transfer::State::own() const {
   if (process == base::process_id()) return *this;
   throw Error{{.code = ErrorCode::invalid_argument,
@@ -63,16 +78,13 @@ bool Transfer::wait_for(std::chrono::nanoseconds timeout) const {
 bool Transfer::done() const { return wait_for({}); }
 
 Progress Transfer::progress() const noexcept {
-  Progress sum;
-  for (const auto& job : state_->jobs()) {
-    sum.bytes += job->outcome().bytes();
-    sum.total_bytes += job->total_bytes();
-  }
+  Progress sum{.bytes = state_->outcome().bytes()};
+  for (const auto& job : state_->jobs) sum.total_bytes += job->total_bytes();
   return sum;
 }
 
 void Transfer::cancel() const {
-  for (const auto& job : state_->own().jobs()) job->cancel();
+  for (const auto& job : state_->own().jobs) job->cancel();
 }
 
 }  // namespace headrace

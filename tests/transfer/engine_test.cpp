@@ -114,19 +114,19 @@ TEST_F(EngineTest, ACallerLeavesWhatNeedsBounceBuffersToTheWorkers) {
 }
 
 TEST_F(EngineTest, ReadsForACallerThatComputesLeaveItCpusHoweverManyTheyAre) {
-  transfer::Settings settings = detail::Access::core(engine()).services().settings;
+  transfer::EngineSettings settings = detail::Access::runtime(engine()).settings;
   settings.budget.threads = 4;
   settings.budget.threads_beside_caller = 2;
-  transfer::Core core{settings};
+  transfer::Runtime runtime{settings};
   const File file = file_with(bytes());
   Buffer memory = poisoned(bytes().size(), Device::host());
   const auto read_halves = [&](transfer::Caller caller) {
     std::vector<std::shared_ptr<transfer::Job>> jobs;
     for (const std::size_t at : {0 * mib, 8 * mib}) {
       transfer::Request request{
-          Direction::read, {&detail::Access::source(file), 1}, core.services().ledger};
+          Direction::read, {&detail::Access::source(file), 1}, runtime.ledger};
       request.set_range(memory.span().subspan(at, 8 * mib), at);
-      jobs.push_back(core.start(std::move(request), {.cache = Cache::bypass}, caller));
+      jobs.push_back(runtime.start({&request, 1}, {.cache = Cache::bypass}, caller).front());
     }
     for (const auto& job : jobs) job->outcome().wait();
   };
@@ -173,7 +173,7 @@ TEST_P(Engines, EndALargeReadWhileTheNextOneWaitsForItsDisk) {
   use_engine(Engine{{.threads = 1}});
   const File file = file_with(bytes());
   std::vector<std::uint64_t> offsets(40, 0);
-  offsets.back() = 2 * mib;  // Only the last chunk meets the turnstile.
+  offsets.back() = 2 * mib;  // Only the last task meets the turnstile.
   Buffer memory{2 * offsets.size() * 2 * mib, target()};
   const std::size_t half = memory.size() / 2;
   Turnstile turnstile;

@@ -1,24 +1,18 @@
-// Large cached reads on few threads, which pin the start of each run and stage its end.
+// Large cached reads on few threads, which pin the page cache in place.
 
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include <atomic>
 #include <deque>
 #include <fstream>
-#include <map>
 #include <optional>
-#include <thread>
 
 #include "storage/local/page_cache.hpp"
-#include "support/accountant.hpp"
 #include "support/test.hpp"
 #include "transfer/access.hpp"
 
 namespace headrace::few_threads_test {
 namespace {
-
-using Shares = std::map<std::string, std::uint64_t>;
 
 const Bytes& bytes() {
   static const Bytes shared = random_bytes((130 * mib) + 11, 9);
@@ -82,13 +76,11 @@ class FewThreads : public GpuTest {
   base::Mapping held_;
 };
 
-TEST_F(FewThreads, ReportWhatWasPinnedAndWhatStagedFromAnyOffset) {
-  // The tail is whole chunks, so a first run that is a little short stages one fewer.
-  for (const auto& [offset, tails] : {std::pair{0UL, 44 * mib}, std::pair{4097UL, 42 * mib}}) {
-    const Shares expected{{"pinned", (130 * mib) - offset - tails}, {"staged", tails + 11}};
-    const Report report = checked_read(file(), offset);
-    EXPECT_EQ(Shares(report.routes.begin(), report.routes.end()), expected);
+TEST_F(FewThreads, PinFromAnyOffset) {
+  for (const std::size_t offset : {0UL, 4097UL}) {
+    EXPECT_TRUE(went_by(checked_read(file(), offset), "pinned"));
   }
+  EXPECT_TRUE(went_by(checked_read({.threads = 1}), "pinned"));
 }
 
 TEST_F(FewThreads, FillExtentsThatLieApartInMemory) {
@@ -99,11 +91,11 @@ TEST_F(FewThreads, FillExtentsThatLieApartInMemory) {
     extents.push_back({&file(), i * length, length, &memory()[(9 - i) * length]});
     put(part(bytes(), i * length, length), &expected[(9 - i) * length]);
   }
-  EXPECT_EQ(engine().read(extents).routes.size(), 2);
+  EXPECT_TRUE(went_by(engine().read(extents), "pinned"));
   EXPECT_TRUE(same_bytes(download(memory().first(expected.size())), expected));
 }
 
-TEST_F(FewThreads, ShareTwoBuffersAmongSeveralReads) {
+TEST_F(FewThreads, PinForSeveralReadsAtOnce) {
   std::deque<Buffer> destinations;
   std::vector<Transfer> reads;
   while (reads.size() < 3) {
@@ -116,81 +108,29 @@ TEST_F(FewThreads, ShareTwoBuffersAmongSeveralReads) {
   }
 }
 
-TEST_F(FewThreads, OnlyPinIfForcedAloneOrShortOfStaging) {
-  EXPECT_TRUE(went_by(checked_read({.threads = 4, .route = Route::pinned}), "pinned"));
-  EXPECT_TRUE(went_by(checked_read({.threads = 1}), "pinned"));
-  EXPECT_TRUE(went_by(checked_read({.threads = 4, .staging_limit = 70 * mib}), "pinned"));
-}
-
 TEST_F(FewThreads, DoNotPinIfTheyAreManyOrTheCallerComputes) {
-  EXPECT_TRUE(went_by(checked_read({.threads = 7}), "staged"));
+  EXPECT_TRUE(went_by(checked_read({.threads = 5}), "staged"));
   transfer::Request request{Direction::read,
                             {&detail::Access::source(file()), 1},
-                            detail::Access::core(engine()).services().ledger};
+                            detail::Access::runtime(engine()).ledger};
   request.set_range(memory(), 0);
   EXPECT_TRUE(went_by(
       detail::Access::start(engine(), std::move(request), {}, transfer::Caller::computes).wait(),
       "staged"));
 }
 
-TEST_F(FewThreads, FailWithTheCauseOfAStagedReadAndRecover) {
-  for (const std::uint64_t bad : {42 * mib, (128 * mib) - (512 * kib)}) {
-    const IoFaults faults{[bad](Call call, std::uint64_t offset) {
-      return Fault{.error = call == Call::read && offset == bad ? EIO : 0};
-    }};
-    EXPECT_TRUE(fails_with(ErrorCode::io, "Input/output error", [&] { file().read(memory()); }));
-  }
-  EXPECT_EQ(checked_read(file()).routes.at("staged"), (44 * mib) + 11);
-}
-
-TEST_F(FewThreads, TakeTheirBuffersFromTheProgramsAllocatorWithinTheLimit) {
-  const auto accountant = std::make_shared<Accountant>();
-  const Report report =
-      checked_read({.threads = 4, .staging_limit = 100 * mib, .allocator = accountant});
-  EXPECT_EQ(report.routes.at("staged"), (12 * mib) + 11);
-  EXPECT_GT(accountant->total(MemoryKind::mapped), 12 * mib);
-  EXPECT_LE(accountant->total(MemoryKind::mapped), 15 * mib);
-  EXPECT_TRUE(accountant->has_all_back());
-}
-
-TEST_F(FewThreads, LeaveNoReadRunningWhenTheWindowsCopyFails) {
-  if (fake_driver() == nullptr) GTEST_SKIP() << "it needs the fake driver";
-  std::atomic<int> running{0};
-  std::atomic<int> begun{0};
-  const IoFaults slow{[&](Call call, std::uint64_t /*offset*/) {
-    if (call != Call::read) return Fault{};
-    ++running;
-    ++begun;
-    std::this_thread::sleep_for(100ms);
-    --running;
-    return Fault{};
-  }};
-  // The failure may come before any helper has woken.
-  for (int tries = 0; tries < 100 && begun < 9; ++tries) {
-    fake_driver()->fail_once("cuMemcpyAsync", 0, CUDA_ERROR_UNKNOWN);
-    EXPECT_TRUE(fails_with(ErrorCode::device, "CUDA_ERROR", [&] { file().read(memory()); }));
-    ASSERT_EQ(running, 0);
-  }
-  EXPECT_GT(begun, 0);
-}
-
-TEST_F(FewThreads, StageTheRestIfTheDriverRefusesABufferOrAWindow) {
+TEST_F(FewThreads, StageTheRestIfTheDriverRefusesAWindow) {
   if (fake_driver() == nullptr) GTEST_SKIP() << "it needs the fake driver";
   const auto pinned_until_then = [&] {
     fill(memory(), poison);
-    Report report = file().read(memory());  // A checksum's mailboxes would be pinned too.
+    Report report = file().read(memory());  // A checksum's kernel arguments would be pinned too.
     EXPECT_TRUE(same_bytes(download(memory()), bytes()));
     EXPECT_TRUE(has_note(report, "pinned was given up"));
     return report.routes["pinned"];
   };
-  fake_driver()->fail_once("cuMemHostRegister", 0, CUDA_ERROR_OUT_OF_MEMORY);
-  fake_driver()->fail_once("cuMemHostAlloc", 0, CUDA_ERROR_OUT_OF_MEMORY);
-  EXPECT_EQ(pinned_until_then(), 0);
-
-  checked_read(file());
   for (const long windows : {0, 1}) {
     fake_driver()->fail_once("cuMemHostRegister", windows, CUDA_ERROR_NOT_SUPPORTED);
-    EXPECT_EQ(pinned_until_then(), windows == 0 ? 0 : 42 * mib);
+    EXPECT_EQ(pinned_until_then(), windows == 0 ? 0 : 64 * mib);
   }
 }
 

@@ -1,11 +1,10 @@
-// Reads that go round the ring more than once, on a machine whose cache has room for doubled slots.
+// Reads that fill each worker's slots more than once, whose copies share one stream.
 
 #include <algorithm>
 #include <random>
 
 #include "cuda/context.hpp"
 #include "support/test.hpp"
-#include "transfer/access.hpp"
 
 namespace headrace::long_read_test {
 namespace {
@@ -18,9 +17,7 @@ const Bytes& bytes() {
 class LongRead : public GpuTest {
  protected:
   File long_file() {
-    const Folder machine;
-    machine.write("sys/devices/system/cpu/cpu0/cache/index3/size", "307200K\n");
-    use_engine(detail::Access::make_engine({.threads = 8}, platform::SystemFiles{machine.path()}));
+    use_engine(Engine{{.threads = 8}});
     return file_with(bytes());
   }
 
@@ -34,16 +31,16 @@ class LongRead : public GpuTest {
   }
 };
 
-TEST_F(LongRead, TakesOneCopyForTwoChunks) {
+TEST_F(LongRead, TakesOneCopyForEachTask) {
   const File file = long_file();
   Buffer memory = poisoned(40 * mib, gpu);
   file.read(memory);
   EXPECT_TRUE(same_bytes(download(memory), part(bytes(), 0, 40 * mib)));
   ASSERT_EQ(engine().counters().size(), 1);
-  EXPECT_EQ(engine().counters()[0].operations, 10);
+  EXPECT_EQ(engine().counters()[0].operations, 20);
 }
 
-TEST_F(LongRead, IsNotOneThatOnlyHasManySmallChunks) {
+TEST_F(LongRead, IsNotOneThatOnlyHasManySmallTasks) {
   Buffer memory{(4 * mib) - 1, gpu};
   long_file().read(memory, 8192);
   EXPECT_EQ(engine().counters().at(0).operations, 17);

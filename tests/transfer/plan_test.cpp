@@ -7,14 +7,13 @@
 #include <rapidcheck/gtest.h>
 
 #include "support/test.hpp"
-#include "transfer/budget.hpp"
 #include "transfer/plan/overlap.hpp"
-#include "transfer/routes/choice.hpp"
+#include "transfer/settings.hpp"
 
 namespace headrace::transfer::plan_test {
 namespace {
 
-constexpr ChunkLimits limits{.size = 8192, .rows = 16};
+constexpr TaskLimits limits{.size = 8192, .rows = 16};
 
 std::byte* memory_at(std::size_t offset) {
   static Bytes memory(mib);
@@ -70,36 +69,36 @@ std::vector<Move> moves_of(std::span<const Piece> pieces) {
   return moves;
 }
 
-void check_chunk(const Chunk& chunk, std::span<const Piece> pieces) {
+void check_task(const Task& task, std::span<const Piece> pieces) {
   const std::vector<Move> moves = moves_of(pieces);
-  RC_ASSERT(moves.size() == chunk.bytes);
-  RC_ASSERT(moves.front().offset == chunk.offset);
-  RC_ASSERT((chunk.offset % 4096) + chunk.bytes <= limits.size);
+  RC_ASSERT(moves.size() == task.bytes);
+  RC_ASSERT(moves.front().offset == task.offset);
+  RC_ASSERT((task.offset % 4096) + task.bytes <= limits.size);
   RC_ASSERT(count_rows(pieces) <= limits.rows);
   bool is_dense_in_file = true;
   bool is_dense_in_memory = true;
   for (std::size_t i = 0; i < moves.size(); ++i) {
-    RC_ASSERT(moves[i].source == chunk.source);
+    RC_ASSERT(moves[i].source == task.source);
     is_dense_in_file = is_dense_in_file && moves[i].offset == moves[0].offset + i;
     is_dense_in_memory = is_dense_in_memory && moves[i].address == moves[0].address + i &&
                          moves[i].allocation == moves[0].allocation;
   }
-  RC_ASSERT(chunk.is_dense_in_file == is_dense_in_file);
-  RC_ASSERT(chunk.is_dense_in_memory == is_dense_in_memory);
+  RC_ASSERT(task.is_dense_in_file == is_dense_in_file);
+  RC_ASSERT(task.is_dense_in_memory == is_dense_in_memory);
 }
 
 std::vector<Move> planned_moves(const ExtentList& list) {
   std::vector<Move> moves;
   std::vector<Piece> pieces;
-  for (const Chunk& chunk : plan(list, limits)) {
-    pieces_of(list, {&chunk, 1}, pieces);
-    check_chunk(chunk, pieces);
+  for (const Task& task : plan(list, limits)) {
+    pieces_of(list, {&task, 1}, pieces);
+    check_task(task, pieces);
     std::ranges::copy(moves_of(pieces), std::back_inserter(moves));
   }
   return moves;
 }
 
-RC_GTEST_PROP(Plan, MovesEveryByteOnceInChunksThatKeepTheLimits, ()) {
+RC_GTEST_PROP(Plan, MovesEveryByteOnceInTasksThatKeepTheLimits, ()) {
   const std::vector<Piece> pieces = any_pieces();
   std::vector<Move> planned = planned_moves(ExtentList::sorted(pieces));
   std::ranges::sort(planned, {}, &Move::address);
@@ -118,8 +117,8 @@ RC_GTEST_PROP(Plan, NeverCutsANumberNorMergesTwoTags, ()) {
   RC_ASSERT(planned_moves(list).size() == count_bytes(pieces));
   std::vector<std::uint64_t> bytes_by_tag(pieces.size());
   std::vector<Piece> parts;
-  for (const Chunk& chunk : plan(list, limits)) {
-    pieces_of(list, {&chunk, 1}, parts);
+  for (const Task& task : plan(list, limits)) {
+    pieces_of(list, {&task, 1}, parts);
     for (const Piece& part : parts) {
       RC_ASSERT(part.length % part.granule == 0U);
       bytes_by_tag[part.tag] += part.bytes();
@@ -153,23 +152,23 @@ RC_GTEST_PROP(Plan, CutsRowsOfOneLengthAsIfEachHadItsOwn, ()) {
   const ExtentList uniform = ExtentList::packed(memory_at(0), offsets, length);
   const ExtentList spelled_out = ExtentList::packed(memory_at(0), offsets, lengths);
   RC_ASSERT(std::ranges::equal(planned_moves(uniform), planned_moves(spelled_out)));
-  RC_ASSERT(std::ranges::equal(plan(uniform, limits), plan(spelled_out, limits), {}, &Chunk::rows,
-                               &Chunk::rows));
+  RC_ASSERT(std::ranges::equal(plan(uniform, limits), plan(spelled_out, limits), {}, &Task::rows,
+                               &Task::rows));
 }
 
-TEST(Plan, CutsARunAtMultiplesOfTheChunkSizeWhateverItsExtents) {
+TEST(Plan, CutsARunAtMultiplesOfTheTaskSizeWhateverItsExtents) {
   // Listed backwards, and apart in memory, as the tensors of a model may be.
   std::vector<Piece> tensors;
   for (std::size_t i = 10; i-- > 0;) {
     tensors.push_back({.offset = 100 + (i * 2000), .memory = memory_at(i * 3000), .length = 2000});
   }
-  const std::vector<Chunk> chunks = plan(ExtentList::sorted(tensors), limits);
-  ASSERT_EQ(chunks.size(), 3);
-  EXPECT_EQ(chunks[0].offset, 100);
-  EXPECT_EQ(chunks[1].offset, 8192);
-  EXPECT_EQ(chunks[2].offset, 16384);
-  ASSERT_EQ(file_runs(chunks).size(), 1);
-  EXPECT_EQ(file_runs(chunks)[0].range, (storage::Range{100, 20000}));
+  const std::vector<Task> tasks = plan(ExtentList::sorted(tensors), limits);
+  ASSERT_EQ(tasks.size(), 3);
+  EXPECT_EQ(tasks[0].offset, 100);
+  EXPECT_EQ(tasks[1].offset, 8192);
+  EXPECT_EQ(tasks[2].offset, 16384);
+  ASSERT_EQ(file_runs(tasks).size(), 1);
+  EXPECT_EQ(file_runs(tasks)[0].range, (storage::Range{100, 20000}));
 }
 
 TEST(Plan, KeepsStridedRowsCompact) {
@@ -178,10 +177,10 @@ TEST(Plan, KeepsStridedRowsCompact) {
                                                .count = 1000000,
                                                .file_stride = 64,
                                                .memory_stride = 1}});
-  const std::vector<Chunk> chunks = plan(list, {.size = 2 * mib, .rows = 4096});
-  EXPECT_LE(chunks.size(), 250);
+  const std::vector<Task> tasks = plan(list, {.size = 2 * mib, .rows = 4096});
+  EXPECT_LE(tasks.size(), 250);
   std::vector<Piece> pieces;
-  pieces_of(list, std::span{chunks}.subspan(100, 1), pieces);
+  pieces_of(list, std::span{tasks}.subspan(100, 1), pieces);
   ASSERT_EQ(pieces.size(), 1);
   EXPECT_EQ(pieces[0].count, 4096);
 }
@@ -205,31 +204,13 @@ RC_GTEST_PROP(Overlap, IsFoundExactlyWhenTwoRowsShareAByte, ()) {
 
 TEST(Budget, StaysWithinBothLimitsForAnyNumberOfThreads) {
   for (unsigned threads = 1; threads <= EngineOptions::max_threads; ++threads) {
-    for (const std::size_t cache : {0 * mib, 1024 * mib}) {
-      const Budget budget = divide_budget({.threads = threads}, 1, cache);
-      const std::size_t slots = (threads * budget.slot_size) + budget.chunk_size + budget.side_size;
-      const std::size_t others = (threads + 1) * (budget.mailbox_size() + budget.bounce_size());
-      EXPECT_LT((2 * (slots + others)) + (budget.queued_slots * budget.chunk_size), 256 * mib);
-      EXPECT_GE(budget.queued_slots, budget.lone_streams_slots + 8);
-      EXPECT_LE((threads + 1) * budget.chunk_size, 64 * mib);
-    }
+    const Budget budget = divide_budget({.threads = threads}, 1);
+    const std::size_t each =
+        2 * (budget.task_size + budget.arguments_size() + budget.bounce_size());
+    EXPECT_LT(((threads + 1) * each) + (budget.queued_slots * budget.task_size), 256 * mib);
+    EXPECT_GE(budget.queued_slots, 16);
+    EXPECT_LE((threads + 1) * budget.task_size, 64 * mib);
   }
-}
-
-TEST(Budget, DoublesTheSlotsOfManyWorkersWhereTheCacheHasRoom) {
-  EXPECT_EQ(divide_budget({}, 16, 300 * mib).slot_size, 4 * mib);
-  EXPECT_EQ(divide_budget({}, 16, 300 * mib).lone_streams_slots, 32);
-  EXPECT_EQ(divide_budget({}, 16, 105 * mib).slot_size, 2 * mib);
-  EXPECT_EQ(divide_budget({}, 4, 300 * mib).slot_size, 2 * mib);
-}
-
-TEST(Budget, StagesBesideThePinningAsFarAsThreadsAndLimitAllow) {
-  EXPECT_EQ(divide_budget({}, 1).side_size, 0);
-  EXPECT_EQ(divide_budget({}, 4).side_size, 22 * mib);
-  EXPECT_EQ(divide_budget({}, 6).side_size, 30 * mib);
-  EXPECT_EQ(divide_budget({}, 7).side_size, 0);
-  EXPECT_EQ(divide_budget({.staging_limit = 100 * mib}, 4).side_size, 6 * mib);
-  EXPECT_EQ(divide_budget({.staging_limit = 70 * mib}, 4).side_size, 0);
 }
 
 TEST(Budget, UrlsAddAtMostHalfOfTheLimit) {
@@ -238,8 +219,8 @@ TEST(Budget, UrlsAddAtMostHalfOfTheLimit) {
       const Budget budget = divide_budget({.staging_limit = limit}, cpus);
       const std::size_t shares = budget.network_threads + 1;
       EXPECT_GE(budget.network_threads, 2U);
-      EXPECT_LE(shares * 2 * (budget.chunk_size + budget.mailbox_size()), limit / 2);
-      EXPECT_LE(shares * budget.chunk_size, 66 * mib);
+      EXPECT_LE(shares * 2 * (budget.task_size + budget.arguments_size()), limit / 2);
+      EXPECT_LE(shares * budget.task_size, 66 * mib);
     }
   }
   EXPECT_EQ(divide_budget({}, 16).network_threads, 27U);
@@ -260,20 +241,6 @@ TEST(Budget, FollowsTheCpusAndShedsThreadsForASmallLimit) {
                          [] { const Engine engine{{.staging_limit = 16}}; }));
   EXPECT_TRUE(fails_with(ErrorCode::invalid_argument, "too many",
                          [] { const Engine engine{{.threads = 1000}}; }));
-}
-
-TEST(Choice, FiveOrSixThreadsPinOnlyWithRoomToStageBesideIt) {
-  for (unsigned cpus = 1; cpus <= 16; ++cpus) {
-    EXPECT_EQ(pinning_pays(divide_budget({}, cpus), gib, 1), cpus <= 6);
-    EXPECT_EQ(pinning_pays(divide_budget({.staging_limit = 99 * mib}, cpus), gib, 1), cpus <= 4);
-  }
-}
-
-TEST(Choice, AHostDestinationCountsAgainstTheCache) {
-  EXPECT_TRUE(fits_in_cache(10, false, 10));
-  EXPECT_FALSE(fits_in_cache(11, false, 10));
-  EXPECT_TRUE(fits_in_cache(5, true, 10));
-  EXPECT_FALSE(fits_in_cache(6, true, 10));
 }
 
 }  // namespace

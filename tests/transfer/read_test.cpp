@@ -152,7 +152,7 @@ TEST_P(Read, OutlastsInterruptedAndShortCalls) {
   check_read(file, 5, 9 * mib, 1, {.cache = Cache::bypass});
 }
 
-TEST_P(Read, ThatFailsGivesTheRealErrnoOnceAllChunksHaveStopped) {
+TEST_P(Read, ThatFailsGivesTheRealErrnoOnceAllTasksHaveStopped) {
   const File file = file_with(bytes());
   Buffer memory{bytes().size(), target()};
   const IoFaults faults{

@@ -292,7 +292,7 @@ class Product {
       bytes += inputs_.b.bytes;
     }
     const auto available =
-        platform::available_memory(detail::Access::core(*engine_).services().settings.system);
+        platform::available_memory(detail::Access::runtime(*engine_).settings.system);
     if (!available || transfer::fits_in_cache(bytes, false, *available)) return {};
     report_.notes.push_back(
         fmt::format("the page cache was bypassed: {} would not fit, with {} of memory available",

@@ -110,7 +110,7 @@ bool StoredMatrix::is_usable_in_place(Device where, DType type) const noexcept {
 
 Transfer StoredMatrix::start_read(const Patch& patch, std::byte* destination, DType type,
                                   const TransferOptions& options, const Engine& engine) const {
-  transfer::Request request{Direction::read, {&source, 1}, Access::core(engine).services().ledger};
+  transfer::Request request{Direction::read, {&source, 1}, Access::runtime(engine).ledger};
   // Only now that the request has its own look at the file, so that no change can fall between.
   if (source->version() != version) {
     throw Error{{.code = ErrorCode::file_changed,
@@ -139,7 +139,7 @@ Transfer StoredMatrix::start_read(const Patch& patch, std::byte* destination, DT
 
 Transfer StoredMatrix::start_write(const Patch& patch, std::byte* origin,
                                    const TransferOptions& options, const Engine& engine) const {
-  transfer::Request request{Direction::write, {&source, 1}, Access::core(engine).services().ledger};
+  transfer::Request request{Direction::write, {&source, 1}, Access::runtime(engine).ledger};
   request.set_extents({extent_of(*this, patch, origin)});
   return Access::start(engine, std::move(request), options_for(*this, options),
                        transfer::Caller::waits);

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "cuda/peers.hpp"
-#include "transfer/job/report_sum.hpp"
+#include "transfer/job/outcome.hpp"
 
 namespace headrace::tensors {
 
@@ -31,14 +31,14 @@ void CopyingStep::run(std::span<const Part> parts) {
   pass_on(parts);
 }
 
-void CopyingStep::launch(std::span<const Part> parts, std::span<std::byte> mailbox,
+void CopyingStep::launch(std::span<const Part> parts, std::span<std::byte> arguments,
                          StreamView stream) {
-  first_->launch(parts, mailbox, stream);
+  first_->launch(parts, arguments, stream);
 }
 
-void CopyingStep::collect(std::span<const Part> parts, std::span<std::byte> mailbox,
+void CopyingStep::collect(std::span<const Part> parts, std::span<std::byte> arguments,
                           StreamView stream) {
-  first_->collect(parts, mailbox, stream);
+  first_->collect(parts, arguments, stream);
   pass_on(parts);
 }
 

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "cuda/copier.hpp"
-#include "transfer/request/step.hpp"
+#include "transfer/request/steps.hpp"
 
 // Feeds several memories from one read of storage.
 namespace headrace::tensors {
@@ -37,9 +37,9 @@ class CopyingStep final : public transfer::Step {
 
   [[nodiscard]] bool delivers() const noexcept override { return first_->delivers(); }
   void run(std::span<const transfer::Part> parts) override;
-  void launch(std::span<const transfer::Part> parts, std::span<std::byte> mailbox,
+  void launch(std::span<const transfer::Part> parts, std::span<std::byte> arguments,
               StreamView stream) override;
-  void collect(std::span<const transfer::Part> parts, std::span<std::byte> mailbox,
+  void collect(std::span<const transfer::Part> parts, std::span<std::byte> arguments,
                StreamView stream) override;
   void verify() const override { first_->verify(); }
   void add_to(Report& report) const override;

@@ -80,8 +80,8 @@ std::vector<std::span<std::byte>> LoadPlan::memories() const {
 
 transfer::Request LoadPlan::request(const Engine& engine, bool verifies, Casting casting) && {
   if (verifies && catalog_->mixed_saves) throw Error{*catalog_->mixed_saves};
-  transfer::Services& services = detail::Access::core(engine).services();
-  transfer::Request request{Direction::read, sources_, services.ledger, start_};
+  transfer::Runtime& runtime = detail::Access::runtime(engine);
+  transfer::Request request{Direction::read, sources_, runtime.ledger, start_};
   // Only now that the request has its own look at the files, so that no change can fall between.
   for (std::size_t file = 0; file < source_numbers_.size(); ++file) require_unchanged(file);
   auto step = std::make_shared<LoadStep>(catalog_, std::move(deliveries_), verifies, casting);
@@ -89,7 +89,7 @@ transfer::Request LoadPlan::request(const Engine& engine, bool verifies, Casting
   request.set_extents(std::move(pieces_), targets_, step);
   if (has_copies()) {
     request.set_step(std::make_shared<CopyingStep>(std::move(step), std::move(copies_),
-                                                   request.placement().target(), services.copiers));
+                                                   request.placement().target(), runtime.copiers));
   }
   return request;
 }

@@ -14,7 +14,7 @@
 #include "tensors/catalog/catalog.hpp"
 #include "tensors/load/copies.hpp"
 #include "tensors/load/step.hpp"
-#include "transfer/core.hpp"
+#include "transfer/runtime.hpp"
 
 namespace headrace::tensors {
 

@@ -9,7 +9,7 @@
 
 #include "base/crc.hpp"
 #include "tensors/load/step.hpp"
-#include "transfer/request/checksum_step.hpp"
+#include "transfer/request/steps.hpp"
 
 namespace headrace::tensors {
 namespace {
@@ -88,19 +88,19 @@ class RunningChecksumStep final : public transfer::Step {
     for (ExtentSum& sum : sums_) sum.step().run(sum.by_row(parts));
   }
 
-  void launch(std::span<const transfer::Part> parts, std::span<std::byte> mailbox,
+  void launch(std::span<const transfer::Part> parts, std::span<std::byte> arguments,
               StreamView stream) override {
-    step_->launch(parts, mailbox, stream);
-    for (const Batch& batch : batches_of(parts, mailbox)) {
-      batch.step->launch(batch.rows, batch.mailbox, stream);
+    step_->launch(parts, arguments, stream);
+    for (const Batch& batch : batches_of(parts, arguments)) {
+      batch.step->launch(batch.rows, batch.arguments, stream);
     }
   }
 
-  void collect(std::span<const transfer::Part> parts, std::span<std::byte> mailbox,
+  void collect(std::span<const transfer::Part> parts, std::span<std::byte> arguments,
                StreamView stream) override {
-    step_->collect(parts, mailbox, stream);
-    for (const Batch& batch : batches_of(parts, mailbox)) {
-      batch.step->collect(batch.rows, batch.mailbox, stream);
+    step_->collect(parts, arguments, stream);
+    for (const Batch& batch : batches_of(parts, arguments)) {
+      batch.step->collect(batch.rows, batch.arguments, stream);
     }
   }
 
@@ -120,26 +120,26 @@ class RunningChecksumStep final : public transfer::Step {
   struct Batch {
     Step* step;
     std::vector<transfer::Part> rows;
-    std::span<std::byte> mailbox;
+    std::span<std::byte> arguments;
   };
 
   std::vector<Batch> batches_of(std::span<const transfer::Part> parts,
-                                std::span<std::byte> mailbox) {
+                                std::span<std::byte> arguments) {
     std::vector<Batch> batches;
     std::size_t rows = 0;
     for (ExtentSum& sum : sums_) {
       std::vector<transfer::Part> own = sum.by_row(parts);
       rows += own.size();
-      if (!own.empty()) batches.push_back({&sum.step(), std::move(own), mailbox});
+      if (!own.empty()) batches.push_back({&sum.step(), std::move(own), arguments});
     }
     if (!delivers() || batches.empty()) return batches;
 
     // All are in flight together, in the share that the load has no checksums of its own for.
     constexpr std::size_t tile = sizeof(cuda::CrcTile);
-    const std::size_t spare = ((checksum_share(mailbox) / tile) - rows) / batches.size();
+    const std::size_t spare = ((checksum_share(arguments) / tile) - rows) / batches.size();
     for (Batch& batch : batches) {
-      batch.mailbox = mailbox.first((batch.rows.size() + spare) * tile);
-      mailbox = mailbox.subspan(batch.mailbox.size());
+      batch.arguments = arguments.first((batch.rows.size() + spare) * tile);
+      arguments = arguments.subspan(batch.arguments.size());
     }
     return batches;
   }

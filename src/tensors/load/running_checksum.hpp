@@ -9,7 +9,7 @@
 
 #include "base/crc_polynomial.hpp"
 #include "tensors/catalog/catalog.hpp"
-#include "transfer/request/step.hpp"
+#include "transfer/request/steps.hpp"
 
 // Checks a tensor that no single transfer reads whole, as in a chunk stream or a product.
 namespace headrace::tensors {

@@ -9,7 +9,7 @@
 
 #include "cuda/kernels/parameters.hpp"
 #include "tensors/formats/entry.hpp"
-#include "transfer/plan/piece.hpp"
+#include "transfer/plan/extents.hpp"
 
 namespace headrace::tensors {
 

@@ -115,7 +115,7 @@ Transfer start_load(const std::shared_ptr<const Catalog>& catalog,
   // A job follows one stream, so the call waits for the others.
   if (options.stream) users.erase(options.stream->device());
   for (const Device user : users) cuda::default_stream(user).synchronize();
-  return detail::Access::start(engine, std::move(requests), options);
+  return detail::Access::start(engine, requests, options, caller);
 }
 
 }  // namespace headrace::tensors

@@ -6,7 +6,7 @@
 #include <headrace/model.hpp>
 
 #include "tensors/catalog/catalog.hpp"
-#include "transfer/core.hpp"
+#include "transfer/runtime.hpp"
 
 namespace headrace::tensors {
 

@@ -21,14 +21,14 @@ constexpr cuda::Order in_order{};
 /// The stored bytes that one block converts.
 constexpr std::size_t run_size = 8 * base::kib;
 
-/// The conversions' part of a mailbox.
+/// The conversions' part of the kernel arguments.
 struct ConversionMailbox {
   std::span<cuda::NumberRun> runs;
   bool* overflows;  ///< One for each run.
 };
 
-ConversionMailbox conversion_share(std::span<std::byte> mailbox) {
-  const std::span share = mailbox.subspan(checksum_share(mailbox));
+ConversionMailbox conversion_share(std::span<std::byte> arguments) {
+  const std::span share = arguments.subspan(checksum_share(arguments));
   const std::size_t count = share.size() / (sizeof(cuda::NumberRun) + sizeof(bool));
   return {{reinterpret_cast<cuda::NumberRun*>(share.data()), count},
           reinterpret_cast<bool*>(share.last(count).data())};
@@ -86,16 +86,16 @@ void LoadStep::run(std::span<const Part> parts) {
   }
 }
 
-void LoadStep::launch(std::span<const Part> parts, std::span<std::byte> mailbox,
+void LoadStep::launch(std::span<const Part> parts, std::span<std::byte> arguments,
                       StreamView stream) {
-  if (!delivers_) return checksums_.launch(parts, mailbox, stream);
-  checksums_.launch(parts, mailbox.first(checksum_share(mailbox)), stream);
-  launch_conversions(parts, mailbox, stream);
+  if (!delivers_) return checksums_.launch(parts, arguments, stream);
+  checksums_.launch(parts, arguments.first(checksum_share(arguments)), stream);
+  launch_conversions(parts, arguments, stream);
 }
 
-void LoadStep::launch_conversions(std::span<const Part> parts, std::span<std::byte> mailbox,
+void LoadStep::launch_conversions(std::span<const Part> parts, std::span<std::byte> arguments,
                                   StreamView stream) const {
-  const ConversionMailbox share = conversion_share(mailbox);
+  const ConversionMailbox share = conversion_share(arguments);
   std::size_t launched = 0;
   std::size_t count = 0;
   const cuda::Order* order = &in_order;
@@ -112,7 +112,7 @@ void LoadStep::launch_conversions(std::span<const Part> parts, std::span<std::by
     }
     const unsigned size = size_of(delivery.conversion.from);
     for (std::size_t at = 0; at < part.bytes.size(); at += run_size) {
-      if (count == share.runs.size()) throw std::logic_error{"more runs than a mailbox holds"};
+      if (count == share.runs.size()) throw std::logic_error{"more runs than a arguments holds"};
       share.overflows[count] = false;
       share.runs[count++] = {
           .stored = cuda::device_pointer(part.bytes.data()) + at,
@@ -125,14 +125,14 @@ void LoadStep::launch_conversions(std::span<const Part> parts, std::span<std::by
   launch_the_rest();
 }
 
-void LoadStep::collect(std::span<const Part> parts, std::span<std::byte> mailbox,
+void LoadStep::collect(std::span<const Part> parts, std::span<std::byte> arguments,
                        StreamView stream) {
-  checksums_.collect(parts, mailbox, stream);
-  if (checks_casts_) collect_overflows(parts, mailbox);
+  checksums_.collect(parts, arguments, stream);
+  if (checks_casts_) collect_overflows(parts, arguments);
 }
 
-void LoadStep::collect_overflows(std::span<const Part> parts, std::span<std::byte> mailbox) {
-  const bool* next = conversion_share(mailbox).overflows;
+void LoadStep::collect_overflows(std::span<const Part> parts, std::span<std::byte> arguments) {
+  const bool* next = conversion_share(arguments).overflows;
   for (const Part& part : parts) {
     const std::span of_part{next, base::divide_up(part.bytes.size(), run_size)};
     if (std::ranges::count(of_part, true) > 0) overflows_[part.tag] = true;
@@ -192,6 +192,6 @@ void LoadStep::require_no_damage() const {
                .hint = "Get a new copy of the file, or turn `verify` off to take it as it is"}};
 }
 
-void LoadStep::add_to(Report& report) const { report.verified_bytes = checksums_.bytes(); }
+void LoadStep::add_to(Report& report) const { report.verified_bytes += checksums_.bytes(); }
 
 }  // namespace headrace::tensors

@@ -11,7 +11,7 @@
 
 #include "cuda/kernels/parameters.hpp"
 #include "tensors/catalog/catalog.hpp"
-#include "transfer/request/checksum_step.hpp"
+#include "transfer/request/steps.hpp"
 
 namespace headrace::tensors {
 
@@ -30,8 +30,10 @@ struct Delivery {
   }
 };
 
-/// Of a whole mailbox, the part for the checksums. The conversions have the rest.
-inline std::size_t checksum_share(std::span<std::byte> mailbox) { return mailbox.size() / 8 * 3; }
+/// Of the room for kernel arguments, the part for the checksums. The conversions have the rest.
+inline std::size_t checksum_share(std::span<std::byte> arguments) {
+  return arguments.size() / 8 * 3;
+}
 
 /// Checks tensors against their stored checksums as they are loaded, and converts them. It
 /// fails the transfer for a damaged tensor, and for a value that overflows in a checked cast.
@@ -50,9 +52,9 @@ class LoadStep final : public transfer::Step {
     return !delivers_ && checksums_.bytes() == 0;
   }
   void run(std::span<const transfer::Part> parts) override;
-  void launch(std::span<const transfer::Part> parts, std::span<std::byte> mailbox,
+  void launch(std::span<const transfer::Part> parts, std::span<std::byte> arguments,
               StreamView stream) override;
-  void collect(std::span<const transfer::Part> parts, std::span<std::byte> mailbox,
+  void collect(std::span<const transfer::Part> parts, std::span<std::byte> arguments,
                StreamView stream) override;
   void verify() const override;
   void add_to(Report& report) const override;
@@ -66,9 +68,9 @@ class LoadStep final : public transfer::Step {
   }
   [[nodiscard]] std::vector<std::span<const std::byte>> checked_wholes() const;
   [[nodiscard]] std::uint64_t first_index_of(const transfer::Part& part) const;
-  void launch_conversions(std::span<const transfer::Part> parts, std::span<std::byte> mailbox,
+  void launch_conversions(std::span<const transfer::Part> parts, std::span<std::byte> arguments,
                           StreamView stream) const;
-  void collect_overflows(std::span<const transfer::Part> parts, std::span<std::byte> mailbox);
+  void collect_overflows(std::span<const transfer::Part> parts, std::span<std::byte> arguments);
   void require_no_damage() const;
   void require_no_overflow() const;
 

@@ -8,7 +8,7 @@
 #include "tensors/catalog/catalog.hpp"
 #include "tensors/formats/safetensors_checksums.hpp"
 #include "transfer/access.hpp"
-#include "transfer/request/checksum_step.hpp"
+#include "transfer/request/steps.hpp"
 
 namespace headrace::tensors {
 namespace {
@@ -50,7 +50,7 @@ Report write_batch(Batch batch, std::span<const File> files, Format format,
       polynomial_of(format), std::move(wholes), /*parts_stay=*/false);
 
   const Engine& engine = Access::engine(files.front());
-  transfer::Request request{Direction::write, sources, Access::core(engine).services().ledger};
+  transfer::Request request{Direction::write, sources, Access::runtime(engine).ledger};
   request.set_extents(std::move(batch.pieces), batch.targets, step);
   const TransferOptions how{
       .stream = options.stream, .route = options.route, .cache = options.cache, .durable = true};

@@ -13,7 +13,7 @@
 #include <headrace/save.hpp>
 
 #include "tensors/formats/entry.hpp"
-#include "transfer/job/report_sum.hpp"
+#include "transfer/job/outcome.hpp"
 
 namespace headrace::tensors {
 

@@ -10,9 +10,8 @@ namespace headrace {
 namespace tensors {
 
 void SaveState::finish(Report report) noexcept {
-  outcome.seal(
-      [&](Report& kept, const std::exception_ptr& /*error*/) { kept = std::move(report); });
-  outcome.publish({});
+  outcome.update([&](Report& kept) { kept = std::move(report); });
+  outcome.publish();
 }
 
 std::shared_ptr<SaveState> finished(Report report) {

@@ -28,7 +28,7 @@ Report run_here(SavePlan plan, const SaveOptions& options, const Engine& engine,
 
 /// What snapshots hold already counts as available, or the limit would sink with each.
 std::uint64_t default_snapshot_limit(const Engine& engine) {
-  const auto& system = detail::Access::core(engine).services().settings.system;
+  const auto& system = detail::Access::runtime(engine).settings.system;
   return (platform::available_memory(system).value_or(0) +
           BackgroundSaves::instance().pool().size()) /
          2;

@@ -1,5 +1,6 @@
 #include "transfer/counters/layout.hpp"
 
+#include <algorithm>
 #include <atomic>
 #include <numeric>
 
@@ -12,17 +13,13 @@ std::uint64_t load(std::uint64_t& number) noexcept {
 
 }  // namespace
 
-Tally total_of(Row& row) noexcept {
-  Tally total{};
-  for (Tally* const part : {&row.in_turn, &row.out_of_turn}) {
-    total.bytes += load(part->bytes);
-    total.errors += load(part->errors);
-    total.nanoseconds += load(part->nanoseconds);
-    for (std::size_t i = 0; i < total.size_bytes.size(); ++i) {
-      total.size_bytes[i] += load(part->size_bytes[i]);
-      total.latency_nanoseconds[i] += load(part->latency_nanoseconds[i]);
-    }
-  }
+Row total_of(Row& row) noexcept {
+  Row total{};
+  total.bytes = load(row.bytes);
+  total.errors = load(row.errors);
+  total.nanoseconds = load(row.nanoseconds);
+  std::ranges::transform(row.size_bytes, total.size_bytes.begin(), load);
+  std::ranges::transform(row.latency_nanoseconds, total.latency_nanoseconds.begin(), load);
   return total;
 }
 
@@ -30,7 +27,7 @@ std::vector<Counters> used_rows(Block& block, Device device) {
   std::vector<Counters> used;
   for (std::size_t route = 0; route < route_count; ++route) {
     for (const Direction direction : {Direction::read, Direction::write}) {
-      const Tally total = total_of(row_of(block, static_cast<Route>(route), direction));
+      const Row total = total_of(row_of(block, static_cast<Route>(route), direction));
       if (total.bytes == 0 && total.errors == 0) continue;
       used.push_back({.route = static_cast<Route>(route),
                       .device = device,

@@ -15,12 +15,13 @@ namespace headrace::transfer::counter_layout {
 
 inline constexpr const char* memfd_name = "headrace-counters";
 inline constexpr std::array<char, 8> magic{'h', 'e', 'a', 'd', 'r', 'a', 'c', 'e'};
-inline constexpr std::uint32_t version = 2;
+inline constexpr std::uint32_t version = 3;
 
 inline constexpr std::size_t device_count = 65;  ///< The host, and then each GPU.
 
-/// Every number only grows. The operations are the sum of either histogram.
-struct alignas(64) Tally {
+/// What one route has done in one direction. Every number only grows. The operations are the sum of
+/// either histogram.
+struct alignas(64) Row {
   std::uint64_t bytes;
   std::uint64_t errors;
   std::uint64_t nanoseconds;
@@ -28,24 +29,17 @@ struct alignas(64) Tally {
   Histogram latency_nanoseconds;
 };
 
-/// Its numbers are the sums of two tallies. Atomic additions would be half the cost of counting, so
-/// the thread that gets its block's turn does without them. The others do not wait for it.
-struct Row {
-  Tally in_turn;
-  Tally out_of_turn;
-};
-
 struct Block {
-  /// Of a GPU, padded with zeros. Its number means little outside the process.
-  std::array<char, 63> pci_address;
-  bool is_turn_taken;                                ///< Readers ignore it.
+  /// Names a GPU, whose index differs between processes. It is padded with zeros.
+  std::array<char, 64> pci_address;
   std::array<std::array<Row, 2>, route_count> rows;  ///< By route and direction.
 };
 
 struct alignas(64) Header {
   std::array<char, 8> magic;
   std::uint32_t version;
-  /// As that process sees itself. A forked child holds its parent's descriptor too.
+  /// The ID that the process has in its own namespace. A forked child holds its parent's descriptor
+  /// too.
   std::int32_t process;
 };
 
@@ -54,7 +48,7 @@ struct Table {
   std::array<Block, device_count> blocks;
 };
 
-static_assert(sizeof(Table) == 1'285'504, "this is another layout, so it needs another version");
+static_assert(sizeof(Table) == 644'864, "this is another layout, so it needs another version");
 
 [[nodiscard]] constexpr std::size_t block_of(Device device) noexcept {
   return device.is_host() ? 0 : static_cast<std::size_t>(device.index()) + 1;
@@ -68,8 +62,8 @@ static_assert(sizeof(Table) == 1'285'504, "this is another layout, so it needs a
   return block.rows[static_cast<std::size_t>(route)][static_cast<std::size_t>(direction)];
 }
 
-/// The sum of the row's tallies. Others may add to it meanwhile.
-[[nodiscard]] Tally total_of(Row& row) noexcept;
+/// A copy of the row, to which others may add meanwhile.
+[[nodiscard]] Row total_of(Row& row) noexcept;
 
 /// An entry for each row that has been used. Others may add to the block meanwhile.
 [[nodiscard]] std::vector<Counters> used_rows(Block& block, Device device);

@@ -51,7 +51,7 @@ bool populate(Part& part) {
 std::string pci_address_of(Device device) try {
   return device.is_host() ? "" : cuda::pci_address(device);
 } catch (const Error&) {
-  return "";  // A label is not worth a transfer.
+  return "";  // A missing label must not fail a transfer.
 }
 
 class Publication {
@@ -89,7 +89,7 @@ class Publication {
   }
 
  private:
-  base::Descriptor memfd_;  // Never used again, so a program that closes it only goes unseen.
+  base::Descriptor memfd_;  // If the program closes it, `headrace stats` alone is affected.
   base::Mapping mapping_;
   std::mutex mutex_;
   std::array<bool, counter_layout::device_count> is_ready_{};

@@ -10,17 +10,9 @@
 namespace headrace::transfer {
 namespace {
 
-using counter_layout::Tally;
-
-constexpr auto add_atomically = [](std::uint64_t& number, std::uint64_t amount) noexcept {
+void increase(std::uint64_t& number, std::uint64_t amount) noexcept {
   std::atomic_ref{number}.fetch_add(amount, std::memory_order_relaxed);
-};
-
-/// For a number that others only read.
-constexpr auto add_alone = [](std::uint64_t& number, std::uint64_t amount) noexcept {
-  const std::atomic_ref shown{number};
-  shown.store(shown.load(std::memory_order_relaxed) + amount, std::memory_order_relaxed);
-};
+}
 
 std::uint64_t& bucket_of(Histogram& histogram, std::uint64_t value) noexcept {
   return histogram[std::min<std::size_t>(std::bit_width(value / 2), histogram.size() - 1)];
@@ -31,36 +23,24 @@ std::uint64_t& bucket_of(Histogram& histogram, std::uint64_t value) noexcept {
 DeviceCounters::DeviceCounters(Device device)
     : published_{published_counters(device)}, device_{device} {}
 
-template <typename Change>
-void DeviceCounters::change_rows(Route route, Direction direction, const Change& change) noexcept {
-  const auto change_both = [&](Tally counter_layout::Row::* tally, const auto& add) {
-    change(counter_layout::row_of(own_, route, direction).*tally, add);
-    if (published_ == nullptr) return;
-    change(counter_layout::row_of(*published_, route, direction).*tally, add);
-  };
-  // One turn serves both blocks, and all the engines that share the published one.
-  const std::atomic_ref is_taken{(published_ != nullptr ? *published_ : own_).is_turn_taken};
-  if (is_taken.exchange(true, std::memory_order_acquire)) {
-    return change_both(&counter_layout::Row::out_of_turn, add_atomically);
-  }
-  change_both(&counter_layout::Row::in_turn, add_alone);
-  is_taken.store(false, std::memory_order_release);
-}
-
 void DeviceCounters::count(Route route, Direction direction, std::uint64_t bytes,
                            base::Clock::time_point start) noexcept {
   const auto nanoseconds =
       static_cast<std::uint64_t>(std::chrono::nanoseconds{base::Clock::now() - start}.count());
-  change_rows(route, direction, [&](Tally& tally, const auto& add) {
-    add(bucket_of(tally.size_bytes, bytes), 1);
-    add(bucket_of(tally.latency_nanoseconds, nanoseconds), 1);
-    add(tally.nanoseconds, nanoseconds);
-    add(tally.bytes, bytes);
-  });
+  for (counter_layout::Block* const block : {&own_, published_}) {
+    if (block == nullptr) continue;
+    counter_layout::Row& row = counter_layout::row_of(*block, route, direction);
+    increase(bucket_of(row.size_bytes, bytes), 1);
+    increase(bucket_of(row.latency_nanoseconds, nanoseconds), 1);
+    increase(row.nanoseconds, nanoseconds);
+    increase(row.bytes, bytes);
+  }
 }
 
 void DeviceCounters::count_error(Route route, Direction direction) noexcept {
-  change_rows(route, direction, [](Tally& tally, const auto& add) { add(tally.errors, 1); });
+  for (counter_layout::Block* const block : {&own_, published_}) {
+    if (block != nullptr) increase(counter_layout::row_of(*block, route, direction).errors, 1);
+  }
 }
 
 std::vector<Counters> DeviceCounters::snapshot() {

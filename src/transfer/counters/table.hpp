@@ -13,7 +13,7 @@
 namespace headrace::transfer {
 
 /// Counts for one device, both in an engine's own counters and in those that the process publishes.
-/// It never waits and never calls the driver. Threads may share one.
+/// It never waits and never calls the driver. It is thread-safe.
 class DeviceCounters {
  public:
   explicit DeviceCounters(Device device);
@@ -26,15 +26,12 @@ class DeviceCounters {
   [[nodiscard]] std::vector<Counters> snapshot();
 
  private:
-  template <typename Change>
-  void change_rows(Route route, Direction direction, const Change& change) noexcept;
-
   counter_layout::Block own_{};
   counter_layout::Block* published_;
   Device device_;
 };
 
-/// An engine's counters. Threads may share one.
+/// An engine's counters. It is thread-safe.
 class CounterTable {
  public:
   CounterTable() = default;

@@ -17,7 +17,7 @@
 
 namespace headrace::transfer {
 
-/// Leave to move one file's chunks through cuFile.
+/// Permission to use cuFile for one file.
 struct CuFilePath {
   const cuda::CuFileHandle* handle;
   Route route;  ///< What to call it: `gds` or `cufile_compat`.
@@ -25,7 +25,7 @@ struct CuFilePath {
 };
 
 /// Decides whether a file may use cuFile. cuFile hides its fall-back through host memory, so `gds`
-/// is granted only after a probe, made once per mount, GPU and direction. Threads may share one.
+/// is granted only after a probe, made once per mount, GPU and direction. It is thread-safe.
 class GdsGate {
  public:
   struct Answer {

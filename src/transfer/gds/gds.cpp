@@ -4,7 +4,7 @@
 #include <mutex>
 
 #include "cuda/context.hpp"
-#include "transfer/routes/packed.hpp"
+#include "transfer/routes/copies.hpp"
 
 namespace headrace::transfer {
 namespace {
@@ -60,23 +60,23 @@ void move_ranges(const CuFilePath& path, CUfileOpcode_t way,
 }
 
 void run_step(Step& step, std::span<const Piece> bodies, const std::byte* scratch,
-              std::span<std::byte> mailbox, StreamView stream) {
+              std::span<std::byte> arguments, StreamView stream) {
   std::vector<Part> parts;
   parts_of(bodies, scratch, parts);
-  step.launch(parts, mailbox, stream);
+  step.launch(parts, arguments, stream);
   stream.synchronize();
-  step.collect(parts, mailbox, stream);
+  step.collect(parts, arguments, stream);
 }
 
 }  // namespace
 
 std::vector<Piece> move_by_cufile(const CuFilePath& path, const Request& request,
-                                  std::span<const Piece> pieces, std::span<std::byte> mailbox,
-                                  Lane& lane) {
+                                  std::span<const Piece> pieces, std::span<std::byte> arguments,
+                                  WorkerStream& worker) {
   auto [bodies, edges] = cut_at_blocks(pieces);
   const bool is_read = request.direction() == Direction::read;
   const CUfileOpcode_t way = is_read ? CUFILE_READ : CUFILE_WRITE;
-  const cuda::ContextScope scope{lane.stream().device()};
+  const cuda::ContextScope scope{worker.stream().device()};
 
   // The proof covers only plain device memory, and many rows gain from a registered buffer.
   const bool is_in_place = bodies.size() <= 8 && request.placement().is_plain_device_memory() &&
@@ -86,16 +86,16 @@ std::vector<Piece> move_by_cufile(const CuFilePath& path, const Request& request
       path.handle->move(way, {body.offset, body.memory, 0, body.length});
     return std::move(edges);
   }
-  std::byte* const scratch = lane.registered_scratch();
-  if (!is_read) repack(cuda::Repack::pack, bodies, scratch, mailbox, lane.stream());
-  lane.stream()
-      .synchronize();  // cuFile heeds no stream, and an earlier chunk may hold the scratch.
+  std::byte* const scratch = worker.registered_scratch();
+  if (!is_read) repack(cuda::Repack::pack, bodies, scratch, arguments, worker.stream());
+  // cuFile ignores streams, and an earlier task may still be using the scratch.
+  worker.stream().synchronize();
   move_ranges(path, way, ranges_in(scratch, bodies));
   if (is_read) {
-    repack(cuda::Repack::unpack, bodies, scratch, mailbox, lane.stream());
-    lane.stream().synchronize();
+    repack(cuda::Repack::unpack, bodies, scratch, arguments, worker.stream());
+    worker.stream().synchronize();
   } else if (request.steps_on_copy()) {
-    run_step(*request.chunk_step(), bodies, scratch, mailbox, lane.stream());
+    run_step(*request.task_step(), bodies, scratch, arguments, worker.stream());
   }
   return std::move(edges);
 }

@@ -7,17 +7,18 @@
 #include <headrace/counters.hpp>
 
 #include "transfer/gds/gate.hpp"
-#include "transfer/plan/piece.hpp"
+#include "transfer/plan/extents.hpp"
 #include "transfer/request/request.hpp"
-#include "transfer/run/lane.hpp"
+#include "transfer/run/worker_stream.hpp"
 
 namespace headrace::transfer {
 
-/// Moves the whole blocks of a chunk through cuFile, and gives the edges that are left. cuFile
+/// Moves the whole blocks of a task through cuFile, and gives the edges that are left. cuFile
 /// would send those through host memory unannounced, and its writes of partial blocks can race. The
-/// lane's stream and the mailbox are free again when it returns.
+/// worker's stream and the arguments are free again when it returns.
 [[nodiscard]] std::vector<Piece> move_by_cufile(const CuFilePath& path, const Request& request,
                                                 std::span<const Piece> pieces,
-                                                std::span<std::byte> mailbox, Lane& lane);
+                                                std::span<std::byte> arguments,
+                                                WorkerStream& worker);
 
 }  // namespace headrace::transfer

@@ -12,7 +12,7 @@
 #include "cuda/cufile.hpp"
 #include "storage/local/scratch_name.hpp"
 
-// The bounds of the probe's program, which gds_probe_image.cpp embeds.
+// The bounds of the probe's program, which probe_image.cpp embeds.
 extern "C" const std::byte headrace_gds_probe_begin;
 extern "C" const std::byte headrace_gds_probe_end;
 

@@ -1,4 +1,4 @@
-// The program built from gds_probe_main.cpp travels inside the library, so that nothing has to be
+// The program built from probe_main.cpp travels inside the library, so that nothing has to be
 // installed beside it.
 asm(R"(
   .pushsection .rodata

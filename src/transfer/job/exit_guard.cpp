@@ -12,35 +12,35 @@
 namespace headrace::transfer::exit_guard {
 namespace {
 
-struct Roll {
+struct JobRegistry {
   std::mutex mutex;
   std::unordered_map<const Job*, std::shared_ptr<Job>> jobs;
 };
 
-Roll& roll() {
-  static auto* const rolls = new base::PerProcess<Roll>;
-  return rolls->get();
+JobRegistry& registry() {
+  static auto* const registries = new base::PerProcess<JobRegistry>;
+  return registries->get();
 }
 
 std::atomic<void (*)()> first_to_finish{nullptr};
 
 void stop_all() noexcept {
   if (auto* const finish = first_to_finish.load()) finish();
-  std::unique_lock lock{roll().mutex};
-  const auto jobs = roll().jobs;
+  std::unique_lock lock{registry().mutex};
+  const auto jobs = registry().jobs;
   lock.unlock();
   for (const auto& [key, job] : jobs) {
     if (job->direction() == Direction::read) job->cancel();
   }
-  // Only while bytes still move, since a transfer may be behind a stream that never will.
-  constexpr std::chrono::seconds patience{10};
-  auto deadline = base::Clock::now() + patience;
+  // The wait lasts only while bytes move, since a transfer may be behind a stream that is stuck.
+  constexpr std::chrono::seconds longest_stall{10};
+  auto deadline = base::Clock::now() + longest_stall;
   for (const auto& [key, job] : jobs) {
     const Outcome& outcome = job->outcome();
     std::uint64_t bytes = outcome.bytes();
     while (!outcome.wait_for(deadline - base::Clock::now()) && outcome.bytes() != bytes) {
       bytes = outcome.bytes();
-      deadline = base::Clock::now() + patience;
+      deadline = base::Clock::now() + longest_stall;
     }
   }
   cuda::retire_driver();
@@ -63,13 +63,13 @@ void finish_first(void (*finish)(), Device device) {
 
 void enroll(const std::shared_ptr<Job>& job) {
   arm(job->request().placement().user());
-  Roll& ours = roll();
+  JobRegistry& ours = registry();
   const std::scoped_lock lock{ours.mutex};
   ours.jobs.emplace(job.get(), job);
 }
 
 void withdraw(const Job& job) noexcept {
-  Roll& ours = roll();
+  JobRegistry& ours = registry();
   const std::scoped_lock lock{ours.mutex};
   ours.jobs.erase(&job);
 }

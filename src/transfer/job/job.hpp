@@ -15,13 +15,14 @@
 #include "transfer/plan/plan.hpp"
 #include "transfer/request/request.hpp"
 #include "transfer/routes/router.hpp"
-#include "transfer/services.hpp"
 
 namespace headrace::transfer {
 
+class DeviceCounters;
 class Job;
+class Runtime;
 
-/// The duty to move some consecutive chunks of a job. Letting go of it says that nothing touches
+/// The duty to move some consecutive tasks of a job. Letting go of it says that nothing touches
 /// their memory any more, whether they were moved or the job failed. The last to go ends the job.
 class Claim {
  public:
@@ -32,50 +33,46 @@ class Claim {
 
   explicit operator bool() const noexcept { return job_ != nullptr; }
   [[nodiscard]] Job& job() const noexcept { return *job_; }
-  [[nodiscard]] std::span<const Chunk> chunks() const noexcept { return chunks_; }
+  [[nodiscard]] std::span<const Task> tasks() const noexcept { return tasks_; }
 
-  /// Splits off the first chunk.
+  /// Splits off the first task.
   [[nodiscard]] Claim take_first() noexcept;
 
  private:
   friend Job;
-  Claim(std::shared_ptr<Job> job, std::span<const Chunk> chunks) noexcept
-      : job_{std::move(job)}, chunks_{chunks} {}
+  Claim(std::shared_ptr<Job> job, std::span<const Task> tasks) noexcept
+      : job_{std::move(job)}, tasks_{tasks} {}
 
   std::shared_ptr<Job> job_;
-  std::span<const Chunk> chunks_;
+  std::span<const Task> tasks_;
 };
 
-/// What the chunks of one claim have in common, besides their source.
-enum class Continuing { in_file, anywhere };
-
-/// A transfer as the engine sees it: a plan whose chunks threads claim, and an outcome.
-/// Threads may share one.
+/// The part of a transfer that serves one device: a plan, whose tasks the threads claim. It is
+/// thread-safe.
 class Job : public std::enable_shared_from_this<Job> {
  public:
   /// Plans the request and prepares its files. Throws for what must be refused.
-  Job(Request request, const TransferOptions& options, Caller caller, Services& services);
+  Job(Request request, StreamView stream, const TransferOptions& options, Caller caller,
+      Runtime& runtime, std::shared_ptr<Outcome> outcome);
 
   [[nodiscard]] Direction direction() const noexcept { return direction_; }
   [[nodiscard]] Device target() const noexcept { return target_; }
   [[nodiscard]] std::uint64_t total_bytes() const noexcept { return total_bytes_; }
-  [[nodiscard]] std::span<const Chunk> chunks() const noexcept { return chunks_; }
+  [[nodiscard]] std::span<const Task> tasks() const noexcept { return tasks_; }
   [[nodiscard]] bool starts_pinned() const noexcept { return starts_pinned_; }
-  [[nodiscard]] Route forced_route() const noexcept { return forced_route_; }
+  [[nodiscard]] StreamView stream() const noexcept { return stream_; }  ///< The caller's.
   [[nodiscard]] bool is_sequential() const noexcept { return is_sequential_; }
   [[nodiscard]] bool is_indirect() const noexcept { return is_indirect_; }
   [[nodiscard]] bool needs_server() const noexcept { return needs_server_; }
-  [[nodiscard]] Outcome& outcome() noexcept { return outcome_; }
+  [[nodiscard]] Outcome& outcome() noexcept { return *outcome_; }
 
-  /// These last only while a claim or a hold does.
+  /// These are valid only while a claim or a hold lasts.
   [[nodiscard]] const Request& request() const noexcept { return *request_; }
   [[nodiscard]] Router& router() noexcept { return *router_; }
 
-  /// Whether it is a plain read to a GPU, of more than two whole chunks for each worker.
-  [[nodiscard]] bool suits_conveyor() const noexcept;
-
-  /// The next chunk, and those that continue it up to `bytes` in all. Empty if none is left.
-  [[nodiscard]] Claim claim(std::uint64_t bytes = 0, Continuing how = Continuing::in_file) noexcept;
+  /// The next task, and those that continue it in the file, up to `bytes` in all. Empty if none is
+  /// left.
+  [[nodiscard]] Claim claim(std::uint64_t bytes = 0) noexcept;
   [[nodiscard]] Claim claim_all() noexcept;
 
   /// A job does not end while it is held. It is made with one hold, for whoever starts it.
@@ -86,20 +83,22 @@ class Job : public std::enable_shared_from_this<Job> {
   void count(Route route, std::uint64_t bytes, bool was_cached, base::Clock::time_point start);
   void count_error(Route route) noexcept;
 
-  /// Fails the job, and drops the chunks that nobody has claimed. `route` is the one to blame.
+  /// Fails the job, and drops the tasks that nobody has claimed. `route` is the one to blame.
+  /// A job that has ended stays as it is.
   void fail(std::exception_ptr error, std::optional<Route> route = {}) noexcept;
   void cancel();
 
-  /// Ends a job that has no chunks, as the last claim would.
+  /// Ends a job that has no tasks, as the last claim would.
   void conclude() noexcept;
 
  private:
   friend Claim;
-  void settle(std::size_t chunks) noexcept;
-  void complete_report(Report& report, const std::exception_ptr& error) const;
+  void settle(std::size_t tasks) noexcept;
+  [[nodiscard]] bool try_hold() noexcept;
   void end() noexcept;
+  void end_transfer() noexcept;
 
-  Services* services_;
+  Runtime* runtime_;
   std::optional<TraceRange> trace_;
   Direction direction_;
   Device target_;
@@ -107,20 +106,18 @@ class Job : public std::enable_shared_from_this<Job> {
   std::uint64_t total_bytes_;
   base::Clock::time_point start_;
   bool is_durable_;
-  std::size_t most_rows_;  // In one claim: what a step's mailbox has room for.
-  Outcome outcome_;
-  Outcome::Callback callback_;
-  std::vector<Chunk> chunks_;
+  StreamView stream_;
+  std::shared_ptr<Outcome> outcome_;
+  std::vector<Task> tasks_;
   std::unique_ptr<Request> request_;
   std::unique_ptr<Router> router_;
   bool starts_pinned_;
-  Route forced_route_;
   bool is_sequential_;
   bool is_indirect_;
   bool needs_server_;
-  std::atomic<std::size_t> next_chunk_{0};
-  std::atomic<std::size_t> unsettled_chunks_;
-  std::atomic<int> holds_{2};  // The starter's, and one for all the chunks.
+  std::atomic<std::size_t> next_task_{0};
+  std::atomic<std::size_t> unsettled_tasks_;
+  std::atomic<int> holds_{2};  // One is the starter's, and one is for all the tasks.
 };
 
 }  // namespace headrace::transfer

@@ -9,7 +9,7 @@
 
 namespace headrace::transfer {
 
-/// The thread that runs callers' callbacks, so that a slow one holds up no chunk and no stream.
+/// The thread that runs callers' callbacks, so that a slow one holds up no task and no stream.
 class Notifier {
  public:
   Notifier() = default;
@@ -19,7 +19,7 @@ class Notifier {
   /// May run on the notifier's own thread, when a callback lets go of the engine.
   ~Notifier();
 
-  /// Must have succeeded before `post`.
+  /// Starts the thread. This must have succeeded before `post` is called.
   void start();
   void post(std::function<void()> task);
 

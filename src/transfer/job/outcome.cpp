@@ -7,6 +7,11 @@
 
 namespace headrace::transfer {
 
+void Outcome::add_target(Device device) {
+  const std::scoped_lock lock{mutex_};
+  if (report_.target.is_host()) report_.target = device;
+}
+
 void Outcome::add_bytes(Route route, std::uint64_t bytes, std::uint64_t cached_bytes) {
   const std::scoped_lock lock{mutex_};
   report_.routes[std::string{to_string(route)}] += bytes;
@@ -17,42 +22,36 @@ void Outcome::add_bytes(Route route, std::uint64_t bytes, std::uint64_t cached_b
 
 void Outcome::note(std::string text) {
   const std::scoped_lock lock{mutex_};
-  if (is_sealed_ || std::ranges::find(report_.notes, text) != report_.notes.end()) return;
+  if (std::ranges::find(report_.notes, text) != report_.notes.end()) return;
   report_.notes.push_back(std::move(text));
 }
 
 void Outcome::fail(std::exception_ptr error) noexcept {
   const std::scoped_lock lock{mutex_};
-  if (is_sealed_ || error_) return;
+  if (error_) return;
   error_ = std::move(error);
   has_failed_.store(true);
 }
 
-void Outcome::seal(const std::function<void(Report&, std::exception_ptr)>& finish) noexcept {
-  {
-    const std::scoped_lock lock{mutex_};
-    is_sealed_ = true;
-  }
-  // From here until it is published, no other thread looks at the report or the error.
-  try {
-    finish(report_, error_);
-  } catch (...) {
-    if (!error_) error_ = std::current_exception();
-  }
+void Outcome::update(const std::function<void(Report&)>& change) noexcept try {
+  const std::scoped_lock lock{mutex_};
+  change(report_);
+} catch (...) {
+  fail(std::current_exception());
 }
 
-void Outcome::publish(Callback callback) noexcept {
+void Outcome::publish() noexcept {
   std::unique_lock lock{mutex_};
-  if (callback) {
+  if (callback_) {
     callback_thread_ = std::this_thread::get_id();
     lock.unlock();
     is_heard_.store(error_ != nullptr);
     try {
-      callback(report_, error_);
+      callback_(report_, error_);
     } catch (...) {
       if (!error_) error_ = std::current_exception();
     }
-    callback = nullptr;
+    callback_ = nullptr;
     lock.lock();
   }
   is_published_ = true;
@@ -118,6 +117,15 @@ std::exception_ptr Outcome::take_unheard_error() const {
   std::exception_ptr error = wait_for({}) ? unheard_error() : nullptr;
   if (error) is_heard_.store(true);
   return error;
+}
+
+void add_report(Report& total, const Report& part) {
+  if (total.target.is_host()) total.target = part.target;
+  total.bytes += part.bytes;
+  for (const auto& [route, bytes] : part.routes) total.routes[route] += bytes;
+  for (const std::string& note : part.notes) {
+    if (std::ranges::count(total.notes, note) == 0) total.notes.push_back(note);
+  }
 }
 
 }  // namespace headrace::transfer

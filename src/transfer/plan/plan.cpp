@@ -2,16 +2,18 @@
 
 #include <algorithm>
 #include <bit>
+#include <numeric>
 #include <utility>
 
 #include "base/size.hpp"
+#include "storage/local/blocks.hpp"
 
 namespace headrace::transfer {
 namespace {
 
 class Planner {
  public:
-  explicit Planner(ChunkLimits limits) : limits_{limits} {}
+  explicit Planner(TaskLimits limits) : limits_{limits} {}
 
   void add(std::size_t index, const Piece& extent) {
     std::uint64_t row = 0;
@@ -23,13 +25,13 @@ class Planner {
         const std::uint64_t cut = base::align_down(room_, extent.granule);
         within += cut;
         take(rest.within(0, 0, cut));
-      } else if (within > 0 || row + 1 == extent.count || chunk().rows == 0) {
+      } else if (within > 0 || row + 1 == extent.count || task().rows == 0) {
         take(rest);
         ++row;
         within = 0;
       } else {
         const std::uint64_t rows =
-            std::min({extent.count - row, room_ / extent.length, limits_.rows - chunk().rows});
+            std::min({extent.count - row, room_ / extent.length, limits_.rows - task().rows});
         take(extent.rows(row, rows));
         row += rows;
       }
@@ -37,9 +39,9 @@ class Planner {
   }
 
   /// Adds up to `most` rows that follow the last in memory, without a look at their offsets, which
-  /// do not matter to a chunk that is scattered already. Gives how many.
+  /// do not matter to a task that is scattered already. Gives how many.
   std::size_t add_unseen(std::uint64_t length, std::size_t most) {
-    Chunk& open = chunk();
+    Task& open = task();
     if (open.is_dense_in_file) return 0;
     const std::uint64_t rows = std::min({most, free_room() / length, limits_.rows - open.rows});
     open.bytes += static_cast<std::uint32_t>(rows * length);
@@ -48,34 +50,33 @@ class Planner {
     return rows;
   }
 
-  std::vector<Chunk> finish() && { return std::move(chunks_); }
+  std::vector<Task> finish() && { return std::move(tasks_); }
 
  private:
-  Chunk& chunk() { return chunks_.back(); }
+  Task& task() { return tasks_.back(); }
 
   std::uint64_t free_room() {
-    return limits_.size - (chunk().offset % storage::block_size) - chunk().bytes;
+    return limits_.size - (task().offset % storage::block_size) - task().bytes;
   }
 
-  /// Whether the open chunk takes at least some of `row`. Only a run of the file is worth cutting
+  /// Whether the open task takes at least some of `row`. Only a run of the file is worth cutting
   /// a row for. Anything else may use the whole buffer, since it has no alignment to keep.
   bool accepts(const Piece& row) {
-    if (chunks_.empty() || row.source != chunk().source || chunk().rows == limits_.rows)
-      return false;
-    if (chunk().is_dense_in_file && last_.meets_in_file(row)) return room_ >= row.granule;
+    if (tasks_.empty() || row.source != task().source || task().rows == limits_.rows) return false;
+    if (task().is_dense_in_file && last_.meets_in_file(row)) return room_ >= row.granule;
     room_ = free_room();
     return row.length <= room_;
   }
 
   void open(std::size_t index, std::uint64_t skipped, const Piece& row) {
-    chunks_.push_back(
+    tasks_.push_back(
         {.extent = index, .skipped = skipped, .offset = row.offset, .source = row.source});
     room_ = limits_.size - (row.offset % limits_.size);
     if (room_ < row.granule) room_ = limits_.size - (row.offset % storage::block_size);
   }
 
   void take(const Piece& piece) {
-    Chunk& open = chunk();
+    Task& open = task();
     if (open.rows > 0) {
       open.is_dense_in_file = open.is_dense_in_file && last_.meets_in_file(piece);
       open.is_dense_in_memory = open.is_dense_in_memory && last_.meets_in_memory(piece);
@@ -86,9 +87,9 @@ class Planner {
     last_ = piece;
   }
 
-  ChunkLimits limits_;
-  std::vector<Chunk> chunks_;
-  std::uint64_t room_ = 0;  // In the open chunk.
+  TaskLimits limits_;
+  std::vector<Task> tasks_;
+  std::uint64_t room_ = 0;  // In the open task.
   Piece last_;
 };
 
@@ -117,33 +118,84 @@ void append_part(std::vector<Piece>& pieces, const Piece& extent, std::uint64_t 
   }
 }
 
+void append(std::vector<storage::Segment>& segments, const storage::Segment& next) {
+  if (!segments.empty() && segments.back().end() == next.offset &&
+      segments.back().memory + segments.back().length == next.memory) {
+    segments.back().length += next.length;
+  } else {
+    segments.push_back(next);
+  }
+}
+
 }  // namespace
 
-std::vector<Chunk> plan(const ExtentList& extents, ChunkLimits limits) {
+ExtentList ExtentList::sorted(std::vector<Piece> pieces) {
+  const auto by_file = [](const Piece& left, const Piece& right) {
+    return left.source != right.source ? left.source < right.source : left.offset < right.offset;
+  };
+  if (!std::ranges::is_sorted(pieces, by_file)) std::ranges::sort(pieces, by_file);
+  for (Piece& piece : pieces) {
+    if (piece.is_dense_in_file() && piece.is_dense_in_memory()) {
+      piece = piece.within(0, 0, piece.bytes());
+    }
+  }
+  ExtentList list;
+  list.bytes_ = count_bytes(pieces);
+  list.pieces_ = std::move(pieces);
+  return list;
+}
+
+ExtentList ExtentList::packed(std::byte* memory, std::span<const std::uint64_t> offsets,
+                              std::uint64_t length) {
+  ExtentList list;
+  list.is_packed_ = true;
+  list.bytes_ = length * offsets.size();
+  list.memory_ = memory;
+  list.offsets_ = offsets;
+  list.length_ = length;
+  return list;
+}
+
+ExtentList ExtentList::packed(std::byte* memory, std::span<const std::uint64_t> offsets,
+                              std::span<const std::uint64_t> lengths) {
+  ExtentList list = packed(memory, offsets, 0);
+  list.starts_.resize(lengths.size() + 1);
+  std::inclusive_scan(lengths.begin(), lengths.end(), list.starts_.begin() + 1);
+  list.bytes_ = list.starts_.back();
+  return list;
+}
+
+void ExtentList::keep() {
+  if (!kept_offsets_.empty()) return;
+  kept_offsets_.assign(offsets_.begin(), offsets_.end());
+  offsets_ = kept_offsets_;
+}
+
+std::vector<Task> plan(const ExtentList& extents, TaskLimits limits) {
   Planner planner{limits};
   for (std::size_t index = 0; index < extents.size(); ++index) {
     const Piece extent = extents[index];
     if (extent.length == 0) continue;
     planner.add(index, extent);
-    // No worker can start meanwhile, and a million rows one by one took a fifth of their gather.
+    // No worker can start during the planning, and looking at each of a million rows would take a
+    // fifth as long as gathering them.
     if (extents.is_uniform())
       index += planner.add_unseen(extent.length, extents.size() - index - 1);
   }
   return std::move(planner).finish();
 }
 
-std::size_t chunk_size_for(std::uint64_t bytes, unsigned threads, std::size_t largest) {
+std::size_t task_size_for(std::uint64_t bytes, unsigned threads, std::size_t largest) {
   constexpr std::uint64_t smallest = 256 * base::kib;  // Below this, threads queue at the driver.
   return std::min<std::uint64_t>(largest, std::bit_floor(std::max(smallest, bytes / threads)));
 }
 
-void pieces_of(const ExtentList& extents, std::span<const Chunk> chunks,
-               std::vector<Piece>& pieces) {
+void pieces_of(const ExtentList& extents, std::span<const Task> tasks, std::vector<Piece>& pieces) {
   pieces.clear();
   std::uint64_t left = 0;
-  for (const Chunk& chunk : chunks) left += chunk.bytes;
-  std::uint64_t skipped = chunks.front().skipped;
-  for (std::size_t index = chunks.front().extent; left > 0; ++index, skipped = 0) {
+  for (const Task& task : tasks) left += task.bytes;
+  std::uint64_t skipped = tasks.front().skipped;
+  for (std::size_t index = tasks.front().extent; left > 0; ++index, skipped = 0) {
     const Piece extent = extents[index];
     const std::uint64_t bytes = std::min(left, extent.bytes() - skipped);
     if (bytes == 0) continue;
@@ -156,18 +208,41 @@ void pieces_of(const ExtentList& extents, std::span<const Chunk> chunks,
   }
 }
 
-std::vector<FileRun> file_runs(std::span<const Chunk> chunks) {
+std::vector<FileRun> file_runs(std::span<const Task> tasks) {
   std::vector<FileRun> runs;
-  const Chunk* previous = nullptr;
-  for (const Chunk& chunk : chunks) {
-    if (previous != nullptr && previous->meets_in_file(chunk)) {
-      runs.back().range.length += chunk.bytes;
-    } else if (chunk.is_dense_in_file) {
-      runs.push_back({chunk.source, {chunk.offset, chunk.bytes}});
+  const Task* previous = nullptr;
+  for (const Task& task : tasks) {
+    if (previous != nullptr && previous->meets_in_file(task)) {
+      runs.back().range.length += task.bytes;
+    } else if (task.is_dense_in_file) {
+      runs.push_back({task.source, {task.offset, task.bytes}});
     }
-    previous = &chunk;
+    previous = &task;
   }
   return runs;
+}
+
+void segments_in_place(std::span<const Piece> pieces, std::vector<storage::Segment>& segments) {
+  segments.clear();
+  for_each_row(pieces,
+               [&](const Piece& row) { append(segments, {row.offset, row.memory, row.length}); });
+}
+
+std::byte* segments_packed(std::span<const Piece> pieces, std::byte* buffer,
+                           std::vector<storage::Segment>& segments) {
+  segments.clear();
+  if (pieces.empty()) return buffer;
+  std::byte* const start = packed_start(buffer, pieces.front().offset);
+  std::byte* next = start;
+  for_each_row(pieces, [&](const Piece& row) {
+    append(segments, {row.offset, next, row.length});
+    next += row.length;
+  });
+  return start;
+}
+
+std::byte* packed_start(std::byte* buffer, std::uint64_t offset) noexcept {
+  return buffer + (offset % storage::block_size);
 }
 
 }  // namespace headrace::transfer

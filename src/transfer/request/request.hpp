@@ -12,11 +12,11 @@
 #include <headrace/options.hpp>
 
 #include "base/clock.hpp"
-#include "transfer/plan/extent_list.hpp"
+#include "transfer/plan/extents.hpp"
 #include "transfer/plan/overlap.hpp"
 #include "transfer/request/placement.hpp"
 #include "transfer/request/source_set.hpp"
-#include "transfer/request/step.hpp"
+#include "transfer/request/steps.hpp"
 
 namespace headrace::transfer {
 
@@ -58,7 +58,7 @@ class Request {
   [[nodiscard]] Step* step() const noexcept { return step_.get(); }
 
   /// The step, unless it is idle.
-  [[nodiscard]] Step* chunk_step() const noexcept {
+  [[nodiscard]] Step* task_step() const noexcept {
     return step_ && !step_->is_idle() ? step_.get() : nullptr;
   }
 
@@ -66,13 +66,15 @@ class Request {
   [[nodiscard]] bool is_indirect() const noexcept { return step_ && step_->delivers(); }
 
   /// Whether it is a write with a step. The caller may change its memory meanwhile, so the step
-  /// and the file must both be given one copy of each chunk.
+  /// and the file must both be given one copy of each task.
   [[nodiscard]] bool steps_on_copy() const noexcept {
-    return direction_ == Direction::write && chunk_step() != nullptr;
+    return direction_ == Direction::write && task_step() != nullptr;
   }
 
-  /// Whether chunks of host memory pass through the engine's own.
-  [[nodiscard]] bool needs_landing() const noexcept { return is_indirect() || steps_on_copy(); }
+  /// Whether tasks of host memory pass through the engine's own.
+  [[nodiscard]] bool needs_host_scratch() const noexcept {
+    return is_indirect() || steps_on_copy();
+  }
 
   /// An error about this request, which names its file if it has just one.
   [[nodiscard]] Error error(ErrorCode code, std::string cause, std::string hint) const;
@@ -81,7 +83,7 @@ class Request {
   [[nodiscard]] Error error_at(std::uint32_t source, std::uint64_t offset, ErrorCode code,
                                std::string cause, std::string hint) const;
   void check_in_file(std::uint32_t source, std::uint64_t offset, std::uint64_t span) const;
-  void settle_in_file(Piece& piece) const;  ///< Spells out its stride, and checks it.
+  void settle_in_file(Piece& piece) const;  ///< Fills in a stride of 0, and checks the range.
   void check_file_overlap() const;
   void check_memory_overlap(std::vector<Stripe> stripes) const;
 

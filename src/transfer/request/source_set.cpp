@@ -23,7 +23,7 @@ void SourceSet::add(const std::shared_ptr<storage::Source>& source) {
   if (is_write && source->local() != nullptr) source->local()->begin_write();
   {
     const std::scoped_lock lock{ledger_->mutex_};
-    WriteLedger::Entry& entry = ledger_->entries_[source->identity()];
+    WriteLedger::FileUse& entry = ledger_->entries_[source->identity()];
     ++entry.transfers;
     entry.writes_in_flight += is_write ? 1 : 0;
     members_.push_back({.source = source, .writes_ended = entry.writes_ended});
@@ -36,7 +36,7 @@ SourceSet::~SourceSet() {
   const std::scoped_lock lock{ledger_->mutex_};
   for (const Member& member : members_) {
     const auto place = ledger_->entries_.find(member.source->identity());
-    WriteLedger::Entry& entry = place->second;
+    WriteLedger::FileUse& entry = place->second;
     if (direction_ == Direction::write) {
       --entry.writes_in_flight;
       ++entry.writes_ended;
@@ -56,7 +56,7 @@ bool SourceSet::has_remote() const noexcept {
       members_, [](const Member& member) { return storage::needs_server(*member.source); });
 }
 
-void SourceSet::prepare(const ExtentList& extents, std::span<const Chunk> chunks,
+void SourceSet::prepare(const ExtentList& extents, std::span<const Task> tasks,
                         bool must_grow_now) {
   if (direction_ != Direction::write) return;
   is_whole_ = false;
@@ -74,7 +74,7 @@ void SourceSet::prepare(const ExtentList& extents, std::span<const Chunk> chunks
   constexpr std::uint64_t worth_reserving = base::mib;
   if (extents.bytes() < worth_reserving && !must_grow_now) return;
   std::vector<std::vector<storage::Range>> ranges(size());
-  for (const FileRun& run : file_runs(chunks)) {
+  for (const FileRun& run : file_runs(tasks)) {
     if (run.range.length >= worth_reserving) ranges[run.source].push_back(run.range);
   }
   for (std::size_t index = 0; index < size(); ++index) {
@@ -101,7 +101,7 @@ void SourceSet::require_unchanged(const Member& member) const {
   const bool has_shrunk = now.size < member.version.size;  // No write of ours does that.
   if (!has_shrunk) {
     const std::scoped_lock lock{ledger_->mutex_};
-    const WriteLedger::Entry& entry = ledger_->entries_.at(member.source->identity());
+    const WriteLedger::FileUse& entry = ledger_->entries_.at(member.source->identity());
     if (entry.writes_in_flight > 0 || entry.writes_ended != member.writes_ended) return;
   }
   throw Error{{.code = ErrorCode::file_changed,

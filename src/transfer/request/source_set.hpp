@@ -20,17 +20,17 @@ class WriteLedger {
  private:
   friend class SourceSet;
 
-  struct Entry {
+  struct FileUse {
     int transfers = 0;
     int writes_in_flight = 0;
     std::uint64_t writes_ended = 0;
   };
 
   std::mutex mutex_;
-  std::map<storage::Identity, Entry> entries_;  // Only files that a transfer is using.
+  std::map<storage::Identity, FileUse> entries_;  // Only files that a transfer is using.
 };
 
-/// The files of one transfer, and what it must do to them as wholes: before its first chunk, and
+/// The files of one transfer, and what it must do to them as wholes: before its first task, and
 /// after its last.
 class SourceSet {
  public:
@@ -55,9 +55,9 @@ class SourceSet {
   }
 
   /// For a write: makes room in the files. From here on, they count as damaged until `conclude`.
-  void prepare(const ExtentList& extents, std::span<const Chunk> chunks, bool must_grow_now);
+  void prepare(const ExtentList& extents, std::span<const Task> tasks, bool must_grow_now);
 
-  /// After the last chunk. A read throws `file_changed` if someone else changed a file meanwhile.
+  /// After the last task. A read throws `file_changed` if someone else changed a file meanwhile.
   void conclude(bool is_durable);
 
   /// For a failure that came to light after `conclude`.

@@ -3,25 +3,66 @@
 #include "base/size.hpp"
 
 namespace headrace::transfer {
+namespace {
 
-Route staging_route(Route forced, std::span<const Piece> pieces) noexcept {
-  if (forced == Route::staged || forced == Route::packed) return forced;
-  // Eight copies to a chunk are still large enough to keep the link busy.
-  return count_rows(pieces) <= 8 ? Route::staged : Route::packed;
+constexpr const char* converted = "the bytes are converted on the way";
+
+const char* obstacle_to_pinning(const RouteFacts& facts) {
+  if (facts.is_converted) return converted;
+  if (facts.direction == Direction::write) return "it only reads";
+  if (facts.cache == Cache::bypass) return "it cannot bypass the page cache";
+  if (facts.is_remote) return "the file is not local";
+  if (facts.is_compressed) return "the file is compressed";
+  if (!facts.is_dense_in_file) return "it needs long runs of the file, not scattered rows";
+  return facts.can_pin ? nullptr : "this GPU cannot pin read-only pages";
+}
+
+/// The driver pins and unpins under one lock, about as fast as five threads copy. Unpinning waits
+/// for every stream, so the read and the caller's kernels would take turns.
+bool pinning_pays(const RouteFacts& facts) {
+  return facts.threads <= 4 && !facts.overlaps_kernels && facts.bytes >= 128 * base::mib &&
+         facts.bytes >= facts.rows * 256 * base::kib;
+}
+
+/// Whether the task has to reach the drive, and need not leave a copy in the page cache.
+bool suits_gds(const RouteFacts& facts) {
+  if (facts.direction == Direction::write) return is_direct(facts);
+  return !facts.is_cached && facts.cache != Cache::keep;
+}
+
+}  // namespace
+
+RouteChoice choose_route(const RouteFacts& facts) noexcept {
+  // Eight copies for a task are still large enough to keep PCIe busy.
+  const Route through_slot = facts.task_rows <= 8 ? Route::staged : Route::packed;
+  if (!facts.has_whole_blocks) return {through_slot};
+  if (facts.forced != Route::automatic) return {facts.forced};
+  if (facts.is_on_host) return {Route::host};
+  if (pinning_pays(facts) && obstacle_to_pinning(facts) == nullptr) return {Route::pinned};
+  if (!suits_gds(facts)) return {through_slot};
+  if (facts.is_converted) return {through_slot, converted};
+  if (facts.is_queued) return {through_slot, "the transfer was queued"};
+  return {facts.has_gds ? Route::gds : through_slot};
+}
+
+const char* obstacle_to_forced(const RouteFacts& facts) noexcept {
+  if (facts.forced == Route::automatic) return nullptr;
+  if (facts.forced == Route::host) return facts.is_on_host ? nullptr : "the memory is on a GPU";
+  if (facts.is_on_host) return "the memory is on the host";
+  if (facts.forced == Route::pinned) return obstacle_to_pinning(facts);
+  if (!is_cufile(facts.forced)) return nullptr;
+  if (facts.is_converted) return converted;
+  return facts.cache == Cache::keep ? "it cannot keep data in the page cache" : nullptr;
+}
+
+bool is_direct(const RouteFacts& facts) noexcept {
+  if (facts.cache == Cache::bypass) return true;
+  if (facts.direction == Direction::read) return is_cufile(facts.forced);
+  return facts.cache == Cache::automatic && facts.is_durable;
 }
 
 bool fits_in_cache(std::uint64_t bytes, bool is_to_host, std::uint64_t available) noexcept {
   return bytes <= available / (is_to_host ? 2 : 1);
-}
-
-bool writes_direct(Cache cache, bool is_durable) noexcept {
-  return cache == Cache::bypass || (cache == Cache::automatic && is_durable);
-}
-
-bool pinning_pays(const Budget& budget, std::uint64_t bytes, std::uint64_t rows) noexcept {
-  // The driver pins and unpins under one lock, at the speed at which four to six threads copy.
-  const bool is_faster = budget.threads <= 4 || budget.side_size > 0;
-  return is_faster && bytes >= 128 * base::mib && bytes / rows >= 256 * base::kib;
 }
 
 }  // namespace headrace::transfer

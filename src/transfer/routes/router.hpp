@@ -14,72 +14,80 @@
 #include "transfer/job/outcome.hpp"
 #include "transfer/plan/plan.hpp"
 #include "transfer/request/request.hpp"
-#include "transfer/services.hpp"
+#include "transfer/routes/choice.hpp"
 
 namespace headrace::transfer {
 
-/// Applies the routing rules to one transfer: gathers the facts that they need, each at most once,
-/// and notes why a faster way was passed over. Threads may share one.
+class Runtime;
+
+/// Finds the facts that `choose_route` needs for one job, each at most once, and notes in the
+/// report why a faster route was passed over. It is thread-safe.
 class Router {
  public:
-  using Segments = std::span<const storage::Segment>;
+  /// What a mover knows of a task once it has claimed it. `RouteFacts` explains the fields.
+  struct TaskFacts {
+    std::uint32_t source = 0;
+    std::uint64_t rows = 1;
+    bool is_cached = false;
+    bool is_queued = false;
+    bool has_whole_blocks = true;
+  };
 
   /// Throws `unsupported` if a forced route cannot work.
-  Router(const Request& request, std::span<const Chunk> chunks, const TransferOptions& options,
-         Caller caller, Services& services, Outcome& outcome);
+  Router(const Request& request, std::span<const Task> tasks, const TransferOptions& options,
+         Caller caller, Runtime& runtime, Outcome& outcome);
 
-  [[nodiscard]] Route forced() const noexcept { return forced_; }
+  [[nodiscard]] Route route_for(const TaskFacts& task);
 
-  /// Whether the transfer is sure to pass the page cache by.
-  [[nodiscard]] bool is_direct() const noexcept;
+  /// Whether the route is `pinned`. That holds for all tasks or none, and they go in long runs.
+  [[nodiscard]] bool pins() const noexcept { return pins_.load(); }
 
-  /// Whether it is one run of a local file and of host memory, which needs no staging or bounce.
+  /// For a source whose route is `gds` or `cufile_compat`.
+  [[nodiscard]] const CuFilePath& cufile_path(std::uint32_t source) const {
+    return cufile_[source].path.value();
+  }
+
+  /// These send the rest of the job, or of one file, by another route. They throw `error` instead
+  /// if the route was forced.
+  void give_up_pinning(const Error& error);
+  void give_up_cufile(std::uint32_t source, const Error& error);
+
+  [[nodiscard]] Route forced() const noexcept { return facts_.forced; }
+  [[nodiscard]] bool is_direct() const noexcept { return transfer::is_direct(facts_); }
+
+  /// Whether the job is one run of a local file and of host memory, which needs no buffer between.
   [[nodiscard]] bool moves_in_place() const noexcept;
 
   /// Whether this is a read that will find the segments in the page cache.
-  [[nodiscard]] bool is_cached(std::uint32_t source, Segments segments) const;
+  [[nodiscard]] bool is_cached(std::uint32_t source,
+                               std::span<const storage::Segment> segments) const;
 
   /// How to read what is not cached.
   [[nodiscard]] storage::ReadMode cold_read_mode();
 
-  /// The way through cuFile for a chunk that is not cached, if it should take one.
-  [[nodiscard]] std::optional<CuFilePath> cufile_path(std::uint32_t source);
-
-  /// For a chunk that is not cached and is queued on a stream, which cuFile cannot serve.
-  void pass_over_cufile();
-
-  /// Sends the rest of the file by other routes. Throws `error` if the route was forced.
-  void give_up_cufile(std::uint32_t source, const Error& error);
-
-  /// Whether runs of the file should be pinned in place.
-  [[nodiscard]] bool pins() const noexcept { return pins_.load(); }
-
-  /// Sends the rest by other routes. Throws `error` if the route was forced.
-  void give_up_pinning(const Error& error);
-
  private:
   struct CuFileState {
-    bool is_decided = false;
-    std::optional<CuFilePath> path;
+    bool is_asked = false;
+    bool is_given_up = false;
+    std::optional<CuFilePath> path{};  // Set once, when the gate is asked.
   };
 
-  void check_forced(std::span<const Chunk> chunks);
-  [[nodiscard]] bool should_pin(std::span<const Chunk> chunks) const;
+  void check_forced();
+  [[nodiscard]] bool can_pin(std::span<const Task> tasks) const;
+  [[nodiscard]] bool has_gds(std::uint32_t source);
   [[nodiscard]] bool always_fills_cache() const noexcept;
 
   const Request* request_;
-  Services* services_;
+  Runtime* runtime_;
   Outcome* outcome_;
-  Route forced_;
-  Cache cache_;
-  bool is_durable_;
+  RouteFacts facts_;
   std::atomic<bool> pins_{false};
 
   std::mutex mutex_;
   std::optional<storage::ReadMode> cold_read_mode_;
 
-  std::mutex cufile_mutex_;  // Held while cuFile opens, so not for threads that streams wait on.
-  std::vector<CuFileState> cufile_;  // By source. Empty if cuFile is out of the question.
+  std::mutex cufile_mutex_;  // Held while cuFile opens, so no thread of a queued task may take it.
+  std::vector<CuFileState> cufile_;  // One for each source, from the first that is asked about.
 };
 
 }  // namespace headrace::transfer

@@ -23,11 +23,11 @@ class EventWatcher {
   EventWatcher& operator=(const EventWatcher&) = delete;
   ~EventWatcher() { stop(); }
 
-  /// Must have succeeded before `watch`.
+  /// Starts the thread. This must have succeeded before `watch` is called.
   void start();
   void watch(Event event, Action action);
 
-  /// Drops the actions that are still waiting. For good.
+  /// Drops the actions that are still waiting. The watcher cannot be started again.
   void stop() noexcept;
 
  private:

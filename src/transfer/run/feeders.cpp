@@ -4,12 +4,12 @@
 #include <cstring>
 
 #include "base/thread.hpp"
-#include "transfer/plan/segments.hpp"
+#include "transfer/plan/plan.hpp"
 
 namespace headrace::transfer {
 namespace {
 
-/// A read needs its slot's previous chunk copied away; a write needs its own copied in.
+/// A read needs its slot's previous task copied away; a write needs its own copied in.
 bool is_ready(const std::shared_ptr<Feed>& feed) {
   const std::size_t slots = feed->lease->slots().size();
   std::size_t copies = feed->started + 1;
@@ -28,8 +28,8 @@ void serve(const Feed& feed, std::size_t index, const Claim& claim, HostMover& m
   if (!job.outcome().has_failed()) mover.move_staged(claim, slot);
   // The copy cannot be called off, and must not deliver what another transfer left in the slot.
   if (job.outcome().has_failed() && job.direction() == Direction::read) {
-    const Chunk& chunk = claim.chunks().front();
-    std::memset(packed_start(slot, chunk.offset), 0, chunk.bytes);
+    const Task& task = claim.tasks().front();
+    std::memset(packed_start(slot, task.offset), 0, task.bytes);
   }
 }
 
@@ -45,11 +45,11 @@ Feeders::~Feeders() {
 }
 
 bool Feeders::add(const std::shared_ptr<Feed>& feed) {
-  const std::size_t chunks = feed->job->chunks().size();
-  feed->is_served.resize(chunks);
+  const std::size_t tasks = feed->job->tasks().size();
+  feed->is_served.resize(tasks);
   std::list arrival{feed};
   const std::scoped_lock lock{mutex_};
-  base::grow_threads(threads_, std::min<std::size_t>(budget_.threads, chunks + feeds_.size()),
+  base::grow_threads(threads_, std::min<std::size_t>(budget_.threads, tasks + feeds_.size()),
                      "headrace-feeder", [this] { work(); });
   feed->unstarted = feed->job->claim_all();
   if (!feed->unstarted) return false;
@@ -89,8 +89,8 @@ std::shared_ptr<Feed> Feeders::await_ready(std::unique_lock<std::mutex>& lock) {
   return nullptr;
 }
 
-void Feeders::mark_served(Feed& feed, std::size_t chunk) {
-  feed.is_served[chunk] = true;
+void Feeders::mark_served(Feed& feed, std::size_t task) {
+  feed.is_served[task] = true;
   std::atomic<std::uint32_t>& served = feed.lease->flags().served;
   std::uint32_t count = served.load();
   while (count < feed.is_served.size() && feed.is_served[count]) ++count;

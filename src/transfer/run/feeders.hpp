@@ -14,7 +14,7 @@
 
 namespace headrace::transfer {
 
-/// The host's side of one queued transfer. Chunk i uses slot i modulo their number.
+/// The host's side of one queued transfer. Task i uses slot i modulo their number.
 struct Feed {
   std::shared_ptr<Job> job;
   std::unique_ptr<SlotPool::Lease> lease;
@@ -36,7 +36,7 @@ class Feeders {
   Feeders& operator=(const Feeders&) = delete;
   ~Feeders();
 
-  /// Claims all the job's chunks. From now on each is served, whatever becomes of the job.
+  /// Claims all the job's tasks. From now on each is served, whatever becomes of the job.
   /// Gives false if the job had been cancelled already.
   [[nodiscard]] bool add(const std::shared_ptr<Feed>& feed);
 
@@ -46,14 +46,14 @@ class Feeders {
 
  private:
   std::shared_ptr<Feed> await_ready(std::unique_lock<std::mutex>& lock);
-  void mark_served(Feed& feed, std::size_t chunk);
+  void mark_served(Feed& feed, std::size_t task);
   void work();
 
   Budget budget_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::condition_variable feed_ended_;
-  std::list<std::shared_ptr<Feed>> feeds_;  // Those with chunks to start.
+  std::list<std::shared_ptr<Feed>> feeds_;  // Those with tasks to start.
   bool is_polled_ = false;
   bool is_stopping_ = false;
   std::vector<std::thread> threads_;

@@ -5,28 +5,27 @@
 #include "storage/memory_source.hpp"
 #include "storage/remote/interruption.hpp"
 #include "storage/remote/remote_file.hpp"
-#include "transfer/plan/segments.hpp"
-#include "transfer/routes/choice.hpp"
+#include "transfer/plan/plan.hpp"
 
 namespace headrace::transfer {
 
-void HostMover::move(const Claim& claim, std::byte* landing) noexcept {
+void HostMover::move(const Claim& claim, std::byte* scratch) noexcept {
   Job& job = claim.job();
   const auto start = base::Clock::now();
   try {
     if (job.request().steps_on_copy()) {
-      for (const Chunk& chunk : claim.chunks()) write_copy(claim, chunk, landing);
+      for (const Task& task : claim.tasks()) write_copy(claim, task, scratch);
       return;
     }
-    pieces_of(job.request().extents(), claim.chunks(), pieces_);
-    if (landing == nullptr) {
+    pieces_of(job.request().extents(), claim.tasks(), pieces_);
+    if (scratch == nullptr) {
       segments_in_place(pieces_, segments_);
     } else {
-      landing = segments_packed(pieces_, landing, segments_);
+      scratch = segments_packed(pieces_, scratch, segments_);
     }
-    move_segments(claim, Route::host, start);
-    if (Step* step = job.request().chunk_step()) {
-      parts_of(pieces_, landing, parts_);
+    move_segments(claim, start);
+    if (Step* step = job.request().task_step()) {
+      parts_of(pieces_, scratch, parts_);
       step->run(parts_);
     }
   } catch (...) {
@@ -35,18 +34,18 @@ void HostMover::move(const Claim& claim, std::byte* landing) noexcept {
 }
 
 // The copy lies as far into a block as it will in the file, so a direct write needs no second one.
-void HostMover::write_copy(const Claim& claim, const Chunk& chunk, std::byte* landing) {
+void HostMover::write_copy(const Claim& claim, const Task& task, std::byte* scratch) {
   const Request& request = claim.job().request();
   const auto start = base::Clock::now();
-  pieces_of(request.extents(), {&chunk, 1}, pieces_);
-  std::byte* copy = segments_packed(pieces_, landing, segments_);
+  pieces_of(request.extents(), {&task, 1}, pieces_);
+  std::byte* copy = segments_packed(pieces_, scratch, segments_);
   parts_of(pieces_, copy, parts_);
   for (const Part& part : parts_) {
     std::memcpy(copy, part.place, part.bytes.size());
     copy += part.bytes.size();
   }
-  request.chunk_step()->run(parts_);
-  move_segments(claim, Route::host, start);
+  request.task_step()->run(parts_);
+  move_segments(claim, start);
 }
 
 void HostMover::move_staged(const Claim& claim, std::byte* slot) noexcept {
@@ -54,29 +53,32 @@ void HostMover::move_staged(const Claim& claim, std::byte* slot) noexcept {
   const auto start = base::Clock::now();
   Route route = Route::staged;
   try {
-    pieces_of(job.request().extents(), claim.chunks(), pieces_);
+    pieces_of(job.request().extents(), claim.tasks(), pieces_);
     segments_packed(pieces_, slot, segments_);
-    route = staging_route(job.forced_route(), pieces_);
-    move_segments(claim, route, start);
+    const std::uint32_t source = claim.tasks().front().source;
+    const bool is_cached = job.router().is_cached(source, segments_);
+    route = job.router().route_for(
+        {.source = source, .rows = count_rows(pieces_), .is_cached = is_cached, .is_queued = true});
+    access(claim, segments_, is_cached);
+    job.count(route, count_bytes(pieces_), is_cached, start);
   } catch (...) {
     job.fail(std::current_exception(), route);
   }
 }
 
-void HostMover::move_segments(const Claim& claim, Route route, base::Clock::time_point start) {
+void HostMover::move_segments(const Claim& claim, base::Clock::time_point start) {
   Job& job = claim.job();
-  const std::uint32_t source = claim.chunks().front().source;
+  const std::uint32_t source = claim.tasks().front().source;
   const bool is_cached = job.router().is_cached(source, segments_);
-  if (!is_cached) job.router().pass_over_cufile();
   access(claim, segments_, is_cached);
-  job.count(route, count_bytes(pieces_), is_cached, start);
+  job.count(Route::host, count_bytes(pieces_), is_cached, start);
 }
 
 void HostMover::access(const Claim& claim, std::span<const storage::Segment> segments,
                        bool is_cached) {
   using storage::ReadMode;
   Job& job = claim.job();
-  const std::uint32_t number = claim.chunks().front().source;
+  const std::uint32_t number = claim.tasks().front().source;
   storage::Source& source = job.request().sources()[number];
   const TraceRange trace{"storage", storage::total_length(segments)};
   if (const auto* const remote = dynamic_cast<const storage::RemoteFile*>(&source)) {

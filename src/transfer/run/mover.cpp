@@ -4,256 +4,229 @@
 
 #include "cuda/ordering.hpp"
 #include "transfer/gds/gds.hpp"
-#include "transfer/plan/segments.hpp"
+#include "transfer/plan/plan.hpp"
 #include "transfer/routes/choice.hpp"
-#include "transfer/routes/packed.hpp"
-#include "transfer/routes/staged.hpp"
+#include "transfer/routes/copies.hpp"
 
 namespace headrace::transfer {
 namespace {
 
-bool needs_kernel(Route forced, std::span<const Piece> pieces) noexcept {
-  return staging_route(forced, pieces) == Route::packed && !is_one_run_of_memory(pieces);
-}
-
-void copy_run(const Job& job, std::span<const Chunk> chunks, std::byte* from, Lane& lane) {
-  std::vector<Piece> pieces;
-  pieces_of(job.request().extents(), chunks, pieces);
-  copy_staged(Direction::read, pieces, from, lane.stream());
+/// Whether the job is a plain read of more than two whole tasks for each worker.
+bool suits_shared_stream(const Job& job, const Budget& budget) noexcept {
+  return job.direction() == Direction::read && !job.is_indirect() &&
+         job.total_bytes() > 2 * budget.task_size * budget.threads;
 }
 
 }  // namespace
 
-void Mover::move(Claim claim, bool pins) noexcept {
+void Mover::move(Claim claim) noexcept {
   Job& job = claim.job();
   if (job.target().is_host()) return move_on_host(claim);
-  if (pins && start(free_slot(), claim, true)) return;
-  if (claim.chunks().size() > 1 && start(free_slot(), claim, false)) return;
-  while (claim && !job.outcome().has_failed()) {
-    Claim one = claim.take_first();
-    start(free_slot(), one, false);
+  while (claim) {
+    StagingSlot& slot = slots_[next_];
+    if (slot.claim) finish(slot);
+    slot.start = base::Clock::now();
+    if (job.router().pins()) pin(slot, claim);
+    if (job.outcome().has_failed()) return slot.window.reset();
+    start(slot, slot.window ? std::move(claim) : claim.take_first());
   }
 }
 
 void Mover::drain() noexcept {
   for (std::size_t i = 0; i < slots_.size(); ++i) {
-    if (Slot& slot = slots_[(next_ + i) % slots_.size()]; slot.claim) finish(slot);
+    if (StagingSlot& slot = slots_[(next_ + i) % slots_.size()]; slot.claim) finish(slot);
   }
 }
 
 const Job* Mover::job_in_flight() const noexcept {
-  for (const Slot& slot : slots_) {
+  for (const StagingSlot& slot : slots_) {
     if (slot.claim) return &slot.claim.job();
   }
   return nullptr;
 }
 
-/// Comes before whatever may be slow, or another job's last chunk could sit finished but unreported
-/// behind it. A cached read goes ahead without, since empty slots leave the link idle.
+/// This comes before whatever may be slow. Otherwise another job's last task could wait behind it,
+/// finished but unreported. A cached read skips this, since empty slots leave PCIe idle.
 void Mover::finish_all_but(const Job& job) noexcept {
-  for (Slot& slot : slots_) {
+  for (StagingSlot& slot : slots_) {
     if (slot.claim && &slot.claim.job() != &job) finish(slot);
   }
 }
 
 void Mover::move_on_host(const Claim& claim) noexcept try {
   drain();
-  if (!claim.job().request().needs_landing()) return host_.move(claim, nullptr);
-  if (!memory_ && !landing_) landing_ = {settings_->budget.chunk_size, {}, nullptr};
-  host_.move(claim, (memory_ ? memory_ : landing_).span().data());
+  if (!claim.job().request().needs_host_scratch()) return host_.move(claim, nullptr);
+  if (!memory_ && !host_scratch_) host_scratch_ = {settings_->budget.task_size, {}, nullptr};
+  host_.move(claim, (memory_ ? memory_ : host_scratch_).span().data());
 } catch (...) {
   claim.job().fail(std::current_exception(), Route::host);
 }
 
-Mover::Slot& Mover::free_slot() noexcept {
-  Slot& slot = slots_[next_];
-  if (slot.claim) finish(slot);
-  return slot;
-}
-
-/// Gives whether the claim has passed to the slot.
-bool Mover::start(Slot& slot, Claim& claim, bool is_pinned) noexcept {
-  Job& job = claim.job();
-  if (job.outcome().has_failed()) return false;
-  slot.start = base::Clock::now();
-  slot.route = is_pinned ? Route::pinned : Route::staged;
-  slot.conveyor.reset();
-  try {
-    Lane& lane = lane_on(job.target());
-    if (!slot.done || slot.done->device() != job.target()) slot.done.emplace(job.target());
-    pieces_of(job.request().extents(), claim.chunks(), slot.pieces);
-    if (!(is_pinned ? start_pinned(slot, claim, lane) : start_staged(slot, claim, lane))) {
-      return false;
-    }
-    const StreamView stream = slot.conveyor.value_or(lane.stream());
-    if (Step* step = job.request().chunk_step();
-        step != nullptr && !job.request().steps_on_copy()) {
-      parts_of(slot.pieces, step->delivers() ? lane.scratch() : nullptr, slot.parts);
-      step->launch(slot.parts, step_mailbox(slot, job), stream);
-    }
-    slot.done->record(stream);
-    slot.claim = std::move(claim);
-    next_ = (next_ + 1) % slots_.size();
-    return true;
-  } catch (...) {
-    abort(slot, job);
-    return false;
-  }
-}
-
-bool Mover::start_pinned(Slot& slot, const Claim& claim, Lane& lane) {
+/// Gives the slot a window onto the claim's run of the file. If the driver refuses, the router
+/// gives up the route.
+void Mover::pin(StagingSlot& slot, const Claim& claim) noexcept try {
   Job& job = claim.job();
   finish_all_but(job);
-  const auto chunks = claim.chunks();
-  const storage::OpenFile& file = job.request().sources()[chunks.front().source].local()->file();
-  const storage::Range run{chunks.front().offset, count_bytes(slot.pieces)};
+  const Task& first = claim.tasks().front();
+  const storage::OpenFile& file = job.request().sources()[first.source].local()->file();
+  const storage::Range run = file_runs(claim.tasks()).front().range;
   const TraceRange trace{"pin", run.length};
   slot.is_cached = storage::page_cache::holds(file, run);
   try {
-    if (job.forced_route() != Route::pinned) {
-      slot.tail = side_staging_->start(file, chunks, job.target());
-    }
-    slot.bytes = run.length - slot.tail.bytes();
-    slot.window.emplace(file, storage::Range{run.offset, slot.bytes}, job.target());
+    slot.window.emplace(file, run, job.target());
   } catch (const Error& error) {
-    slot.tail = {};
-    job.router().give_up_pinning(error);
-    return false;
+    return job.router().give_up_pinning(error);
   }
-  // Unpinning waits for all copies. So the last window, whose copy has hidden this pinning, goes
-  // before the next copy starts.
+  // Unpinning waits for all copies. So the previous window, whose copy ran during this pinning, is
+  // let go before the next copy starts.
   drain();
-  const std::size_t in_window = chunks.size() - slot.tail.chunks();
-  copy_run(job, chunks.first(in_window), slot.window->data(), lane);
-  if (slot.tail) copy_run(job, chunks.subspan(in_window), slot.tail.finish(), lane);
-  return true;
+} catch (...) {
+  claim.job().fail(std::current_exception(), Route::pinned);
 }
 
-/// Takes several chunks only for the conveyor, since the lane's scratch holds just one.
-bool Mover::start_staged(Slot& slot, const Claim& claim, Lane& lane) {
+/// Queues the GPU's part of the work, and keeps the claim in the slot until that is done.
+void Mover::start(StagingSlot& slot, Claim claim) noexcept {
   Job& job = claim.job();
-  const Chunk& first = claim.chunks().front();
-  std::span<const Piece> pieces = slot.pieces;
-  const bool is_run = claim.chunks().size() > 1;
-  if (is_run && (first.offset % storage::block_size) + count_bytes(pieces) > slot_size_)
-    return false;
-  std::byte* const memory = memory_of(slot, job.target());
-  std::byte* staging = segments_packed(pieces, memory, slot.segments);
-  slot.is_cached = job.router().is_cached(first.source, slot.segments);
-  if (slot.is_cached && job.suits_conveyor() && !needs_kernel(job.forced_route(), pieces)) {
-    slot.conveyor = conveyors_->to(job.target());
-  } else if (is_run) {
-    return false;
-  }
-  if (!slot.is_cached) finish_all_but(job);
-
-  const auto edges = slot.is_cached ? std::nullopt : try_cufile(slot, claim, lane);
-  if (edges) {
-    pieces = *edges;
-    staging = segments_packed(pieces, memory, slot.segments);
-  }
-  slot.route = staging_route(job.forced_route(), pieces);
-  slot.bytes = count_bytes(pieces);
-  if (job.request().steps_on_copy()) parts_of(pieces, staging, slot.parts);
-  if (pieces.empty()) return true;
-  if (job.direction() == Direction::read) host_.access(claim, slot.segments, slot.is_cached);
-  queue_copies(slot, job, pieces, staging, lane);
-  return true;
-}
-
-void Mover::queue_copies(Slot& slot, const Job& job, std::span<const Piece> pieces,
-                         std::byte* staging, Lane& lane) {
-  if (job.is_indirect()) {
-    const Piece whole{.memory = lane.scratch(), .length = slot.bytes};
-    copy_staged(Direction::read, {&whole, 1}, staging, lane.stream());
-  } else if (needs_kernel(job.forced_route(), pieces)) {
-    copy_packed(job.direction(), pieces, staging, route_mailbox(slot, job), lane);
-  } else {
-    copy_staged(job.direction(), pieces, staging, slot.conveyor.value_or(lane.stream()));
-  }
-}
-
-/// Gives what is left of the chunk, or nothing if cuFile had no part in it.
-std::optional<std::vector<Piece>> Mover::try_cufile(Slot& slot, const Claim& claim, Lane& lane) {
-  Job& job = claim.job();
-  const Chunk& chunk = claim.chunks().front();
-  const auto path = job.router().cufile_path(chunk.source);
-  if (!path) return std::nullopt;
-  slot.route = path->route;
+  slot.route = slot.window ? Route::pinned : Route::staged;
+  slot.stream.reset();
   try {
-    const TraceRange trace{"cufile", chunk.bytes};
-    auto edges = move_by_cufile(*path, job.request(), slot.pieces, route_mailbox(slot, job), lane);
-    job.count(path->route, chunk.bytes - count_bytes(edges), false, slot.start);
+    WorkerStream& worker = worker_on(job.target());
+    slot.stream = worker.stream();
+    if (!slot.done || slot.done->device() != job.target()) slot.done.emplace(job.target());
+    pieces_of(job.request().extents(), claim.tasks(), slot.pieces);
+    if (slot.window) {
+      slot.bytes = count_bytes(slot.pieces);
+      copy_staged(Direction::read, slot.pieces, slot.window->data(), *slot.stream);
+    } else {
+      start_task(slot, claim);
+    }
+    if (Step* step = job.request().task_step(); step != nullptr && !job.request().steps_on_copy()) {
+      parts_of(slot.pieces, step->delivers() ? worker.scratch() : nullptr, slot.parts);
+      step->launch(slot.parts, step_arguments(slot, job), *slot.stream);
+    }
+    slot.done->record(*slot.stream);
+    slot.claim = std::move(claim);
+    next_ = (next_ + 1) % slots_.size();
+  } catch (...) {
+    abort(slot, job);
+  }
+}
+
+void Mover::start_task(StagingSlot& slot, const Claim& claim) {
+  Job& job = claim.job();
+  std::byte* const memory = memory_of(slot, job.target());
+  std::byte* const staging = segments_packed(slot.pieces, memory, slot.segments);
+  Router::TaskFacts facts{.source = claim.tasks().front().source, .rows = count_rows(slot.pieces)};
+  facts.is_cached = slot.is_cached = job.router().is_cached(facts.source, slot.segments);
+  if (!slot.is_cached) finish_all_but(job);
+  slot.route = job.router().route_for(facts);
+  if (!is_cufile(slot.route)) return stage(slot, claim, slot.pieces, staging);
+
+  const std::vector<Piece> rest = move_blocks_by_cufile(slot, claim);
+  facts.rows = count_rows(rest);
+  facts.has_whole_blocks = false;
+  slot.route = job.router().route_for(facts);
+  stage(slot, claim, rest, segments_packed(rest, memory, slot.segments));
+}
+
+/// Gives what cuFile has left of the task: the edges, or all of it after an error.
+std::vector<Piece> Mover::move_blocks_by_cufile(StagingSlot& slot, const Claim& claim) {
+  Job& job = claim.job();
+  const Task& task = claim.tasks().front();
+  try {
+    const TraceRange trace{"cufile", task.bytes};
+    auto edges = move_by_cufile(job.router().cufile_path(task.source), job.request(), slot.pieces,
+                                route_arguments(slot, job), worker_on(job.target()));
+    job.count(slot.route, task.bytes - count_bytes(edges), false, slot.start);
     return edges;
   } catch (const Error& error) {
-    cuda::quiesce(lane.stream());
-    job.router().give_up_cufile(chunk.source, error);
-    job.count_error(path->route);
-    return std::nullopt;
+    cuda::quiesce(*slot.stream);
+    job.router().give_up_cufile(task.source, error);
+    job.count_error(slot.route);
+    return slot.pieces;
   }
 }
 
-void Mover::finish(Slot& slot) noexcept {
+/// The routes `staged` and `packed`. The slot's segments put the pieces back to back at `staging`.
+void Mover::stage(StagingSlot& slot, const Claim& claim, std::span<const Piece> pieces,
+                  std::byte* staging) {
+  Job& job = claim.job();
+  slot.bytes = count_bytes(pieces);
+  if (job.request().steps_on_copy()) parts_of(pieces, staging, slot.parts);
+  if (pieces.empty()) return;
+  if (job.direction() == Direction::read) host_.access(claim, slot.segments, slot.is_cached);
+
+  WorkerStream& worker = worker_on(job.target());
+  if (job.is_indirect()) {
+    const Piece whole{.memory = worker.scratch(), .length = slot.bytes};
+    copy_staged(Direction::read, {&whole, 1}, staging, *slot.stream);
+  } else if (slot.route == Route::packed && !is_one_run_of_memory(pieces)) {
+    copy_packed(job.direction(), pieces, staging, route_arguments(slot, job), worker);
+  } else {
+    if (slot.is_cached && suits_shared_stream(job, settings_->budget)) {
+      slot.stream = shared_streams_->to(job.target());
+    }
+    copy_staged(job.direction(), pieces, staging, *slot.stream);
+  }
+}
+
+void Mover::finish(StagingSlot& slot) noexcept {
   const Claim claim = std::move(slot.claim);
   Job& job = claim.job();
   try {
     cuda::await(*slot.done);
     slot.window.reset();
-    const std::uint64_t tail_bytes = std::exchange(slot.tail, {}).bytes();
     if (job.outcome().has_failed()) return;
     if (job.direction() == Direction::write) host_.access(claim, slot.segments, false);
     if (job.request().steps_on_copy()) {
-      job.request().chunk_step()->run(slot.parts);
-    } else if (Step* step = job.request().chunk_step()) {
-      step->collect(slot.parts, step_mailbox(slot, job), lane_on(job.target()).stream());
+      job.request().task_step()->run(slot.parts);
+    } else if (Step* step = job.request().task_step()) {
+      step->collect(slot.parts, step_arguments(slot, job), worker_on(job.target()).stream());
     }
     job.count(slot.route, slot.bytes, slot.is_cached, slot.start);
-    job.count(Route::staged, tail_bytes, slot.is_cached, slot.start);
   } catch (...) {
     abort(slot, job);
   }
 }
 
-/// Called in a handler. What was queued before the failure must end before the claim is let go.
-void Mover::abort(Slot& slot, Job& job) noexcept {
+/// This is called in an exception handler. What was queued before the failure must end before the
+/// claim is let go.
+void Mover::abort(StagingSlot& slot, Job& job) noexcept {
   job.fail(std::current_exception(), slot.route);
-  if (const auto lane = lanes_.find(job.target()); lane != lanes_.end()) {
-    cuda::quiesce(lane->second.stream());
-  }
-  if (slot.conveyor) cuda::quiesce(*slot.conveyor);
+  if (slot.stream) cuda::quiesce(*slot.stream);
   slot.window.reset();
-  slot.tail = {};
 }
 
-Lane& Mover::lane_on(Device device) {
-  return lanes_.try_emplace(device, device, *settings_).first->second;
+WorkerStream& Mover::worker_on(Device device) {
+  return workers_.try_emplace(device, device, *settings_).first->second;
 }
 
-std::byte* Mover::memory_of(const Slot& slot, Device device) {
+std::byte* Mover::memory_of(const StagingSlot& slot, Device device) {
   if (!memory_) {
-    landing_ = {};
-    memory_ = {
-        slots_.size() * slot_size_, {MemoryKind::mapped, device}, settings_->options.allocator};
+    host_scratch_ = {};
+    memory_ = {slots_.size() * settings_->budget.task_size,
+               {MemoryKind::mapped, device},
+               settings_->options.allocator};
   }
-  return &memory_.span()[slot.index * slot_size_];
+  return &memory_.span()[slot.index * settings_->budget.task_size];
 }
 
-std::span<std::byte> Mover::mailbox_of(const Slot& slot, Device device) {
-  const std::size_t size = settings_->budget.mailbox_size();
-  if (!mailboxes_) {
-    mailboxes_ = {slots_.size() * size, {MemoryKind::mapped, device}, settings_->options.allocator};
+std::span<std::byte> Mover::arguments_of(const StagingSlot& slot, Device device) {
+  const std::size_t size = settings_->budget.arguments_size();
+  if (!arguments_) {
+    arguments_ = {slots_.size() * size, {MemoryKind::mapped, device}, settings_->options.allocator};
   }
-  return mailboxes_.span().subspan(slot.index * size, size);
+  return arguments_.span().subspan(slot.index * size, size);
 }
 
-/// A step that delivers has no route's kernel before it, and gets the whole mailbox.
-std::span<std::byte> Mover::step_mailbox(const Slot& slot, const Job& job) {
-  const auto whole = mailbox_of(slot, job.target());
-  return job.request().is_indirect() ? whole : whole.first(settings_->budget.step_mailbox_size());
+/// No route runs a kernel before a step that delivers, so that step gets all the room.
+std::span<std::byte> Mover::step_arguments(const StagingSlot& slot, const Job& job) {
+  const auto whole = arguments_of(slot, job.target());
+  return job.request().is_indirect() ? whole : whole.first(settings_->budget.step_arguments_size());
 }
 
-std::span<std::byte> Mover::route_mailbox(const Slot& slot, const Job& job) {
-  return mailbox_of(slot, job.target()).subspan(settings_->budget.step_mailbox_size());
+std::span<std::byte> Mover::route_arguments(const StagingSlot& slot, const Job& job) {
+  return arguments_of(slot, job.target()).subspan(settings_->budget.step_arguments_size());
 }
 
 }  // namespace headrace::transfer

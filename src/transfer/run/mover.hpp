@@ -3,47 +3,57 @@
 #include <array>
 #include <cstddef>
 #include <map>
+#include <mutex>
 #include <optional>
 #include <span>
 #include <vector>
 
 #include "transfer/job/job.hpp"
-#include "transfer/routes/pinned.hpp"
-#include "transfer/routes/side_staging.hpp"
-#include "transfer/run/conveyors.hpp"
+#include "transfer/routes/copies.hpp"
 #include "transfer/run/host_mover.hpp"
-#include "transfer/run/lane.hpp"
 #include "transfer/run/staging_buffer.hpp"
+#include "transfer/run/worker_stream.hpp"
 
 namespace headrace::transfer {
 
-/// Moves chunks by every route, for one thread at a time. A failure goes to the job.
+/// For each GPU, the one stream on which all workers queue the copies of long cached reads.
 ///
-/// Its two slots are this thread's part of the staging ring: storage works on one while DMA works
-/// on the other. They are not shared, so that no thread waits for another's.
+/// DMA is slow from a core's own cache, where a slot lies until its worker has filled the next. On
+/// one stream, the slots cross PCIe in the order in which they were filled. It is thread-safe.
+class SharedStreams {
+ public:
+  [[nodiscard]] StreamView to(Device device) {
+    const std::scoped_lock lock{mutex_};
+    return streams_.try_emplace(device, device).first->second;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<Device, Stream> streams_;
+};
+
+/// Moves tasks by the route that their job's router gives, for one thread at a time. A failure goes
+/// to the job.
+///
+/// It has two slots, so that storage works on one while DMA works on the other. They are not
+/// shared, so no thread waits for another's.
 class Mover {
  public:
-  Mover(const Settings& settings, std::size_t slot_size, Conveyors& conveyors,
-        SideStaging& side_staging)
-      : settings_{&settings},
-        slot_size_{slot_size},
-        conveyors_{&conveyors},
-        side_staging_{&side_staging},
-        host_{settings.budget} {}
+  Mover(const EngineSettings& settings, SharedStreams& shared_streams)
+      : settings_{&settings}, shared_streams_{&shared_streams}, host_{settings.budget} {}
 
-  /// Starts the claim's chunks. They may still be on their way when it returns. With `pins`, they
-  /// are one run of the file, which is pinned but for an end that other threads stage.
-  void move(Claim claim, bool pins) noexcept;
+  /// Starts the claim's tasks. They may still be on their way when it returns.
+  void move(Claim claim) noexcept;
 
   /// Finishes all that is on its way.
   void drain() noexcept;
 
-  /// A job whose chunks are on their way, if any.
+  /// A job whose tasks are on their way, if any.
   [[nodiscard]] const Job* job_in_flight() const noexcept;
 
  private:
-  /// One chunk, or a run of them, from its start until the GPU is done with it.
-  struct Slot {
+  /// One task, or a pinned run of tasks, from its start until the GPU is done with it.
+  struct StagingSlot {
     Claim claim;
     std::size_t index = 0;
     base::Clock::time_point start{};
@@ -51,42 +61,39 @@ class Mover {
     std::vector<Part> parts{};
     std::vector<storage::Segment> segments{};  // What passes through the slot's own memory.
     Route route = Route::staged;
-    std::uint64_t bytes = 0;  // On that route: the rest went through cuFile, or is the tail.
+    std::uint64_t bytes = 0;  // Those on that route. Any others went through cuFile.
     bool is_cached = false;
-    std::optional<StreamView> conveyor{};  // If its copy is there, and not on the lane's stream.
+    std::optional<StreamView> stream{};  // The worker's stream, or the shared one.
     std::optional<PinnedWindow> window{};
-    SideStaging::Tail tail{};
     std::optional<Event> done{};
   };
 
   void move_on_host(const Claim& claim) noexcept;
-  Slot& free_slot() noexcept;
-  bool start(Slot& slot, Claim& claim, bool is_pinned) noexcept;
-  bool start_pinned(Slot& slot, const Claim& claim, Lane& lane);
-  bool start_staged(Slot& slot, const Claim& claim, Lane& lane);
-  std::optional<std::vector<Piece>> try_cufile(Slot& slot, const Claim& claim, Lane& lane);
-  void queue_copies(Slot& slot, const Job& job, std::span<const Piece> pieces, std::byte* staging,
-                    Lane& lane);
-  void finish(Slot& slot) noexcept;
+  void start(StagingSlot& slot, Claim claim) noexcept;
+  void pin(StagingSlot& slot, const Claim& claim) noexcept;
+  void start_task(StagingSlot& slot, const Claim& claim);
+  std::vector<Piece> move_blocks_by_cufile(StagingSlot& slot, const Claim& claim);
+  void stage(StagingSlot& slot, const Claim& claim, std::span<const Piece> pieces,
+             std::byte* staging);
+  void finish(StagingSlot& slot) noexcept;
   void finish_all_but(const Job& job) noexcept;
-  void abort(Slot& slot, Job& job) noexcept;
+  void abort(StagingSlot& slot, Job& job) noexcept;
 
-  Lane& lane_on(Device device);
-  std::byte* memory_of(const Slot& slot, Device device);
-  std::span<std::byte> mailbox_of(const Slot& slot, Device device);
-  std::span<std::byte> step_mailbox(const Slot& slot, const Job& job);
-  std::span<std::byte> route_mailbox(const Slot& slot, const Job& job);
+  WorkerStream& worker_on(Device device);
+  std::byte* memory_of(const StagingSlot& slot, Device device);
+  std::span<std::byte> arguments_of(const StagingSlot& slot, Device device);
+  std::span<std::byte> step_arguments(const StagingSlot& slot, const Job& job);
+  std::span<std::byte> route_arguments(const StagingSlot& slot, const Job& job);
 
-  const Settings* settings_;
-  std::size_t slot_size_;
-  Conveyors* conveyors_;
-  SideStaging* side_staging_;
+  const EngineSettings* settings_;
+  SharedStreams* shared_streams_;
   HostMover host_;
   StagingBuffer memory_;
-  StagingBuffer landing_;  // Stands in for `memory_` until there is a GPU to pin that for.
-  StagingBuffer mailboxes_;
-  std::map<Device, Lane> lanes_;
-  std::array<Slot, 2> slots_{Slot{.claim{}, .index = 0}, Slot{.claim{}, .index = 1}};
+  StagingBuffer host_scratch_;  // Serves until there is a GPU to pin `memory_` for.
+  StagingBuffer arguments_;
+  std::map<Device, WorkerStream> workers_;
+  std::array<StagingSlot, 2> slots_{StagingSlot{.claim{}, .index = 0},
+                                    StagingSlot{.claim{}, .index = 1}};
   std::size_t next_ = 0;
 };
 

@@ -12,7 +12,7 @@ namespace headrace::transfer {
 namespace {
 
 // A change of job empties a worker's slots, unless the data is cached. Emptying them after each
-// chunk cost four large reads a fifth of an H200's link, and after 5 ms still 3%.
+// task cost four large reads a fifth of an H200's PCIe bandwidth, and after 5 ms still 3%.
 constexpr std::chrono::milliseconds quantum{25};
 
 bool is_small(const Job& job) { return job.total_bytes() <= 64 * base::mib; }
@@ -30,8 +30,8 @@ Scheduler::~Scheduler() {
 
 void Scheduler::submit(const std::shared_ptr<Job>& job, std::size_t most_busy) noexcept {
   // The driver pins under a lock that copies need too, so a second thread only waits for it.
-  const std::size_t useful = job->is_sequential() || job->starts_pinned() ? 1 : crew_.threads;
-  add_turns(job, std::min({crew_.threads, job->chunks().size(), useful, most_busy}), most_busy,
+  const std::size_t useful = job->is_sequential() || job->starts_pinned() ? 1 : pool_.threads;
+  add_turns(job, std::min({pool_.threads, job->tasks().size(), useful, most_busy}), most_busy,
             job->starts_pinned());
 }
 
@@ -47,9 +47,9 @@ void Scheduler::submit_and_help(const std::shared_ptr<Job>& job) noexcept {
 void Scheduler::move_in_place(const std::shared_ptr<Job>& job) noexcept {
   const std::size_t callers = ++callers_in_place_;
   const std::size_t threads =
-      std::clamp<std::size_t>(crew_.threads / callers, 1, job->chunks().size());
+      std::clamp<std::size_t>(pool_.threads / callers, 1, job->tasks().size());
   add_turns(job, threads - 1, all, false);
-  // One direct call keeps all its blocks in flight, where a call for each chunk drains the queue.
+  // One direct call keeps all its blocks in flight, where a call for each task drains the queue.
   const std::uint64_t share = job->router().is_direct() ? job->total_bytes() / threads : 0;
   HostMover mover{settings_->budget};
   while (const Claim claim = job->claim(share)) mover.move(claim, nullptr);
@@ -57,10 +57,10 @@ void Scheduler::move_in_place(const std::shared_ptr<Job>& job) noexcept {
 }
 
 bool Scheduler::try_move_staged(Job& job) noexcept {
-  if (job.chunks().size() != 1) return false;
+  if (job.tasks().size() != 1) return false;
   const std::unique_lock lock{callers_mutex_, std::try_to_lock};
   if (!lock) return false;
-  if (Claim claim = job.claim()) callers_mover_.move(std::move(claim), job.starts_pinned());
+  if (Claim claim = job.claim()) callers_mover_.move(std::move(claim));
   callers_mover_.drain();
   return true;
 }
@@ -70,10 +70,10 @@ void Scheduler::add_turns(const std::shared_ptr<Job>& job, std::size_t count, st
   if (count == 0) return;
   const bool needs_no_slot = job->target().is_host() && !job->is_indirect();
   const std::uint64_t run_size =
-      needs_no_slot ? std::min(crew_.run_size, job->total_bytes() / count) : 0;
+      needs_no_slot ? std::min(pool_.run_size, job->total_bytes() / count) : 0;
   const std::scoped_lock lock{mutex_};
   const std::size_t wanted = workers_.size() - idle_workers_ + turns_.size() + count;
-  base::grow_threads(workers_, std::min(crew_.threads, wanted), "headrace-worker",
+  base::grow_threads(workers_, std::min(pool_.threads, wanted), "headrace-worker",
                      [this] { work(); });
   for (std::size_t i = 0; i < count; ++i) {
     queue({.job = job,
@@ -96,7 +96,8 @@ bool Scheduler::has_open_turn(std::size_t busy_others) const noexcept {
   return !turns_.empty() && busy_others < turns_.front().most_busy;
 }
 
-/// Puts a turn back, if it is of further use, and waits for the next. That is empty at the stop.
+/// Puts a turn back if its job has tasks left, and waits for the next turn. Gives an empty one when
+/// the scheduler stops.
 Scheduler::Turn Scheduler::exchange(Turn used, Mover& mover) {
   std::unique_lock lock{mutex_};
   if (used.job) {
@@ -122,38 +123,32 @@ Scheduler::Turn Scheduler::exchange(Turn used, Mover& mover) {
 }
 
 void Scheduler::work() {
-  Mover mover{*settings_, crew_.slot_size, conveyors_, side_staging_};
+  Mover mover{*settings_, shared_streams_};
   bool is_settled = false;
   for (Turn turn = exchange({}, mover); turn.job; turn = exchange(std::move(turn), mover)) {
     Job& job = *turn.job;
-    // A small job's end must not wait for even one chunk of another.
+    // A small job's end must not wait for even one task of another.
     const Job* const earlier = mover.job_in_flight();
     if (earlier != nullptr && earlier != &job && (turn.is_small || is_small(*earlier))) {
       mover.drain();
     }
-    Claim claim = claim_for(turn);
+    Claim claim = job.claim(turn.pins ? Budget::pinned_run_size : turn.run_size);
     if (!claim) {
       turn = {};
       continue;
     }
     if (turn.pins && !job.router().pins()) {
       turn.pins = false;
-      add_turns(turn.job, crew_.threads - 1, turn.most_busy, false);
+      add_turns(turn.job, pool_.threads - 1, turn.most_busy, false);
     }
     if (!job.target().is_host() && !std::exchange(is_settled, true)) settle_near(job.target());
-    mover.move(std::move(claim), turn.pins);
+    mover.move(std::move(claim));
   }
   mover.drain();
 }
 
-Claim Scheduler::claim_for(const Turn& turn) const noexcept {
-  Job& job = *turn.job;
-  if (turn.pins) return job.claim(Budget::pinned_run_size);
-  if (job.suits_conveyor()) return job.claim(crew_.slot_size, Continuing::anywhere);
-  return job.claim(turn.run_size);
-}
-
-/// Before the worker first touches its staging memory, so that this lands on the GPU's node too.
+/// Moves the worker to the GPU's NUMA node. This comes before it first touches its staging memory,
+/// so that the memory lands on that node too.
 void Scheduler::settle_near(Device device) const noexcept try {
   const auto allowed = platform::allowed_cpus();
   const auto near = platform::cpus_near(settings_->system, cuda::pci_address(device), allowed);

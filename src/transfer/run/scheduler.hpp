@@ -11,33 +11,27 @@
 #include <vector>
 
 #include "transfer/job/job.hpp"
-#include "transfer/routes/side_staging.hpp"
-#include "transfer/run/conveyors.hpp"
 #include "transfer/run/mover.hpp"
 
 namespace headrace::transfer {
 
-/// The workers, and whose chunk each moves next.
+/// The workers, and whose task each moves next.
 ///
 /// A job gets one *turn* for each worker that it can use. A worker takes the first turn in the
-/// queue, moves chunks for a short while and puts the turn at the back. It does so after each chunk
+/// queue, moves tasks for a short while and puts the turn at the back. It does so after each task
 /// while a small job has a turn waiting, which therefore never waits for a large one.
 class Scheduler {
  public:
   static constexpr std::size_t all = std::numeric_limits<std::size_t>::max();
 
-  struct Crew {
+  struct Pool {
     std::size_t threads = 0;
-    std::size_t slot_size = 0;
     /// The most that one reads at once into the caller's host memory, where it needs no slot.
     std::uint64_t run_size = 0;
   };
 
-  Scheduler(const Settings& settings, Crew crew)
-      : settings_{&settings},
-        crew_{crew},
-        side_staging_{settings},
-        callers_mover_{settings, settings.budget.chunk_size, conveyors_, side_staging_} {}
+  Scheduler(const EngineSettings& settings, Pool pool)
+      : settings_{&settings}, pool_{pool}, callers_mover_{settings, shared_streams_} {}
   Scheduler(const Scheduler&) = delete;
   Scheduler& operator=(const Scheduler&) = delete;
   ~Scheduler();
@@ -68,13 +62,11 @@ class Scheduler {
   [[nodiscard]] bool has_open_turn(std::size_t busy_others) const noexcept;
   Turn exchange(Turn used, Mover& mover);
   void work();
-  [[nodiscard]] Claim claim_for(const Turn& turn) const noexcept;
   void settle_near(Device device) const noexcept;
 
-  const Settings* settings_;
-  Crew crew_;
-  Conveyors conveyors_;
-  SideStaging side_staging_;
+  const EngineSettings* settings_;
+  Pool pool_;
+  SharedStreams shared_streams_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Turn> turns_;

@@ -13,7 +13,7 @@ constexpr std::size_t slots_per_block = 8;
 
 }  // namespace
 
-SlotPool::SlotPool(const Settings& settings)
+SlotPool::SlotPool(const EngineSettings& settings)
     : settings_{&settings},
       blocks_(base::divide_up(settings.budget.queued_slots, slots_per_block)) {
   for (std::size_t slot = settings.budget.queued_slots; slot-- > 0;) free_slots_.push_back(slot);
@@ -23,7 +23,7 @@ std::unique_ptr<SlotPool::Lease> SlotPool::lease(StreamView stream, std::size_t 
   auto lease = std::make_unique<Lease>(*this, cuda::stream_id(stream));
   const std::scoped_lock allocating{allocating_};
   if (!flag_memory_) {
-    flag_memory_ = {settings_->budget.chunk_size / 8,
+    flag_memory_ = {settings_->budget.task_size / 8,
                     {MemoryKind::mapped, stream.device()},
                     settings_->options.allocator};
     const std::scoped_lock lock{mutex_};
@@ -41,13 +41,14 @@ std::unique_ptr<SlotPool::Lease> SlotPool::lease(StreamView stream, std::size_t 
 std::vector<std::size_t> SlotPool::reserve(Lease& lease, std::size_t wanted) {
   const std::scoped_lock lock{mutex_};
   if (free_flags_.empty()) return {};
-  Share& share = shares_[lease.stream_];
+  StreamSlots& share = shares_[lease.stream_];
   ++share.leases;
   lease.queuing_ = &share.queuing;
   lease.flags_ = new (free_flags_.back()) Flags{};
   free_flags_.pop_back();
-  // Past a lone stream's share, one takes no more than it leaves, so that the next find some too.
-  const std::size_t assured = shares_.size() == 1 ? settings_->budget.lone_streams_slots : 0;
+  // A lone stream may take half of the slots. Any other takes no more than it leaves, so that later
+  // streams find some too.
+  const std::size_t assured = shares_.size() == 1 ? settings_->budget.queued_slots / 2 : 0;
   while (share.slots.size() < std::min(wanted, std::max(assured, free_slots_.size()))) {
     share.slots.push_back(free_slots_.back());
     free_slots_.pop_back();
@@ -57,16 +58,16 @@ std::vector<std::size_t> SlotPool::reserve(Lease& lease, std::size_t wanted) {
   return slots;
 }
 
-SlotPool::Slot SlotPool::slot_at(std::size_t index, Device device) {
+SlotPool::QueueSlot SlotPool::slot_at(std::size_t index, Device device) {
   const Budget& budget = settings_->budget;
   const std::size_t block = index / slots_per_block;
   if (!blocks_[block]) {
     const std::size_t slots =
         std::min(slots_per_block, budget.queued_slots - (block * slots_per_block));
     blocks_[block] = {
-        slots * budget.chunk_size, {MemoryKind::mapped, device}, settings_->options.allocator};
+        slots * budget.task_size, {MemoryKind::mapped, device}, settings_->options.allocator};
   }
-  return {.memory = &blocks_[block].span()[index % slots_per_block * budget.chunk_size],
+  return {.memory = &blocks_[block].span()[index % slots_per_block * budget.task_size],
           .block = block};
 }
 

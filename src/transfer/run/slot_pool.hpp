@@ -11,15 +11,15 @@
 #include <headrace/stream.hpp>
 
 #include "transfer/run/staging_buffer.hpp"
-#include "transfer/services.hpp"
+#include "transfer/settings.hpp"
 
 namespace headrace::transfer {
 
 /// How a stream and the host tell each other of a queued transfer's progress. In mapped memory.
 struct Flags {
-  /// From the stream: 1 once it has reached the transfer, plus the chunks that it has copied.
+  /// From the stream: 1 once it has reached the transfer, plus the tasks that it has copied.
   alignas(64) std::atomic<std::uint32_t> copied;
-  /// From the host: the chunks, with no gap from the first, that storage is done with.
+  /// From the host: the tasks, with no gap from the first, that storage is done with.
   alignas(64) std::atomic<std::uint32_t> served;
 };
 
@@ -27,7 +27,7 @@ struct Flags {
 /// waits for another. Transfers on one stream run in order, and so share its slots.
 class SlotPool {
  public:
-  struct Slot {
+  struct QueueSlot {
     std::byte* memory;
     std::size_t block;  ///< Slots of one block are in one allocation.
   };
@@ -41,7 +41,7 @@ class SlotPool {
     ~Lease();
 
     [[nodiscard]] Flags& flags() const noexcept { return *flags_; }
-    [[nodiscard]] const std::vector<Slot>& slots() const noexcept { return slots_; }
+    [[nodiscard]] const std::vector<QueueSlot>& slots() const noexcept { return slots_; }
 
     /// To be held while queuing, since two transfers must not interleave on their stream.
     [[nodiscard]] std::mutex& queuing() const noexcept { return *queuing_; }
@@ -53,36 +53,35 @@ class SlotPool {
     unsigned long long stream_;
     Flags* flags_ = nullptr;
     std::mutex* queuing_ = nullptr;
-    std::vector<Slot> slots_;
+    std::vector<QueueSlot> slots_;
   };
 
-  explicit SlotPool(const Settings& settings);
+  explicit SlotPool(const EngineSettings& settings);
 
-  /// Flags at zero and up to `wanted` slots. Null if there are no flags, or no slot of those
-  /// wanted.
+  /// Leases flags that are zero, and up to `wanted` slots. Gives null if no flags are free, or if
+  /// slots are wanted and none is free.
   [[nodiscard]] std::unique_ptr<Lease> lease(StreamView stream, std::size_t wanted);
 
  private:
-  struct Share {
+  struct StreamSlots {
     std::vector<std::size_t> slots;
     int leases = 0;
     std::mutex queuing;
   };
 
   std::vector<std::size_t> reserve(Lease& lease, std::size_t wanted);
-  Slot slot_at(std::size_t index, Device device);
+  QueueSlot slot_at(std::size_t index, Device device);
 
-  const Settings* settings_;
+  const EngineSettings* settings_;
 
-  std::mutex
-      allocating_;  // Held across driver calls, and so never by a thread that feeds a stream.
+  std::mutex allocating_;  // Held across driver calls, so no feeder may take it.
   StagingBuffer flag_memory_;
   std::vector<StagingBuffer> blocks_;
 
   std::mutex mutex_;
   std::vector<Flags*> free_flags_;
-  std::vector<std::size_t> free_slots_;         // Descending, so that the lowest go first.
-  std::map<unsigned long long, Share> shares_;  // By stream.
+  std::vector<std::size_t> free_slots_;               // Descending, so that the lowest go first.
+  std::map<unsigned long long, StreamSlots> shares_;  // By stream.
 };
 
 }  // namespace headrace::transfer

@@ -5,8 +5,8 @@
 
 #include "cuda/context.hpp"
 #include "cuda/ordering.hpp"
-#include "transfer/plan/segments.hpp"
-#include "transfer/routes/staged.hpp"
+#include "transfer/plan/plan.hpp"
+#include "transfer/routes/copies.hpp"
 
 namespace headrace::transfer {
 namespace {
@@ -16,61 +16,61 @@ const char* obstacle_to_queuing(Job& job, StreamView stream) {
   if (!job.target().is_host() && job.target() != stream.device())
     return "the stream is on another GPU";
   if (job.request().is_indirect()) return "the bytes are converted on the way";
-  if (job.request().chunk_step() != nullptr) return "checksums are computed on the way";
-  if (job.is_sequential()) return "the file is compressed";
-  const Route forced = job.forced_route();
-  if (forced == Route::pinned || forced == Route::gds || forced == Route::cufile_compat) {
-    return "the forced route needs the driver for each chunk";
+  if (job.request().task_step() != nullptr) return "checksums are computed on the way";
+  if (job.request().sources().has_sequential()) return "the file is compressed";
+  const Route forced = job.router().forced();
+  if (forced == Route::pinned || is_cufile(forced)) {
+    return "the forced route needs the driver for each task";
   }
   if (job.target().is_host()) return nullptr;
   std::uint64_t copies = 0;
-  for (const Chunk& chunk : job.chunks()) copies += chunk.is_dense_in_memory ? 1 : chunk.rows;
+  for (const Task& task : job.tasks()) copies += task.is_dense_in_memory ? 1 : task.rows;
   // Beyond this, queuing the copies would take longer than the transfer.
-  return copies > 256 + (16 * job.chunks().size()) ? "its rows lie scattered in GPU memory"
-                                                   : nullptr;
+  return copies > 256 + (16 * job.tasks().size()) ? "its rows lie scattered in GPU memory"
+                                                  : nullptr;
 }
 
 /// The stream's side of one queued transfer.
-class Script {
+class StreamCommands {
  public:
-  Script(const Feed& feed, StreamView stream)
+  StreamCommands(const Feed& feed, StreamView stream)
       : job_{feed.job.get()}, lease_{feed.lease.get()}, stream_{stream}, cuda_{stream.device()} {}
 
   void queue() {
-    const std::size_t chunks = job_->chunks().size();
+    const std::size_t tasks = job_->tasks().size();
     const std::size_t slots = lease_->slots().size();
     if (slots == 0) {
-      signal_copied(chunks);
-      await_served(chunks);
+      signal_copied(tasks);
+      await_served(tasks);
       return;
     }
     signal_copied(0);
-    // A stream's queue is finite, and a full one holds the host. So chunks go in groups that share
+    // A stream's queue is finite, and a full one holds the host. So tasks go in groups that share
     // one wait, one signal and mostly one copy, while the other groups' slots are being served.
     const std::size_t group = std::max<std::size_t>(slots / 4, 1);
     const bool is_read = job_->direction() == Direction::read;
-    for (std::size_t first = 0; first < chunks; first += group) {
-      const std::size_t end = std::min(first + group, chunks);
+    for (std::size_t first = 0; first < tasks; first += group) {
+      const std::size_t end = std::min(first + group, tasks);
       await_served(is_read ? end : end - std::min(end, slots));
       copy(first, end);
       signal_copied(end);
     }
-    if (!is_read) await_served(chunks);
+    if (!is_read) await_served(tasks);
   }
 
  private:
-  void signal_copied(std::size_t chunks) {
+  void signal_copied(std::size_t tasks) {
     cuda::check(cuda_->stream_write_value(
                     cuda::handle(stream_), cuda::device_pointer(&lease_->flags().copied),
-                    static_cast<cuuint32_t>(1 + chunks), CU_STREAM_WRITE_VALUE_DEFAULT),
+                    static_cast<cuuint32_t>(1 + tasks), CU_STREAM_WRITE_VALUE_DEFAULT),
                 "queue a transfer on the stream");
   }
 
-  void await_served(std::size_t chunks) {
-    if (chunks == 0) return;
+  void await_served(std::size_t tasks) {
+    if (tasks == 0) return;
     cuda::check(cuda_->stream_wait_value(cuda::handle(stream_),
                                          cuda::device_pointer(&lease_->flags().served),
-                                         static_cast<cuuint32_t>(chunks), CU_STREAM_WAIT_VALUE_GEQ),
+                                         static_cast<cuuint32_t>(tasks), CU_STREAM_WAIT_VALUE_GEQ),
                 "queue a transfer on the stream");
   }
 
@@ -78,11 +78,11 @@ class Script {
     StagedCopies copies{job_->direction(), stream_};
     const auto& slots = lease_->slots();
     for (std::size_t index = first; index < end; ++index) {
-      const SlotPool::Slot& slot = slots[index % slots.size()];
+      const SlotPool::QueueSlot& slot = slots[index % slots.size()];
       if (index > first && slots[(index - 1) % slots.size()].block != slot.block) copies.flush();
-      const auto chunk = job_->chunks().subspan(index, 1);
-      pieces_of(job_->request().extents(), chunk, pieces_);
-      copies.add(pieces_, packed_start(slot.memory, chunk.front().offset));
+      const auto task = job_->tasks().subspan(index, 1);
+      pieces_of(job_->request().extents(), task, pieces_);
+      copies.add(pieces_, packed_start(slot.memory, task.front().offset));
     }
     copies.flush();
   }
@@ -96,9 +96,10 @@ class Script {
 
 }  // namespace
 
-const char* StreamQueue::enqueue(const std::shared_ptr<Job>& job, StreamView stream) {
+const char* StreamQueue::enqueue(const std::shared_ptr<Job>& job) {
+  const StreamView stream = job->stream();
   if (const char* obstacle = obstacle_to_queuing(*job, stream)) return obstacle;
-  auto lease = pool_.lease(stream, job->target().is_host() ? 0 : job->chunks().size());
+  auto lease = pool_.lease(stream, job->target().is_host() ? 0 : job->tasks().size());
   if (!lease) return "all the staging for queued transfers was in use";
   watcher_->start();
   Event end{stream.device()};
@@ -108,7 +109,7 @@ const char* StreamQueue::enqueue(const std::shared_ptr<Job>& job, StreamView str
   if (!feeders_.add(feed)) return nullptr;
   job->hold();
   try {
-    Script{*feed, stream}.queue();
+    StreamCommands{*feed, stream}.queue();
     end.record(stream);
     watcher_->watch(std::move(end), [this, feed](const std::exception_ptr& error) {
       if (error) {

@@ -15,11 +15,11 @@ namespace headrace::transfer {
 /// the call returns, so all that the stream still needs from the host is a flag in memory.
 class StreamQueue {
  public:
-  StreamQueue(const Settings& settings, EventWatcher& watcher)
+  StreamQueue(const EngineSettings& settings, EventWatcher& watcher)
       : watcher_{&watcher}, pool_{settings}, feeders_{settings.budget} {}
 
   /// The job must be held. Gives null if the job is taken care of, or else why it cannot be queued.
-  [[nodiscard]] const char* enqueue(const std::shared_ptr<Job>& job, StreamView stream);
+  [[nodiscard]] const char* enqueue(const std::shared_ptr<Job>& job);
 
  private:
   EventWatcher* watcher_;

@@ -8,21 +8,22 @@
 
 #include "cuda/cufile.hpp"
 #include "transfer/run/staging_buffer.hpp"
-#include "transfer/services.hpp"
+#include "transfer/settings.hpp"
 
 namespace headrace::transfer {
 
 /// What one thread has on one GPU: a stream, and scratch memory that is made on first use.
-class Lane {
+class WorkerStream {
  public:
-  Lane(Device device, const Settings& settings) : settings_{&settings}, stream_{device} {}
+  WorkerStream(Device device, const EngineSettings& settings)
+      : settings_{&settings}, stream_{device} {}
 
   [[nodiscard]] StreamView stream() const noexcept { return stream_; }
 
-  /// One chunk's worth. Chunks can share it, since the stream puts their work in order.
+  /// The scratch holds one task. Tasks can share it, since the stream puts their work in order.
   [[nodiscard]] std::byte* scratch() {
     if (!scratch_) {
-      scratch_ = {settings_->budget.chunk_size,
+      scratch_ = {settings_->budget.task_size,
                   {MemoryKind::device, stream_.device()},
                   settings_->options.allocator};
     }
@@ -37,7 +38,7 @@ class Lane {
   }
 
  private:
-  const Settings* settings_;
+  const EngineSettings* settings_;
   Stream stream_;
   StagingBuffer scratch_;
   std::optional<cuda::CuFileRegistration> registration_;

@@ -1,4 +1,4 @@
-#include "transfer/request/checksum_step.hpp"
+#include "transfer/request/steps.hpp"
 
 #include <algorithm>
 #include <utility>
@@ -22,6 +22,21 @@ class ReportedChecksum final : public ChecksumStep {
 
 }  // namespace
 
+void parts_of(std::span<const Piece> pieces, const std::byte* scratch, std::vector<Part>& parts) {
+  parts.clear();
+  for (const Piece& piece : pieces) {
+    Part* const last = parts.empty() ? nullptr : &parts.back();
+    if (last != nullptr && last->tag == piece.tag &&
+        last->place + last->bytes.size() == piece.memory) {
+      last->bytes = {last->bytes.data(), last->bytes.size() + piece.bytes()};
+    } else {
+      parts.push_back(
+          {piece.tag, piece.memory, {scratch == nullptr ? piece.memory : scratch, piece.bytes()}});
+    }
+    if (scratch != nullptr) scratch += piece.bytes();
+  }
+}
+
 ChecksumStep::ChecksumStep(base::crc::Polynomial polynomial,
                            std::vector<std::span<const std::byte>> wholes, bool parts_stay)
     : polynomial_{polynomial},
@@ -37,21 +52,21 @@ void ChecksumStep::run(std::span<const Part> parts) {
   }
 }
 
-void ChecksumStep::launch(std::span<const Part> parts, std::span<std::byte> mailbox,
+void ChecksumStep::launch(std::span<const Part> parts, std::span<std::byte> arguments,
                           StreamView stream) {
-  if (!parts_stay_) queue(parts, mailbox, stream);
+  if (!parts_stay_) queue(parts, arguments, stream);
 }
 
-void ChecksumStep::collect(std::span<const Part> parts, std::span<std::byte> mailbox,
+void ChecksumStep::collect(std::span<const Part> parts, std::span<std::byte> arguments,
                            StreamView stream) {
-  if (!parts_stay_) return fold(parts, mailbox);
+  if (!parts_stay_) return fold(parts, arguments);
   const std::vector<Part> batch = save_up(parts);
-  const std::size_t most = mailbox.size() / sizeof(cuda::CrcTile) / 2;
+  const std::size_t most = arguments.size() / sizeof(cuda::CrcTile) / 2;
   for (std::size_t first = 0; first < batch.size(); first += most) {
     const auto some = std::span{batch}.subspan(first, std::min(most, batch.size() - first));
-    queue(some, mailbox, stream);
+    queue(some, arguments, stream);
     stream.synchronize();
-    fold(some, mailbox);
+    fold(some, arguments);
   }
 }
 
@@ -70,18 +85,18 @@ std::vector<Part> ChecksumStep::save_up(std::span<const Part> parts) {
   return std::exchange(saved_, {});
 }
 
-void ChecksumStep::queue(std::span<const Part> parts, std::span<std::byte> mailbox,
+void ChecksumStep::queue(std::span<const Part> parts, std::span<std::byte> arguments,
                          StreamView stream) const {
   std::vector<std::span<const std::byte>> ranges;
   ranges.reserve(parts.size());
   for (const Part& part : parts) {
     if (wants(part)) ranges.push_back(part.bytes);
   }
-  cuda::CrcBatch{mailbox}.launch(polynomial_, ranges, stream);
+  cuda::CrcBatch{arguments}.launch(polynomial_, ranges, stream);
 }
 
-void ChecksumStep::fold(std::span<const Part> parts, std::span<std::byte> mailbox) noexcept {
-  cuda::CrcBatch batch{mailbox};
+void ChecksumStep::fold(std::span<const Part> parts, std::span<std::byte> arguments) noexcept {
+  cuda::CrcBatch batch{arguments};
   for (const Part& part : parts) {
     if (wants(part)) add(part, batch.collect(polynomial_, part.bytes.size()));
   }

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include <headrace/counters.hpp>
+#include <headrace/device.hpp>
+#include <headrace/stream.hpp>
+
+#include "base/mapping.hpp"
+#include "base/system_error.hpp"
+#include "cuda/host_registration.hpp"
+#include "cuda/kernels.hpp"
+#include "storage/local/page_cache.hpp"
+#include "transfer/plan/extents.hpp"
+#include "transfer/run/worker_stream.hpp"
+
+// How the routes `staged`, `packed` and `pinned` take a task across PCIe.
+namespace headrace::transfer {
+
+/// Queues DMA between rows in GPU memory and pinned memory where they lie back to back, in as few
+/// copies as their places allow. A read goes to the GPU.
+class StagedCopies {
+ public:
+  StagedCopies(Direction direction, StreamView stream) noexcept
+      : direction_{direction}, stream_{stream} {}
+
+  /// What is added between two flushes must be in one allocation of pinned memory.
+  void add(std::span<const Piece> pieces, std::byte* staging);
+  void flush();
+
+ private:
+  void add_run(const Piece& run, std::byte* staging);
+
+  Direction direction_;
+  StreamView stream_;
+  Piece run_;  // Dense in memory, and not yet queued.
+  std::byte* staging_ = nullptr;
+};
+
+/// The `staged` route's crossing of PCIe, for one task.
+void copy_staged(Direction direction, std::span<const Piece> pieces, std::byte* staging,
+                 StreamView stream);
+
+/// Whether the pieces make one run of memory, which needs no kernel.
+[[nodiscard]] bool is_one_run_of_memory(std::span<const Piece> pieces) noexcept;
+
+/// Queues the kernel that moves a task's rows between their places and GPU memory where they lie
+/// back to back. The mapped `arguments` must be left alone until it has run.
+void repack(cuda::Repack way, std::span<const Piece> pieces, std::byte* packed,
+            std::span<std::byte> arguments, StreamView stream);
+
+/// The `packed` route's crossing of PCIe for rows that lie apart in GPU memory: one DMA through
+/// the worker's scratch, and that kernel.
+void copy_packed(Direction direction, std::span<const Piece> pieces, std::byte* staging,
+                 std::span<std::byte> arguments, WorkerStream& worker);
+
+/// The `pinned` route's substitute for a staging slot: a range of the page cache, pinned in place.
+class PinnedWindow {
+ public:
+  PinnedWindow(const storage::OpenFile& file, storage::Range range, Device device)
+      : mapping_{storage::page_cache::map_present(file, range)} {
+    if (mapping_) {
+      registration_ = {mapping_.pages(), device};
+      return;
+    }
+    // All that a fault tells is EFAULT. A plain read finds the cause, if it is a shrunken file.
+    const int error = errno;
+    std::byte last{};
+    file.read_fully({range.end() - 1, &last, 1});
+    throw base::system_error(error == EFAULT ? EIO : error, "map", file.path(), range.offset);
+  }
+
+  [[nodiscard]] std::byte* data() const noexcept { return mapping_.data(); }
+
+ private:
+  base::Mapping mapping_;
+  cuda::ReadOnlyRegistration registration_;
+};
+
+}  // namespace headrace::transfer
