@@ -28,7 +28,7 @@ def main(source: str = "distilbert/distilgpt2") -> None:
 
     expected = logits_of(AutoModelForCausalLM.from_pretrained(folder))
 
-    # The file has no output layer: it is tied to the embedding, and filled with it.
+    # The file has no output layer: it is tied to the embedding, so one tensor fills both.
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
     with hr.record() as reports:

@@ -1,5 +1,5 @@
 // What an inference engine does at its start: it lists a model from the headers alone, lays the
-// weights out in memory of its own, and loads its share of each on its own stream.
+// weights out in memory of its own, and loads its slice of each on its own stream.
 //
 // Usage: load_tensors MODEL [RANK RANKS]
 

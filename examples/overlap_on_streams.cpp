@@ -1,4 +1,4 @@
-// Walks a file in parts on two streams, so that the GPU works on one part while the next is read.
+// Reads a file in parts on two streams, so that the GPU works on one part while the next is read.
 // The work here is the checksum kernel; launch your own on `stream.native_handle()`.
 // Usage: overlap_on_streams PATH
 
@@ -41,7 +41,7 @@ int main(int argc, char** argv) try {
     // The kernel is queued behind the read: the stream puts them in order, not the host.
     const auto bytes = track.memory.span().first(track.read.value().progress().total_bytes);
     const std::uint32_t checksum = hr::crc32c(bytes, track.stream);
-    track.read.value().wait();  // A read that failed lets the kernel run, and throws here.
+    track.read.value().wait();  // The kernel runs even after a failed read, which throws here.
     std::cout << "CRC-32C " << std::hex << checksum << '\n';
   }
 } catch (const std::exception& error) {

@@ -1,4 +1,4 @@
-// Loads a file into GPU memory, and says which way it went. Usage: read_file PATH
+// Loads a file into GPU memory, and prints the routes that it took. Usage: read_file PATH
 
 #include <iostream>
 

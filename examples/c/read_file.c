@@ -1,4 +1,5 @@
-// Loads a file into GPU memory from C, and says which way it went. Usage: read_file_c PATH
+// Loads a file into GPU memory from C, and prints the routes that it took.
+// Usage: read_file_c PATH
 
 #include <inttypes.h>
 #include <stdio.h>

@@ -1,4 +1,4 @@
-"""Sums a stored table by group with cuDF. Without cuDF and a GPU, pandas stands in.
+"""Sums a stored table by group with cuDF. Without cuDF and a GPU, it uses pandas.
 
 Usage: python cudf_groups.py FOLDER
 """
@@ -20,7 +20,7 @@ ROWS, SHOPS = 1_000_000, 100
 
 
 def sales_by_shop(table: Path) -> list[int]:
-    # With a tensor for each column, a chunk is laid out as a frame's column is.
+    # Each column is stored as its own tensor, so a chunk has the layout of a frame's column.
     shops = hr.chunks(table, name="shop", size="1MiB", framework=FRAMEWORK)
     sales = hr.chunks(table, name="sale", size="1MiB", framework=FRAMEWORK)
     sums = [

@@ -1,4 +1,4 @@
-"""Filters a long signal with cuFFT, by overlap-save. Without CuPy and a GPU, NumPy stands in.
+"""Filters a long signal with cuFFT, by overlap-save. Without CuPy and a GPU, it uses NumPy.
 
 Usage: python cufft_filter.py FOLDER
 """
@@ -21,7 +21,7 @@ BLOCK = 1 << 18
 
 def convolve(signal: Path, taps: Any, output: Path) -> None:
     response = xp.fft.rfft(xp.asarray(taps), BLOCK)
-    # The transform wraps round, which spoils this many samples. The block before has given them.
+    # The FFT wraps around, which spoils this many samples. The previous chunk already gave them.
     spoiled = len(taps) - 1
     with hr.Writer(output) as out:
         for block in hr.chunks(signal, size=4 * BLOCK, overlap=spoiled, framework=FRAMEWORK):

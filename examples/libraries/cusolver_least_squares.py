@@ -1,4 +1,4 @@
-"""Solves a tall least-squares problem with cuSOLVER. Without CuPy and a GPU, NumPy stands in.
+"""Solves a tall least-squares problem with cuSOLVER. Without CuPy and a GPU, it uses NumPy.
 
 Usage: python cusolver_least_squares.py FOLDER
 """
@@ -21,7 +21,7 @@ EQUATIONS, UNKNOWNS = 60_000, 16
 
 def solve(system: Path) -> Any:
     """Each row is an equation, with its right-hand side last."""
-    # The triangle of a QR factorisation stands for all the rows so far.
+    # The R of a QR factorisation summarises all the rows so far.
     triangle = xp.zeros((0, UNKNOWNS + 1))
     for equations in hr.chunks(system, size="1MiB", framework=FRAMEWORK):
         triangle = xp.linalg.qr(xp.concatenate([triangle, equations]), mode="r")

@@ -1,4 +1,4 @@
-"""Multiplies a CSR matrix by a vector with cuSPARSE. Without CuPy and a GPU, SciPy stands in.
+"""Multiplies a CSR matrix by a vector with cuSPARSE. Without CuPy and a GPU, it uses SciPy.
 
 Usage: python cusparse_product.py FOLDER
 """
@@ -22,10 +22,10 @@ SIDE, ENTRIES = 50_000, 1_000_000
 
 
 def multiply(matrix: Path, vector: Any) -> Any:
-    """Only the vectors and the rows' starts need to fit in memory."""
+    """Only the vectors and the row offsets need to fit in memory."""
     starts = hr.load(matrix, names=["indptr"], framework=FRAMEWORK)["indptr"]
     shape = len(starts) - 1, len(vector)
-    # Both have four bytes an entry, so their chunks match.
+    # Values and column indices both take four bytes, so their chunks line up.
     values = hr.chunks(matrix, name="data", size="1MiB", framework=FRAMEWORK, with_rows=True)
     columns = hr.chunks(matrix, name="indices", size="1MiB", framework=FRAMEWORK)
     product = xp.zeros(shape[0], vector.dtype)

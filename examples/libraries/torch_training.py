@@ -1,4 +1,4 @@
-"""Trains on shuffled rows that are gathered from a file, each batch while the one before is used.
+"""Trains on shuffled rows of a file, and gathers the next batch while the current one is used.
 
 Usage: python torch_training.py FOLDER
 """
@@ -17,7 +17,7 @@ SAMPLES, FEATURES, BATCH = 20_000, 63, 512
 
 
 def batches(path: Path, order: torch.Tensor) -> Iterator[torch.Tensor]:
-    """The rows of a `.npy` file of float32 in C order, in that order."""
+    """Yields batches of rows, in the given order, from a C-order `.npy` file of float32."""
     (array,) = hr.inspect(path).tensors.values()
     row_bytes = 4 * math.prod(array.shape[1:])
     with hr.File(path) as file:
