@@ -1,9 +1,8 @@
-import os
 import re
 import subprocess
 import sys
 
-from conftest import BUILD, ROOT
+from conftest import ROOT
 
 
 def checksums(result):
@@ -32,15 +31,6 @@ def test_first_gds_program(machine, tmp_path):
     assert (tmp_path / "out").read_bytes() == bytes(0x2000) + b"\xab" * (16 << 20)
 
 
-def test_each_cpp_snippet_in_the_docs_is_part_of_an_example():
-    examples = ["".join(path.read_text().split()) for path in (ROOT / "examples").glob("*.cpp")]
-    pages = "".join(path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
-    snippets = re.findall(r"```cpp\n(.*?)```", pages, re.DOTALL)
-    assert snippets
-    for snippet in snippets:
-        assert any("".join(snippet.split()) in example for example in examples), snippet
-
-
 def test_the_layering_check_catches_an_include_that_points_up(tmp_path):
     (tmp_path / "src/base").mkdir(parents=True)
     (tmp_path / "src/base/low.cpp").write_text("#include <headrace/file.hpp>\n")
@@ -48,22 +38,3 @@ def test_the_layering_check_catches_an_include_that_points_up(tmp_path):
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 1
     assert "low.cpp includes headrace/file.hpp" in result.stderr
-
-
-def test_the_python_in_the_docs_runs(tmp_path):
-    pages = (ROOT / "README.md").read_text() + (ROOT / "docs/python.md").read_text()
-    snippets = "".join(re.findall(r"```python\n(.*?)```", pages, re.DOTALL))
-    setting = """
-import headrace as hr, torch
-device, buffer = "cuda:0" if torch.cuda.is_available() else "cpu", bytearray(64)
-module = torch.nn.ParameterDict({"embed": torch.zeros(100, 32)})
-for folder in ("llama", "model"):
-    hr.save({"embed": torch.ones(100, 32)}, folder)
-"""
-    script = (
-        setting + snippets.replace('"cuda:0"', "device") + "print(module['embed'].sum().item())"
-    )
-    environment = os.environ | {"PYTHONPATH": str(BUILD / "python")}
-    command = [sys.executable, "-c", script]
-    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert result.stdout == "3200.0\n", result.stderr

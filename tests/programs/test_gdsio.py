@@ -2,7 +2,6 @@ import re
 import struct
 
 import pytest
-from conftest import ROOT
 from test_command import assert_fails
 
 MIB = 2**20
@@ -235,8 +234,9 @@ def test_errors_have_gdsios_statuses(no_gpu, gdsio, tmp_path, flags, status, wor
     assert list(tmp_path.iterdir()) == []
 
 
-def test_the_job_file_in_the_docs_runs(fake, gdsio, tmp_path):
-    docs = (ROOT / "docs/bench.md").read_text()
-    (tmp_path / "job").write_text(re.search("```ini\n(.*?)```", docs, re.DOTALL)[1])
+def test_a_job_writes_and_verifies_a_file_for_each_thread(fake, gdsio, tmp_path):
+    settings = "[global]\nxfer_type=2\nrw=write\nbs=1M\nsize=8M\ndo_verify=1\n"
+    job = "[job1]\ngpu_dev_id=0\nnum_threads=2\ndirectory=$DATA\n"
+    (tmp_path / "job").write_text(settings + job)
     write, read = results(gdsio(fake.having(DATA=str(tmp_path)), "job"))
     assert write["moved"] == read["moved"] == "16384"

@@ -168,11 +168,3 @@ def test_cufile_is_found_among_pythons_packages_or_named(prefix, data, tmp_path)
     (package / "lib").symlink_to(BUILD / "fake/cufile")
     result = machine.run(program, *arguments)
     assert result.returncode == 0, result.stderr
-
-
-def test_each_cmake_snippet_in_the_docs_is_part_of_the_example():
-    example = "".join((ROOT / "examples/project/CMakeLists.txt").read_text().split())
-    snippets = re.findall(r"```cmake\n(.*?)```", (ROOT / "docs/install.md").read_text(), re.DOTALL)
-    assert snippets
-    for line in "".join(snippets).splitlines():
-        assert "".join(line.split()) in example

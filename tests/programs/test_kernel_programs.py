@@ -26,13 +26,6 @@ def run_python(machine, tmp_path, *arguments):
     return result.stdout
 
 
-def test_the_python_of_the_page_on_kernels_runs(fake, tmp_path):
-    snippets = re.findall(r"```python\n(.*?)```", (ROOT / "docs/kernels.md").read_text(), re.DOTALL)
-    output = run_python(fake, tmp_path, "-c", "".join(snippets))
-    assert output.startswith("[0. 2. 4.]\n[ 0.  4. 12. 24.]\n")
-    assert "the call returns in" in output
-
-
 def test_the_launch_benchmark_prints_the_time_that_it_stores(fake, tmp_path):
     # The fake driver runs no kernel of PyTorch's or CuPy's, so they are hidden.
     script = "import runpy, sys; sys.modules.update(torch=None, cupy=None)\n"

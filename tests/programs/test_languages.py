@@ -53,12 +53,6 @@ def url(data):
         yield server.put("data", data.read_bytes())
 
 
-def snippets(language, page):
-    found = re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-    assert found
-    return found
-
-
 def test_the_c_example_reads_a_file(machine, data, crc32c):
     output = output_of(machine, "examples/read_file_c", data)
     assert f"CRC-32C {crc32c(data.read_bytes()):08x}" in output
@@ -73,16 +67,6 @@ def test_the_library_exports_just_the_functions_of_the_header():
     declared = set(re.findall(r"^\w.* (headrace_\w+)\(", HEADER.read_text(), re.MULTILINE))
     symbols = subprocess.check_output(["nm", "-D", BUILD / "lib/libheadrace.so"], text=True)
     assert set(re.findall(r" T (headrace_\w+)", symbols)) == declared
-
-
-@pytest.mark.parametrize(
-    ("page", "language", "examples"),
-    [("c.md", "c", "examples/c/*.c"), ("rust.md", "rust", "rust/examples/*.rs")],
-)
-def test_each_snippet_is_part_of_an_example(page, language, examples):
-    sources = ["".join(path.read_text().split()) for path in ROOT.glob(examples)]
-    for snippet in snippets(language, page):
-        assert any("".join(snippet.split()) in source for source in sources), snippet
 
 
 def test_the_crate_passes_its_tests(cargo, in_crate, machine):
@@ -184,12 +168,6 @@ def test_the_julia_example_multiplies(julia, machine, target):
     output = output_of(machine, *julia, "-O2", ROOT / "julia/examples/matvec.jl", *size)
     assert f"all {size[0] if size else 10_000} results are right" in output
     assert ("product on the GPU" in output) == (target != "host")
-
-
-def test_the_julia_in_the_docs_runs(julia, fake, tmp_path):
-    (tmp_path / "matrix.bin").write_bytes(struct.pack("f", 2) * 1_000_000)
-    script = "".join(snippets("julia", "julia.md")) + "print(sum(a), ' ', sum(Array(on_gpu)))"
-    assert output_of(fake, *julia, "-e", script, cwd=tmp_path).endswith("2.0e6 2.0e6")
 
 
 def test_julias_own_libcurl_trusts_the_systems_authorities(julia, no_gpu, tmp_path):

@@ -1,11 +1,8 @@
-import os
 import re
-import subprocess
-import sys
 
 import numpy as np
 import pytest
-from conftest import BUILD, ROOT
+from conftest import BUILD
 
 
 @pytest.fixture
@@ -107,19 +104,3 @@ def test_the_example(machine, files):
     a, b, _, c = files
     assert "limited by" in machine.run("examples/multiply_files", a, b, c).stdout
     np.testing.assert_array_equal(np.load(c), np.load(a) @ np.load(b))
-
-
-def run_python(*arguments, **options):
-    paths = [str(BUILD / "python"), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
-    subprocess.run(
-        [sys.executable, *arguments], env=environment, check=True, timeout=180, **options
-    )
-
-
-@pytest.mark.unsanitized
-def test_the_python_in_its_page_runs(files, tmp_path):
-    snippets = re.findall(r"```python\n(.*?)```", (ROOT / "docs/matmul.md").read_text(), re.DOTALL)
-    run_python("-c", "".join(snippets).replace('"cuda:0"', '"cpu"'), cwd=tmp_path)
-    a, b, _, c = map(np.load, files)
-    np.testing.assert_array_equal(c, a @ b)

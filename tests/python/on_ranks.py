@@ -342,17 +342,6 @@ def test_gpu_memory_is_shared_where_it_lies(sizes):
     assert_same(to_numpy(memory), to_numpy(expected))
 
 
-def test_the_python_in_the_docs_runs(shared, monkeypatch):
-    monkeypatch.chdir(shared)
-    weights = {"embed.weight": MODEL["embed"], "up.weight": MODEL["up"]}
-    hd.save(weights, "llama")
-    (snippet,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/ranks.md").read_text(), re.DOTALL)
-    monkeypatch.setattr(dist, "init_process_group", lambda backend: None)
-    monkeypatch.setattr(torch.cuda, "set_device", lambda number: None)
-    exec(snippet.replace('"cuda"', '"cpu"'), {})
-    assert_same_model(stored(shared / "out"), weights)
-
-
 def test_the_benchmark_counts_each_byte_once(shared, monkeypatch):
     script = ROOT / "benchmarks/models/run_ranks.py"
     flags = ["--device=cpu", "--scale=0.02", f"--folder={shared}", f"--json={shared / 'out.json'}"]

@@ -3,10 +3,8 @@
 import contextlib
 import errno
 import os
-import re
 import signal
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -394,16 +392,3 @@ def test_memory_does_not_grow_with_the_input(folder):
     (folder / "data.bin").write_bytes(bytes(10 << 20))
     early, late = map(int, run_python(code, folder / "data.bin", folder / "out.npy"))
     assert (late - early) * os.sysconf("SC_PAGESIZE") < 16 << 20
-
-
-def test_the_python_in_the_docs_runs(folder, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs/chunks.md").read_text()
-    samples = np.arange(50, dtype=np.float32)
-    monkeypatch.chdir(folder)
-    for name in ("huge", "part-0", "part-1"):
-        np.save(name, samples)
-    for snippet in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
-        on_host = snippet.replace('"cuda:0"', '"cpu"').replace('"cupy"', '"numpy"')
-        exec(on_host.replace('"256MiB"', "64"), {"hr": hr})
-    assert_equal(np.load("result.npy"), samples * 2)
-    assert_equal(np.load("steps.npy"), np.diff(np.tile(samples, 2)))

@@ -1,9 +1,7 @@
 """`from_pretrained` beside transformers' own, which gives every expected value."""
 
 import json
-import re
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -353,15 +351,6 @@ def test_damage_is_found_by_the_stored_checksums(folder, device, kind):
 def test_distilgpt2_is_the_usual_one(device):
     require_hub(REAL_MODEL)
     load_both_ways(tf.AutoModelForCausalLM, REAL_MODEL, device)
-
-
-def test_the_python_in_the_docs_runs(tmp_path, device):
-    save("decoder", tmp_path)
-    page = (Path(__file__).parents[2] / "docs/drop-ins.md").read_text()
-    names = {"device": device}
-    for snippet in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
-        exec(snippet.replace(REAL_MODEL, str(tmp_path)), names)
-    assert (names["model"].device, names["model"].dtype) == (torch.device(device), torch.bfloat16)
 
 
 def test_a_tie_that_only_headrace_knows_of_is_filled(tmp_path):

@@ -285,7 +285,7 @@ def test_an_object_replaced_on_seaweed_is_an_error(s3):
         file.read(bytearray(MIB))
 
 
-def test_the_python_in_the_docs_runs_on_seaweed(s3, folder, monkeypatch, device):
+def test_loads_reads_and_matmul_work_on_seaweed(s3, folder, device):
     shards = [random_model(3, (500, 500)), {"other": np.arange(5)}]
     reference_save_shards(shards, folder)
     np.save(folder / "a.npy", a := np.arange(40_000.0).reshape(200, 200))
@@ -293,13 +293,11 @@ def test_the_python_in_the_docs_runs_on_seaweed(s3, folder, monkeypatch, device)
         key = path.name if path.suffix == ".npy" else f"llama/{path.name}"
         s3.put_object(Bucket="models", Key=key, Body=path.read_bytes())
     assert_same_model(hr.load("s3://models/llama", device=device), shards[0] | shards[1])
-    monkeypatch.chdir(folder)
-    (snippet,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/remote.md").read_text(), re.S)
-    names = {"presigned_url": presign(s3, "data"), "buffer": bytearray(64)}
-    exec(snippet.replace('"cuda:0"', repr(device)).replace('"torch"', "None"), names)
-    assert_same_model(names["weights"], shards[0] | shards[1])
-    assert names["buffer"] == DATA[4096:4160]
-    assert_same(np.load("c.npy"), a @ a)
+    hr.matmul("s3://models/a.npy", "s3://models/a.npy", out=folder / "c.npy")
+    assert_same(np.load(folder / "c.npy"), a @ a)
+    with hr.File(presign(s3, "data")) as file:
+        file.read(buffer := bytearray(64), offset=4096)
+    assert buffer == DATA[4096:4160]
 
 
 def test_kvikios_remote_file_opens_in_every_way(s3, endpoint, settings, device):
