@@ -82,6 +82,8 @@ if(NOT HEADRACE_SANITIZERS)
                      PYTEST "${programs}" --ignore "${programs}/test_mpi.py"
                      NEEDS headrace_benchmarks headrace_cli headrace_examples headrace_python
                            headers_alone headrace_shared ${mpi_library})
+  headrace_add_suite(docs LAYER docs PYTEST "${CMAKE_CURRENT_SOURCE_DIR}/docs" REAL_GPU
+                     NEEDS headrace_cli headrace_python headrace_shared ${mpi_library})
   headrace_add_suite(python_on_fake_gpu LAYER python LIBRARIES "${fake}/cuda" NEEDS headrace_cli headrace_python
                      ENVIRONMENT ${python_path} ${gpu_required} PYTEST "${python}" -m "not real_gpu")
   headrace_add_suite(python_on_real_gpu LAYER python LIBRARIES "${real_cufile}" ENVIRONMENT ${python_path}

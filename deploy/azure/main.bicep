@@ -1,4 +1,4 @@
-metadata description = 'A machine with one T4 GPU, for learning CUDA with Headrace. See docs/cloud.md.'
+metadata description = 'A machine with one T4 GPU, for learning CUDA with Headrace. See docs/reference/azure.md.'
 
 import { cloudConfig } from 'first-boot.bicep'
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from interface import Fact
 
 DEVELOPER_PAGES = {"architecture.md", "testing.md"}
-FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
+FENCE = re.compile(r"^ *```(\w*)[^\n]*\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 EXAMPLE = re.compile(r"(?:\w+/)?examples/[\w/.]*\w")
 SUFFIXES = {".c": "c", ".cpp": "cpp", ".cu": "cpp", ".py": "python", ".rs": "rust"}
 COMMENT = re.compile(r'""".*?"""|/\*.*?\*/|(?<!\S)(?://|# )[^\n]*', re.DOTALL)

@@ -92,7 +92,7 @@ def test_the_machine_takes_no_password_and_is_shut_down_daily(template):
 
 
 def test_the_page_lists_every_parameter_and_gives_the_required_ones(template):
-    page = (ROOT / "docs/cloud.md").read_text()
+    page = (ROOT / "docs/reference/azure.md").read_text()
     parameters = template["parameters"]
     assert set(re.findall(r"^\| `(\w+)` \|", page, re.MULTILINE)) == set(parameters)
     command = re.search(r"az deployment group create(.*\\\n)*.*", page)[0]

@@ -77,7 +77,7 @@ def check_case(m, case, status, exit_status=0):
     assert not re.search("reboot|umount|tee [^-]|>|nvme format", commands)
     subprocess.run(["bash", "-n"], input="\n".join(fixes), text=True, check=True)
     assert all(each["evidence"] for each in report["findings"])
-    assert f"`{name}`" in (ROOT / "docs/doctor.md").read_text()
+    assert f"`{name}`" in (ROOT / "docs/reference/doctor.md").read_text()
 
     again = doctor(unpack(bundle), "/data", status=exit_status)
     assert [(each["id"], each["status"]) for each in again["findings"]] == [

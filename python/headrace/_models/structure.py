@@ -1,4 +1,4 @@
-"""Containers and plain values around tensors, to and from JSON. docs/formats.md has the form."""
+"""Containers and plain values around tensors, as the JSON of docs/reference/stored-formats.md."""
 
 import base64
 from collections import Counter, OrderedDict

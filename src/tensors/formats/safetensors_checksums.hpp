@@ -7,7 +7,7 @@
 
 #include "tensors/formats/safetensors.hpp"
 
-// The entry of the metadata that holds the checksums. docs/formats.md specifies it.
+// The entry of the metadata that holds the checksums, as docs/reference/stored-formats.md has it.
 namespace headrace::tensors::safetensors {
 
 inline constexpr std::string_view checksum_key = "headrace.crc32c";
