@@ -1,0 +1,184 @@
+"""Which figures the docs show, and where each is found in the result file."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+
+class Unit(NamedTuple):
+    name: str
+    key: str
+    factor: float
+    more_is_better: bool = False
+
+
+GB_PER_S = Unit("GB/s", "speed", 1e-9, True)
+TFLOPS = Unit("TFLOP/s", "operations_per_second", 1e-12, True)
+SECONDS = Unit("s", "seconds", 1)
+MILLISECONDS = Unit("ms", "seconds", 1e3)
+MICROSECONDS = Unit("µs", "call_seconds", 1e6)
+CPU_TIME = Unit("CPU-ms/GB", "cpu_per_byte", 1e12)
+HOST_MIB = Unit("MiB", "host_bytes", 2**-20)
+GPU_MIB = Unit("MiB", "device_bytes", 2**-20)
+TIMES = Unit("x the model", "ratio", 1)
+
+
+class Figure(NamedTuple):
+    """Rows are given as regular expressions. Where several rows match, the fastest counts."""
+
+    title: str
+    table: str
+    """As `suite:table`."""
+    others: Mapping[str, str] = {}
+    """The alternatives' rows, by their labels."""
+    limits: Mapping[str, str] = {}
+    """The rows that show what the hardware allows, by their labels."""
+    ours: str = "headrace"
+    unit: Unit = GB_PER_S
+
+
+KVIKIO = {"kvikIO": "kvikio .*"}
+PCIE, DISK = {"PCIe": "PCIe"}, {"disk": "disk"}
+LOADERS = {
+    "InstantTensor": "instanttensor(?!.*iterating).*",
+    "fastsafetensors": "fastsafetensors(?!.*iterating).*",
+    "Run:ai": "runai(?!.*iterating).*",
+    "safetensors": "safetensors.*",
+}
+ITERATORS = {
+    label: row.replace("(?!.*iterating).*", ".*, iterating") for label, row in LOADERS.items()
+}
+
+
+def _drop_in(title: str, table: str) -> Figure:
+    others = {"safetensors": "safetensors"}
+    return Figure(title, f"safetensors:{table}", others, ours="headrace.safetensors")
+
+
+CACHED_FILE = Figure(
+    "Read a cached file", "files:read", KVIKIO, PCIE | {"page cache": "page cache"}
+)
+FOUR_CPUS = Figure(
+    "Read a cached file on 4 CPUs",
+    "files:few-cpus",
+    {"kvikIO": "4 CPUs, kvikio .*"},
+    ours="4 CPUs, auto",
+)
+GATHER = Figure(
+    "Gather cached 4 KiB rows",
+    "files:gather",
+    {"pread": "pread, 4 KiB"} | KVIKIO,
+    ours="headrace, 4 KiB",
+)
+SMALL_READS = Figure("Read 4 KiB at a time", "files:small-reads", {"pread and copy": "pread .*"})
+CACHED_WRITE = Figure("Write to the page cache", "files:write", KVIKIO)
+CACHED_MODEL = Figure("Load a cached 16 GB model", "models:cached", LOADERS, PCIE)
+SMALL_TENSORS = Figure("Load 20,000 tensors of 16 KiB", "models:small", LOADERS, unit=MILLISECONDS)
+COLD_MODEL = Figure("Load a cold 4 GB model", "cold-models:cold", LOADERS)
+
+HEADLINES = (CACHED_MODEL, SMALL_TENSORS, CACHED_FILE, GATHER, COLD_MODEL)
+CHART = (
+    *(CACHED_MODEL, SMALL_TENSORS, COLD_MODEL, GATHER),
+    *(CACHED_FILE, FOUR_CPUS, CACHED_WRITE, SMALL_READS),
+)
+
+# Each key is the name of a pair of markers in docs/performance.md.
+SECTIONS = {
+    "models": (
+        CACHED_MODEL,
+        Figure("Iterate over it", "models:cached", ITERATORS, ours="headrace, iterating"),
+        SMALL_TENSORS,
+        COLD_MODEL,
+        Figure(
+            "Save a 4 GB model durably",
+            "cold-models:disk",
+            {},
+            {"disk": "disk, writing"},
+            "headrace save",
+        ),
+        Figure(
+            "Pause for an 8 GB background save",
+            "checkpoints:pause",
+            {"PyTorch async_save": "torch async_save"},
+            ours="headrace save_async",
+            unit=SECONDS,
+        ),
+        Figure(
+            "Load two 4 GB replicas",
+            "replicas:replicas",
+            {"two loads": "the device twice, a load for each"},
+            ours="the device twice, one read",
+            unit=SECONDS,
+        ),
+        Figure("Load 2 GB from S3", "s3:download", {"boto3": "boto3.*", "Run:ai": "runai.*"}),
+    ),
+    "files": (
+        CACHED_FILE,
+        Figure("Its CPU time", "files:read", KVIKIO, unit=CPU_TIME),
+        Figure("The same read, with slower RAM", "slower-ram:read", KVIKIO),
+        Figure("The same read, on a busy host", "busy-host:read", KVIKIO),
+        FOUR_CPUS,
+        Figure("Read 16 MiB at a time", "transfers:mid-size", {}, PCIE, "16 MiB, 1 in flight"),
+        Figure("Read 64 MiB at a time", "transfers:mid-size", {}, PCIE, "64 MiB, 1 in flight"),
+        SMALL_READS,
+        GATHER,
+        CACHED_WRITE,
+        Figure("Read a cold file", "disk:cold-read", KVIKIO, DISK),
+        Figure("Gather cold 4 KiB rows", "disk:cold-gather", {"fio": "fio.*"}),
+        Figure("Write durably", "disk:durable-write", {}, DISK),
+    ),
+    "drop-ins": (
+        _drop_in("`load_file`, 4 GB", "load-file"),
+        _drop_in("`load_file` to the CPU, then read it", "read-on-cpu"),
+        _drop_in("`save_file`", "save-file"),
+        Figure("`CuFile.read`, 4 GB", "kvikio:cufile-read", KVIKIO, ours="headrace.kvikio"),
+        Figure(
+            "`from_pretrained`, 8 GB",
+            "transformers:from-pretrained",
+            {"transformers": "transformers.*"},
+        ),
+    ),
+    "compute": (
+        Figure(
+            "32,768 x 32,768 float32 matmul",
+            "matmul:square",
+            {},
+            {"resident cuBLAS": "cuBLAS, resident"},
+            unit=TFLOPS,
+        ),
+        Figure(
+            "The same, beside cuBLASXt", "matmul:cublas-xt", {"cuBLASXt": "cuBLASXt.*"}, unit=TFLOPS
+        ),
+        Figure("16 GB matrix times a vector", "matmul:vector", {}, {"read": "headrace raw read"}),
+        Figure(
+            "Kernel over 16 GB of chunks",
+            "chunks:overlap",
+            limits={"read": "chunks alone", "kernel": "kernel alone"},
+            ours="chunks with the kernel",
+            unit=SECONDS,
+        ),
+        Figure(
+            "Kernel launch from Python",
+            "launch:launch",
+            {"CuPy": "cupy RawKernel"},
+            ours="headrace, hr.Array",
+            unit=MICROSECONDS,
+        ),
+    ),
+    "costs": (
+        Figure(
+            "Extra host memory to read 20 GiB",
+            "file-memory:memory",
+            ours="20480 MiB, cold",
+            unit=HOST_MIB,
+        ),
+        Figure("Extra GPU memory to load a model", "model-memory:gpu-memory", unit=GPU_MIB),
+        Figure(
+            "Bytes read by 3 ranks",
+            "ranks:shared-load",
+            {"separate loads": "3 ranks, read apart .*"},
+            ours="3 ranks, read together .*",
+            unit=TIMES,
+        ),
+        Figure("`import headrace`", "import:import-time", unit=MILLISECONDS),
+    ),
+}

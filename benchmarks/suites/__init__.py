@@ -1,0 +1,92 @@
+"""The list of suites. A table is measured by the function of its name in the suite's module."""
+
+from typing import NamedTuple
+
+
+class Suite(NamedTuple):
+    summary: str
+    module: str
+    tables: tuple[str, ...]
+    seconds: float = 120
+    """The time limit."""
+    uses_torch: bool = True
+    """Whether each worker starts PyTorch on the GPU, and empties its cache between trials."""
+    quick_scale: float = 0.0001
+
+
+SUITES = {
+    "files": Suite(
+        "A cached file from C++, beside kvikIO and plain code",
+        "files",
+        ("read", "few-cpus", "gather", "small-reads", "first-read", "write"),
+        seconds=240,
+        uses_torch=False,
+    ),
+    "disk": Suite(
+        "Cold reads and durable writes, beside the disk, kvikIO and fio",
+        "files",
+        ("durable-write", "cold-read", "cold-gather"),
+        seconds=240,
+        uses_torch=False,
+    ),
+    "file-memory": Suite(
+        "The cost of planning, and memory beyond the destination",
+        "files",
+        ("planning", "memory"),
+        uses_torch=False,
+    ),
+    "transfers": Suite("Cached reads of 16 to 64 MiB, beside PCIe", "transfers", ("mid-size",)),
+    "builds": Suite(
+        "This build in turns with the one that --against names",
+        "builds",
+        ("read", "model", "small", "gather", "cast", "save"),
+        seconds=240,
+    ),
+    "models": Suite("Cached models, beside four loaders", "models", ("cached", "small"), 240),
+    "tmpfs-models": Suite("The same on tmpfs", "models", ("tmpfs",), 180),
+    "cold-models": Suite("Saves and cold loads", "models", ("disk", "cold"), 240),
+    "model-memory": Suite("Memory and time per tensor", "models", ("gpu-memory", "counts")),
+    "replicas": Suite("Several copies of a model from one read", "models", ("replicas",)),
+    "safetensors": Suite(
+        "The drop-in beside the original",
+        "drop_ins",
+        ("load-file", "get-tensor", "save-file", "read-on-cpu"),
+    ),
+    "kvikio": Suite("The drop-in beside the original", "drop_ins", ("cufile-read",)),
+    "transformers": Suite("The drop-in beside the original", "drop_ins", ("from-pretrained",), 240),
+    "checkpoints": Suite("How long a save blocks training", "checkpoints", ("pause",), 240),
+    "matmul": Suite(
+        "Matrices larger than the memory limit, beside cuBLAS and cuBLASXt",
+        "matmul",
+        ("square", "vector", "memory", "file", "cublas-xt"),
+        seconds=300,
+        quick_scale=1 / 256,
+    ),
+    "chunks": Suite("A kernel on chunks as they are read", "chunks", ("overlap", "memory")),
+    "ranks": Suite(
+        "The bytes that a load on two and on three ranks moves",
+        "ranks",
+        ("shared-load",),
+        seconds=240,
+        uses_torch=False,
+        quick_scale=0.02,
+    ),
+    "s3": Suite(
+        "An S3 server on loopback, beside boto3 and Run:ai",
+        "remote",
+        ("download", "delay", "requests"),
+        seconds=600,
+        quick_scale=0.001,
+    ),
+    "tools": Suite(
+        "`headrace bench` beside fio, and `headrace gdsio` beside NVIDIA's",
+        "tools",
+        ("fio", "gdsio"),
+        seconds=300,
+        uses_torch=False,
+    ),
+    "launch": Suite("A kernel launch, beside CuPy", "overhead", ("launch",), uses_torch=False),
+    "counters": Suite("The cost of the counters", "overhead", ("counters",), uses_torch=False),
+    "languages": Suite("C and Rust beside C++", "overhead", ("languages",), 300, uses_torch=False),
+    "import": Suite("`import headrace`", "overhead", ("import-time",), uses_torch=False),
+}
