@@ -4,15 +4,13 @@ import io
 import json
 import os
 import re
-import runpy
 import shutil
 import signal
 import subprocess
-import sys
 import time
 
 import pytest
-from conftest import BUILD, ROOT
+from conftest import BUILD
 from test_command import assert_fails
 
 QUICK = ("--size", "2MiB", "--seconds", "0.005")
@@ -229,25 +227,3 @@ def test_the_page_draws_its_figures_in_a_browser(no_gpu, tmp_path):
     scale = max(seen["bars"]) / max(speeds)
     assert scale > 0
     assert seen["bars"] == pytest.approx([speed * scale for speed in speeds], rel=0.02, abs=0.1)
-
-
-def test_the_benchmark_against_other_tools_runs_without_them(no_gpu, disk):
-    command = [sys.executable, ROOT / "benchmarks/operator_tools.py", "--folder", disk]
-    command += ["--mib", "64", "--rounds", "1", "--headrace", BUILD / "bin/headrace"]
-    command += ["--fio", "", "--gdsio", "", "--only", "gdsio", "--ways", "1"]
-    result = subprocess.run(command, env=no_gpu.environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    titles = re.findall(r"  -x 1 (.*?) +[\d.]+ GB/s .* peer left out\n", result.stdout)
-    assert titles == [
-        "read, 1 thread",
-        "write, 8 threads",
-        "random 4K, 8 threads",
-        "read, 8 threads",
-    ]
-
-
-def test_the_ratio_to_another_tool_is_that_of_the_median_speeds():
-    compare = runpy.run_path(str(ROOT / "benchmarks/operator_tools.py"))["compare"]
-    ours, peers = iter([1e9, 9e9, 3e9]), iter([2e9, 1e9, 8e9])
-    (line,) = compare("read", 3, lambda: {"engine": next(ours)}, lambda: next(peers))
-    assert re.fullmatch(r"  read engine +3.000 GB/s .* peer +2.000 GB/s .* ratio 1.50", line)

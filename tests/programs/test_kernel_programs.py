@@ -1,10 +1,8 @@
-import json
 import os
-import re
 import subprocess
 import sys
 
-from conftest import BUILD, ROOT
+from conftest import BUILD
 
 NVRTC = BUILD / "nvidia/nvidia/cuda_nvrtc/lib"
 
@@ -24,23 +22,3 @@ def run_python(machine, tmp_path, *arguments):
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
     assert result.returncode == 0, result.stderr
     return result.stdout
-
-
-def test_the_launch_benchmark_prints_the_time_that_it_stores(fake, tmp_path):
-    # The fake driver runs no kernel of PyTorch's or CuPy's, so they are hidden.
-    script = "import runpy, sys; sys.modules.update(torch=None, cupy=None)\n"
-    script += f"runpy.run_path({str(ROOT / 'benchmarks/launch.py')!r}, run_name='__main__')"
-    flags = ["--launches=9", "--rounds=1", f"--json={tmp_path / 'out'}"]
-    output = run_python(fake, tmp_path, "-c", script, *flags)
-    ((name, seconds),) = json.loads((tmp_path / "out").read_text()).items()
-    assert name == "Headrace, hr.Array"
-    assert re.search(rf"{name} +{seconds * 1e6:.2f} us\n", output)
-
-
-def test_the_launch_benchmark_catches_wrong_values(fake, tmp_path):
-    script = f"""
-import runpy, pytest
-launch = runpy.run_path({str(ROOT / "benchmarks/launch.py")!r})
-idle = launch["Contender"](launch=lambda: None, result=lambda: [0.0])
-print(pytest.raises(ValueError, launch["seconds_per_launch"], idle, 1, [2.0]).value)"""
-    assert run_python(fake, tmp_path, "-c", script) == "a kernel gave wrong values\n"

@@ -6,6 +6,7 @@ import shutil
 import ssl
 import struct
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -143,10 +144,11 @@ def test_the_crate_names_a_missing_library(cargo, user_of_the_crate, no_gpu, tmp
     assert "which has no libheadrace.so. Run `scripts/build`" in result.stderr
 
 
-def test_the_benchmark_gives_each_language_a_turn_in_every_order(cargo, no_gpu):
-    _, *lines = output_of(no_gpu, ROOT / "benchmarks/languages/run", "host", "2", "0").splitlines()
-    rows = [re.fullmatch(r" *(\d+) +(\d+) +[\d.]+ +[\d.]+% +[\d.]+%", line) for line in lines]
-    assert [row.groups() for row in rows] == [("2048", "6"), ("1024", "6"), ("4", "6")]
+def test_the_benchmark_gives_each_language_a_turn_in_every_order(cargo, no_gpu, tmp_path):
+    flags = ["--quick", "--device=cpu", f"--folder={tmp_path}", f"--results={tmp_path}/out.json"]
+    output = output_of(no_gpu, sys.executable, ROOT / "benchmarks/run.py", "languages", *flags)
+    rows = re.findall(r"  C\+\+, (\d+) KiB .* rounds (\d+)\n", output)
+    assert rows == [("2048", "6"), ("1024", "6"), ("4", "6")]
 
 
 def test_the_benchmark_catches_a_language_that_reads_nothing(no_gpu, tmp_path):

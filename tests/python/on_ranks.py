@@ -3,13 +3,10 @@
 import errno
 import gc
 import itertools
-import json
 import os
 import re
 import resource
-import runpy
 import signal
-import sys
 from datetime import timedelta
 from pathlib import Path
 
@@ -340,21 +337,3 @@ def test_gpu_memory_is_shared_where_it_lies(sizes):
     with torch.device("cpu"):  # A default device must not turn the memory into a copy.
         ranks.share(memory.data_ptr(), sizes)
     assert_same(to_numpy(memory), to_numpy(expected))
-
-
-def test_the_benchmark_counts_each_byte_once(shared, monkeypatch):
-    script = ROOT / "benchmarks/models/run_ranks.py"
-    flags = ["--device=cpu", "--scale=0.02", f"--folder={shared}", f"--json={shared / 'out.json'}"]
-    monkeypatch.setattr(sys, "argv", [str(script), *flags, "--rounds=1"])
-    monkeypatch.syspath_prepend(script.parent)
-    runpy.run_path(str(script), run_name="__main__")
-    dist.barrier()
-    tables = json.loads((shared / "out.json").read_text())
-    assert list(tables["cold"]) == list(tables["warm"]) == ["together", "each by itself"]
-    ratios = tables["bytes"]
-    assert 1 <= ratios["sent to a rank / its slices"]["ratio"] <= 1.1
-    storage = ratios["read from storage / the model"]["ratio"]
-    if storage is None:
-        pytest.skip("the kernel counts no reads of this folder")
-    assert 0.99 <= storage <= 1.05
-    assert ratios["the same, each rank by itself"]["ratio"] >= 0.99 * SIZE

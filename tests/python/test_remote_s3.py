@@ -23,7 +23,7 @@ pytest.importorskip("boto3")
 ROOT = Path(__file__).parents[2]
 DATA = noise(9 * MIB + 1)
 KEYS = ["plain", "day=1/a=b.bin", "a b+c", "100%/%41", "größe/日本", "a?b#c&d", "(x)!*'~,;:@$"]
-seaweed = SimpleNamespace(**runpy.run_path(str(ROOT / "benchmarks/models/seaweed.py")))
+seaweed = SimpleNamespace(**runpy.run_path(str(ROOT / "benchmarks/harness/seaweed.py")))
 
 
 def read(url, device="cpu"):
