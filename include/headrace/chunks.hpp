@@ -19,18 +19,19 @@ namespace headrace {
 
 /// A row is one index of the first axis. Rows are numbered through all the files.
 struct ChunkOptions {
-  /// The most bytes in a chunk, though it always has one row that the chunk before lacked.
+  /// The most bytes in a chunk. Rows are never split, so a chunk is larger if it must be to hold
+  /// one new row.
   std::uint64_t size = std::uint64_t{256} << 20;
   Device device{};
   /// In place of `device`: the chunks go to these in turn, and `read_ahead` holds for each.
   std::vector<Device> devices{};
-  /// Which tensor, of files that hold several.
+  /// The tensor to read, if the files hold several.
   std::optional<std::string> name{};
   /// What to cast to on the way. For raw bytes it is the type that they have, by default `uint8`.
   /// For a void array of NumPy's it is also the type that it has, such as bfloat16.
   std::optional<DType> dtype{};
 
-  /// The rows to walk. `stop` may lie past the end.
+  /// The rows to read. `stop` may lie past the end.
   std::uint64_t start = 0;
   std::optional<std::uint64_t> stop{};
   /// Each chunk begins with this many of the last rows of the one before.
@@ -46,8 +47,8 @@ struct ChunkOptions {
   std::uint64_t offset = 0;
   bool is_big_endian = false;
 
-  /// The most memory for chunks beyond the one that was asked for, though always for one and never
-  /// for more than eight. By default for two.
+  /// The most bytes to read ahead. It is rounded down to whole chunks, from one to eight. The
+  /// default is two chunks.
   std::optional<std::uint64_t> read_ahead{};
   /// Where the chunks are used, by default the device's default stream. Each read starts after its
   /// earlier work, so a chunk may be dropped as soon as the work on it is queued there. It must
@@ -58,7 +59,7 @@ struct ChunkOptions {
   /// As in `TransferOptions`.
   std::optional<Route> route{};
   std::optional<Cache> cache{};
-  /// Checks the stored checksum of each tensor whose rows are all walked. For a damaged one, `next`
+  /// Checks the stored checksum of each tensor whose rows are all read. For a damaged one, `next`
   /// throws `bad_checksum` in place of its last chunk, or sooner. The chunks' `verified_bytes` add
   /// up to the tensors that were checked.
   bool verify = true;
@@ -78,7 +79,7 @@ struct Chunk {
 /// moved-from stream may only be assigned to or destroyed.
 class HEADRACE_API ChunkStream {
  public:
-  /// Moving on drops the chunk, unless it has been moved from.
+  /// Incrementing it frees the current chunk, unless that has been moved from.
   class Iterator {
    public:
     using value_type = Chunk;
@@ -121,10 +122,9 @@ class HEADRACE_API ChunkStream {
   std::unique_ptr<State> state_;
 };
 
-/// Walks a `.npy` file, a tensor of a model or raw bytes in whole rows. Several files are one
-/// array, joined along the first axis. It reads all their headers, and throws for what cannot be
-/// walked: `bad_format` for files that do not fit together, and `out_of_range` for a start past the
-/// end.
+/// Iterates over a `.npy` file, a tensor of a model or a raw file in chunks of whole rows. Several
+/// files are joined along the first axis. It reads all headers at once, and throws `bad_format` for
+/// files that do not fit together and `out_of_range` for a start past the end.
 [[nodiscard]] HEADRACE_API ChunkStream chunks(std::span<const std::filesystem::path> paths,
                                               const ChunkOptions& options = {},
                                               const Engine& engine = default_engine());

@@ -24,7 +24,7 @@ struct Rows {
 };
 
 struct WriterOptions {
-  /// The most memory, on the rows' own device, for rows that wait for the disk. At least 4 KiB.
+  /// The most bytes of rows to buffer, on their own device, until they are written. At least 4 KiB.
   std::uint64_t write_behind = std::uint64_t{512} << 20;
   /// As in `SaveOptions`. What `on_progress` throws fails the writer.
   std::optional<Route> route{};
@@ -32,7 +32,7 @@ struct WriterOptions {
   std::function<void(Progress)> on_progress{};
 };
 
-/// Streams rows to a `.npy` file, which is unseen until `commit`. Without one, whatever fails, the
+/// Streams rows to a `.npy` file, which appears at its path only on `commit`. Until then the
 /// path keeps what it had. For one thread at a time. A moved-from writer may only be assigned to or
 /// destroyed.
 class HEADRACE_API Writer {
@@ -54,7 +54,7 @@ class HEADRACE_API Writer {
   /// an earlier append, fails the writer for good.
   void append(const Rows& rows, std::optional<StreamView> stream = {});
 
-  /// The bytes that are known to be written, from the start, and those that were appended.
+  /// The bytes that have been written so far, and those that have been appended.
   [[nodiscard]] Progress progress() const noexcept;
 
   /// Waits for the writes, and puts the file in place as `File::commit` does. If nothing was

@@ -5,14 +5,13 @@
 
 #include "arrays/stored_rows.hpp"
 #include "bindings.hpp"
-#include "opening.hpp"
 
 namespace headrace::python {
 namespace {
 
 using namespace nb::literals;
-using compute::RowRange;
-using compute::StoredRows;
+using arrays::RowRange;
+using arrays::StoredRows;
 using Count = std::optional<std::uint64_t>;
 
 /// The first row and the stop.
@@ -61,19 +60,19 @@ Pending read(const StoredRows& rows, Bounds bounds, std::uintptr_t address,
 }
 
 /// A writer that Ctrl-C can interrupt. The package lets one thread at a time use it.
-class Output {
+class InterruptibleWriter {
  public:
-  Output(const nb::bytes& path, std::uint64_t write_behind, const TransferOptions& how,
-         const Engine& engine) {
+  InterruptibleWriter(const nb::bytes& path, std::uint64_t write_behind,
+                      const TransferOptions& transfer, const Engine& engine) {
     const WriterOptions options{.write_behind = write_behind,
-                                .route = how.route,
-                                .cache = how.cache,
+                                .route = transfer.route,
+                                .cache = transfer.cache,
                                 .on_progress = [this](Progress) { released_->check_signals(); }};
     without_gil([&, name = path_of(path)] { writer_.emplace(name, options, engine); });
   }
-  Output(const Output&) = delete;
-  Output& operator=(const Output&) = delete;
-  ~Output() { discard(); }
+  InterruptibleWriter(const InterruptibleWriter&) = delete;
+  InterruptibleWriter& operator=(const InterruptibleWriter&) = delete;
+  ~InterruptibleWriter() { discard(); }
 
   void append(std::string_view dtype, Shape shape, Region memory, std::string_view numpy_type,
               std::optional<StreamName> stream) {
@@ -117,12 +116,12 @@ void bind_chunks(nb::module_& module) {
       .def("after", after, "previous"_a.none())
       .def("form", form_of)
       .def("read", read);
-  nb::class_<Output>(module, "Writer")
+  nb::class_<InterruptibleWriter>(module, "Writer")
       .def(nb::init<const nb::bytes&, std::uint64_t, const TransferOptions&, const Engine&>())
-      .def("append", &Output::append)
-      .def("progress", &Output::progress)
-      .def("commit", &Output::commit)
-      .def("discard", &Output::discard);
+      .def("append", &InterruptibleWriter::append)
+      .def("progress", &InterruptibleWriter::progress)
+      .def("commit", &InterruptibleWriter::commit)
+      .def("discard", &InterruptibleWriter::discard);
 }
 
 }  // namespace headrace::python

@@ -1,10 +1,10 @@
-#include <deque>
 #include <utility>
 #include <vector>
 
 #include <headrace/chunks.hpp>
 #include <headrace/error.hpp>
 
+#include "arrays/read_ahead.hpp"
 #include "arrays/recycler.hpp"
 #include "arrays/stored_rows.hpp"
 #include "cuda/context.hpp"
@@ -12,33 +12,34 @@
 namespace headrace {
 namespace {
 
-/// Where every so many chunks go. Memory that one stream may still use must not pass to another.
-struct Turn {
+/// One of the devices that take the chunks in turn. Each has its own recycler, since memory that
+/// one stream may still use must not pass to another.
+struct ChunkTarget {
   Device device;
   std::optional<StreamView> stream;
   std::shared_ptr<compute::Recycler> recycler = std::make_shared<compute::Recycler>();
 };
 
-std::vector<Turn> turns_of(const ChunkOptions& options) {
+std::vector<ChunkTarget> targets_of(const ChunkOptions& options) {
   const auto require = [](bool holds, const char* cause) {
     if (holds) return;
     throw Error{{.code = ErrorCode::invalid_argument,
-                 .operation = "walk the chunks",
+                 .operation = "read chunks",
                  .cause = cause,
                  .hint = "Give `device` with `stream`, or `devices` with a stream on each"}};
   };
   require(options.streams.empty() || options.streams.size() == options.devices.size(),
           "`streams` is not as long as `devices`");
-  if (options.devices.empty()) return {Turn{options.device, options.stream}};
+  if (options.devices.empty()) return {ChunkTarget{options.device, options.stream}};
   require(options.device.is_host() && !options.stream, "`devices` comes with `device` or `stream`");
-  std::vector<Turn> turns;
+  std::vector<ChunkTarget> targets;
   for (std::size_t i = 0; i < options.devices.size(); ++i) {
-    turns.push_back({options.devices[i], std::nullopt});
+    targets.push_back({options.devices[i], std::nullopt});
     if (options.streams.empty()) continue;
     require(options.streams[i].device() == options.devices[i], "a stream is on another device");
-    turns.back().stream = options.streams[i];
+    targets.back().stream = options.streams[i];
   }
-  return turns;
+  return targets;
 }
 
 }  // namespace
@@ -48,65 +49,59 @@ class ChunkStream::State {
   State(std::span<const std::filesystem::path> paths, const ChunkOptions& options,
         const Engine& engine)
       : rows_{paths, options, engine},
-        turns_{turns_of(options)},
-        how_{.route = options.route,
-             .cache = options.cache,
-             .verify = options.verify,
-             .casting = options.casting},
-        unread_{rows_.cuts().after({})} {
-    for (const Turn& turn : turns_) {
-      if (!turn.device.is_host()) const cuda::ContextScope is_usable{turn.device};
+        targets_{targets_of(options)},
+        transfer_options_{.route = options.route,
+                          .cache = options.cache,
+                          .verify = options.verify,
+                          .casting = options.casting},
+        unread_{rows_.cuts().after({})},
+        reads_{(rows_.cuts().ahead() * targets_.size()) + 1} {
+    for (const ChunkTarget& target : targets_) {
+      if (!target.device.is_host()) const cuda::ContextScope is_usable{target.device};
     }
   }
   State(const State&) = delete;
   State& operator=(const State&) = delete;
 
   ~State() {
-    try {
-      for (const Read& read : reads_) read.transfer.cancel();
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a forked child has none to cancel.
-    }
-    for (const Turn& turn : turns_) turn.recycler->close();
+    for (const ChunkTarget& target : targets_) target.recycler->close();
   }
 
   [[nodiscard]] const TensorInfo& array() const noexcept { return rows_.array(); }
 
   std::optional<Chunk> next() {
-    while (unread_ && reads_.size() <= rows_.cuts().ahead() * turns_.size()) start_read(*unread_);
+    while (unread_ && reads_.try_start([&] { return start_read(*unread_); })) {
+      unread_ = rows_.cuts().after(unread_);
+      ++reads_started_;
+    }
     if (reads_.empty()) return std::nullopt;
-    Read& read = reads_.front();
-    read.chunk.report = read.transfer.wait();
-    Chunk chunk = std::move(read.chunk);
-    reads_.pop_front();
-    return chunk;
+    auto [chunk, report] = reads_.take();
+    chunk.report = std::move(report);
+    return std::move(chunk);
   }
 
  private:
-  struct Read {
-    Chunk chunk;
-    Transfer transfer;  // After the memory, so that it ends first.
-  };
+  using Reads = arrays::ReadAhead<Chunk>;
 
   // The memory may be that of a dropped chunk which kernels still read. They were queued before
   // this call, so the transfer starts after them.
-  void start_read(compute::RowRange rows) {
-    const Turn& turn = turns_[reads_started_ % turns_.size()];
-    how_.stream = turn.stream;
-    Chunk chunk{.memory = Buffer{rows_.bytes_of(rows), turn.device, {.allocator = turn.recycler}},
-                .first_row = rows.first,
-                .shape = rows_.shape_of(rows)};
-    Transfer transfer = rows_.read_async(rows, chunk.memory, how_);
-    reads_.push_back({std::move(chunk), std::move(transfer)});
-    unread_ = rows_.cuts().after(rows);
-    ++reads_started_;
+  Reads::Read start_read(arrays::RowRange rows) {
+    const ChunkTarget& target = targets_[reads_started_ % targets_.size()];
+    transfer_options_.stream = target.stream;
+    Chunk chunk{
+        .memory = Buffer{rows_.bytes_of(rows), target.device, {.allocator = target.recycler}},
+        .first_row = rows.first,
+        .shape = rows_.shape_of(rows)};
+    Transfer transfer = rows_.read_async(rows, chunk.memory, transfer_options_);
+    return {std::move(chunk), std::move(transfer)};
   }
 
-  compute::StoredRows rows_;
-  std::vector<Turn> turns_;
-  TransferOptions how_;
+  arrays::StoredRows rows_;
+  std::vector<ChunkTarget> targets_;
+  TransferOptions transfer_options_;
   std::size_t reads_started_ = 0;
-  std::optional<compute::RowRange> unread_;
-  std::deque<Read> reads_;
+  std::optional<arrays::RowRange> unread_;
+  Reads reads_;
 };
 
 ChunkStream::Iterator& ChunkStream::Iterator::operator++() {

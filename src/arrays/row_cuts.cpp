@@ -7,7 +7,7 @@
 
 #include <headrace/error.hpp>
 
-namespace headrace::compute {
+namespace headrace::arrays {
 namespace {
 
 // With one, each read would start only when a kernel ends, and every delay between them would add
@@ -78,4 +78,4 @@ std::vector<FileRows> RowCuts::by_file(RowRange rows) const {
   return parts;
 }
 
-}  // namespace headrace::compute
+}  // namespace headrace::arrays

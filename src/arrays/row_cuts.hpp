@@ -7,7 +7,7 @@
 
 #include <headrace/chunks.hpp>
 
-namespace headrace::compute {
+namespace headrace::arrays {
 
 /// The rows from `first` up to `stop`.
 struct RowRange {
@@ -18,13 +18,13 @@ struct RowRange {
   friend bool operator==(const RowRange&, const RowRange&) = default;
 };
 
-/// Rows of one file, by that file's own numbers.
+/// Rows of one file, counted from the start of that file.
 struct FileRows {
   std::size_t file = 0;
   RowRange rows{};
 };
 
-/// Where the chunks of a stream begin and end. Pure, and of a size that only the files count in.
+/// Where the chunks of a stream begin and end. It does no I/O, and computes each chunk on demand.
 class RowCuts {
  public:
   /// A read holds its files open, so a chunk takes new rows from this many at most.
@@ -42,10 +42,10 @@ class RowCuts {
     return chunk.first == wanted_.first ? chunk.first : chunk.first + overlap_;
   }
 
-  /// In order, and none empty.
+  /// Splits the rows at the ends of files. The parts are in order, and none is empty.
   [[nodiscard]] std::vector<FileRows> by_file(RowRange rows) const;
 
-  /// All the rows that are walked.
+  /// The rows of all chunks together.
   [[nodiscard]] RowRange wanted() const noexcept { return wanted_; }
 
   /// How many chunks are read beyond the one that the consumer waits for.
@@ -61,4 +61,4 @@ class RowCuts {
   std::size_t ahead_ = 0;
 };
 
-}  // namespace headrace::compute
+}  // namespace headrace::arrays

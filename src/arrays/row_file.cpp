@@ -8,14 +8,13 @@
 #include <fmt/core.h>
 
 #include "arrays/row_cuts.hpp"
-#include "arrays/row_type.hpp"
 #include "base/text.hpp"
 #include "storage/remote/remote_file.hpp"
 #include "tensors/catalog/catalog.hpp"
 #include "tensors/catalog/listing.hpp"
 #include "tensors/catalog/model_folder.hpp"
 
-namespace headrace::compute {
+namespace headrace::arrays {
 namespace {
 
 namespace fs = std::filesystem;
@@ -29,7 +28,7 @@ Error refusal(const fs::path& path, ErrorCode code, std::string cause, std::stri
                 .hint = std::move(hint)}};
 }
 
-/// Nothing if that is left to the content.
+/// Whether the options or the suffixes say that the files are raw. Nothing if the content decides.
 std::optional<bool> is_raw_by_request(std::span<const fs::path> paths,
                                       const ChunkOptions& options) {
   if (options.raw == true && options.name) {
@@ -41,7 +40,7 @@ std::optional<bool> is_raw_by_request(std::span<const fs::path> paths,
   return std::nullopt;
 }
 
-fs::path lasting(const fs::path& path) {
+fs::path absolute_unless_url(const fs::path& path) {
   return base::is_url(path.native()) ? path : fs::absolute(path);
 }
 
@@ -74,7 +73,7 @@ RowFile raw_file(const fs::path& path, const tensors::Listing& file, const Chunk
   }
   info.shape.insert(info.shape.begin(), info.bytes / row_bytes);
   const bool swaps = options.is_big_endian && bits_of(info.dtype) > 8;
-  return {.path = lasting(file.path()),
+  return {.path = absolute_unless_url(file.path()),
           .tensor = {std::move(info), {.is_big_endian = swaps}},
           .identity = file.source()->identity(),
           .version = file.version(),
@@ -107,7 +106,7 @@ RowFile tensor_file(const fs::path& path, const ChunkOptions& options) {
                               quote_name(info.name)),
                   "Unzip the archive, and name the .npy file");
   }
-  return {.path = lasting(catalog.paths[info.file]),
+  return {.path = absolute_unless_url(catalog.paths[info.file]),
           .tensor = {info, catalog.encodings[number]},
           .checksum = tensors::running_checksum_of(catalog, number),
           .identity = catalog.sources[info.file]->identity(),
@@ -124,7 +123,7 @@ RowFile file_by_content(const fs::path& path, const ChunkOptions& options,
   if (are_raw == true && !is_raw) {
     throw refusal(path, ErrorCode::invalid_argument,
                   "it has a header, but the files before it are raw bytes",
-                  "Walk it by itself, or set `raw` to take its header for data");
+                  "Read it by itself, or set `raw` to take its header for data");
   }
   are_raw = is_raw;
   return is_raw ? raw_file(path, file, options) : tensor_file(path, options);
@@ -142,6 +141,17 @@ void require_alike(const RowFile& file, const RowFile& first) {
 }
 
 }  // namespace
+
+bool have_like_rows(const TensorInfo& one, const TensorInfo& other) {
+  return one.dtype == other.dtype && one.numpy_type == other.numpy_type &&
+         std::ranges::equal(std::span{one.shape}.subspan(1), std::span{other.shape}.subspan(1));
+}
+
+std::string describe_rows(const TensorInfo& tensor) {
+  const std::string type = tensor.dtype == DType::opaque ? base::printable(tensor.numpy_type)
+                                                         : std::string{to_string(tensor.dtype)};
+  return fmt::format("{} of shape {}", type, tensors::format_shape(tensor.shape));
+}
 
 std::shared_ptr<storage::Source> RowFile::open() const {
   auto opened = source ? source : tensors::Listing{path}.source();
@@ -172,4 +182,4 @@ std::vector<RowFile> list_row_files(std::span<const fs::path> paths, const Chunk
   return files;
 }
 
-}  // namespace headrace::compute
+}  // namespace headrace::arrays

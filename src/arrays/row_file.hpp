@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <memory>
 #include <span>
+#include <string>
 #include <vector>
 
 #include <headrace/chunks.hpp>
@@ -11,9 +12,9 @@
 #include "tensors/formats/entry.hpp"
 #include "tensors/load/running_checksum.hpp"
 
-namespace headrace::compute {
+namespace headrace::arrays {
 
-/// The tensor that one file gives to a chunk stream. Raw bytes are described as one too.
+/// The tensor that one file adds to a chunk stream. A raw file is described as a tensor too.
 struct RowFile {
   std::filesystem::path path;  ///< Absolute, since the working folder may change.
   tensors::Entry tensor;
@@ -28,8 +29,14 @@ struct RowFile {
   [[nodiscard]] std::shared_ptr<storage::Source> open() const;
 };
 
-/// At least one. Their tensors have rows, and all of one type and shape, or this throws.
+/// Reads the headers. Throws for an empty list, and unless all files have the same kind of rows.
 [[nodiscard]] std::vector<RowFile> list_row_files(std::span<const std::filesystem::path> paths,
                                                   const ChunkOptions& options);
 
-}  // namespace headrace::compute
+/// Whether two tensors can be joined along their first axis, which each must have.
+[[nodiscard]] bool have_like_rows(const TensorInfo& one, const TensorInfo& other);
+
+/// Such as "float32 of shape [5, 3]".
+[[nodiscard]] std::string describe_rows(const TensorInfo& tensor);
+
+}  // namespace headrace::arrays

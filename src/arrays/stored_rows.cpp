@@ -12,7 +12,7 @@
 #include "transfer/access.hpp"
 #include "transfer/routes/choice.hpp"
 
-namespace headrace::compute {
+namespace headrace::arrays {
 namespace {
 
 Slice slice_for(RowRange rows) {
@@ -34,7 +34,7 @@ TensorInfo joined(std::span<const RowFile> files, std::optional<DType> cast) {
     array.bytes += tensor.shape.front() * bytes_of(tensor, slice_for({0, 1}), cast);
     if (std::max(rows, array.bytes) > std::numeric_limits<std::int64_t>::max() / 2) {
       throw tensors::format_error(file.path.native(), "with it, the rows or their bytes pass 2^62",
-                                  "Walk fewer files at a time");
+                                  "Read fewer files at a time");
     }
   }
   return array;
@@ -90,7 +90,7 @@ bool is_cold_run(const tensors::Catalog& catalog, std::span<const FileRows> part
   return true;
 }
 
-/// One file and one tensor for each part.
+/// A catalog with one file and one tensor for each part.
 tensors::Catalog catalog_for(std::span<const RowFile> files, std::span<const FileRows> parts) {
   tensors::Catalog catalog;
   for (const FileRows& part : parts) {
@@ -165,4 +165,4 @@ Transfer StoredRows::read_async(RowRange rows, std::span<std::byte> memory,
   return detail::Access::start(engine_, std::move(request), options, transfer::Caller::computes);
 }
 
-}  // namespace headrace::compute
+}  // namespace headrace::arrays

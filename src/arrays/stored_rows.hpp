@@ -13,7 +13,7 @@
 #include "arrays/row_cuts.hpp"
 #include "arrays/row_file.hpp"
 
-namespace headrace::compute {
+namespace headrace::arrays {
 
 /// The rows of some files as one array, and its chunks. The chunk streams of C++ and of Python add
 /// only the memory. Threads may share one.
@@ -31,8 +31,8 @@ class StoredRows {
     return rows.count() * row_bytes_;
   }
 
-  /// One transfer, over however many files. `memory` is of the rows' size. The rows are a chunk of
-  /// `cuts`, and each is read once, since checksums run from chunk to chunk.
+  /// Reads one chunk of `cuts` into `memory`, which has its size, as one transfer. Each chunk may
+  /// be read only once, since a tensor's checksum is summed up over its chunks.
   Transfer read_async(RowRange rows, std::span<std::byte> memory, TransferOptions options) const;
 
  private:
@@ -46,4 +46,4 @@ class StoredRows {
   bool fits_in_cache_;
 };
 
-}  // namespace headrace::compute
+}  // namespace headrace::arrays

@@ -11,7 +11,7 @@
 #include <headrace/writer.hpp>
 
 #include "arrays/recycler.hpp"
-#include "arrays/row_type.hpp"
+#include "arrays/row_file.hpp"
 #include "base/clock.hpp"
 #include "base/size.hpp"
 #include "base/text.hpp"
@@ -39,7 +39,7 @@ Error refusal(const fs::path& path, std::string cause, std::string hint) {
                 .hint = std::move(hint)}};
 }
 
-File open_unseen(const fs::path& path, const WriterOptions& options, const Engine& engine) {
+File open_replacement(const fs::path& path, const WriterOptions& options, const Engine& engine) {
   if (!base::lower_case(path.native()).ends_with(".npy")) {
     throw refusal(path, "a writer makes a .npy file", "End the name in .npy");
   }
@@ -63,7 +63,7 @@ TensorInfo describe(const Rows& rows, const fs::path& path) {
       tensors::count_bits(info.shape, bits_of(info.dtype)) != 8 * info.bytes) {
     throw refusal(path,
                   fmt::format("the rows have {} bytes, which is not the size of {}", info.bytes,
-                              compute::describe_rows(info)),
+                              arrays::describe_rows(info)),
                   "Check their type and shape");
   }
   return info;
@@ -87,9 +87,9 @@ class Writer::State {
  public:
   State(const fs::path& path, const WriterOptions& options, const Engine& engine)
       : path_{path},
-        file_{open_unseen(path, options, engine)},
+        file_{open_replacement(path, options, engine)},
         on_progress_{options.on_progress},
-        how_{.route = options.route, .cache = cache_for(options, engine)},
+        transfer_options_{.route = options.route, .cache = cache_for(options, engine)},
         most_bytes_{base::align_down(options.write_behind / most_writes,
                                      least_write_behind / most_writes)} {}
   State(const State&) = delete;
@@ -111,7 +111,7 @@ class Writer::State {
     }
     const std::uint64_t offset = admit(describe(rows, path_));
     const Device device = cuda::is_host_memory(location.kind) ? Device::host() : location.device;
-    or_fail([&] {
+    fail_on_error([&] {
       for (std::uint64_t at = 0; at < rows.memory.size(); at += most_bytes_) {
         const std::span rest = rows.memory.subspan(at);
         start_write(rest.first(std::min(rest.size(), most_bytes_)), offset + at, device, stream);
@@ -122,7 +122,7 @@ class Writer::State {
   Report commit() {
     require_open();
     if (!array_) admit({.dtype = DType::float64, .shape = {0}});
-    or_fail([&] {
+    fail_on_error([&] {
       while (!writes_.empty()) finish_oldest();
       const std::string header = npy::header_for(*array_, path_.native(), header_size_);
       file_->write(std::as_bytes(std::span{header}), 0,
@@ -145,12 +145,12 @@ class Writer::State {
     if (!file_) throw refusal(path_, "the writer has been committed", "Make a new one");
   }
 
-  /// Counts the rows in, or refuses them. Gives their place in the file.
+  /// Adds the rows to the array, or throws if they do not match it. Returns their file offset.
   std::uint64_t admit(const TensorInfo& rows) {
-    if (array_ && !compute::have_like_rows(rows, *array_)) {
+    if (array_ && !arrays::have_like_rows(rows, *array_)) {
       throw refusal(path_,
                     fmt::format("the rows are {}, but those so far are {}",
-                                compute::describe_rows(rows), compute::describe_rows(*array_)),
+                                arrays::describe_rows(rows), arrays::describe_rows(*array_)),
                     "They may differ only in their first axis");
     }
     // This checks that the format has the type, and that opaque rows are of its size.
@@ -175,15 +175,15 @@ class Writer::State {
     Buffer buffer{
         std::min(std::bit_ceil(bytes.size()), most_bytes_), device, {.allocator = recycler_}};
     const std::span memory = buffer.span().first(bytes.size());
-    TransferOptions how = how_;
+    TransferOptions options = transfer_options_;
     if (device.is_host()) {
       stream.synchronize();
       std::memcpy(memory.data(), bytes.data(), bytes.size());
     } else {
       copy(memory, bytes, stream);
-      how.stream = stream;
+      options.stream = stream;
     }
-    Transfer transfer = file_->write_async(memory, offset, how);
+    Transfer transfer = file_->write_async(memory, offset, options);
     writes_.push_back({std::move(buffer), std::move(transfer)});
   }
 
@@ -196,14 +196,14 @@ class Writer::State {
 
   /// Rows are missing after a failure, so nothing may be committed.
   template <typename Work>
-  void or_fail(const Work& work) try {
+  void fail_on_error(const Work& work) try {
     work();
   } catch (const Error& error) {
     failure_ = error;
     close();
     throw;
   } catch (...) {
-    // The caller's own exception may not bear a second throw, as Python's does not.
+    // The callback's exception is not kept, since Python's can be thrown only once.
     close();
     failure_ = Error{{.code = ErrorCode::cancelled,
                       .operation = "write rows",
@@ -227,8 +227,8 @@ class Writer::State {
   fs::path path_;
   std::optional<File> file_;
   std::function<void(Progress)> on_progress_;
-  TransferOptions how_;
-  std::uint64_t most_bytes_;  // In one write.
+  TransferOptions transfer_options_;
+  std::uint64_t most_bytes_;  // The size of the largest write.
   std::shared_ptr<compute::Recycler> recycler_ = std::make_shared<compute::Recycler>();
   std::optional<TensorInfo> array_;  // All that has been appended.
   std::uint64_t header_size_ = 0;

@@ -12,8 +12,8 @@
 namespace headrace::chunks_test {
 namespace {
 
-using compute::RowCuts;
-using compute::RowRange;
+using arrays::RowCuts;
+using arrays::RowRange;
 using Paths = std::vector<std::filesystem::path>;
 using Ranges = std::vector<RowRange>;
 

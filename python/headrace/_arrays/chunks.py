@@ -1,14 +1,15 @@
-"""Walks an array that need not fit in memory."""
+"""Iterates over an array that need not fit in memory."""
 
 import contextlib
+import functools
 import itertools
 import os
-from collections import deque
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from headrace import _arguments, _core
 from headrace._arguments import Path, Stream, listed_devices, natural, path_bytes, text
+from headrace._arrays.read_ahead import Read, read_ahead
 from headrace._errors import ArgumentError
 from headrace._io.engine import Engine, core_engine
 from headrace._io.transfer import Transfer
@@ -47,10 +48,11 @@ def chunks(
 
     Args:
         path: A `.npy` file, a model, or raw bytes. Several are joined along the first axis.
-        size: The most bytes in a chunk, though it always has one row that the one before lacked.
+        size: The most bytes in a chunk. Rows are never split, so a chunk is larger if it must be
+            to hold one new row.
         device: As in `load`, like `framework`, `casting`, `route`, `cache` and `engine`. The
             chunks go to a list of devices in turn, and `read_ahead` then holds for each.
-        name: Which tensor, of files that hold several.
+        name: The tensor to read, if the files hold several.
         dtype: Casts on the way. For raw bytes it is the type that they have, by default uint8,
             and ">f4" and the like say that they are big-endian. For a void array of NumPy's it is
             also the type that it has, such as bfloat16.
@@ -63,9 +65,9 @@ def chunks(
             Headrace cannot read, such as HDF5, is then refused.
         row_shape: For raw bytes: the shape of a row.
         offset: For raw bytes: where in each file the first row starts.
-        read_ahead: The most memory for chunks beyond the one that was asked for, though always for
-            one and never for more than eight. By default for two.
-        verify: Checks the stored checksum of each tensor whose rows are all walked. A damaged one
+        read_ahead: The most bytes to read ahead. It is rounded down to whole chunks, from one to
+            eight. The default is two chunks.
+        verify: Checks the stored checksum of each tensor whose rows are all read. A damaged one
             raises `ChecksumError` in place of its last chunk, or sooner.
         stream: Where the chunks are used. By default the framework's current stream. For a list
             of devices it is a list as long.
@@ -88,13 +90,13 @@ def chunks(
         is_big_endian=is_big_endian(dtype),
         read_ahead=None if read_ahead is None else _arguments.size(read_ahead, "read_ahead"),
     )
-    places = _turns(device, stream)
+    places = _targets(device, stream)
     loaders = [Loader(framework, *place, route, cache, verify, casting) for place in places]
     loaders[0].require_type(Form(*rows.form((0, 0))))
-    return _walk(rows, loaders, with_rows)
+    return _iterate(rows, loaders, with_rows)
 
 
-def _turns(device: Any, stream: Any) -> list[tuple[Any, Any]]:
+def _targets(device: Any, stream: Any) -> list[tuple[Any, Any]]:
     devices = listed_devices(device)
     if stream is None:
         return [(each, None) for each in devices]
@@ -104,54 +106,49 @@ def _turns(device: Any, stream: Any) -> list[tuple[Any, Any]]:
     return list(zip(devices, streams, strict=True))
 
 
-class _Read(NamedTuple):
+class _Chunk(NamedTuple):
     rows: slice
     form: Form
-    chunk: Any
+    tensor: Any
     loader: Loader
     recycler: _core.Recycler
     stream: Stream | None
-    """The one that its memory was allocated for."""
-    transfer: Transfer
+    """The stream that its memory was allocated for."""
 
-
-def _walk(
-    rows: _core.StoredRows, loaders: list[Loader], with_rows: bool
-) -> Generator[Any, None, None]:
-    # Memory that one stream may still use must not pass to another.
-    recyclers = [_core.Recycler() for _ in loaders]
-    turns = itertools.cycle(zip(loaders, recyclers, strict=True))
-    started: deque[_Read] = deque()
-    unread = rows.after(None)
-
-    def take() -> Any:
-        nonlocal unread
-        # The memory may be that of a dropped chunk which kernels still read. They were queued
-        # before this call, so the transfer starts after them.
-        while unread and len(started) <= rows.ahead() * len(loaders):
-            loader, recycler = next(turns)
-            form = Form(*rows.form(unread))
-            chunk, address = loader.new_tensor(form, recycler)
-            transfer = Transfer(rows.read(unread, address, loader.options(), chunk))
-            started.append(
-                _Read(slice(*unread), form, chunk, loader, recycler, loader.stream, transfer)
-            )
-            unread = rows.after(unread)
-        read = started.popleft()
-        read.transfer.wait()
+    def for_user(self, with_rows: bool) -> Any:
+        tensor = self.tensor
         # Once dropped, it would go back to the stream that was current when its read began, with
         # no regard for the kernels on this one.
-        chunk = read.chunk
-        if read.stream != read.loader.stream:
-            chunk = read.loader.copy_of(chunk, read.form, read.recycler)
-        return (read.rows, chunk) if with_rows else chunk
+        if self.stream != self.loader.stream:
+            tensor = self.loader.copy_of(tensor, self.form, self.recycler)
+        return (self.rows, tensor) if with_rows else tensor
+
+
+def _iterate(
+    rows: _core.StoredRows, loaders: list[Loader], with_rows: bool
+) -> Generator[Any, None, None]:
+    # Each device has its own, since memory that one stream may still use must not pass to another.
+    recyclers = [_core.Recycler() for _ in loaders]
+
+    # The memory may be that of a dropped chunk which kernels still read. They were queued before
+    # this call, so the transfer starts after them.
+    def start(
+        bounds: tuple[int, int], loader: Loader, recycler: _core.Recycler
+    ) -> tuple[list[_Chunk], Transfer]:
+        form = Form(*rows.form(bounds))
+        tensor, address = loader.new_tensor(form, recycler)
+        transfer = Transfer(rows.read(bounds, address, loader.options(), tensor))
+        return [_Chunk(slice(*bounds), form, tensor, loader, recycler, loader.stream)], transfer
+
+    def reads() -> Iterator[Read[_Chunk]]:
+        targets, bounds = itertools.cycle(zip(loaders, recyclers, strict=True)), None
+        while bounds := rows.after(bounds):
+            yield [1], functools.partial(start, bounds, *next(targets))
 
     try:
-        while unread or started:
-            yield take()  # With no reference left here, the caller can free it at once.
+        with contextlib.closing(read_ahead(reads(), rows.ahead() * len(loaders))) as ready:
+            # Unlike a loop, `map` keeps no reference, so the caller can free a chunk at once.
+            yield from map(_Chunk.for_user, ready, itertools.repeat(with_rows))
     finally:
-        with contextlib.suppress(ArgumentError):  # A forked child has no reads to cancel.
-            while started:
-                started.pop().transfer._abandon()
         for recycler in recyclers:
             recycler.close()

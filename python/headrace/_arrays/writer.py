@@ -14,8 +14,7 @@ from headrace._arguments import HOST, Path, Stream, path_bytes, size
 from headrace._errors import ArgumentError
 from headrace._io.engine import Engine, core_engine
 from headrace._io.options import core_options, stream_for
-from headrace._io.report import Report
-from headrace._io.transfer import finished
+from headrace._io.transfer import Report, finished
 from headrace._memory import buffers
 from headrace._memory.array import Array
 from headrace._memory.frameworks import framework_of
@@ -26,13 +25,13 @@ if TYPE_CHECKING:
 
 
 class Writer:
-    """Streams rows to a `.npy` file, which is unseen until `commit`.
+    """Streams rows to a `.npy` file, which appears at its path only on `commit`.
 
     A `with` block commits if it ends without an exception. Otherwise, whatever fails, the path
     keeps what it had. Dropping one with no `commit` or `discard` gives a `ResourceWarning`. Threads
     may share one.
 
-    `write_behind` is the most memory, on the rows' own device, for rows that wait for the disk.
+    `write_behind` is the most bytes of rows to buffer, on their own device, until they are written.
     The other arguments are as in `save`.
     """
 
@@ -50,7 +49,9 @@ class Writer:
         name = path_bytes(path)
         self.path = os.fsdecode(name)
         self._lock = threading.Lock()
-        self._borrowed: deque[tuple[int, View]] = deque()  # Each with the bytes up to its end.
+        self._borrowed: deque[tuple[int, View]] = (
+            deque()
+        )  # Each is kept until that many bytes are written.
         self._writer = _core.Writer(
             name,
             size(write_behind, "write_behind"),
