@@ -36,7 +36,7 @@ using MatmulInput = std::variant<std::filesystem::path, ConstMatrix>;
 using MatmulOutput = std::variant<std::filesystem::path, Matrix>;
 
 struct MatmulOptions {
-  /// What computes. By default it is the GPU that holds one of the three, or else the host.
+  /// Where to compute. By default the GPU that holds an input or the output, or else the host.
   std::optional<Device> device{};
   /// In place of `device`: each computes an equal band of the result, with its own memory limit.
   std::vector<Device> devices{};
@@ -45,26 +45,26 @@ struct MatmulOptions {
   std::optional<std::uint64_t> memory_limit{};
   /// Lets a GPU's tensor cores round float32 inputs to 11 significant bits.
   bool tf32 = false;
-  /// The product starts after the earlier work on this stream. The default is a transfer's.
+  /// The matmul starts after the earlier work on this stream. The default is a transfer's.
   std::optional<StreamView> stream{};
   /// Called some 20 times a second, on the caller's thread, with the share of the arithmetic that
-  /// is done. What it throws abandons the product.
+  /// is done. What it throws cancels the matmul.
   std::function<void(double)> on_progress{};
   /// Checks the inputs' stored checksums as they are read, and throws `bad_checksum` for damage.
   bool verify = true;
 };
 
-/// What kept a product from being faster.
+/// A matmul's bottleneck.
 enum class MatmulLimit {
   storage,     ///< A disk, or copying out of or into the page cache.
-  link,        ///< The way between host memory and the GPU.
+  link,        ///< PCIe, or whatever else connects host memory and the GPU.
   arithmetic,  ///< The GPU, or the CPUs.
 };
 
 [[nodiscard]] HEADRACE_API std::string_view to_string(MatmulLimit limit) noexcept;
 
-/// The members of `Report` sum up the product's transfers, and `target` is what computed. Of
-/// several devices it is the first, and the limit and the stages' times are the slowest one's.
+/// The members of `Report` sum up the matmul's transfers, and `target` is the device that
+/// computed. With several it is the first, and `limit` and the stages' times are the slowest one's.
 struct MatmulReport : Report {
   Shape shape{};  ///< Of the result.
   DType dtype{};  ///< Of the result.
@@ -77,7 +77,7 @@ struct MatmulReport : Report {
   double read_seconds = 0;
   double arithmetic_seconds = 0;
   double write_seconds = 0;
-  std::uint64_t memory_bytes = 0;  ///< What the tiles took.
+  std::uint64_t memory_bytes = 0;  ///< The memory used for tiles.
 };
 
 /// The shape, type and bytes of `a` times `b`, by NumPy's rules. Reads only headers, and throws as
@@ -86,7 +86,8 @@ struct MatmulReport : Report {
 
 /// Computes `out = a @ b` in tiles, so that none of the three need fit in memory. Either input may
 /// be a vector. The types are float16, bfloat16, float32 and float64, and sums are kept in float32
-/// at the least.
+/// at the least. A result that is too large for its type, as beyond 65504 in float16, becomes
+/// infinity with no error, as in NumPy, PyTorch and cuBLAS. A float32 `out` avoids that.
 ///
 /// Before any work, it throws `invalid_argument` for shapes that do not match, a limit too small
 /// for one tile, an output that is also an input and one that would replace a file of another

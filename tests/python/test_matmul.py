@@ -129,6 +129,14 @@ def test_bfloat16_comes_from_safetensors_and_goes_to_a_file_as_float32(folder, d
     assert_product(np.load(folder / "c.npy"), a, b)
 
 
+def test_a_float16_result_overflows_to_infinity_as_in_numpy_unless_out_is_wider(device):
+    a, b = np.float16([[200, 200], [-200, -200], [1, 1]]), np.float16([200, 200])
+    with np.errstate(over="ignore"):
+        assert hr.matmul(a, b, device=device).tolist() == (a @ b).tolist() == [np.inf, -np.inf, 400]
+    hr.matmul(a, b, wide := np.empty(3, np.float32), device=device)
+    assert wide.tolist() == [80000, -80000, 400]
+
+
 def test_infinities_and_nans_spread_as_in_numpy(device):
     a, b = np.ones((70, 70), np.float32), np.ones((70, 70), np.float32)
     a[3, 69], b[0, 40] = np.inf, np.nan

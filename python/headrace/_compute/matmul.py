@@ -8,8 +8,7 @@ from headrace import _core
 from headrace._arguments import HOST, Shape, device_number, listed_devices, path_bytes, size
 from headrace._io.engine import Engine, core_engine
 from headrace._io.options import stream_for
-from headrace._io.report import Report
-from headrace._io.transfer import add_to_recordings
+from headrace._io.transfer import Report, add_to_recordings
 from headrace._memory import buffers
 from headrace._memory.frameworks import framework_named, framework_of
 from headrace._memory.view import NOT_CONTIGUOUS, View
@@ -18,12 +17,12 @@ from headrace._models.wanted import Form
 
 @dataclass(frozen=True, kw_only=True)
 class MatmulReport(Report):
-    """The fields of `Report` sum up the product's transfers, and `target` is what computed."""
+    """The fields of `Report` sum up the matmul's transfers. `target` is the computing device."""
 
     shape: Shape
     dtype: str
     limit: str
-    """What kept the product from being faster: "storage", "link" or "arithmetic"."""
+    """The bottleneck: "storage", "link" (PCIe) or "arithmetic"."""
     operations: int
     """Multiplications and additions."""
     read_bytes: int
@@ -33,7 +32,7 @@ class MatmulReport(Report):
     arithmetic_seconds: float
     write_seconds: float
     memory_bytes: int
-    """What the tiles took."""
+    """The memory used for tiles."""
 
 
 def matmul(
@@ -50,23 +49,26 @@ def matmul(
 ) -> Any:
     """Computes `a @ b` in tiles, so that neither the inputs nor the result need fit in memory.
 
-    With `out` it gives a `MatmulReport`. Without, it gives a new array, of the inputs' framework
-    and on their device, and `record` has the report.
+    With `out` it returns a `MatmulReport`. Without, it returns a new array of the inputs' framework
+    on their device, and `record` has the report.
+
+    A result that is too large for its type, as beyond 65504 in float16, becomes infinity with no
+    error, as in NumPy, PyTorch and cuBLAS. A float32 `out` avoids that.
 
     Args:
         a: A matrix or a vector of float16, bfloat16, float32 or float64: any framework's array, a
             `.npy` file, or a safetensors or `.npz` file with one array. An array that is in neither
             C nor Fortran order is copied first.
-        b: The same.
+        b: The right operand, of the same kinds.
         out: A `.npy` file, which a failure leaves as it was, or an array of any of those types.
             An existing file of another kind is refused.
-        device: What computes: "cpu" or "cuda:N". By default the GPU that holds one of the arrays,
-            or else the host. Each of a list computes an equal band of the result.
+        device: Where to compute: "cpu" or "cuda:N". By default the GPU that holds one of the
+            arrays, or else the host. Each of a list computes an equal band of the result.
         memory_limit: The most of that device's memory to take for tiles, such as "4GiB". By default
             that much of a GPU's, or 1 GiB of the host's.
         tf32: Lets a GPU's tensor cores round float32 inputs to 11 significant bits.
         verify: Checks the inputs' stored checksums, and raises `ChecksumError` for damage.
-        stream: The product follows its earlier work. By default the frameworks' current streams.
+        stream: The matmul starts after its earlier work. By default the arrays' current streams.
         engine: By default `default_engine()`.
     """
     numbers = [] if device is None else [device_number(each) for each in listed_devices(device)]

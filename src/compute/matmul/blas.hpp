@@ -2,7 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <memory>
+#include <functional>
 
 #include <headrace/dtype.hpp>
 #include <headrace/stream.hpp>
@@ -27,20 +27,12 @@ struct Gemm {
   bool adds = false;
 };
 
-/// A library's product, for factors of one type. For one thread at a time.
-class Blas {
- public:
-  Blas() = default;
-  Blas(const Blas&) = delete;
-  Blas& operator=(const Blas&) = delete;
-  virtual ~Blas() = default;
+/// Runs a `Gemm`: a GPU's is queued on its stream, and the host's is done on return. For one thread
+/// at a time.
+using Blas = std::function<void(const Gemm&)>;
 
-  /// A GPU's is queued, and the host's is done on return.
-  virtual void multiply(const Gemm& gemm) = 0;
-};
-
-/// These throw `unsupported`, with the line that installs it, if the library is missing.
-[[nodiscard]] std::unique_ptr<Blas> open_cublas(DType type, bool tf32, StreamView stream);
-[[nodiscard]] std::unique_ptr<Blas> open_openblas(DType type);  ///< float32 or float64.
+/// Loads cuBLAS for a GPU's stream, or OpenBLAS for the host's, which has only float32 and float64.
+/// Throws `unsupported`, with the command that installs it, if the library is missing.
+[[nodiscard]] Blas open_blas(DType factor_type, bool tf32, StreamView stream);
 
 }  // namespace headrace::compute::matmul

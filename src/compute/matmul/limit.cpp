@@ -16,11 +16,11 @@ namespace headrace {
 namespace compute::matmul {
 namespace {
 
-/// Staging reaches about 0.85 of the link when nothing else holds it up.
-constexpr double full_link = 0.75;
+/// Staging reaches about 0.85 of PCIe's throughput when nothing else holds it up.
+constexpr double saturated = 0.75;
 
-double measure_link(Device gpu) {
-  constexpr std::size_t size = 4 * base::mib;  // The least that shows the link's speed.
+double measure_pcie(Device gpu) {
+  constexpr std::size_t size = 4 * base::mib;  // The least that saturates PCIe.
   const Buffer from{size, gpu, {.kind = MemoryKind::pinned}};
   Buffer to{size, gpu};
   const Stream stream{gpu};
@@ -45,24 +45,24 @@ double measure_link(Device gpu) {
 
 }  // namespace
 
-MatmulLimit limit_of(const Stages& stages, const std::function<double()>& link_speed) {
+MatmulLimit limit_of(const Stages& stages, const std::function<double()>& pcie_throughput) {
   const Flow& flow = stages.read.seconds >= stages.write.seconds ? stages.read : stages.write;
   if (stages.arithmetic_seconds >= flow.seconds) return MatmulLimit::arithmetic;
   const bool is_of_files = 2 * flow.file_bytes >= flow.bytes;
   // On the host, an array moves only to be converted.
-  if (!link_speed) return is_of_files ? MatmulLimit::storage : MatmulLimit::arithmetic;
+  if (!pcie_throughput) return is_of_files ? MatmulLimit::storage : MatmulLimit::arithmetic;
   if (!is_of_files) return MatmulLimit::link;
   const double speed = static_cast<double>(flow.bytes) / flow.seconds;
-  return speed >= full_link * link_speed() ? MatmulLimit::link : MatmulLimit::storage;
+  return speed >= saturated * pcie_throughput() ? MatmulLimit::link : MatmulLimit::storage;
 }
 
-double link_speed_of(Device gpu) try {
+double pcie_throughput_of(Device gpu) try {
   static std::array<std::atomic<double>, cuda::max_devices> speeds{};
   std::atomic<double>& speed = speeds.at(static_cast<std::size_t>(gpu.index()));
-  if (speed.load() == 0) speed.store(measure_link(gpu));
+  if (speed.load() == 0) speed.store(measure_pcie(gpu));
   return speed.load();
 } catch (const Error&) {
-  return std::numeric_limits<double>::infinity();  // The product itself has succeeded.
+  return std::numeric_limits<double>::infinity();  // The matmul itself has succeeded.
 }
 
 }  // namespace compute::matmul

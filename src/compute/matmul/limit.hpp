@@ -7,7 +7,7 @@
 
 namespace headrace::compute::matmul {
 
-/// What the reads of a product came to, or its writes.
+/// The totals of a matmul's reads, or of its writes.
 struct Flow {
   double seconds = 0;  ///< With at least one in flight.
   std::uint64_t bytes = 0;
@@ -20,11 +20,12 @@ struct Stages {
   Flow write{};
 };
 
-/// Names what held up the busiest stage. Pure. `link_speed` gives bytes per second, is called only
-/// if the answer depends on it, and is empty on the host.
-[[nodiscard]] MatmulLimit limit_of(const Stages& stages, const std::function<double()>& link_speed);
+/// The bottleneck of the busiest stage. `pcie_throughput` returns bytes per second. It is called
+/// only if the answer depends on it, and is empty on the host.
+[[nodiscard]] MatmulLimit limit_of(const Stages& stages,
+                                   const std::function<double()>& pcie_throughput);
 
-/// By DMA from pinned memory, measured once in a process. Infinite if that cannot be done.
-[[nodiscard]] double link_speed_of(Device gpu);
+/// Bytes per second by DMA from pinned memory, measured once in a process. Infinite on failure.
+[[nodiscard]] double pcie_throughput_of(Device gpu);
 
 }  // namespace headrace::compute::matmul

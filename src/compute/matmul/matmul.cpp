@@ -1,4 +1,5 @@
-// Checks what a product is given, and sets it up.
+// Checks a matmul's arguments, and divides its work among the devices. Each computes a band of the
+// result from a band of one factor and all of the other, so no sums pass between them.
 
 #include <algorithm>
 #include <optional>
@@ -12,8 +13,7 @@
 #include "base/clock.hpp"
 #include "base/size.hpp"
 #include "base/text.hpp"
-#include "compute/matmul/footprint.hpp"
-#include "compute/matmul/spread.hpp"
+#include "compute/matmul/pipeline.hpp"
 #include "cuda/context.hpp"
 #include "cuda/ordering.hpp"
 #include "platform/limits.hpp"
@@ -64,14 +64,6 @@ TensorInfo product_of(const Inputs& inputs) {
   return product;
 }
 
-void require_apart(const Footprint& output, const Inputs& inputs) {
-  for (const StoredMatrix* input : {&inputs.a, &inputs.b}) {
-    if (!output.overlaps(Footprint{*input})) continue;
-    throw refusal(fmt::format("the output is also an input, {}", input->name),
-                  "Give the result a place of its own");
-  }
-}
-
 StoredMatrix check_output(const Matrix& out, const Inputs& inputs, const TensorInfo& product) {
   if (out.shape != product.shape) {
     throw refusal(fmt::format("the output has the shape {}, but the product {}",
@@ -79,12 +71,12 @@ StoredMatrix check_output(const Matrix& out, const Inputs& inputs, const TensorI
                   "Give it the product's shape");
   }
   StoredMatrix result = in_memory(out, "the output");
-  require_apart(Footprint{result}, inputs);
+  for (const StoredMatrix* input : {&inputs.a, &inputs.b}) require_apart(result, *input);
   return result;
 }
 
 void check_output(const fs::path& out, const Inputs& inputs) {
-  require_apart(Footprint{out}, inputs);
+  for (const StoredMatrix* input : {&inputs.a, &inputs.b}) require_apart(out, *input);
   const std::string suffix = base::lower_case(out.extension().native());
   if (suffix == ".safetensors" || suffix == ".npz") {
     throw refusal(fmt::format("{} would hold a .npy file", base::quote(out.native())),
@@ -93,7 +85,7 @@ void check_output(const fs::path& out, const Inputs& inputs) {
   require_replaceable(out);
 }
 
-/// What a device has free, less a share for everyone else.
+/// A device's free memory, less a reserve for other programs.
 std::uint64_t spare_memory(Device device) {
   // An integrated GPU shares the host's memory, and its driver counts the page cache as used.
   if (device.is_host() || cuda::attribute(device, CU_DEVICE_ATTRIBUTE_INTEGRATED) != 0) {
@@ -114,17 +106,41 @@ std::uint64_t memory_for_tiles(Device device, std::optional<std::uint64_t> given
   return std::min(limit, spare_memory(device));
 }
 
-double busiest(const Tally& tally) {
-  const Stages& stages = tally.stages;
+/// The factor that is cut into bands: the larger, since every device reads all of the other.
+std::size_t side_to_cut(const Problem& problem) noexcept {
+  return problem.factors[1].edge > problem.factors[0].edge ? 1 : 0;
+}
+
+/// Moves the start of a matrix forward. Its lines keep their stride.
+void skip(StoredMatrix& matrix, std::uint64_t elements) {
+  const std::uint64_t bytes = elements * (bits_of(matrix.dtype) / 8);
+  matrix.offset += bytes;
+  if (!matrix.memory.empty()) matrix.memory = matrix.memory.subspan(bytes);
+}
+
+/// Reduces the whole work to one band of the factor `side`.
+void keep_band(DeviceWork& work, std::size_t side, Interval band) {
+  Problem& problem = work.problem;
+  Problem::Factor& cut = problem.factors[side];
+  if (band.count == cut.edge) return;
+  skip(work.factors[side], band.first * (cut.lies_by_depth ? 1 : problem.depth));
+  cut.edge = band.count;
+  // The schedule assumes that a matrix used in place is dense, which a band of columns is not.
+  if (cut.lies_by_depth && problem.depth > 1) cut.is_in_place = false;
+  if (side == 1 && problem.factors[0].edge > 1) problem.is_result_in_place = false;
+}
+
+double busiest(const DeviceReport& report) {
+  const Stages& stages = report.stages;
   return std::max({stages.read.seconds, stages.arithmetic_seconds, stages.write.seconds});
 }
 
 /// One call of `matmul`.
-class Product {
+class Matmul {
  public:
   /// Makes all the checks that need no device.
-  Product(const MatmulInput& a, const MatmulInput& b, const MatmulOutput& out,
-          const MatmulOptions& options, const Engine& engine)
+  Matmul(const MatmulInput& a, const MatmulInput& b, const MatmulOutput& out,
+         const MatmulOptions& options, const Engine& engine)
       : options_{&options},
         engine_{&engine},
         devices_{options.devices},
@@ -145,7 +161,7 @@ class Product {
     if (options.device && !options.devices.empty()) {
       throw refusal("both `device` and `devices` are given", "Give one of them");
     }
-    if (devices_.empty()) devices_.push_back(options.device.value_or(home()));
+    if (devices_.empty()) devices_.push_back(options.device.value_or(device_of_arrays()));
     report_.target = slowest_ = devices_.front();
   }
 
@@ -163,14 +179,14 @@ class Product {
     report_.read_seconds = stages.read.seconds;
     report_.arithmetic_seconds = stages.arithmetic_seconds;
     report_.write_seconds = stages.write.seconds;
-    std::function<double()> link_speed;
-    if (!slowest_.is_host()) link_speed = [this] { return link_speed_of(slowest_); };
-    report_.limit = limit_of(stages, link_speed);
+    std::function<double()> pcie_throughput;
+    if (!slowest_.is_host()) pcie_throughput = [this] { return pcie_throughput_of(slowest_); };
+    report_.limit = limit_of(stages, pcie_throughput);
     return std::move(report_);
   }
 
  private:
-  [[nodiscard]] Device home() const noexcept {
+  [[nodiscard]] Device device_of_arrays() const noexcept {
     for (const StoredMatrix* matrix : {&inputs_.a, &inputs_.b, &result_}) {
       if (!matrix->device.is_host()) return matrix->device;
     }
@@ -191,7 +207,7 @@ class Product {
 
   /// A result in Fortran order is the transposed product in C order. A single column is taken so
   /// too, which makes every vector a row on the left.
-  [[nodiscard]] Work describe_work(Device device) const {
+  [[nodiscard]] DeviceWork describe_work(Device device) const {
     const Types types = types_on(device);
     const auto factor = [&](const StoredMatrix& matrix, std::uint64_t edge, bool lies_by_depth) {
       const bool is_one_line = edge == 1 || inputs_.depth == 1;
@@ -200,19 +216,19 @@ class Product {
                              .is_in_place = matrix.is_usable_in_place(device, types.factor)};
     };
     const auto& [a, b, rows, columns, depth] = inputs_;
-    Work work{.problem = {.factors = {factor(a, rows, a.is_fortran_order),
-                                      factor(b, columns, !b.is_fortran_order)},
-                          .depth = depth,
-                          .is_result_in_place =
-                              path_ == nullptr && result_.is_usable_in_place(device, types.result),
-                          .converts_sums = types.sum != types.result,
-                          .factor_size = bits_of(types.factor) / 8,
-                          .sum_size = bits_of(types.sum) / 8,
-                          .result_size = bits_of(types.result) / 8,
-                          // About a second on a small machine of either kind.
-                          .most_operations = 1ULL << (device.is_host() ? 37U : 42U)},
-              .factors = {&a, &b},
-              .result = &result_};
+    DeviceWork work{
+        .problem = {.factors = {factor(a, rows, a.is_fortran_order),
+                                factor(b, columns, !b.is_fortran_order)},
+                    .depth = depth,
+                    .is_result_in_place =
+                        path_ == nullptr && result_.is_usable_in_place(device, types.result),
+                    .converts_sums = types.sum != types.result,
+                    .factor_size = bits_of(types.factor) / 8,
+                    .sum_size = bits_of(types.sum) / 8,
+                    .result_size = bits_of(types.result) / 8,
+                    // About a second on a small machine of either kind.
+                    .most_operations = 1ULL << (device.is_host() ? 37U : 42U)},
+        .factors = {a, b}};
     if (columns == 1 || (result_.is_fortran_order && rows > 1)) {
       std::swap(work.problem.factors[0], work.problem.factors[1]);
       std::swap(work.factors[0], work.factors[1]);
@@ -220,10 +236,9 @@ class Product {
     return work;
   }
 
-  std::unique_ptr<Share> share_for(Device device, Interval band) {
-    auto share = std::make_unique<Share>(describe_work(device), band, device, types_on(device),
-                                         uses_tf32(device));
-    Work& work = share->work();
+  /// Loads the BLAS, and chooses the tiles.
+  void prepare(DeviceWork& work, Device device) {
+    work.processor.emplace(device, types_on(device), uses_tf32(device));
     const std::uint64_t least = least_memory(work.problem);
     if (options_->memory_limit.value_or(least) < least) {
       throw refusal(fmt::format("a memory limit of {} bytes is too small for one tile",
@@ -234,39 +249,45 @@ class Product {
     work.tiling = choose_tiling(
         work.problem, std::max(least, memory_for_tiles(device, options_->memory_limit) / sharers));
     report_.memory_bytes += lay_out(work.problem, work.tiling).bytes();
-    return share;
   }
 
-  /// Gives the stages of the slowest device.
+  /// Returns the stages of the slowest device.
   Stages multiply() {
-    const Work whole = describe_work(devices_.front());
-    const std::vector<Interval> bands =
-        bands_of(whole.problem.factors[side_to_cut(whole.problem)].edge, devices_.size());
+    const Problem whole = describe_work(devices_.front()).problem;
+    const std::size_t side = side_to_cut(whole);
+    const std::uint64_t edge = whole.factors[side].edge;
+    const std::uint64_t bands = std::min<std::uint64_t>(edge, devices_.size());
     const std::optional<Cache> read_cache = cache_for_reads();
-    std::vector<std::unique_ptr<Share>> shares;
-    for (const Interval band : bands) {
-      shares.push_back(share_for(devices_[shares.size()], band));
-      Work& work = shares.back()->work();
+    std::vector<DeviceWork> works;
+    for (std::uint64_t i = 0, first = 0; i < bands; ++i) {
+      DeviceWork& work = works.emplace_back(describe_work(devices_[i]));
+      const Interval band{first, (edge / bands) + (i < edge % bands ? 1 : 0)};
+      first = band.end();
+      keep_band(work, side, band);
+      prepare(work, devices_[i]);
       work.read_cache = read_cache;
       // Each device reads its own band of one factor, but all read the whole of the other.
-      work.verifies.fill(options_->verify && shares.size() == 1);
-      work.verifies[side_to_cut(whole.problem)] = options_->verify;
+      work.verifies.fill(options_->verify && i == 0);
+      work.verifies[side] = options_->verify;
     }
     begin();
-    for (const auto& share : shares) share->aim_at(result_);
-    const std::vector<Tally> tallies = run_shares(shares, *engine_, options_->on_progress);
-    for (const Tally& tally : tallies) {
-      tensors::add_report(report_, tally.transfers);
-      report_.cached_bytes += tally.transfers.cached_bytes;
-      report_.read_bytes += tally.stages.read.bytes;
-      report_.written_bytes += tally.stages.write.bytes;
+    for (StoredMatrix rest = result_; DeviceWork & work : works) {
+      work.result = rest;
+      skip(rest, work.problem.factors[side].edge * (side == 0 ? whole.factors[1].edge : 1));
     }
-    for (const StoredMatrix* input : whole.factors) {
+    const std::vector<DeviceReport> reports = run_pipelines(works, *engine_, options_->on_progress);
+    for (const auto& [transfers, stages] : reports) {
+      tensors::add_report(report_, transfers);
+      report_.cached_bytes += transfers.cached_bytes;
+      report_.read_bytes += stages.read.bytes;
+      report_.written_bytes += stages.write.bytes;
+    }
+    for (const StoredMatrix* input : {&inputs_.a, &inputs_.b}) {
       if (input->checksum) report_.verified_bytes += input->checksum->verified_bytes();
     }
     report_.target = devices_.front();
-    const auto slowest = std::ranges::max_element(tallies, {}, busiest);
-    slowest_ = devices_[static_cast<std::size_t>(slowest - tallies.begin())];
+    const auto slowest = std::ranges::max_element(reports, {}, busiest);
+    slowest_ = devices_[static_cast<std::size_t>(slowest - reports.begin())];
     return slowest->stages;
   }
 
@@ -283,7 +304,8 @@ class Product {
     return false;
   }
 
-  /// The engine would decide for each panel, and any panel fits.
+  /// Bypasses the page cache if the inputs do not fit in it. The engine cannot tell, since it
+  /// sees one panel at a time.
   std::optional<Cache> cache_for_reads() {
     const EngineOptions& defaults = engine_->options();
     if (defaults.cache != Cache::automatic || defaults.route != Route::automatic) return {};
@@ -339,7 +361,7 @@ TensorInfo describe_product(const MatmulInput& a, const MatmulInput& b) {
 
 MatmulReport matmul(const MatmulInput& a, const MatmulInput& b, const MatmulOutput& out,
                     const MatmulOptions& options, const Engine& engine) {
-  return compute::matmul::Product{a, b, out, options, engine}.run();
+  return compute::matmul::Matmul{a, b, out, options, engine}.run();
 }
 
 }  // namespace headrace

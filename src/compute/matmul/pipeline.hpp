@@ -2,6 +2,8 @@
 
 #include <array>
 #include <functional>
+#include <span>
+#include <vector>
 
 #include <headrace/engine.hpp>
 
@@ -12,24 +14,28 @@
 
 namespace headrace::compute::matmul {
 
-struct Work {
+/// The part of a matmul that one device computes.
+struct DeviceWork {
   Problem problem{};
   Tiling tiling{};
-  std::array<const StoredMatrix*, 2> factors{};
-  const StoredMatrix* result = nullptr;
+  std::array<StoredMatrix, 2> factors{};
+  StoredMatrix result{};
+  std::optional<Processor> processor{};
   std::optional<Cache> read_cache{};
   /// Whether its reads count towards each factor's stored checksum.
   std::array<bool, 2> verifies{};
 };
 
-struct Tally {
+struct DeviceReport {
   Report transfers{};
   Stages stages{};
 };
 
-/// Runs a product's schedule with reads, arithmetic and writes side by side. When it returns or
-/// throws, all three have stopped.
-[[nodiscard]] Tally run_pipeline(const Work& work, Processor& processor, const Engine& engine,
-                                 const std::function<void(double)>& on_progress);
+/// Runs all devices at once, each with its reads, arithmetic and writes overlapped. `on_progress`
+/// runs on the caller's thread. The first failure stops all devices, and is thrown once they have
+/// stopped.
+[[nodiscard]] std::vector<DeviceReport> run_pipelines(
+    std::span<DeviceWork> works, const Engine& engine,
+    const std::function<void(double)>& on_progress);
 
 }  // namespace headrace::compute::matmul

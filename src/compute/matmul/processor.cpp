@@ -12,43 +12,44 @@
 namespace headrace::compute::matmul {
 namespace {
 
-/// Each is one block's work: enough of them to fill a GPU, and none too short to be worth a block.
+/// A conversion is cut into runs, one for each thread block. There are enough to fill a GPU, and
+/// none is too short to be worth a block.
 constexpr std::size_t most_runs = 1024;
 constexpr std::uint64_t shortest_run = 2048;
 
 }  // namespace
 
 Processor::Processor(Device device, Types types, bool tf32)
-    : types_{types},
-      stream_{device},
-      blas_{device.is_host() ? open_openblas(types.factor)
-                             : open_cublas(types.factor, tf32, stream_)} {
+    : types_{types}, stream_{device}, blas_{open_blas(types.factor, tf32, stream_)} {
   for (std::uint64_t i = 0; i < most_pending; ++i) {
-    marks_.push_back(
+    events_.push_back(
         {.start = Event{device, EventTiming::on}, .end = Event{device, EventTiming::on}});
   }
   if (device.is_host() || types.sum == types.result) return;
-  mailboxes_ = {most_pending * most_runs * sizeof(cuda::NumberRun), device, {MemoryKind::mapped}};
+  kernel_arguments_ = {
+      most_pending * most_runs * sizeof(cuda::NumberRun), device, {MemoryKind::mapped}};
 }
 
 void Processor::start(std::uint64_t step, const Gemm& gemm,
                       const std::optional<Conversion>& conversion) {
-  Marks& marks = marks_[step % most_pending];
-  marks.start.record(stream_);
-  blas_->multiply(gemm);
-  marks.queued_at = base::Clock::now();
+  StepEvents& events = events_[step % most_pending];
+  events.start.record(stream_);
+  blas_(gemm);
+  events.queued_at = base::Clock::now();
   if (conversion) convert(step, *conversion);
-  marks.end.record(stream_);
+  events.end.record(stream_);
 }
 
-bool Processor::is_done(std::uint64_t step) const { return marks_[step % most_pending].end.done(); }
+bool Processor::is_done(std::uint64_t step) const {
+  return events_[step % most_pending].end.done();
+}
 
 double Processor::seconds_of(std::uint64_t step) const {
-  const Marks& marks = marks_[step % most_pending];
-  const double between_marks = marks.end.seconds_since(marks.start);
-  if (device().is_host()) return between_marks;
-  // An idle GPU passes the first mark at once, and cuBLAS may then take long to load a kernel.
-  return std::min(between_marks, base::seconds_since(marks.queued_at));
+  const StepEvents& events = events_[step % most_pending];
+  const double between_events = events.end.seconds_since(events.start);
+  if (device().is_host()) return between_events;
+  // An idle GPU passes the first event at once, and cuBLAS may then take long to load a kernel.
+  return std::min(between_events, base::seconds_since(events.queued_at));
 }
 
 void Processor::quiesce() const noexcept {
@@ -70,8 +71,8 @@ void Processor::convert(std::uint64_t step, const Conversion& conversion) {
     return tensors::convert_on_host(numbers, {sums, count * size}, 0, result, order);
   }
   const std::uint64_t run_length = std::max(shortest_run, base::divide_up(count, most_runs));
-  auto* const mailboxes = reinterpret_cast<cuda::NumberRun*>(mailboxes_.data());
-  const std::span runs{mailboxes + (step % most_pending * most_runs),
+  auto* const all_runs = reinterpret_cast<cuda::NumberRun*>(kernel_arguments_.data());
+  const std::span runs{all_runs + (step % most_pending * most_runs),
                        base::divide_up(count, run_length)};
   for (std::uint64_t first = 0; cuda::NumberRun & run : runs) {
     run = {.stored = cuda::device_pointer(sums) + (first * size),

@@ -2,7 +2,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <memory>
 #include <optional>
 #include <vector>
 
@@ -21,7 +20,7 @@ struct Types {
   DType result{};
 };
 
-/// Dense sums that become lines of the result.
+/// Converts dense sums to the result's type, into lines of the result.
 struct Conversion {
   const std::byte* sums = nullptr;
   std::byte* result = nullptr;
@@ -46,14 +45,14 @@ class Processor {
   void start(std::uint64_t step, const Gemm& gemm, const std::optional<Conversion>& conversion);
   [[nodiscard]] bool is_done(std::uint64_t step) const;
 
-  /// How long a step took that has just been found done.
+  /// How long a step took. Call it as soon as `is_done` says so.
   [[nodiscard]] double seconds_of(std::uint64_t step) const;
 
   /// Returns when no step touches memory any more.
   void quiesce() const noexcept;
 
  private:
-  struct Marks {
+  struct StepEvents {
     Event start;
     Event end;
     base::Clock::time_point queued_at{};
@@ -63,9 +62,9 @@ class Processor {
 
   Types types_;
   Stream stream_;
-  std::unique_ptr<Blas> blas_;
-  std::vector<Marks> marks_;
-  Buffer mailboxes_;  // The arguments of each pending step's conversion.
+  Blas blas_;
+  std::vector<StepEvents> events_;
+  Buffer kernel_arguments_;  // For each pending step's conversion.
 };
 
 }  // namespace headrace::compute::matmul

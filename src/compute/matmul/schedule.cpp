@@ -17,8 +17,8 @@ Interval part_of(std::uint64_t whole, std::uint64_t size, std::uint64_t index) {
   return {index * size, std::min(size, whole - (index * size))};
 }
 
-/// The index at `position` of a walk that goes backwards on every other `round`.
-std::uint64_t to_and_fro(std::uint64_t position, std::uint64_t count, std::uint64_t round) {
+/// The index at `position` of a pass that goes backwards on every other `round`.
+std::uint64_t serpentine(std::uint64_t position, std::uint64_t count, std::uint64_t round) {
   return round % 2 == 0 ? position : count - 1 - position;
 }
 
@@ -37,7 +37,7 @@ Interval& lines_in(Box& box, const Problem& problem, std::size_t factor) {
   return problem.factors[factor].lies_by_depth ? box.depth : box.edges[factor];
 }
 
-/// Of `part`, within a dense copy of `whole` at `start`.
+/// The view of `part` in a dense copy of `whole`, which begins at the byte `start`.
 View view_within(const Patch& whole, const Patch& part, std::uint64_t start, unsigned size) {
   const std::uint64_t skipped =
       ((part.lines.first - whole.lines.first) * whole.run.count) + part.run.first - whole.run.first;
@@ -58,11 +58,10 @@ Schedule::Schedule(const Problem& problem, const Tiling& tiling)
     : problem_{problem},
       tiling_{tiling},
       space_{lay_out(problem, tiling)},
-      tiles_along_{divide_up(problem.factors[0].edge, tiling.edges[0]),
-                   divide_up(problem.factors[1].edge, tiling.edges[1])},
-      layers_{divide_up(problem.depth, tiling.depth)},
-      blocks_{tiles_along_[0] * tiles_along_[1] * layers_},
-      slots_{std::vector<Slot>(tiling.panel_slots[0]), std::vector<Slot>(tiling.panel_slots[1])} {}
+      counts_{problem, tiling},
+      blocks_{counts_.tiles() * counts_.layers},
+      slots_{std::vector<PanelSlot>(tiling.panel_slots[0]),
+             std::vector<PanelSlot>(tiling.panel_slots[1])} {}
 
 std::optional<Step> Schedule::next() {
   if (ready_.empty() && next_block_ < blocks_) add_block();
@@ -74,31 +73,31 @@ std::optional<Step> Schedule::next() {
 
 Schedule::Block Schedule::block_at(std::uint64_t number) const {
   const std::size_t kept = tiling_.kept;
-  const std::uint64_t tile = number / layers_;
-  const std::uint64_t layer = number % layers_;
-  const std::uint64_t per_sweep = tiles_along_[1 - kept];
+  const std::uint64_t tile = number / counts_.layers;
+  const std::uint64_t layer = number % counts_.layers;
+  const std::uint64_t per_sweep = counts_.along[1 - kept];
   std::array<std::uint64_t, 2> place{};
   place[kept] = tile / per_sweep;
-  place[1 - kept] = to_and_fro(tile % per_sweep, per_sweep, place[kept]);
+  place[1 - kept] = serpentine(tile % per_sweep, per_sweep, place[kept]);
 
-  Block block{.tile = tile, .starts_tile = layer == 0, .ends_tile = layer + 1 == layers_};
+  Block block{.tile = tile, .starts_tile = layer == 0, .ends_tile = layer + 1 == counts_.layers};
   block.is_first_use[kept] = tile % per_sweep == 0;
   block.is_first_use[1 - kept] = place[kept] == 0;
   for (const std::size_t side : {0U, 1U}) {
     block.box.edges[side] = part_of(problem_.factors[side].edge, tiling_.edges[side], place[side]);
   }
-  block.box.depth = part_of(problem_.depth, tiling_.depth, to_and_fro(layer, layers_, tile));
+  block.box.depth = part_of(problem_.depth, tiling_.depth, serpentine(layer, counts_.layers, tile));
   return block;
 }
 
 /// Finds the panel's slot, or gives it the one that has been unused longest. True if it is new.
 bool Schedule::take_slot(Block& block, std::size_t factor) {
-  std::vector<Slot>& slots = slots_[factor];
+  std::vector<PanelSlot>& slots = slots_[factor];
   if (slots.empty()) return false;
   const std::optional corner = std::array{block.box.edges[factor].first, block.box.depth.first};
-  auto slot = std::ranges::find(slots, corner, &Slot::corner);
+  auto slot = std::ranges::find(slots, corner, &PanelSlot::corner);
   const bool is_new = slot == slots.end();
-  if (is_new) slot = std::ranges::min_element(slots, {}, &Slot::used_until);
+  if (is_new) slot = std::ranges::min_element(slots, {}, &PanelSlot::used_until);
   slot->corner = corner;
   block.slots[factor] = static_cast<std::uint64_t>(slot - slots.begin());
   return is_new;
@@ -148,7 +147,7 @@ void Schedule::add_ramp(const Block& block) {
   }
 }
 
-/// Adds a box as one step, or as strips of rows. Those of a whole block leave one by one.
+/// Adds a box as one step, or as strips of rows. If it is a whole block, each strip is written out.
 void Schedule::add_strips(const Block& block, const Box& box, std::vector<Step::Load> loads,
                           bool is_whole) {
   const bool is_last = is_whole && next_block_ == blocks_;
@@ -204,8 +203,8 @@ View Schedule::factor_view(const Block& block, std::size_t factor, const Box& bo
                      space_.panels[factor].offset_of(block.slots[factor]), problem_.factor_size);
 }
 
-/// With no slots, it is in the result itself.
-View Schedule::tile_view(const Block& block, const Box& box, const Slots& slots,
+/// Where the sums of `box` lie: in a slot, or if there are none in the result itself.
+View Schedule::tile_view(const Block& block, const Box& box, const SlotArray& slots,
                          unsigned size) const {
   if (slots.count == 0) return view_in_place(result_patch(box), problem_.factors[1].edge, size);
   return view_within(result_patch(block.box), result_patch(box),

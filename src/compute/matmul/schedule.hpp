@@ -9,7 +9,7 @@
 
 #include "compute/matmul/tiling.hpp"
 
-// The order of a product's work. All pure.
+// The order of a matmul's work, in the terms of tiling.hpp. It does no I/O.
 namespace headrace::compute::matmul {
 
 struct Interval {
@@ -42,10 +42,10 @@ struct View {
   std::uint64_t stride = 0;  ///< From line to line, in elements.
 };
 
-/// One product of two patches, and all that it waits for. A wait is a number of steps, counted from
+/// One matmul of two patches, and all that it waits for. A wait is a number of steps, counted from
 /// the first, that a stage must have finished.
 struct Step {
-  /// It fills the workspace densely, which takes only DMA. A kernel would wait for the arithmetic.
+  /// A panel is loaded densely, which needs only DMA. A kernel would queue behind the arithmetic.
   struct Load {
     std::size_t factor = 0;
     Patch patch{};
@@ -71,9 +71,9 @@ struct Step {
   std::optional<Output> output{};
 };
 
-/// Gives the steps one by one, so that its memory does not grow with their number.
+/// Yields the steps one by one, so that its memory does not grow with their number.
 ///
-/// Tiles go to and fro along one edge, and each goes through the depth against the direction of the
+/// Tiles go in serpentine order, and each goes through the depth against the direction of the
 /// last. So every tile starts with panels that the one before has left in their slots.
 class Schedule {
  public:
@@ -92,7 +92,7 @@ class Schedule {
     std::array<bool, 2> is_first_use{};  ///< Of each factor's panel.
   };
 
-  struct Slot {
+  struct PanelSlot {
     std::optional<std::array<std::uint64_t, 2>> corner{};  ///< Of the panel in it.
     std::uint64_t used_until = 0;
   };
@@ -106,19 +106,18 @@ class Schedule {
 
   [[nodiscard]] Patch patch_of(std::size_t factor, const Box& box) const;
   [[nodiscard]] View factor_view(const Block& block, std::size_t factor, const Box& box) const;
-  [[nodiscard]] View tile_view(const Block& block, const Box& box, const Slots& slots,
+  [[nodiscard]] View tile_view(const Block& block, const Box& box, const SlotArray& slots,
                                unsigned size) const;
   [[nodiscard]] Step::Load load_of(const Block& block, std::size_t factor, const Box& box) const;
 
   Problem problem_;
   Tiling tiling_;
   Workspace space_;
-  std::array<std::uint64_t, 2> tiles_along_;
-  std::uint64_t layers_;
+  TileCounts counts_;
   std::uint64_t blocks_;
   std::uint64_t next_block_ = 0;
   std::uint64_t steps_made_ = 0;
-  std::array<std::vector<Slot>, 2> slots_;
+  std::array<std::vector<PanelSlot>, 2> slots_;
   std::array<std::uint64_t, 2> stored_until_{};  // For the even tiles and for the odd.
   std::deque<Step> ready_;
 };

@@ -1,5 +1,7 @@
 #include "compute/matmul/stored_matrix.hpp"
 
+#include <sys/stat.h>
+
 #include <algorithm>
 #include <array>
 #include <limits>
@@ -8,7 +10,10 @@
 
 #include <fmt/core.h>
 
+#include "base/size.hpp"
 #include "base/text.hpp"
+#include "platform/mappings.hpp"
+#include "platform/system_files.hpp"
 #include "storage/memory_source.hpp"
 #include "tensors/catalog/catalog.hpp"
 #include "tensors/catalog/listing.hpp"
@@ -92,6 +97,47 @@ std::shared_ptr<tensors::LoadStep> converting_step(const StoredMatrix& matrix, D
                                              std::move(deliveries), false);
 }
 
+/// A range of bytes in a file, or in the address space.
+struct Occupied {
+  storage::Identity holder;
+  std::uint64_t first = 0;
+  std::uint64_t end = UINT64_MAX;
+};
+
+/// Nothing for any but a regular file: pinned memory may map a device, at meaningless offsets.
+std::optional<storage::Identity> identity_of(const std::filesystem::path& path) {
+  struct stat status{};
+  if (::stat(path.c_str(), &status) != 0 || !S_ISREG(status.st_mode)) return std::nullopt;
+  return storage::Identity{.volume = status.st_dev, .object = status.st_ino};
+}
+
+/// A whole file, or memory together with the parts of files that it maps.
+std::vector<Occupied> occupied_by(const StoredMatrix& matrix) {
+  if (matrix.is_file()) return {{matrix.source->identity()}};
+  constexpr storage::Identity address_space{.volume = UINT64_MAX};
+  const std::uint64_t start = base::address_of(matrix.memory.data());
+  const std::uint64_t end = start + matrix.bytes;
+  std::vector<Occupied> ranges{{address_space, start, end}};
+  if (!matrix.device.is_host()) return ranges;
+  const std::string maps = platform::SystemFiles{}.read("/proc/self/maps");
+  for (const auto& [path, offset, length] : platform::mapped_ranges(maps, start, end)) {
+    if (const auto file = identity_of(path)) ranges.push_back({*file, offset, offset + length});
+  }
+  return ranges;
+}
+
+void require_outside(const std::vector<Occupied>& output, const StoredMatrix& input) {
+  for (const Occupied& read : occupied_by(input)) {
+    const auto overlaps = [&](const Occupied& written) {
+      return written.holder == read.holder &&
+             std::max(written.first, read.first) < std::min(written.end, read.end);
+    };
+    if (std::ranges::none_of(output, overlaps)) continue;
+    throw refusal(fmt::format("the output is also an input, {}", input.name),
+                  "Give the result a place of its own");
+  }
+}
+
 }  // namespace
 
 std::uint64_t StoredMatrix::line_length() const noexcept {
@@ -111,7 +157,7 @@ bool StoredMatrix::is_usable_in_place(Device where, DType type) const noexcept {
 Transfer StoredMatrix::start_read(const Patch& patch, std::byte* destination, DType type,
                                   const TransferOptions& options, const Engine& engine) const {
   transfer::Request request{Direction::read, {&source, 1}, Access::runtime(engine).ledger};
-  // Only now that the request has its own look at the file, so that no change can fall between.
+  // This comes after the request has noted the file's version, so that no change goes unseen.
   if (source->version() != version) {
     throw Error{{.code = ErrorCode::file_changed,
                  .operation = "multiply",
@@ -183,6 +229,14 @@ StoredMatrix in_memory(const Matrix& matrix, const char* name) {
   stored.source = std::make_shared<storage::MemorySource>(stored.memory, name);
   stored.version = stored.source->version();
   return stored;
+}
+
+void require_apart(const StoredMatrix& output, const StoredMatrix& input) {
+  require_outside(occupied_by(output), input);
+}
+
+void require_apart(const std::filesystem::path& output, const StoredMatrix& input) {
+  if (const auto file = identity_of(output)) require_outside({{*file}}, input);
 }
 
 void require_replaceable(const std::filesystem::path& path) {

@@ -18,7 +18,7 @@
 
 namespace headrace::compute::matmul {
 
-/// An input or the result of a product: a file or memory, whose patches the engine moves.
+/// An input or the result of a matmul: a file or memory, whose patches the engine moves.
 struct StoredMatrix {
   std::string name{};  ///< For messages: a quoted path, or what the caller calls it.
   DType dtype{};
@@ -40,7 +40,7 @@ struct StoredMatrix {
     return source->local() != nullptr || storage::is_remote(*source);
   }
 
-  /// The elements that follow one another.
+  /// The length of a row in C order, or of a column in Fortran order.
   [[nodiscard]] std::uint64_t line_length() const noexcept;
 
   /// Whether arithmetic on `where`, in `type`, can use it as it lies.
@@ -51,14 +51,18 @@ struct StoredMatrix {
   [[nodiscard]] Transfer start_read(const Patch& patch, std::byte* destination, DType type,
                                     const TransferOptions& options, const Engine& engine) const;
 
-  /// The inverse, for a caller that does nothing but wait.
+  /// Writes a dense patch from `origin`. The caller must do nothing but wait for it.
   [[nodiscard]] Transfer start_write(const Patch& patch, std::byte* origin,
                                      const TransferOptions& options, const Engine& engine) const;
 };
 
-/// These throw for what is no matrix or vector of a floating type. `name` is for memory.
+/// These throw for anything but a matrix or vector of a floating type. Errors call memory `name`.
 [[nodiscard]] StoredMatrix open_input(const MatmulInput& input, const char* name);
 [[nodiscard]] StoredMatrix in_memory(const Matrix& matrix, const char* name);
+
+/// Throws if the output shares bytes with the input, even through a mapping of a file.
+void require_apart(const StoredMatrix& output, const StoredMatrix& input);
+void require_apart(const std::filesystem::path& output, const StoredMatrix& input);
 
 /// Throws if the path has a file that a result must not replace: any but a `.npy` or an empty one.
 void require_replaceable(const std::filesystem::path& path);

@@ -15,31 +15,18 @@ using Sizes = std::vector<std::uint64_t>;
 
 /// BLAS counts in 32 bits. This also keeps a workspace's size within 64.
 constexpr std::uint64_t largest_edge = 1 << 26;
-/// The schedule searches them at every step.
+/// The schedule searches the slots at every step, so there must not be many.
 constexpr std::uint64_t most_slots = 256;
-/// Enough to keep the link busy. With no such bound, memory would grow with the input for nothing.
+/// A panel of this size keeps PCIe busy. Larger ones would only take more memory.
 constexpr std::uint64_t ample_panel_bytes = 256 * base::mib;
 
 double real(std::uint64_t value) { return static_cast<double>(value); }
-
-struct Counts {
-  std::array<std::uint64_t, 2> along{};  ///< Tiles along each factor's edge.
-  std::uint64_t layers = 0;              ///< Panels in the depth.
-
-  Counts(const Problem& problem, const Tiling& tiling)
-      : along{divide_up(problem.factors[0].edge, tiling.edges[0]),
-              divide_up(problem.factors[1].edge, tiling.edges[1])},
-        layers{divide_up(problem.depth, tiling.depth)} {}
-
-  [[nodiscard]] std::uint64_t tiles() const { return along[0] * along[1]; }
-  [[nodiscard]] std::uint64_t panels(std::size_t factor) const { return along[factor] * layers; }
-};
 
 /// Two slots for whatever moves: one to fill or empty while the arithmetic has the other.
 Tiling double_buffered(const Problem& problem, std::array<std::uint64_t, 2> edges,
                        std::uint64_t depth) {
   Tiling tiling{.edges = edges, .depth = depth};
-  const Counts counts{problem, tiling};
+  const TileCounts counts{problem, tiling};
   for (const std::size_t factor : {0U, 1U}) {
     if (problem.factors[factor].is_in_place) continue;
     tiling.panel_slots[factor] = std::min<std::uint64_t>(2, counts.panels(factor));
@@ -64,7 +51,7 @@ Tiling with_slots(const Problem& problem, Tiling tiling, std::size_t factor, std
 
 /// Spends what memory is left on keeping a factor's panels for the next tile.
 Tiling keeping(const Problem& problem, Tiling tiling, std::size_t kept, std::uint64_t limit) {
-  const Counts counts{problem, tiling};
+  const TileCounts counts{problem, tiling};
   tiling.kept = kept;
   if (counts.along[1 - kept] == 1) return tiling;
   return with_slots(problem, tiling, kept, counts.layers, limit);
@@ -72,7 +59,7 @@ Tiling keeping(const Problem& problem, Tiling tiling, std::size_t kept, std::uin
 
 /// How often a factor is read. Each tile goes through the depth against the direction of the last,
 /// and so starts with the panels that are still in their slots.
-double passes_over(std::size_t factor, const Tiling& tiling, const Counts& counts) {
+double passes_over(std::size_t factor, const Tiling& tiling, const TileCounts& counts) {
   const double reused = std::min(1.0, real(tiling.panel_slots[factor]) / real(counts.layers));
   const double uses = real(counts.along[1 - factor]);
   // The other factor's panels are shared only where the order turns back.
@@ -80,19 +67,19 @@ double passes_over(std::size_t factor, const Tiling& tiling, const Counts& count
   return uses - ((uses - 1) * reused * share);
 }
 
-/// Traffic in bytes, with all else that takes time counted as the bytes that could move meanwhile.
-/// The fixed costs shrink with a small limit, where they would leave traffic no say.
+/// Estimates the time as bytes moved: an overhead counts as the bytes that could move meanwhile.
+/// The overheads are scaled down for a small limit, where they would outweigh all traffic.
 double cost_of(const Problem& problem, const Tiling& tiling, std::uint64_t limit) {
   const double run_cost = std::min(2048.0, std::sqrt(real(limit)) / 32);  // A system call.
   const double step_cost = real(std::min(16 * base::mib, limit / 64));    // A launch, and its tail.
-  const Counts counts{problem, tiling};
+  const TileCounts counts{problem, tiling};
   const Workspace space = lay_out(problem, tiling);
 
-  // Each step also passes over the tile, in memory that is much faster than the link.
+  // Each step also passes over the tile, in memory that is much faster than PCIe.
   double cost = real(counts.tiles()) * real(counts.layers) * step_cost;
   cost += real(counts.layers) * real(problem.factors[0].edge) * real(problem.factors[1].edge) *
           problem.sum_size / 32;
-  // The first read and the last write have little to hide behind.
+  // The first read and the last write overlap with no arithmetic.
   std::uint64_t exposed = space.sums.count > 0 ? space.sums.size : 0;
   for (const std::size_t factor : {0U, 1U}) {
     const auto [edge, lies_by_depth, is_in_place] = problem.factors[factor];
@@ -125,7 +112,7 @@ Sizes sizes_to_try(std::uint64_t whole, double growth) {
 
 bool is_worth_trying(const Workspace& space, std::uint64_t limit) {
   const std::uint64_t ample = std::max(ample_panel_bytes, space.sums.size / 4);
-  return space.bytes() <= limit && std::ranges::all_of(space.panels, [&](const Slots& panels) {
+  return space.bytes() <= limit && std::ranges::all_of(space.panels, [&](const SlotArray& panels) {
            return panels.count == 0 || panels.size <= ample;
          });
 }
@@ -141,7 +128,7 @@ std::uint64_t part_size(std::uint64_t whole, std::uint64_t parts) noexcept {
 Workspace lay_out(const Problem& problem, const Tiling& tiling) noexcept {
   std::uint64_t end = 0;
   const auto take = [&](std::uint64_t bytes, std::uint64_t count) {
-    const Slots slots{.start = end, .size = base::align_up(bytes, 256), .count = count};
+    const SlotArray slots{.start = end, .size = base::align_up(bytes, 256), .count = count};
     end = slots.end();
     return slots;
   };
@@ -191,7 +178,7 @@ Tiling choose_tiling(const Problem& problem, std::uint64_t limit) {
     }
   }
   // With a third slot, the next read is under way before the last one ends.
-  const Counts counts{problem, best};
+  const TileCounts counts{problem, best};
   for (const std::size_t factor : {1 - best.kept, best.kept}) {
     best =
         with_slots(problem, best, factor, std::min<std::uint64_t>(3, counts.panels(factor)), limit);

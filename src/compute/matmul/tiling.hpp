@@ -4,17 +4,21 @@
 #include <cstddef>
 #include <cstdint>
 
-// How a product is cut up. All pure.
+#include "base/size.hpp"
+
+// Chooses how a matmul is cut up. It does no I/O.
 //
-// A *tile* of the result stays in memory until its sums are complete. *Panels* of the two factors
-// pass by, each as wide as the tile and a part of the depth deep. Both lie in *slots* of one
-// workspace. The left factor is number 0, and its edge is the result's rows.
+// The *factors* are the two inputs. The *depth* is the axis that they share, and a factor's *edge*
+// is its other axis: the result's rows for factor 0, on the left, and its columns for factor 1.
+// A *tile* of the result stays in memory until its sums are complete. It is computed from *panels*
+// of the factors, each as wide as the tile and covering one *layer* of the depth. Tiles and panels
+// lie in *slots* of one workspace.
 namespace headrace::compute::matmul {
 
 /// No tile or panel is cut finer than this, in elements.
 inline constexpr std::uint64_t least_edge = 32;
 
-/// A product whose result is in C order. No size is 0.
+/// A matmul whose result is in C order. No size is 0.
 struct Problem {
   struct Factor {
     std::uint64_t edge = 0;
@@ -45,8 +49,21 @@ struct Tiling {
   std::uint64_t ramp_bytes = UINT64_MAX;
 };
 
+struct TileCounts {
+  std::array<std::uint64_t, 2> along{};  ///< Tiles along each factor's edge.
+  std::uint64_t layers = 0;              ///< Panels in the depth.
+
+  TileCounts(const Problem& problem, const Tiling& tiling)
+      : along{base::divide_up(problem.factors[0].edge, tiling.edges[0]),
+              base::divide_up(problem.factors[1].edge, tiling.edges[1])},
+        layers{base::divide_up(problem.depth, tiling.depth)} {}
+
+  [[nodiscard]] std::uint64_t tiles() const { return along[0] * along[1]; }
+  [[nodiscard]] std::uint64_t panels(std::size_t factor) const { return along[factor] * layers; }
+};
+
 /// Slots of one size that follow one another in the workspace.
-struct Slots {
+struct SlotArray {
   std::uint64_t start = 0;
   std::uint64_t size = 0;
   std::uint64_t count = 0;
@@ -58,9 +75,9 @@ struct Slots {
 };
 
 struct Workspace {
-  std::array<Slots, 2> panels{};
-  Slots sums{};
-  Slots results{};
+  std::array<SlotArray, 2> panels{};
+  SlotArray sums{};
+  SlotArray results{};
 
   [[nodiscard]] std::uint64_t bytes() const noexcept { return results.end(); }
 };

@@ -13,14 +13,14 @@ namespace headrace::compute::matmul {
 
 /// Moves patches between a GPU's tiles and an array on that GPU or a peer, which the engine would
 /// send through the host.
-class Shortcut {
+class GpuCopy {
  public:
   /// For tiles of `type` on `device`. The matrix must outlive it.
-  Shortcut(const StoredMatrix& matrix, Device device, DType type);
+  GpuCopy(const StoredMatrix& matrix, Device device, DType type);
 
-  [[nodiscard]] bool is_open() const noexcept { return stream_.has_value(); }
+  [[nodiscard]] bool is_possible() const noexcept { return stream_.has_value(); }
 
-  /// Why an array on another GPU cannot take it.
+  /// Why an array on another GPU cannot be copied directly.
   [[nodiscard]] const std::optional<std::string>& note() const noexcept { return note_; }
 
   /// The patch is dense in `tile`. When it returns or throws, the copies have ended.

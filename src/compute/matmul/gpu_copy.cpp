@@ -1,4 +1,4 @@
-#include "compute/matmul/shortcut.hpp"
+#include "compute/matmul/gpu_copy.hpp"
 
 #include <utility>
 
@@ -42,14 +42,14 @@ CUresult queue_copy(Lines to, Lines from, std::uint64_t length, std::uint64_t co
 
 }  // namespace
 
-Shortcut::Shortcut(const StoredMatrix& matrix, Device device, DType type) : matrix_{&matrix} {
+GpuCopy::GpuCopy(const StoredMatrix& matrix, Device device, DType type) : matrix_{&matrix} {
   if (device.is_host() || matrix.device.is_host() || matrix.dtype != type) return;
   crossing_ = cuda::crossing_between(device, matrix.device, matrix.memory.data());
   note_ = cuda::note_on(crossing_, device, matrix.device);
   if (crossing_ != cuda::Crossing::relayed) stream_.emplace(device);
 }
 
-Report Shortcut::move(Direction direction, const Patch& patch, std::byte* tile) const {
+Report GpuCopy::move(Direction direction, const Patch& patch, std::byte* tile) const {
   const auto start = base::Clock::now();
   const unsigned size = bits_of(matrix_->dtype) / 8;
   const std::uint64_t stride = matrix_->line_length() * size;
