@@ -5,7 +5,7 @@ get_directory_property(options COMPILE_OPTIONS)
 set_directory_properties(PROPERTIES COMPILE_OPTIONS "")
 nanobind_add_module(headrace_python STABLE_ABI NB_SUPPRESS_WARNINGS NB_DOMAIN headrace)
 target_compile_options(headrace_python PRIVATE ${options})
-set(launching bindings/kernels.cpp bindings/launch_arguments.cpp bindings/quick_readers.cpp)
+set(launching bindings/kernels.cpp bindings/launch_arguments.cpp)
 headrace_add_unit(headrace_python bindings FOLDERS bindings EXCEPT ${launching})
 
 # nanobind optimises the module for size, which a kernel's launch would pay for.
@@ -35,4 +35,7 @@ if(NOT SKBUILD)
     file(RELATIVE_PATH target "${package}" "${CMAKE_CURRENT_SOURCE_DIR}/headrace/${source}")
     file(CREATE_LINK "${target}" "${package}/${source}" SYMBOLIC)
   endforeach()
+  # The NVRTC that scripts/setup fetched. It stays off sys.path, where PyTorch would find it too.
+  file(RELATIVE_PATH target "${package}" "${PROJECT_SOURCE_DIR}/build/nvidia/nvidia")
+  file(CREATE_LINK "${target}" "${package}/nvidia" SYMBOLIC)
 endif()

@@ -39,7 +39,7 @@ class HEADRACE_API CompileError : public Error {
   CompileError(ErrorDetails details, std::string log)
       : Error{std::move(details)}, log_{std::make_shared<const std::string>(std::move(log))} {}
 
-  /// All that the compiler said.
+  /// The compiler's whole output.
   [[nodiscard]] const std::string& log() const noexcept { return *log_; }
 
  private:
@@ -68,17 +68,18 @@ class HEADRACE_API Module {
   /// overloads its signature. Throws `invalid_argument`, listing the kernels, and `CompileError`.
   [[nodiscard]] Kernel kernel(std::string_view name) const;
 
-  /// The names of those that need no template arguments, and of the `instances`. Sorted.
+  /// The names of the kernels that need no template arguments, and of the `instances`. Sorted.
   [[nodiscard]] std::vector<std::string> kernels() const;
 
-  /// Waits for the GPU's work, and then finds the variable. Throws `invalid_argument`.
+  /// Finds a variable, or throws `invalid_argument`. It first synchronizes the whole GPU, which
+  /// CUDA forbids while any thread is capturing a graph there.
   [[nodiscard]] Variable variable(std::string_view name) const;
 
-  /// Waits for the GPU's work, and then fills the start of a variable with a number, a range or a
-  /// struct. Throws `SignatureError` for another element type, and `out_of_range`.
+  /// Fills the start of a variable with a number, a range or a struct. It first synchronizes as
+  /// `variable` does. Throws `SignatureError` for another element type, and `out_of_range`.
   void set(std::string_view name, const Argument& value) const;
 
-  /// The code as the driver takes it, which makes a `Module` where there is no NVRTC.
+  /// The compiled code. A `Module` can be made from it on a machine without NVRTC.
   [[nodiscard]] std::string_view image() const noexcept;
 
   /// The compiler's warnings.

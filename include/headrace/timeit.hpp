@@ -12,11 +12,11 @@
 namespace headrace {
 
 struct TimeitOptions {
-  /// Calls between the first and the timed ones. There is always one.
+  /// Untimed calls after the first one. At least one is made.
   std::size_t warmup = 3;
   /// By default as many as fit in a fifth of a second, from 3 to 200.
   std::optional<std::size_t> repeats{};
-  /// The one that the work is queued on. By default the default stream of the first GPU in use.
+  /// The stream that the work runs on. By default the default stream of the first GPU in use.
   std::optional<StreamView> stream{};
   /// Empties the GPU's L2 cache before each call that events time.
   bool flush_cache = true;
@@ -25,7 +25,7 @@ struct TimeitOptions {
 struct Timings {
   /// The work of one call: the median of `samples`.
   double seconds = 0;
-  /// The range of the middle half of the samples, as a share of `seconds`.
+  /// The interquartile range of the samples, as a share of `seconds`.
   double noise = 0;
   /// How long the call takes to return, which may be long before its work ends. A median.
   double launch_seconds = 0;
@@ -38,11 +38,12 @@ struct Timings {
 };
 
 /// Times `work`, which it calls many times. It uses the host's clock for work that events would not
-/// see whole: that runs on the CPU or on other streams, or that waits for the GPU.
+/// see whole: that runs on the CPU or on other streams, or that waits for the GPU. It
+/// synchronizes whole GPUs, which CUDA forbids while any thread is capturing a graph there.
 [[nodiscard]] HEADRACE_API Timings timeit(const std::function<void()>& work,
                                           const TimeitOptions& options = {});
 
-/// One line for people.
+/// A summary in one line.
 [[nodiscard]] HEADRACE_API std::string to_string(const Timings& timings);
 
 }  // namespace headrace

@@ -90,26 +90,13 @@ class Pending {
   nb::object owners_;
 };
 
-/// Collects a token for each watched transfer that ends, and has a descriptor that is then
-/// readable.
-class Completions {
- public:
-  Completions();
-
-  void watch(transfer::Outcome& outcome, std::uint64_t token) const;
-
-  static void bind(nb::module_& module);
-
- private:
-  class Queue;
-
-  std::shared_ptr<Queue> queue_;
-};
+/// Adds `token` to a `_core.Completions` when the transfer or save ends.
+void notify_at_end(transfer::Outcome& outcome, nb::handle completions, std::uint64_t token);
 
 transfer::Outcome& outcome_of(const Transfer& transfer);
 transfer::Outcome& outcome_of(const PendingSave& save);
 
-/// What transfers and background saves have in common. `of` gives one from a `Holder`.
+/// Binds the methods that transfers and background saves share. `of` gets one from a `Holder`.
 template <typename Holder, typename Of>
 nb::class_<Holder> bind_waiting(nb::module_& module, const char* name, Of of) {
   const auto wait_for = [of](const Holder& holder, double seconds) {
@@ -120,8 +107,8 @@ nb::class_<Holder> bind_waiting(nb::module_& module, const char* name, Of of) {
     const Progress now = of(holder).progress();
     return std::pair{now.bytes, now.total_bytes};
   };
-  const auto notify = [of](const Holder& holder, const Completions& queue, std::uint64_t token) {
-    queue.watch(outcome_of(of(holder)), token);
+  const auto notify = [of](const Holder& holder, nb::handle completions, std::uint64_t token) {
+    notify_at_end(outcome_of(of(holder)), completions, token);
   };
   return nb::class_<Holder>(module, name)
       .def("notify", notify)
@@ -135,11 +122,10 @@ nb::class_<Holder> bind_waiting(nb::module_& module, const char* name, Of of) {
 
 void bind_arrays(nb::module_& module);
 void bind_chunks(nb::module_& module);
-void bind_matmul(nb::module_& module);
+void bind_compute(nb::module_& module);
 void bind_kernels(nb::module_& module);
 void bind_models(nb::module_& module);
 void bind_quick_readers(nb::module_& module);
-void bind_timeit(nb::module_& module);
 void bind_transfers(nb::module_& module);
 
 }  // namespace headrace::python

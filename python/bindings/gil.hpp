@@ -3,6 +3,8 @@
 #include <nanobind/nanobind.h>
 #include <unistd.h>
 
+#include "storage/remote/interruption.hpp"
+
 namespace headrace::python {
 
 /// Lets other Python threads run for as long as it lives.
@@ -37,7 +39,7 @@ class GilReleased {
   void release() noexcept { thread_ = PyEval_SaveThread(); }
 
   /// Before 3.14, Python ends a daemon thread that asks for the GIL during the exit. That unwinds
-  /// its stack, and through a destructor would abort the process. So it stays here for good.
+  /// its stack, and through a destructor would abort the process. So the thread sleeps for ever.
   void take() const {
     try {
       PyEval_RestoreThread(thread_);
@@ -52,6 +54,14 @@ class GilReleased {
 template <typename Work>
 auto without_gil(const Work& work) {
   const GilReleased released;
+  return work();
+}
+
+/// As `without_gil`, for work that opens files. Ctrl-C ends its waits for a server.
+template <typename Work>
+auto opening(const Work& work) {
+  GilReleased released;
+  const storage::remote::Interruption interruption{[&] { released.check_signals(); }};
   return work();
 }
 

@@ -7,7 +7,6 @@
 #include <headrace/module.hpp>
 
 #include "base/size.hpp"
-#include "base/text.hpp"
 #include "bindings.hpp"
 #include "cuda/last_use.hpp"
 #include "launch_arguments.hpp"
@@ -37,7 +36,8 @@ std::optional<Dimensions> dimensions_of(nb::handle value, const char* name) {
   return Dimensions{size(0), size(1), size(2)};
 }
 
-/// Unloading code waits for the GPU, which may be waiting for another Python thread.
+/// A module or kernel, with the package's argument readers. It is destroyed without the GIL, since
+/// unloading code waits for the GPU, which may be waiting for another Python thread.
 template <typename Value>
 class Held {
  public:
@@ -137,23 +137,9 @@ void bind_module(nb::module_& module) {
       .def("device", [](Self self) { return number_of(self->device()); });
 }
 
-void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
-  const auto raise = [](const char* name, const std::string& message) {
-    PyErr_SetString(from_package("headrace._errors", name).ptr(), message.c_str());
-  };
-  try {
-    std::rethrow_exception(thrown);
-  } catch (const CompileError& error) {
-    raise("CompileError", fmt::format("{}\n\n{}", error.what(), base::trim(error.log())));
-  } catch (const SignatureError& error) {
-    raise("SignatureError", base::printable(error.what()));
-  }
-}
-
 }  // namespace
 
 void bind_kernels(nb::module_& module) {
-  nb::register_exception_translator(translate_error);
   module.def("dtype_code",
              [](std::string_view name) { return static_cast<int>(parse_dtype(name)); });
   nb::class_<cuda::LastUse>(module, "LastUse")

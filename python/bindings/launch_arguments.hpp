@@ -11,11 +11,12 @@
 #include "base/arena.hpp"
 #include "bindings.hpp"
 #include "cuda/last_use.hpp"
-#include "quick_readers.hpp"
 
 namespace headrace::python {
 
-/// The arguments of one call, as the package's `_launch_arguments.py` describes them.
+class QuickReader;
+
+/// The arguments of one call, converted by the readers of `_compute/launch_arguments.py`.
 class Arguments {
  public:
   Arguments(nb::handle readers, std::size_t count) : readers_{readers} {
@@ -31,7 +32,7 @@ class Arguments {
   void launch(const Kernel& kernel, LaunchOptions options) const;
 
  private:
-  /// For any other value it sets `reader`.
+  /// For a value that is no number, it returns nothing and sets `reader`.
   [[nodiscard]] std::optional<detail::Number> number_of(nb::handle value, nb::object& reader) const;
   void add_quickly(const QuickReader& reader, nb::handle value);
   void add_stream(StreamName stream);
@@ -46,7 +47,7 @@ class Arguments {
   std::pmr::vector<cuda::LastUse*> last_uses_ = arena_.vector<cuda::LastUse*>();
   std::list<std::vector<detail::Number>> lists_;
   std::pair<const QuickReader*, int> last_asked_;  // For the current stream of that GPU.
-  bool has_stranger_ = false;  // Memory whose next user cannot be made to wait for the kernel.
+  bool must_wait_ = false;  // Some memory's next user cannot be made to wait for the kernel.
 };
 
 }  // namespace headrace::python

@@ -11,14 +11,22 @@
 namespace headrace::python {
 namespace {
 
+void raise_named(const char* name, const std::string& message) {
+  PyErr_SetString(from_package("headrace._errors", name).ptr(), message.c_str());
+}
+
 void translate_error(const std::exception_ptr& thrown, void* /*payload*/) try {
   std::rethrow_exception(thrown);
+} catch (const CompileError& error) {
+  raise_named("CompileError",
+              std::string{error.what()}.append("\n\n").append(base::trim(error.log())));
+} catch (const SignatureError& error) {
+  raise_named("SignatureError", base::printable(error.what()));
 } catch (const Error& error) {
   const ErrorDetails& details = error.details();
-  const nb::object raised =
-      nb::module_::import_("headrace._errors")
-          .attr("from_core")(to_string(error.code()), base::printable(error.what()),
-                             to_bytes(details.path), details.offset, details.system_error);
+  const nb::object raised = from_package("headrace._errors", "from_core")(
+      to_string(error.code()), base::printable(error.what()), to_bytes(details.path),
+      details.offset, details.system_error);
   PyErr_SetObject(raised.type().ptr(), raised.ptr());
 }
 
@@ -65,9 +73,8 @@ NB_MODULE(_core, module) {  // NOLINT(readability-identifier-naming)
   bind_transfers(module);
   bind_arrays(module);
   bind_chunks(module);
-  bind_matmul(module);
+  bind_compute(module);
   bind_quick_readers(module);
   bind_kernels(module);
-  bind_timeit(module);
   bind_models(module);
 }

@@ -3,18 +3,22 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
+#include <sys/eventfd.h>
+#include <sys/syscall.h>
 
+#include <mutex>
 #include <tuple>
 #include <vector>
 
+#include "base/descriptor.hpp"
+#include "base/system_error.hpp"
 #include "base/url.hpp"
 #include "bindings.hpp"
 #include "cuda/ordering.hpp"
-#include "dropping.hpp"
-#include "opening.hpp"
 #include "storage/local/path.hpp"
 #include "storage/remote/variables.hpp"
 #include "tensors/save/background_saves.hpp"
+#include "tensors/save/pending_save.hpp"
 #include "transfer/access.hpp"
 
 namespace headrace::python {
@@ -99,8 +103,8 @@ void bind_engine(nb::module_& module) {
   module.def("default_engine", [] { return default_engine(); });
 }
 
-/// Waits, which nothing can interrupt. So it gives None, having done nothing, if the stream is
-/// busy.
+/// Does a small transfer on this thread. Ctrl-C cannot interrupt that, so if the stream is busy it
+/// does nothing and returns None.
 template <auto Method>
 nb::object move_now(const File& file, Region region, std::uint64_t offset, Options options) {
   const auto report = without_gil([&]() -> std::optional<Report> {
@@ -154,6 +158,54 @@ auto fingerprint_of(const File& file) {
   const storage::Version version = source.version();
   return std::tuple{source.identity().object, std::tuple{birth.generation, birth.nanoseconds},
                     std::tuple{version.size, version.stamp}};
+}
+
+/// Holds what a signal handler raised inside a destructor, until Python's next instruction raises
+/// it. It needs the GIL.
+class DeferredError {
+ public:
+  /// Runs the signal handlers. Gives whether one has raised, now or in an earlier destructor.
+  static bool check_signals() {
+    if (error()) return true;
+    const nb::error_scope keeps_the_current_exception;
+    if (PyErr_CheckSignals() == 0) return false;
+    error() = std::make_unique<nb::python_error>();
+    if (Py_AddPendingCall(raise, nullptr) != 0) take()->discard_as_unraisable("a dropped read");
+    return true;
+  }
+
+ private:
+  using Error = std::unique_ptr<nb::python_error>;
+
+  /// Never destroyed, since static objects outlive the interpreter.
+  static Error& error() {
+    static auto* const held = new Error;
+    return *held;
+  }
+
+  static Error take() { return std::move(error()); }
+
+  static int raise(void* /*argument*/) {
+    take()->restore();
+    return -1;
+  }
+};
+
+/// Waits for a dropped read from a server, but cancels it at Ctrl-C or if the program is ending.
+/// Python runs no signal handlers during a destructor, so a stalled server would block both.
+void end_dropped_remote_read(const Transfer& transfer) {
+  if (!detail::Access::needs_server(transfer)) return;
+  // Only the main thread runs signal handlers. It has no frame once the program has ended, which
+  // includes the time in which `sys.exit` lets go of its callers' variables.
+  const bool is_main_thread = ::syscall(SYS_gettid) == ::getpid();
+  const bool is_exiting =
+      Py_IsInitialized() == 0 || (is_main_thread && PyEval_GetFrame() == nullptr);
+  if (!is_exiting && !is_main_thread) return;
+  while (!is_exiting && !DeferredError::check_signals()) {
+    const auto ends_soon = [&] { return transfer.wait_for(storage::remote::Interruption::period); };
+    if (without_gil(ends_soon)) return;
+  }
+  without_gil([&] { transfer.cancel(); });
 }
 
 void warn_of_lost_write(const std::exception_ptr& lost) try {
@@ -218,7 +270,55 @@ void bind_file(nb::module_& module) {
       .def("scatter", start_ranges<&File::scatter_async>);
 }
 
+/// Tells an event loop which transfers have ended, by their tokens and a readable descriptor. The
+/// engine's threads fill it without the GIL, which they could not get during Python's exit.
+class CompletionQueue {
+ public:
+  CompletionQueue() {
+    if (!event_) throw base::system_error(errno, "await the transfer");
+  }
+
+  [[nodiscard]] int descriptor() const noexcept { return event_.get(); }
+
+  void push(std::uint64_t token) {
+    const std::scoped_lock lock{mutex_};
+    tokens_.push_back(token);
+    ::eventfd_write(event_.get(), 1);
+  }
+
+  [[nodiscard]] std::vector<std::uint64_t> take() {
+    const std::scoped_lock lock{mutex_};
+    eventfd_t count = 0;
+    ::eventfd_read(event_.get(), &count);
+    return std::exchange(tokens_, {});
+  }
+
+ private:
+  base::Descriptor event_{::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
+  std::mutex mutex_;
+  std::vector<std::uint64_t> tokens_;
+};
+
+struct Completions {
+  std::shared_ptr<CompletionQueue> queue = std::make_shared<CompletionQueue>();
+};
+
 }  // namespace
+
+void notify_at_end(transfer::Outcome& outcome, nb::handle completions, std::uint64_t token) {
+  const std::weak_ptr weak{nb::cast<const Completions&>(completions).queue};
+  outcome.then([weak, token](const transfer::Outcome& /*ended*/) {
+    if (const auto queue = weak.lock()) queue->push(token);
+  });
+}
+
+transfer::Outcome& outcome_of(const Transfer& transfer) {
+  return detail::Access::state(transfer)->own().outcome();
+}
+
+transfer::Outcome& outcome_of(const PendingSave& save) {
+  return detail::Access::state(save)->own().outcome;
+}
 
 Pending::~Pending() {
   if (!owners_.is_valid()) return;
@@ -246,7 +346,10 @@ void bind_transfers(nb::module_& module) {
   bind_waiting<Pending>(module, "Transfer", [](const Pending& pending) -> auto& {
     return pending.transfer();
   }).def("finish", &Pending::finish);
-  Completions::bind(module);
+  nb::class_<Completions>(module, "Completions")
+      .def(nb::init<>())
+      .def("fileno", [](const Completions& self) { return self.queue->descriptor(); })
+      .def("take", [](const Completions& self) { return self.queue->take(); });
   bind_background_saves(module);
   bind_engine(module);
   bind_file(module);

@@ -1,7 +1,12 @@
+#include "compute/timeit.hpp"
+
 #include <algorithm>
 #include <atomic>
+#include <cmath>
 #include <future>
 #include <thread>
+
+#include <fmt/core.h>
 
 #include <headrace/buffer.hpp>
 #include <headrace/error.hpp>
@@ -9,7 +14,6 @@
 
 #include "base/clock.hpp"
 #include "base/thread.hpp"
-#include "compute/timing.hpp"
 #include "cuda/context.hpp"
 #include "cuda/ordering.hpp"
 
@@ -20,7 +24,7 @@ using compute::quantile;
 using cuda::check;
 using Work = std::function<void()>;
 
-/// Those that anyone in this process has a context on. It starts nothing.
+/// The GPUs on which this process has a context. It starts neither the driver nor a context.
 std::vector<Device> gpus_in_use() {
   const cuda::Driver* const api = cuda::running_driver();
   int count = 0;
@@ -37,6 +41,7 @@ std::vector<Device> gpus_in_use() {
   return gpus;
 }
 
+/// Waits for all streams, since only that reveals work which the timed stream does not see.
 void wait_for(const std::vector<Device>& gpus) {
   for (const Device gpu : gpus) {
     const cuda::ContextScope cuda{gpu};
@@ -64,15 +69,15 @@ HostTimes by_host(const Work& work, std::size_t repeats, const std::vector<Devic
   return times;
 }
 
-/// Holds a stream while it lives, so that the GPU never waits for the host between two events.
-/// Work that waits for the GPU would hang, so a thread lets the stream go when patience runs out.
-class Gate {
+/// Blocks a stream while it lives, so that the GPU never waits for the host between two events.
+/// Work that waits for the GPU would deadlock, so a thread unblocks the stream after a timeout.
+class StreamBlocker {
  public:
-  Gate(StreamView stream, std::uint32_t& flag, double patience_seconds) : flag_{flag} {
+  StreamBlocker(StreamView stream, std::uint32_t& flag, double timeout_seconds) : flag_{flag} {
     flag_.store(0);
     const std::shared_future<void> ended = ended_.get_future();
-    keeper_ = base::start_thread("headrace-timeit", [this, ended, patience_seconds] {
-      ended.wait_for(std::chrono::duration<double>{patience_seconds});
+    watchdog_ = base::start_thread("headrace-timeit", [this, ended, timeout_seconds] {
+      ended.wait_for(std::chrono::duration<double>{timeout_seconds});
       flag_.store(1);
     });
     try {
@@ -81,32 +86,32 @@ class Gate {
                                     CU_STREAM_WAIT_VALUE_GEQ),
             "hold a stream");
     } catch (...) {
-      open();
+      unblock();
       throw;
     }
   }
-  Gate(const Gate&) = delete;
-  Gate& operator=(const Gate&) = delete;
-  ~Gate() { open(); }
+  StreamBlocker(const StreamBlocker&) = delete;
+  StreamBlocker& operator=(const StreamBlocker&) = delete;
+  ~StreamBlocker() { unblock(); }
 
-  [[nodiscard]] bool is_closed() const noexcept { return flag_.load() == 0; }
+  [[nodiscard]] bool is_blocking() const noexcept { return flag_.load() == 0; }
 
  private:
-  void open() noexcept {
+  void unblock() noexcept {
     ended_.set_value();
-    keeper_.join();
+    watchdog_.join();
   }
 
   std::atomic_ref<std::uint32_t> flag_;
   std::promise<void> ended_;
-  std::thread keeper_;
+  std::thread watchdog_;
 };
 
 class EventTimer {
  public:
-  EventTimer(StreamView stream, bool flush_cache, double patience_seconds)
+  EventTimer(StreamView stream, bool flush_cache, double timeout_seconds)
       : stream_{stream},
-        patience_seconds_{patience_seconds},
+        timeout_seconds_{timeout_seconds},
         flag_{sizeof(std::uint32_t), stream.device(), {.kind = MemoryKind::mapped}},
         filler_{flush_cache ? cache_size(stream.device()) : 0, stream.device()},
         start_{stream.device(), EventTiming::on},
@@ -118,7 +123,7 @@ class EventTimer {
   /// Empty if the work waits for the GPU.
   std::vector<double> samples(const Work& work, std::size_t repeats) {
     std::vector<double> seconds;
-    // A busy host can outlast the gate's patience once or twice.
+    // A busy host can exceed the timeout once or twice.
     for (int misses = 0; seconds.size() < repeats;) {
       const bool was_held = queue(work);
       wait_for(gpus_in_use());
@@ -136,22 +141,23 @@ class EventTimer {
 
   bool queue(const Work& work) {
     fill(filler_, 0, stream_);
-    const Gate gate{stream_, *reinterpret_cast<std::uint32_t*>(flag_.data()), patience_seconds_};
+    const StreamBlocker blocker{stream_, *reinterpret_cast<std::uint32_t*>(flag_.data()),
+                                timeout_seconds_};
     start_.record(stream_);
     work();
     stop_.record(stream_);
-    return gate.is_closed();
+    return blocker.is_blocking();
   }
 
   StreamView stream_;
-  double patience_seconds_;
+  double timeout_seconds_;
   Buffer flag_;
   Buffer filler_;
   Event start_;
   Event stop_;
 };
 
-/// Empty if they do not see the whole work.
+/// Empty if the events do not enclose the whole work.
 std::vector<double> by_events(const Work& work, std::size_t repeats, const HostTimes& warm,
                               StreamView stream, bool flush_cache) {
   const double launch = quantile(warm.launches, 0.5);
@@ -164,7 +170,38 @@ std::vector<double> by_events(const Work& work, std::size_t repeats, const HostT
   return is_seen ? samples : std::vector<double>{};
 }
 
+std::string format_seconds(double seconds) {
+  if (seconds >= 0.9995) return fmt::format("{:.2f} s", seconds);
+  if (seconds >= 0.9995e-3) return fmt::format("{:.3g} ms", seconds * 1e3);
+  return fmt::format("{:.3g} us", seconds * 1e6);
+}
+
 }  // namespace
+
+double compute::quantile(std::vector<double> samples, double share) {
+  std::ranges::sort(samples);
+  const double place = share * static_cast<double>(samples.size() - 1);
+  const auto below = static_cast<std::size_t>(place);
+  return std::lerp(samples[below], samples[std::min(below + 1, samples.size() - 1)],
+                   place - std::floor(place));
+}
+
+bool compute::events_saw_the_work(const CallTimes& times) noexcept {
+  constexpr double longest_launch = 200e-6;
+  constexpr double cost_of_waiting = 30e-6;
+  const auto [work, launch, call_and_wait] = times;
+  const bool host_did_the_work = launch > std::max(work, longest_launch);
+  const bool more_ran_elsewhere = call_and_wait > launch + (1.25 * work) + cost_of_waiting;
+  return !host_did_the_work && !more_ran_elsewhere;
+}
+
+std::string to_string(const Timings& timings) {
+  return fmt::format("{} {} (noise {:.1f}%, {} runs); the call returns in {}; the first took {}",
+                     format_seconds(timings.seconds),
+                     timings.by_events ? "on the GPU" : "by the host's clock", 100 * timings.noise,
+                     timings.samples.size(), format_seconds(timings.launch_seconds),
+                     format_seconds(timings.first_call_seconds));
+}
 
 Timings timeit(const Work& work, const TimeitOptions& options) {
   if (options.repeats == 0U) {

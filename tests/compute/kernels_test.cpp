@@ -6,10 +6,9 @@
 #include <random>
 
 #include "compute/kernels/compiler.hpp"
-#include "compute/kernels/geometry.hpp"
-#include "compute/kernels/headers.hpp"
+#include "compute/kernels/function.hpp"
 #include "compute/kernels/packing.hpp"
-#include "compute/timing.hpp"
+#include "compute/timeit.hpp"
 #include "cuda/kernel_images.hpp"
 #include "support/test.hpp"
 
@@ -47,7 +46,7 @@ std::string built_in_cubin() {
 
 template <typename Value>
 Value packed(std::string_view type, const Argument& argument) {
-  const Signature signature = signature_of({.symbol = "k", .slots = {{.size = sizeof(Value)}}},
+  const Signature signature = signature_of({.symbol = "k", .parameters = {{.size = sizeof(Value)}}},
                                            "k(" + std::string{type} + ")");
   PackedArguments arguments{signature, {&argument, 1}};
   Value value;

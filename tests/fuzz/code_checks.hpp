@@ -12,7 +12,7 @@ namespace headrace::compute {
 inline void require_sound(const Contents& contents, std::string_view code) {
   require(!contents.cubin_chips.empty() || !contents.ptx_chips.empty());
   require(!contents.is_compressed || (contents.entries.empty() && contents.variables.empty()));
-  for (const Entry& entry : contents.entries)
+  for (const KernelEntry& entry : contents.entries)
     require(code.find(entry.symbol) != std::string_view::npos);
   for (const std::string& name : contents.variables)
     require(code.find(name) != std::string_view::npos);

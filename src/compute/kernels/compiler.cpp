@@ -1,6 +1,7 @@
 #include "compute/kernels/compiler.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cctype>
 #include <initializer_list>
 
@@ -8,8 +9,6 @@
 
 #include "base/library_search.hpp"
 #include "base/text.hpp"
-#include "compute/kernels/diagnosis.hpp"
-#include "compute/kernels/headers.hpp"
 #include "compute/kernels/image.hpp"
 #include "compute/kernels/signature.hpp"
 
@@ -77,6 +76,110 @@ std::string directives_to_open(std::string_view source) {
   return directives;
 }
 
+struct DeclaredName {
+  std::string_view name_start;  // With its closing quote, it is a whole name.
+  std::string_view header;
+};
+
+constexpr auto declarations = std::to_array<DeclaredName>({
+    {"half\"", "cuda_fp16.h"},
+    {"half2\"", "cuda_fp16.h"},
+    {"__half", "cuda_fp16.h"},
+    {"__nv_bfloat16", "cuda_bf16.h"},
+    {"nv_bfloat16", "cuda_bf16.h"},
+    {"FLT_", "float.h"},
+    {"DBL_", "float.h"},
+    {"int8_t", "stdint.h"},
+    {"int16_t", "stdint.h"},
+    {"int32_t", "stdint.h"},
+    {"int64_t", "stdint.h"},
+    {"uint8_t", "stdint.h"},
+    {"uint16_t", "stdint.h"},
+    {"uint32_t", "stdint.h"},
+    {"uint64_t", "stdint.h"},
+    {"uintptr_t", "stdint.h"},
+});
+
+constexpr auto cuda_headers =
+    std::to_array<std::string_view>({"cooperative_groups", "crt/", "cuComplex.h", "cub/", "cuda.h",
+                                     "cuda/", "cuda_", "mma.h", "nv/", "thrust/"});
+
+bool contains(std::string_view text, std::string_view part) {
+  return text.find(part) != std::string_view::npos;
+}
+
+/// The text after `mark`, or nothing if there is no such mark.
+std::string_view after(std::string_view text, std::string_view mark) {
+  const std::size_t at = text.find(mark);
+  return at == std::string_view::npos ? std::string_view{} : text.substr(at + mark.size());
+}
+
+bool is_error(std::string_view line) {
+  return !line.starts_with(' ') && (contains(line, " error: ") || contains(line, ": error ") ||
+                                    contains(line, " error   : ") || contains(line, " fatal   : "));
+}
+
+/// Demangles the symbol that an error of ptxas quotes.
+std::string with_source_names(std::string_view error) {
+  const std::size_t start = error.find("'_Z");
+  const std::size_t end =
+      start == std::string_view::npos ? std::string_view::npos : error.find('\'', start + 1);
+  if (end == std::string_view::npos) return std::string{error};
+  return fmt::format("{}{}{}", error.substr(0, start + 1),
+                     demangle(std::string{error.substr(start + 1, end - start - 1)}),
+                     error.substr(end));
+}
+
+std::string_view header_of(std::string_view identifier) {
+  const auto* const found = std::ranges::find_if(declarations, [&](const DeclaredName& row) {
+    return identifier.starts_with(row.name_start);
+  });
+  return found == declarations.end() ? "" : found->header;
+}
+
+/// The error that explains NVRTC's log best, on one line, with the source that it quotes.
+std::string main_error(std::string_view log) {
+  const std::vector<std::string_view> lines = base::split(log, '\n');
+  auto error = std::ranges::find_if(lines, is_error);
+  if (error == lines.end()) return lines.empty() ? "" : std::string{lines.front()};
+  // With an unknown type for its first parameter, a kernel is taken for a variable.
+  if (contains(*error, "\"__global__\" does not apply here")) {
+    const auto cause = std::find_if(error, lines.end(), [](std::string_view line) {
+      return is_error(line) && line.ends_with(" is undefined");
+    });
+    if (cause != lines.end()) error = cause;
+  }
+  // The quoted source is the line above the caret.
+  const auto caret = std::find_if(error + 1, lines.end(), [](std::string_view line) {
+    return base::trim(line) == "^" || !line.starts_with(' ');
+  });
+  if (caret == lines.end() || base::trim(*caret) != "^") return with_source_names(*error);
+  const std::string_view source = base::trim(caret[-1]);
+  // NVRTC makes up a file for the names of templates.
+  if (const auto name = after(source, "#pragma nv_mangled_name "); !name.empty()) {
+    return fmt::format("{}, in the name `{}`", after(*error, "error: "), name);
+  }
+  return fmt::format("{}, in `{}`", *error, source);
+}
+
+/// What to do about such an error, if that is known. `major` is NVRTC's version.
+std::string hint_for(std::string_view error, int major) {
+  const std::string_view unknown = after(error, "identifier \"");
+  if (const auto header = header_of(unknown); !header.empty()) {
+    return fmt::format("Add `#include <{}>`", header);
+  }
+  if (unknown.starts_with("cudaMalloc") || unknown.starts_with("cudaMemcpy") ||
+      contains(error, "device-side kernel launch")) {
+    return "Leave out host code such as main: a module holds only what runs on the GPU";
+  }
+  const std::string_view missing = after(error, "open source file \"");
+  if (missing.empty()) return {};
+  if (std::ranges::any_of(cuda_headers, [&](auto start) { return missing.starts_with(start); })) {
+    return fmt::format("Install CUDA's headers with `{}`", install_command(major));
+  }
+  return "Name its folder in include_folders. In place of the C++ library, use <cuda/std/...>";
+}
+
 }  // namespace
 
 std::string architecture_for(int chip, std::span<const int> supported) {
@@ -127,8 +230,8 @@ Compiler::Compiler(std::string source, const fs::path& path, const ModuleOptions
 NvrtcOutput Compiler::compile(std::vector<std::string> names) const {
   NvrtcInput input = input_;
   input.names = std::move(names);
-  NvrtcOutput output = run_or_recall(input);
-  output.log = for_people(std::move(output.log));
+  NvrtcOutput output = run_cached(input);
+  output.log = printable_log(std::move(output.log));
   if (!output.has_failed) return output;
   const std::string error = main_error(output.log);
   throw CompileError{{.code = ErrorCode::invalid_argument,
@@ -145,13 +248,13 @@ std::string Compiler::type_of_address(const std::string& name) const {
   if (const auto at = architecture.find("sm_"); at != std::string::npos) {
     architecture.replace(at, 2, "compute");
   }
-  NvrtcOutput output = run_or_recall(input);
-  if (output.has_failed) {  // An `extern "C"` symbol tells neither its namespace nor its overload.
+  NvrtcOutput output = run_cached(input);
+  if (output.has_failed) {  // An `extern "C"` name may be in a namespace, or overloaded.
     input.source += directives_to_open(input_.source);
     input.source +=
         "\ntemplate <typename... P> auto headrace_void(void (*f)(P...)) -> decltype(f);";
     input.names = {fmt::format("{}<decltype(headrace_void(&{}))>", type_probe, name)};
-    output = run_or_recall(input);
+    output = run_cached(input);
   }
   if (output.has_failed) return {};
   const std::string probe = demangle(output.symbols.front());
@@ -159,7 +262,7 @@ std::string Compiler::type_of_address(const std::string& name) const {
   return std::string{base::trim(probe.substr(start, probe.rfind('>') - start))};
 }
 
-NvrtcOutput Compiler::run_or_recall(const NvrtcInput& input) const {
+NvrtcOutput Compiler::run_cached(const NvrtcInput& input) const {
   constexpr std::size_t texts = 3;
   const std::optional<std::string> key = key_of(input);
   if (auto parts = key ? cache_.find(*key) : std::nullopt;
@@ -179,7 +282,7 @@ NvrtcOutput Compiler::run_or_recall(const NvrtcInput& input) const {
   return output;
 }
 
-/// All that the output depends on. CUDA's own files count by when they were installed.
+/// The cache key: all that the output depends on. CUDA's own files enter it by modification time.
 std::optional<std::string> Compiler::key_of(const NvrtcInput& input) const {
   std::optional<std::string> key =
       included_text(input.source, fs::path{input.file_name}.parent_path(), user_folders_);
@@ -202,8 +305,8 @@ std::optional<std::string> Compiler::key_of(const NvrtcInput& input) const {
   return key;
 }
 
-/// With the source under the name that the user knows, and safe to print.
-std::string Compiler::for_people(std::string log) const {
+/// Makes the log safe to print, and calls the source by the user's name for it.
+std::string Compiler::printable_log(std::string log) const {
   for (std::size_t at = 0; (at = log.find(input_.file_name, at)) != std::string::npos;
        at += shown_name_.size()) {
     log.replace(at, input_.file_name.size(), shown_name_);

@@ -31,9 +31,9 @@ class Compiler {
   [[nodiscard]] std::string type_of_address(const std::string& name) const;
 
  private:
-  [[nodiscard]] NvrtcOutput run_or_recall(const NvrtcInput& input) const;
+  [[nodiscard]] NvrtcOutput run_cached(const NvrtcInput& input) const;
   [[nodiscard]] std::optional<std::string> key_of(const NvrtcInput& input) const;
-  [[nodiscard]] std::string for_people(std::string log) const;
+  [[nodiscard]] std::string printable_log(std::string log) const;
 
   const Nvrtc* api_;
   DiskCache cache_ = DiskCache::from_environment();

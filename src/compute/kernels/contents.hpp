@@ -8,29 +8,29 @@
 
 #include <headrace/error.hpp>
 
-// What compiled code holds, read with no help from the driver. The driver is given no size with an
-// image, so these readers also keep one that is cut short away from it.
+// Lists the kernels and variables of compiled code, without the driver. The driver takes an image
+// with no size, so these parsers also protect it from one that is truncated.
 namespace headrace::compute {
 
 enum class CodeFormat { source, ptx, cubin, fatbin };
 
-/// A parameter as compiled code knows it.
-struct Slot {
+/// A kernel's parameter as compiled code describes it, with no C++ type.
+struct RawParameter {
   enum class Holds { unknown, integer, real };
 
   std::size_t size = 0;
   Holds holds = Holds::unknown;  ///< An address counts as an integer.
 };
 
-struct Entry {
+struct KernelEntry {
   std::string symbol;
-  std::vector<Slot> slots{};
+  std::vector<RawParameter> parameters{};
   /// For PTX: one of the program's own variables that it may use.
   std::string variable_used{};
 };
 
 struct Contents {
-  std::vector<Entry> entries{};
+  std::vector<KernelEntry> entries{};
   std::vector<std::string> variables{};  ///< Their symbols.
   bool is_compressed = false;            ///< Then only the driver can list the above.
   std::vector<int> cubin_chips{};        ///< Compute capabilities, as 90 for 9.0.

@@ -49,7 +49,7 @@ struct ParameterRecord {
 };
 
 /// From a kernel's `.nv.info` section.
-std::vector<Slot> read_slots(std::string_view records) {
+std::vector<RawParameter> read_parameters(std::string_view records) {
   std::map<std::size_t, std::size_t> sizes;
   while (!records.empty()) {
     const auto [format, kind, size] = read<Attribute>(records);
@@ -60,12 +60,12 @@ std::vector<Slot> read_slots(std::string_view records) {
     sizes[record.ordinal] =
         kind == Attribute::parameter ? record.size_and_flags >> 18 : record.size_and_flags & 0xffff;
   }
-  std::vector<Slot> slots;
+  std::vector<RawParameter> parameters;
   for (const auto& [ordinal, size] : sizes) {
-    if (ordinal != slots.size()) throw bad_code("the cubin leaves out a parameter");
-    slots.push_back({.size = size});
+    if (ordinal != parameters.size()) throw bad_code("the cubin leaves out a parameter");
+    parameters.push_back({.size = size});
   }
-  return slots;
+  return parameters;
 }
 
 class Cubin {
@@ -98,7 +98,8 @@ class Cubin {
       if (ELF64_ST_TYPE(symbol.st_info) != STT_FUNC || (symbol.st_other & is_kernel) == 0) continue;
       const auto records = sections_.find(".nv.info." + name);
       if (records == sections_.end()) throw bad_code("the cubin does not describe a kernel");
-      contents.entries.push_back({.symbol = name, .slots = read_slots(bytes_of(records->second))});
+      contents.entries.push_back(
+          {.symbol = name, .parameters = read_parameters(bytes_of(records->second))});
     }
     return contents;
   }

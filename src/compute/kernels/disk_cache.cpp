@@ -19,7 +19,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// Of every file here, so that pruning spares whatever else the folder holds.
+/// Starts the name of each of the cache's files, so that pruning spares all others in the folder.
 constexpr std::string_view prefix = "headrace-";
 
 std::string digest(std::string_view text) {
@@ -33,7 +33,7 @@ std::string name_for(std::string_view text, std::string_view extension) {
   return fmt::format("{}{}{}", prefix, digest(text), extension);
 }
 
-/// Reading counts as a use.
+/// Touches the file too, since pruning removes the least recently used first.
 std::string read(const fs::path& path) {
   ::utimensat(AT_FDCWD, path.c_str(), nullptr, 0);
   return platform::SystemFiles{}.read(path.native());

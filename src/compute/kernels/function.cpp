@@ -1,7 +1,10 @@
 #include "compute/kernels/function.hpp"
 
+#include <algorithm>
+
 #include <fmt/core.h>
 
+#include "base/size.hpp"
 #include "compute/kernels/packing.hpp"
 #include "cuda/allocation.hpp"
 #include "cuda/ordering.hpp"
@@ -12,6 +15,33 @@ namespace {
 
 using cuda::check;
 using detail::Role;
+
+// The same on every GPU since Kepler.
+constexpr std::uint64_t warp = 32;
+constexpr Dimensions largest_block{1024, 1024, 64};
+constexpr Dimensions largest_grid{0x7fffffff, 65535, 65535};
+
+bool fits(Dimensions sizes, Dimensions limit) {
+  return sizes.x <= limit.x && sizes.y <= limit.y && sizes.z <= limit.z;
+}
+
+std::string text_of(Dimensions sizes) {
+  return fmt::format("({}, {}, {})", sizes.x, sizes.y, sizes.z);
+}
+
+/// Shapes a block of up to `size` threads. First x gets a warp, so that loads coalesce. Then y and
+/// z get what they need, and the rest goes to x.
+Dimensions block_for(Dimensions threads, std::uint64_t size) {
+  const auto up_to = [](std::uint64_t wanted, std::uint64_t room) {
+    return std::clamp<std::uint64_t>(wanted, 1, room);
+  };
+  const std::uint64_t rows = size / up_to(threads.x, std::min(warp, size));
+  const std::uint64_t y = up_to(threads.y, rows);
+  const std::uint64_t z = up_to(threads.z, std::min(rows / y, largest_block.z));
+  const std::uint64_t room = size / (y * z);
+  return {up_to(threads.x, threads.x > room && room > warp ? base::align_down(room, warp) : room),
+          y, z};
+}
 
 std::uint64_t best_block_size(const cuda::Driver& cuda, CUfunction function,
                               std::size_t shared_bytes) {
@@ -80,6 +110,40 @@ class Copies {
 
 }  // namespace
 
+Geometry plan_launch(const LaunchOptions& options, BlockLimits limits,
+                     const std::string& signature) {
+  const auto refuse = [&](ErrorCode code, std::string cause, std::string hint) {
+    return Error{{.code = code,
+                  .operation = "launch " + signature,
+                  .cause = std::move(cause),
+                  .hint = std::move(hint)}};
+  };
+  if (options.threads ? options.grid.has_value() : !options.block) {
+    throw refuse(ErrorCode::invalid_argument,
+                 options.threads ? "it was given both threads and a grid" : "its size is not given",
+                 "Give threads, or a grid and a block");
+  }
+  const Dimensions block =
+      options.block ? *options.block : block_for(*options.threads, limits.best);
+  const std::uint64_t size = block.x * block.y * block.z;
+  if (!fits(block, largest_block) || size == 0 || size > limits.most) {
+    throw refuse(ErrorCode::out_of_range, fmt::format("its block is {}", text_of(block)),
+                 fmt::format("Give it 1 to {} threads, and at most {} along z", limits.most,
+                             largest_block.z));
+  }
+  const Dimensions grid = options.threads ? Dimensions{base::divide_up(options.threads->x, block.x),
+                                                       base::divide_up(options.threads->y, block.y),
+                                                       base::divide_up(options.threads->z, block.z)}
+                                          : options.grid.value_or(1);
+  if (!fits(grid, largest_grid)) {
+    throw refuse(
+        ErrorCode::out_of_range,
+        fmt::format("its grid is {}, and the largest is {}", text_of(grid), text_of(largest_grid)),
+        "Put the long axis first, or let each thread do more");
+  }
+  return {.grid = grid, .block = block};
+}
+
 Function::Loaded Function::load() const {
   constexpr const char* operation = "load a kernel";
   const cuda::ContextScope cuda{device()};
@@ -92,11 +156,12 @@ Function::Loaded Function::load() const {
   check(cuda->function_attribute(&threads, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, handle),
         operation);
   check(cuda->function_attribute(&fixed, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, handle), operation);
-  // Past 48 KiB a kernel must ask. That only lifts a limit: each launch takes what it names.
-  constexpr int unasked = 48 * 1024;
+  // A kernel must opt in to more than 48 KiB of shared memory. That only raises its limit: each
+  // launch still takes just what it asks for.
+  constexpr int without_opt_in = 48 * 1024;
   const int all = cuda::attribute(device(), CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
   const bool has_more =
-      all > unasked &&
+      all > without_opt_in &&
       cuda->function_set_attribute(handle, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                                    all - fixed) == CUDA_SUCCESS;
   return {.context = context,
@@ -104,7 +169,7 @@ Function::Loaded Function::load() const {
           .limits = {.most = static_cast<std::uint64_t>(threads),
                      .best = best_block_size(cuda::driver(), handle, 0)},
           .shared_bytes_at_most =
-              static_cast<std::size_t>(std::max((has_more ? all : unasked) - fixed, 0))};
+              static_cast<std::size_t>(std::max((has_more ? all : without_opt_in) - fixed, 0))};
 }
 
 Geometry Function::plan(const cuda::Driver& cuda, const Loaded& loaded,

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <span>
 #include <string>
@@ -7,14 +8,31 @@
 #include <headrace/kernel.hpp>
 
 #include "base/lazy.hpp"
-#include "compute/kernels/geometry.hpp"
 #include "compute/kernels/image.hpp"
 #include "compute/kernels/signature.hpp"
 #include "cuda/context.hpp"
 
 namespace headrace::compute {
 
-/// What stands behind a `Kernel`.
+struct Geometry {
+  Dimensions grid;
+  Dimensions block;
+
+  [[nodiscard]] bool is_empty() const noexcept { return grid.x == 0 || grid.y == 0 || grid.z == 0; }
+};
+
+/// What one kernel allows on one GPU, in threads per block.
+struct BlockLimits {
+  std::uint64_t most;
+  std::uint64_t best;  ///< By occupancy.
+};
+
+/// The grid and block for a launch of the kernel `signature`. Throws `invalid_argument` for options
+/// that do not go together, and `out_of_range`.
+[[nodiscard]] Geometry plan_launch(const LaunchOptions& options, BlockLimits limits,
+                                   const std::string& signature);
+
+/// The implementation of a `Kernel`. It loads its code at the first launch.
 class Function {
  public:
   Function(std::shared_ptr<const Image> image, std::string symbol, Signature signature)

@@ -40,7 +40,7 @@ CUmodule load(const cuda::ContextScope& cuda, const Image& image) {
                                    chip, version / 1000)}};
 }
 
-std::vector<Entry> entries_by_driver(const Image& image) {
+std::vector<KernelEntry> entries_by_driver(const Image& image) {
   const cuda::ContextScope cuda{image.device()};
   if (cuda->module_functions == nullptr || cuda->function_parameter == nullptr) {
     throw Error{{.code = ErrorCode::unsupported,
@@ -53,15 +53,15 @@ std::vector<Entry> entries_by_driver(const Image& image) {
   check(cuda->module_function_count(&count, image.handle()), operation);
   std::vector<CUfunction> functions(count);
   if (count > 0) check(cuda->module_functions(functions.data(), count, image.handle()), operation);
-  std::vector<Entry> entries;
+  std::vector<KernelEntry> entries;
   for (CUfunction function : functions) {
     const char* symbol = nullptr;
     check(cuda->function_name(&symbol, function), operation);
-    Entry& entry = entries.emplace_back(Entry{.symbol = symbol});
+    KernelEntry& entry = entries.emplace_back(KernelEntry{.symbol = symbol});
     check(cuda->module_function(&function, image.handle(), symbol), operation);  // Loads it.
-    for (std::size_t offset = 0, size = 0;; entry.slots.push_back({.size = size})) {
+    for (std::size_t offset = 0, size = 0;; entry.parameters.push_back({.size = size})) {
       const CUresult result =
-          cuda->function_parameter(function, entry.slots.size(), &offset, &size);
+          cuda->function_parameter(function, entry.parameters.size(), &offset, &size);
       if (result == CUDA_ERROR_INVALID_VALUE) break;
       check(result, operation);
     }

@@ -86,8 +86,8 @@ Error cannot_find(std::string_view what, std::string_view name, std::string caus
                 .hint = std::move(hint)}};
 }
 
-const Entry* entry_with(const Image& image, const std::string& symbol) {
-  const auto entry = std::ranges::find(image.contents().entries, symbol, &Entry::symbol);
+const KernelEntry* entry_with(const Image& image, const std::string& symbol) {
+  const auto entry = std::ranges::find(image.contents().entries, symbol, &KernelEntry::symbol);
   return entry == image.contents().entries.end() ? nullptr : &*entry;
 }
 
@@ -101,7 +101,7 @@ class Module::State {
     const auto gpu = gpu_count() > 0 ? std::optional{device_} : std::nullopt;
     if (format_of(code) != CodeFormat::source) {
       image_ = std::make_shared<const Image>(std::string{code}, read_contents(code), device_);
-      if (gpu) image_->handle();  // Code from elsewhere may not suit it, which is best told now.
+      if (gpu) image_->handle();  // Precompiled code may not suit the GPU, so fail early.
       return;
     }
     compiler_.emplace(std::string{code}, path, options, gpu);
@@ -118,17 +118,17 @@ class Module::State {
 
   [[nodiscard]] std::vector<std::string> kernels() const {
     std::vector<std::string> names;
-    for (const Entry& entry : image_->contents().entries)
+    for (const KernelEntry& entry : image_->contents().entries)
       names.push_back(source_name(entry.symbol));
     std::ranges::sort(names);
     return names;
   }
 
   std::shared_ptr<const Function> function(const std::string& name) {
-    return remembered(functions_, name, [&] { return find_function(name); });
+    return cached(functions_, name, [&] { return find_function(name); });
   }
 
-  /// It points to the variable, and has its size.
+  /// The variable's address, and the type of a pointer to it, with the variable's size.
   std::pair<std::byte*, Parameter> variable(const std::string& name) {
     const std::string symbol = variable_symbol(name);
     const cuda::ContextScope cuda{device_};
@@ -138,8 +138,9 @@ class Module::State {
         cuda->module_variable(&address, &size, image_->handle(), symbol.c_str());
     if (result == CUDA_ERROR_NOT_FOUND) throw cannot_find("variable", name, "there is none");
     cuda::check(result, "find a variable");
+    // Kernels on any stream may use it, and to track those streams would slow every launch.
     cuda::check(cuda->context_synchronize(), "finish the GPU's work");
-    Parameter type = remembered(variable_types_, symbol, [&] {
+    Parameter type = cached(variable_types_, symbol, [&] {
       return parse_type(compiler_ ? compiler_->type_of_address(source_name(symbol)) : "");
     });
     type.size = size;
@@ -150,7 +151,7 @@ class Module::State {
   /// The lock is not held while the compiler runs. Of values that threads race to make, one is
   /// kept.
   template <typename Value, typename Make>
-  Value remembered(std::map<std::string, Value>& known, const std::string& key, const Make& make) {
+  Value cached(std::map<std::string, Value>& known, const std::string& key, const Make& make) {
     {
       const std::scoped_lock lock{mutex_};
       if (const auto found = known.find(key); found != known.end()) return found->second;
@@ -167,23 +168,23 @@ class Module::State {
         std::move(output.cubin.empty() ? output.ptx : output.cubin), std::move(contents), device_);
   }
 
-  /// A symbol tells no types if it is `extern "C"`, and leaves a template's unresolved.
-  [[nodiscard]] Signature signature(const Entry& entry) const {
+  /// The symbol of an `extern "C"` kernel or a template lacks the types, so the compiler is asked.
+  [[nodiscard]] Signature signature(const KernelEntry& entry) const {
     const std::string name = source_name(entry.symbol);
     const bool is_vague = name == entry.symbol || name.ends_with('>');
     const std::string type = is_vague && compiler_ ? compiler_->type_of_address(name) : "";
     return signature_of(entry, type.empty() ? demangle(entry.symbol) : type);
   }
 
-  [[nodiscard]] std::vector<const Entry*> entries_called(const std::string& name) const {
+  [[nodiscard]] std::vector<const KernelEntry*> entries_called(const std::string& name) const {
     const std::string wanted = without_spaces(name);
     const auto instance = instances_.find(wanted);
-    if (const Entry* exact =
+    if (const KernelEntry* exact =
             entry_with(*image_, instance == instances_.end() ? name : instance->second)) {
       return {exact};
     }
-    std::vector<const Entry*> entries;
-    for (const Entry& entry : image_->contents().entries) {
+    std::vector<const KernelEntry*> entries;
+    for (const KernelEntry& entry : image_->contents().entries) {
       const std::string known = wanted.ends_with(')')
                                     ? signature_of(entry, demangle(entry.symbol)).text
                                     : source_name(entry.symbol);
@@ -193,13 +194,13 @@ class Module::State {
   }
 
   [[nodiscard]] std::shared_ptr<const Function> find_function(const std::string& name) const {
-    const std::vector<const Entry*> entries = entries_called(name);
+    const std::vector<const KernelEntry*> entries = entries_called(name);
     if (entries.size() == 1) {
       return std::make_shared<const Function>(image_, entries[0]->symbol, signature(*entries[0]));
     }
     if (entries.size() > 1) {
       std::vector<std::string> texts;
-      for (const Entry* entry : entries) texts.push_back(signature(*entry).text);
+      for (const KernelEntry* entry : entries) texts.push_back(signature(*entry).text);
       throw cannot_find("kernel", name, "it is overloaded", "Ask for one of " + listed(texts));
     }
     if (compiler_ && base::trim(name).ends_with('>')) return instantiate(name);
@@ -208,11 +209,12 @@ class Module::State {
         compiler_ ? "A kernel is __global__, and a template needs its <arguments>" : "");
   }
 
-  /// Into an image of its own, whose variables would not be the module's.
+  /// Compiles a template into a new image. That has its own copy of each variable, so the
+  /// template may use none.
   [[nodiscard]] std::shared_ptr<const Function> instantiate(const std::string& name) const {
     NvrtcOutput output = compiler_->compile({name});
     const std::string symbol = output.symbols.front();
-    const Entry* entry = entry_with(*image_, symbol);
+    const KernelEntry* entry = entry_with(*image_, symbol);
     const auto image = entry != nullptr ? image_ : image_of(std::move(output));
     entry = entry_with(*image, symbol);
     if (entry == nullptr) throw cannot_find("kernel", name, "it is not __global__");

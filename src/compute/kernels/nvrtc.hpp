@@ -1,6 +1,8 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -8,9 +10,10 @@
 
 #include "base/shared_library.hpp"
 
+// NVRTC, and the headers that a kernel's source can include.
 namespace headrace::compute {
 
-/// The one way into NVRTC. CUDA 12 and 13 have all of these.
+/// NVRTC's function table. CUDA 12 and 13 both have all of these.
 struct Nvrtc {
   std::filesystem::path path;
   base::SharedLibrary library{path.c_str()};
@@ -41,7 +44,7 @@ struct Nvrtc {
   std::vector<int> supported_chips{};
 };
 
-/// NVRTC 12, or 13 too if its output will do. Throws `unsupported`, with the line that installs it.
+/// Loads NVRTC 12, or 13 if `may_be_13`. Throws `unsupported`, with the command that installs it.
 [[nodiscard]] const Nvrtc& nvrtc(bool may_be_13);
 
 /// The command that installs that CUDA's NVRTC and headers.
@@ -65,5 +68,30 @@ struct NvrtcOutput {
 
 /// Compiles with the `built_in_headers`.
 [[nodiscard]] NvrtcOutput run(const Nvrtc& api, const NvrtcInput& input);
+
+struct BuiltInHeader {
+  const char* name;
+  const char* text;
+};
+
+/// Comes before every source. It declares the kernel template `type_probe`, whose mangled name
+/// tells the type that it is instantiated with.
+inline constexpr const char* prelude = "headrace_prelude.h";
+inline constexpr const char* type_probe = "headrace_type_of";
+
+/// The prelude, and substitutes for the C headers that kernels include, which NVRTC lacks.
+[[nodiscard]] std::span<const BuiltInHeader> built_in_headers() noexcept;
+
+/// The folders with CUDA's headers of that major version: first those beside `nvrtc`, then those
+/// beside any of `library_folders`.
+[[nodiscard]] std::vector<std::filesystem::path> cuda_include_folders(
+    const std::filesystem::path& nvrtc, int major,
+    std::vector<std::filesystem::path> library_folders);
+
+/// The path and text of each of the user's headers that `source`, a file in `home`, might include.
+/// Nothing if that cannot be told, since a macro names a header.
+[[nodiscard]] std::optional<std::string> included_text(
+    std::string_view source, const std::filesystem::path& home,
+    std::span<const std::filesystem::path> folders);
 
 }  // namespace headrace::compute

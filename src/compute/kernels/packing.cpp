@@ -24,14 +24,14 @@ using Numbers = std::span<const Number>;
 constexpr std::size_t widest_alignment = 16;
 
 /// What is wrong with a value. Whoever catches it knows where that value was going.
-struct Misfit {
+struct BadValue {
   std::string cause;
   std::string hint{};
   bool is_of_range = false;
 };
 
-[[noreturn]] void raise(const Misfit& misfit, ErrorDetails details) {
-  if (!misfit.is_of_range) throw SignatureError{std::move(details)};
+[[noreturn]] void raise(const BadValue& bad, ErrorDetails details) {
+  if (!bad.is_of_range) throw SignatureError{std::move(details)};
   details.code = ErrorCode::out_of_range;
   throw Error{std::move(details)};
 }
@@ -54,15 +54,15 @@ std::string describe(const Argument& argument) {
                                        : fmt::format("an array of {}", to_string(array->dtype));
 }
 
-Misfit out_of_range(const Number& number) {
+BadValue out_of_range(const Number& number) {
   return {.cause = "cannot hold " + text_of(number), .is_of_range = true};
 }
 
-/// `size` bytes of an integer from `lowest` up to, but without, `end`.
+/// Stores an integer of `size` bytes, which must be at least `lowest` and less than `end`.
 void put_integer(std::byte* place, std::size_t size, const Number& number, long double lowest,
                  long double end) {
   if (!number.is_integer) {
-    throw Misfit{"was given " + text_of(number), "Give an integer, so that nothing is cut off"};
+    throw BadValue{"was given " + text_of(number), "Give an integer, so that nothing is cut off"};
   }
   if (number.value < lowest || number.value >= end) throw out_of_range(number);
   const auto bits = number.value < 0
@@ -118,7 +118,7 @@ void check_elements(const Parameter& parameter, const Array& array) {
       (is_pair && wanted == DType::float64 && given == DType::complex128)) {
     return;
   }
-  throw Misfit{
+  throw BadValue{
       fmt::format("was given an array of {}", array.is_record ? "records" : to_string(given)),
       fmt::format("Convert it to {}", to_string(wanted))};
 }
@@ -127,15 +127,15 @@ void check_pointer(const Parameter& parameter, const Array& array) {
   check_elements(parameter, array);
   const bool comes_back = array.role == Role::out || array.role == Role::in_out;
   if (comes_back && parameter.is_const) {
-    throw Misfit{"was given as an output, which the kernel cannot write", "Pass it as In"};
+    throw BadValue{"was given as an output, which the kernel cannot write", "Pass it as In"};
   }
   if (comes_back && !array.is_writable) {
-    throw Misfit{"was given an output that is read-only", "Give writable memory"};
+    throw BadValue{"was given an output that is read-only", "Give writable memory"};
   }
   if (parameter.kind == Kind::pointer && !parameter.is_const && !array.is_writable &&
       array.role == Role::as_is) {
-    throw Misfit{"was given read-only memory",
-                 "If the kernel only reads it, declare it const or pass it as In"};
+    throw BadValue{"was given read-only memory",
+                   "If the kernel only reads it, declare it const or pass it as In"};
   }
 }
 
@@ -179,7 +179,7 @@ void put_value(std::byte* place, const Parameter& parameter, const Argument& arg
     put_number(place, number->dtype, *number);
   } else if (!takes_address(parameter) ||
              !std::holds_alternative<std::nullptr_t>(argument.value())) {
-    throw Misfit{"was given " + describe(argument), how_to_give(parameter)};
+    throw BadValue{"was given " + describe(argument), how_to_give(parameter)};
   }
 }
 
@@ -198,8 +198,8 @@ PackedArguments::PackedArguments(const Signature& signature, std::span<const Arg
   pointers_.reserve(count);
   try {
     for (const Argument& argument : arguments) add(argument);
-  } catch (const Misfit& misfit) {
-    raise(misfit, fault(places_.size() - 1, misfit.cause, misfit.hint));
+  } catch (const BadValue& bad) {
+    raise(bad, fault(places_.size() - 1, bad.cause, bad.hint));
   }
 }
 
@@ -246,8 +246,8 @@ std::vector<std::byte> pack_variable(const std::string& name, const Parameter& t
                                      const Argument& value) try {
   const auto sized = [&](std::size_t size) {
     if (size <= type.size) return std::vector<std::byte>(size);
-    throw Misfit{.cause = fmt::format("holds {} bytes, and was given {}", type.size, size),
-                 .is_of_range = true};
+    throw BadValue{.cause = fmt::format("holds {} bytes, and was given {}", type.size, size),
+                   .is_of_range = true};
   };
   const auto* const array = std::get_if<Array>(&value.value());
   if (array != nullptr && array->bytes > 0) {
@@ -257,20 +257,20 @@ std::vector<std::byte> pack_variable(const std::string& name, const Parameter& t
     return bytes;
   }
   const Numbers numbers = numbers_in(value);
-  if (numbers.empty()) throw Misfit{"was given no values"};
+  if (numbers.empty()) throw BadValue{"was given no values"};
   Parameter as_given = type;
   if (type.element == DType::opaque) as_given.element = numbers.front().dtype;
   if (as_given.element == DType::opaque) {
-    throw Misfit{"is of a type that is not known", "Give an array, a struct or a typed number"};
+    throw BadValue{"is of a type that is not known", "Give an array, a struct or a typed number"};
   }
   std::vector<std::byte> bytes = sized(numbers.size() * bits_of(as_given.element) / 8);
   put_numbers(bytes.data(), as_given, numbers);
   return bytes;
-} catch (const Misfit& misfit) {
-  raise(misfit, {.code = ErrorCode::invalid_argument,
-                 .operation = "set the variable " + name,
-                 .cause = "it " + misfit.cause,
-                 .hint = misfit.hint});
+} catch (const BadValue& bad) {
+  raise(bad, {.code = ErrorCode::invalid_argument,
+              .operation = "set the variable " + name,
+              .cause = "it " + bad.cause,
+              .hint = bad.hint});
 }
 
 }  // namespace headrace::compute

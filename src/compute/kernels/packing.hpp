@@ -46,8 +46,8 @@ class PackedArguments {
   std::pmr::vector<Pointer> pointers_ = arena_.vector<Pointer>();
 };
 
-/// The bytes that `value` puts at the start of a variable. `type` points to it, and has its size.
-/// Throws as above.
+/// The bytes that `value` puts at the start of a variable. `type` is a pointer to the variable,
+/// with the variable's size. Throws as `PackedArguments` does.
 [[nodiscard]] std::vector<std::byte> pack_variable(const std::string& name, const Parameter& type,
                                                    const Argument& value);
 

@@ -67,32 +67,32 @@ std::string_view after(std::string_view text, char mark) noexcept {
 }
 
 /// From just past `.param`, as in `.align 8 .b8 name[16]`.
-Slot read_slot(Tokens& tokens) {
-  Slot slot;
+RawParameter read_parameter(Tokens& tokens) {
+  RawParameter parameter;
   while (tokens.peek() != "," && tokens.peek() != ")") {
     const std::string_view token = tokens.required();
     if (token == "[") {
-      slot = {.size = slot.size * leading_number(tokens.required())};
+      parameter = {.size = parameter.size * leading_number(tokens.required())};
     } else if (token.size() > 2 && token[0] == '.' && leading_number(token.substr(2)) != 0) {
-      using enum Slot::Holds;
+      using enum RawParameter::Holds;
       const char kind = token[1];
-      slot = {.size = leading_number(token.substr(2)) / 8U,
-              .holds = kind == 'f'   ? real
-                       : kind == 'b' ? unknown
-                                     : integer};
+      parameter = {.size = leading_number(token.substr(2)) / 8U,
+                   .holds = kind == 'f'   ? real
+                            : kind == 'b' ? unknown
+                                          : integer};
     }
   }
-  return slot;
+  return parameter;
 }
 
-/// Compilers make the others, for strings and tables that never change.
+/// Whether the user declared the variable. Compilers add others, for constant strings and tables.
 bool is_programs_own(std::string_view symbol) {
   return !symbol.starts_with('$') && !symbol.starts_with("__");
 }
 
-class Reader {
+class PtxReader {
  public:
-  explicit Reader(std::string_view text) noexcept : tokens_{text} {}
+  explicit PtxReader(std::string_view text) noexcept : tokens_{text} {}
 
   Contents read() && {
     for (auto token = tokens_.next(); !token.empty(); token = tokens_.next()) {
@@ -113,8 +113,8 @@ class Reader {
       }
     }
     if (contents_.ptx_chips.empty()) throw bad_code("the PTX names no .target");
-    // Any function may be called, and any address in a table followed.
-    for (Entry& entry : contents_.entries) {
+    // A kernel may reach a variable through any function or table, so those uses count for all.
+    for (KernelEntry& entry : contents_.entries) {
       if (entry.variable_used.empty()) entry.variable_used = used_elsewhere_;
     }
     return std::move(contents_);
@@ -127,9 +127,9 @@ class Reader {
   }
 
   void read_entry() {
-    Entry entry{.symbol = std::string{tokens_.required()}};
+    KernelEntry entry{.symbol = std::string{tokens_.required()}};
     for (auto token = tokens_.required(); token != "{"; token = tokens_.required()) {
-      if (token == ".param") entry.slots.push_back(read_slot(tokens_));
+      if (token == ".param") entry.parameters.push_back(read_parameter(tokens_));
       if (token == ";") return;  // It is only declared here.
       if (token == ".pragma") skip_past(";");
     }
@@ -165,6 +165,6 @@ class Reader {
 
 bool is_ptx(std::string_view text) noexcept { return Tokens{text}.next() == ".version"; }
 
-Contents read_ptx(std::string_view text) { return Reader{text}.read(); }
+Contents read_ptx(std::string_view text) { return PtxReader{text}.read(); }
 
 }  // namespace headrace::compute

@@ -18,13 +18,13 @@ namespace {
 using Kind = Parameter::Kind;
 constexpr auto nowhere = std::string_view::npos;
 
-struct Named {
+struct NumericType {
   std::string_view name;
   DType element;
   unsigned lanes = 1;
 };
 
-constexpr auto scalars = std::to_array<Named>({
+constexpr auto scalars = std::to_array<NumericType>({
     {"bool", DType::boolean},
     {"char", DType::int8},
     {"signed char", DType::int8},
@@ -48,8 +48,8 @@ constexpr auto scalars = std::to_array<Named>({
     {"dim3", DType::uint32, 3},
 });
 
-/// Each with 1 to 4 after it.
-constexpr auto vectors = std::to_array<Named>({
+/// CUDA's vector types, whose names add the number of lanes, from 1 to 4.
+constexpr auto vectors = std::to_array<NumericType>({
     {"char", DType::int8},
     {"uchar", DType::uint8},
     {"short", DType::int16},
@@ -70,15 +70,17 @@ bool strip_suffix(std::string_view& text, std::string_view suffix) {
   return true;
 }
 
-Named numbers_of(std::string_view type) {
-  if (const auto* found = std::ranges::find(scalars, type, &Named::name); found != scalars.end()) {
+NumericType numeric_type_of(std::string_view type) {
+  if (const auto* found = std::ranges::find(scalars, type, &NumericType::name);
+      found != scalars.end()) {
     return *found;
   }
   if (type.ends_with("::complex<float>")) return {type, DType::float32, 2};
   if (type.ends_with("::complex<double>")) return {type, DType::float64, 2};
   if (!strip_suffix(type, "_16a")) strip_suffix(type, "_32a");
   if (!type.empty() && type.back() >= '1' && type.back() <= '4') {
-    const auto* found = std::ranges::find(vectors, type.substr(0, type.size() - 1), &Named::name);
+    const auto* found =
+        std::ranges::find(vectors, type.substr(0, type.size() - 1), &NumericType::name);
     if (found != vectors.end())
       return {type, found->element, static_cast<unsigned>(type.back() - '0')};
   }
@@ -109,8 +111,8 @@ std::size_t parameters_start(std::string_view declaration) {
   return nowhere;
 }
 
-std::optional<std::vector<Parameter>> typed(std::span<const Slot> slots,
-                                            std::string_view declaration) {
+std::optional<std::vector<Parameter>> typed_parameters(std::span<const RawParameter> raws,
+                                                       std::string_view declaration) {
   const std::size_t start = parameters_start(declaration);
   if (start == nowhere) return std::nullopt;
   std::vector<Parameter> parameters;
@@ -119,10 +121,10 @@ std::optional<std::vector<Parameter>> typed(std::span<const Slot> slots,
     parameters.push_back(parse_type(base::trim(list.substr(0, end))));
     list.remove_prefix(std::min(end + 1, list.size()));
   }
-  if (parameters.size() != slots.size()) return std::nullopt;
-  for (std::size_t i = 0; i < slots.size(); ++i) {
+  if (parameters.size() != raws.size()) return std::nullopt;
+  for (std::size_t i = 0; i < raws.size(); ++i) {
     Parameter& parameter = parameters[i];
-    parameter.size = slots[i].size;
+    parameter.size = raws[i].size;
     const std::size_t expected = parameter.kind == Kind::pointer
                                      ? sizeof(void*)
                                      : parameter.lanes * bits_of(parameter.element) / 8;
@@ -133,18 +135,18 @@ std::optional<std::vector<Parameter>> typed(std::span<const Slot> slots,
   return parameters;
 }
 
-Parameter from_slot(Slot slot) {
-  if (slot.holds == Slot::Holds::real && (slot.size == 4 || slot.size == 8)) {
-    Parameter parameter = parse_type(slot.size == 4 ? "float" : "double");
-    parameter.size = slot.size;
+Parameter from_raw(RawParameter raw) {
+  if (raw.holds == RawParameter::Holds::real && (raw.size == 4 || raw.size == 8)) {
+    Parameter parameter = parse_type(raw.size == 4 ? "float" : "double");
+    parameter.size = raw.size;
     return parameter;
   }
-  if (slot.holds != Slot::Holds::integer || slot.size == 0 || slot.size > 8) {
-    return {.text = fmt::format("{} bytes", slot.size), .size = slot.size};
+  if (raw.holds != RawParameter::Holds::integer || raw.size == 0 || raw.size > 8) {
+    return {.text = fmt::format("{} bytes", raw.size), .size = raw.size};
   }
-  return {.text = fmt::format("{}-bit integer{}", 8 * slot.size, slot.size == 8 ? " or array" : ""),
+  return {.text = fmt::format("{}-bit integer{}", 8 * raw.size, raw.size == 8 ? " or array" : ""),
           .kind = Kind::integer,
-          .size = slot.size};
+          .size = raw.size};
 }
 
 }  // namespace
@@ -178,7 +180,7 @@ Parameter parse_type(std::string_view type) {
   if (parameter.is_const && !target.ends_with('*')) {
     parameter.text = fmt::format("const {}{}", target, declarator);
   }
-  const Named numbers = numbers_of(target);
+  const NumericType numbers = numeric_type_of(target);
   parameter.element = numbers.element;
   parameter.lanes = numbers.lanes;
   parameter.is_char = target == "char";
@@ -186,12 +188,12 @@ Parameter parse_type(std::string_view type) {
   return parameter;
 }
 
-Signature signature_of(const Entry& entry, std::string_view declaration) {
+Signature signature_of(const KernelEntry& entry, std::string_view declaration) {
   Signature signature;
-  if (auto parameters = typed(entry.slots, declaration)) {
+  if (auto parameters = typed_parameters(entry.parameters, declaration)) {
     signature.parameters = std::move(*parameters);
   } else {
-    std::ranges::transform(entry.slots, std::back_inserter(signature.parameters), from_slot);
+    std::ranges::transform(entry.parameters, std::back_inserter(signature.parameters), from_raw);
   }
   std::string list;
   for (const Parameter& parameter : signature.parameters) {

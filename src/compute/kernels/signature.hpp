@@ -18,7 +18,7 @@ struct Parameter {
     pointer,
     numbers,  ///< One, or a vector such as `int4`.
     record,   ///< A struct or an enum: only its size is known.
-    integer,  ///< Or an address: PTX with plain names tells no more.
+    integer,  ///< An integer or an address, which PTX does not tell apart.
     untyped,
   };
 
@@ -47,7 +47,7 @@ struct Signature {
 [[nodiscard]] Parameter parse_type(std::string_view type);
 
 /// `declaration` ends with the parameters in brackets, as the demangler writes them. If it does
-/// not, or they are not those of the entry, the entry's slots are all that is known.
-[[nodiscard]] Signature signature_of(const Entry& entry, std::string_view declaration);
+/// not, or they are not those of the entry, only the entry's raw parameters are used.
+[[nodiscard]] Signature signature_of(const KernelEntry& entry, std::string_view declaration);
 
 }  // namespace headrace::compute

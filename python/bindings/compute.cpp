@@ -1,10 +1,11 @@
+// matmul and timeit.
+
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <tuple>
 
 #include "bindings.hpp"
-#include "opening.hpp"
 
 namespace headrace::python {
 namespace {
@@ -59,9 +60,28 @@ nb::dict multiply(nb::handle a, nb::handle b, nb::handle out, const std::vector<
 
 }  // namespace
 
-void bind_matmul(nb::module_& module) {
+void bind_compute(nb::module_& module) {
   module.def("describe_product", describe_product);
   module.def("matmul", multiply);
+  nb::class_<Timings>(module, "Timings", "What `timeit` measured. Print it for a summary.")
+      .def_ro("seconds", &Timings::seconds, "The work of one call: the median of `samples`.")
+      .def_ro("noise", &Timings::noise, "The interquartile range, as a share of `seconds`.")
+      .def_ro("launch_seconds", &Timings::launch_seconds, "How long the call takes to return.")
+      .def_ro("first_call_seconds", &Timings::first_call_seconds,
+              "The first call, with what it loads or compiles.")
+      .def_ro("by_events", &Timings::by_events,
+              "Whether CUDA events took the samples, and not the host's clock.")
+      .def_ro("samples", &Timings::samples)
+      .def("__repr__", [](const Timings& timings) { return to_string(timings); });
+  module.def("timeit", [](nb::handle work, std::size_t warmup, std::optional<std::size_t> repeats,
+                          std::optional<StreamName> stream, bool flush_cache) {
+    GilReleased released;
+    const auto call = [&] {
+      released.check_signals();
+      released.holding(work);
+    };
+    return timeit(call, {warmup, repeats, stream_of(stream), flush_cache});
+  });
 }
 
 }  // namespace headrace::python
