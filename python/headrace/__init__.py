@@ -1,8 +1,11 @@
-"""Moves bytes and tensors between storage and GPU memory, and says which way they went."""
+"""Moves bytes and tensors between storage and GPU memory, and says which route they took."""
 
+import os
+import sys
+
+from headrace import _core
 from headrace._arrays.chunks import chunks
 from headrace._arrays.writer import Writer
-from headrace._compute import libraries
 from headrace._compute.launch_arguments import In, InOut, Out
 from headrace._compute.matmul import MatmulReport, matmul
 from headrace._compute.module import Module
@@ -33,16 +36,18 @@ from headrace._errors import (
 from headrace._io.engine import Counters, Engine, default_engine
 from headrace._io.extents import Extent, read_extents, write_extents
 from headrace._io.file import File
-from headrace._io.report import Report
-from headrace._io.transfer import Transfer, record
-from headrace._memory.array import Array
-from headrace._memory.new_array import empty, to_device
+from headrace._io.transfer import Report, Transfer, record
+from headrace._memory.array import Array, empty
+from headrace._memory.buffers import to_device
 from headrace._models.inspect import ModelInfo, TensorInfo, inspect
 from headrace._models.iterate import iter_tensors
 from headrace._models.load import load
 from headrace._models.save import free_snapshot_memory, save, save_async
 
-libraries.name_package_folders()
+# The core looks for the packages of NVRTC, cuBLAS and OpenBLAS beside this one, and inside it.
+_core.set_package_folders(
+    [os.fsencode(each) for each in sys.path + __path__ if isinstance(each, str) and each[:1] == "/"]
+)
 
 __all__ = [
     "ArgumentError",

@@ -15,12 +15,12 @@ class Error(Exception):
     """Where in that file."""
 
     def __str__(self) -> str:
-        # OSError and KeyError would dress the message up.
+        # OSError and KeyError would add quotes or an errno.
         return str(self.args[0]) if self.args else ""
 
 
 class ArgumentError(Error, ValueError):
-    """The request makes no sense. No byte has moved."""
+    """An argument is invalid. No byte has moved."""
 
 
 class ArgumentTypeError(Error, TypeError):
@@ -32,11 +32,11 @@ class SignatureError(ArgumentTypeError, ArgumentError):
 
 
 class CompileError(ArgumentError):
-    """A kernel's source does not compile. The message ends with all that the compiler said."""
+    """A kernel's source does not compile. The message ends with the compiler's output."""
 
 
 class OutOfRangeError(Error, ValueError, IndexError):
-    """A range leaves its file, memory or tensor. No byte has moved."""
+    """A range lies outside its file, memory or tensor. No byte has moved."""
 
 
 class UnsupportedError(Error, ValueError):
@@ -44,7 +44,7 @@ class UnsupportedError(Error, ValueError):
 
 
 class FormatError(Error, ValueError):
-    """A file is not what it should be, is damaged, or passes a limit."""
+    """A file has the wrong format, is damaged, or exceeds a limit."""
 
 
 class ChecksumError(FormatError):

@@ -10,7 +10,7 @@ from machine import DRIVER
 
 import headrace as hr
 from headrace import _core
-from headrace._memory.frameworks.native import Native
+from headrace._memory.frameworks.base import Native
 
 _NON_BLOCKING = 1
 

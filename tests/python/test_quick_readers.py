@@ -85,12 +85,10 @@ def exchange_table_for_a_gpu(torch):
     return wrapped(("PyCapsule_New", api))(table, name, None), (table, name, describe_as_on_a_gpu)
 
 
-def pass_for_torch(monkeypatch, current, is_new):
+@pytest.fixture
+def as_torch(monkeypatch, current):
     torch = pytest.importorskip("torch")
-    capsule = exchange_table_for_a_gpu(torch)[0] if is_new else None
-    if capsule is None:
-        monkeypatch.setattr(torch.Tensor, "is_cuda", True)
-        monkeypatch.setattr(torch.Tensor, "get_device", lambda _: 0)
+    capsule = exchange_table_for_a_gpu(torch)[0]
     handle = current.__cuda_stream__()[1]
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", {0: handle}.get, raising=False)
     with monkeypatch.context() as patch:
@@ -105,16 +103,9 @@ def pass_for_torch(monkeypatch, current, is_new):
     return tensor_of
 
 
-@pytest.fixture(params=["new", "old"])
-def as_torch(request, monkeypatch, current):
-    return pass_for_torch(monkeypatch, current, request.param == "new")
-
-
-@pytest.fixture(params=["cupy", "new_torch", "old_torch"])
-def theirs(request, monkeypatch, current):
-    if request.param == "cupy":
-        return request.getfixturevalue("as_cupy")
-    return pass_for_torch(monkeypatch, current, request.param == "new_torch")
+@pytest.fixture(params=["as_cupy", "as_torch"])
+def theirs(request):
+    return request.getfixturevalue(request.param)
 
 
 def test_a_launch_is_queued_on_the_current_stream(scale, theirs, current):

@@ -9,16 +9,15 @@ from headrace._arguments import HOST
 from headrace._errors import ArgumentError, Error
 from headrace._memory import buffers
 from headrace._memory.array import Array
-from headrace._memory.dtypes import OPAQUE
+from headrace._memory.dtypes import CODES, OPAQUE
 from headrace._memory.frameworks import framework_of, quick_reader
-from headrace._memory.launch_fields import CODES, Fields, Order, Role
-from headrace._memory.view import View
+from headrace._memory.view import Fields, Order, Role, View
 
 _WHAT = "the value"
 
 Reader: TypeAlias = tuple[int, bool] | Callable[[Any], Fields | list[Any]] | _core.QuickReader
-"""For a number, its type's code and whether it is an integer. Else it gives an array's fields, or
-the numbers of a vector, or is one that the bindings run by themselves."""
+"""How to read one type of argument: a number's type code and whether it is an integer, a function
+that returns an array's fields or a vector's numbers, or a reader written in C++."""
 
 
 class _HostArray:
@@ -55,7 +54,7 @@ def _order_of(value: object, view: View) -> Order:
         return view.stream[0]
     if view.stream:
         _core.synchronize(view.stream)
-    # The host can look at mapped memory at any time, and others can free theirs.
+    # The launch must wait: the host may read mapped memory, and a foreign owner may free its own.
     return True if view.device != HOST or _core.device_of(view.address) != HOST else None
 
 
@@ -70,7 +69,7 @@ def _read_array(value: Any, role: Role = Role.AS_IS) -> Fields:
         if is_copied and (view.flaw or view.numpy_type or hasattr(value, "recordmask")):
             view = buffers.values(value, _WHAT)
         view.require_dense(_WHAT)
-    if view.numpy_type and not view.numpy_type.startswith("["):  # Which a record's does.
+    if view.numpy_type and not view.numpy_type.startswith("["):  # Only records are allowed.
         raise ArgumentError(f"a kernel has no type {view.numpy_type}")
     code = CODES.get(view.dtype, CODES["uint8"])  # Packed types go as their bytes.
     order = _order_of(value, view)

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from headrace import _core
-from headrace._arguments import HOST, Path, device_name, device_number, path_bytes, text, wrong_type
+from headrace._arguments import Path, device_name, device_number, path_bytes, text, wrong_type
 from headrace._compute.launch_arguments import READERS
 from headrace._errors import ArgumentError
-from headrace._memory.array import Array
+from headrace._memory.array import empty
 from headrace._memory.dtypes import OPAQUE
 
 
@@ -80,29 +80,30 @@ class Module:
         return self._core.kernel(_whole_text(name, "the kernel's name"))
 
     def set(self, name: str, value: Any) -> None:
-        """Fills the start of a `__constant__` or `__device__` variable, after the GPU's work.
+        """Fills the start of a `__constant__` or `__device__` variable.
 
         The value is a number, a list of numbers, or an array of the variable's element type.
+        It first synchronizes the whole GPU, which CUDA forbids while any thread captures a graph.
         """
         self._core.set(_whole_text(name, "the variable's name"), value)
 
     def get(self, name: str) -> Any:
-        """A variable's elements as a flat NumPy array, after the GPU's work. A struct is bytes."""
+        """Synchronizes as `set` does, and returns a flat NumPy copy. A struct comes as bytes."""
         region, dtype = self._core.variable(_whole_text(name, "the variable's name"))
         dtype = "uint8" if dtype == OPAQUE else dtype
         count = 8 * region[1] // _core.bits_of(dtype)
-        copy = Array((count,), dtype, HOST, _core.MemoryKind.pageable)
+        copy = empty(count, dtype, device="host")
         _core.copy(copy._view().region, region, None)
         return copy.numpy()
 
     @property
     def kernels(self) -> list[str]:
-        """The names of those that need no template arguments, and of the `instances`."""
+        """The names of the kernels that need no template arguments, and of the `instances`."""
         return self._core.kernels()
 
     @property
     def image(self) -> bytes:
-        """The code as the driver takes it, which makes a `Module` where there is no NVRTC."""
+        """The compiled code. A `Module` can be made from it on a machine without NVRTC."""
         return self._core.image()
 
     @property

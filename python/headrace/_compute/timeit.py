@@ -16,16 +16,17 @@ def timeit(
     stream: Any = None,
     flush_cache: bool = True,
 ) -> _core.Timings:
-    """Calls `work` many times, and gives the times of its first call, its launch and its kernels.
+    """Calls `work` many times, and returns the times of its first call, its launch and its kernels.
 
     CUDA events time the kernels. Work that they would not see whole, since it runs on the CPU or on
     other streams or waits for the GPU, is timed by the host's clock with a wait for every GPU.
+    Either way it synchronizes whole GPUs, which CUDA forbids while any thread captures a graph.
 
     Args:
         work: A function of no arguments, such as `lambda: a @ x`. It must return what JAX computes.
-        warmup: Calls between the first and the timed ones. There is always one.
+        warmup: Untimed calls after the first one. At least one is made.
         repeats: By default as many as fit in a fifth of a second, from 3 to 200.
-        stream: The one that the work is queued on. By default PyTorch's or CuPy's current stream.
+        stream: The stream that the work runs on. By default PyTorch's or CuPy's current stream.
         flush_cache: Empties the GPU's L2 cache before each call that events time.
     """
     if not callable(work):

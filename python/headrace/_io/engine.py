@@ -9,7 +9,7 @@ from headrace._arguments import natural, size, text, wrong_type
 
 @dataclass(frozen=True)
 class Counters:
-    """What one route has done for one device. An operation is a chunk, or a run moved as one."""
+    """What one route has done for one device. An operation is one task of the engine."""
 
     route: str
     device: str
@@ -18,7 +18,7 @@ class Counters:
     bytes: int
     errors: int
     size_bytes: list[int]
-    """Bucket i counts the operations from 2**i up to 2**(i + 1), as in the latencies."""
+    """A histogram, like the latencies: item i counts the values from 2**i up to 2**(i + 1)."""
     latency_nanoseconds: list[int]
 
 

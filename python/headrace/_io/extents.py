@@ -41,14 +41,14 @@ class Extent:
 def read_extents(
     extents: Iterable[Extent], *, engine: Engine | None = None, **options: Unpack[ReadOptions]
 ) -> Transfer:
-    """Starts them as one transfer. Their buffers are all on one GPU, or all on the host."""
+    """Starts reading the extents as one transfer. All buffers are on one GPU, or on the host."""
     return _start(core_engine(engine).read, buffers.destination, File._open, extents, options)
 
 
 def write_extents(
     extents: Iterable[Extent], *, engine: Engine | None = None, **options: Unpack[WriteOptions]
 ) -> Transfer:
-    """The same, towards the files."""
+    """Starts writing the extents as one transfer, like `read_extents`."""
     return _start(core_engine(engine).write, buffers.source, File._open_to_write, extents, options)
 
 

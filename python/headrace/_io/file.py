@@ -14,10 +14,8 @@ from headrace._arguments import Path, natural, path_bytes
 from headrace._errors import ArgumentError, Error, warn
 from headrace._io import file_pickling
 from headrace._io.engine import Engine, core_engine
-from headrace._io.integers import host_integers
 from headrace._io.options import ReadOptions, WriteOptions, options_for
-from headrace._io.report import Report
-from headrace._io.transfer import Transfer, finished
+from headrace._io.transfer import Report, Transfer, finished
 from headrace._memory import buffers
 from headrace._memory.view import View
 
@@ -31,14 +29,14 @@ _MODES = {
     "replace": _core.Mode.replace,
 }
 
-# Up to here the calling thread does the work itself, unless it would have to wait for a stream.
+# Up to this size the calling thread does the work, unless it would have to wait for a stream.
 _SMALL = 256 << 10
 
 
 class File:
     """An open regular file, or a URL to read. Threads may share one, and transfers outlive it.
 
-    `mode` is "r", "r+", "w", or "replace" for an unseen new file that takes the path's place at
+    `mode` is "r", "r+", "w", or "replace" for a new file that replaces the path atomically at
     `commit`, or when its `with` block ends without an exception.
 
     A buffer is any contiguous memory: a tensor, an array, a PyTorch storage, or anything with
@@ -74,7 +72,7 @@ class File:
 
     @property
     def size(self) -> int:
-        """The size now."""
+        """The current size in bytes."""
         return self._open().size()
 
     def read(self, buffer: Any, offset: int = 0, **options: Unpack[ReadOptions]) -> Report:
@@ -135,7 +133,7 @@ class File:
             raise ArgumentError(
                 f"cannot discard {self.path!r}: it was not opened to be replaced. Call close()."
             )
-        self._let_go()
+        self._release()
 
     def close(self) -> None:
         """Closes the file. Raises the error of a write that has ended, unless a `wait` has.
@@ -148,7 +146,7 @@ class File:
         if file is None:
             return
         if not file.awaits_commit():
-            self._let_go()
+            self._release()
             file.prepare_to_close()
         elif sys.exc_info()[1] in (None, self._handled_at_opening, self._handled_at_last_write):
             file.prepare_to_close()  # It raises, and the file stays open.
@@ -201,11 +199,11 @@ class File:
         return _MODES[self.mode] is _core.Mode.read
 
     def _variables(self) -> dict[str, str]:
-        """What a URL is opened with in the place of the environment's own."""
+        """Settings for a URL, which override the environment variables of the same names."""
         return {}
 
-    def _let_go(self) -> None:
-        """Of the exceptions too, since their tracebacks hold whole frames."""
+    def _release(self) -> None:
+        """Drops the file, and the exceptions too, since their tracebacks hold whole frames."""
         self._file = self._handled_at_opening = self._handled_at_last_write = None
 
     def _open(self) -> _core.File:
@@ -224,8 +222,9 @@ _Starter = Callable[..., _core.Transfer]
 
 
 def _start(start: _Starter, view: View, offset: int, options: Mapping[str, Any]) -> Transfer:
-    how = options_for([view], options)
-    return Transfer(start(view.region, natural(offset, "offset"), how, view))
+    return Transfer(
+        start(view.region, natural(offset, "offset"), options_for([view], options), view)
+    )
 
 
 def _move(
@@ -245,8 +244,8 @@ def _start_ranges(
     start: _Starter, view: View, offsets: Any, lengths: Any, options: Mapping[str, Any]
 ) -> Transfer:
     is_common = lengths.ndim == 0 if hasattr(lengths, "ndim") else not hasattr(lengths, "__iter__")
-    starts = host_integers(offsets, "offsets")
-    sizes = None if is_common else host_integers(lengths, "lengths")
+    starts = buffers.host_integers(offsets, "offsets")
+    sizes = None if is_common else buffers.host_integers(lengths, "lengths")
     common = natural(lengths, "lengths") if is_common else 0
     how = options_for([view], options)
     each = None if sizes is None else sizes.region

@@ -12,7 +12,7 @@ from headrace._memory.view import View
 
 class ReadOptions(TypedDict, total=False):
     stream: Any
-    """The transfer follows its earlier work. By default it is the framework's current stream."""
+    """The transfer starts after its earlier work. By default the framework's current stream."""
     enqueue: bool
     """Makes later work on that stream wait for the transfer, so that the host need not."""
     route: str | None
@@ -57,7 +57,7 @@ def stream_for(views: Sequence[View], stream: Any) -> Stream | None:
         return one_stream(view.stream for view in views)
     chosen = stream_from(stream, next((view.device for view in views if view.device != HOST), HOST))
     for view in views:
-        if isinstance(view.owner, Array):  # Its users have no stream to answer for.
+        if isinstance(view.owner, Array):  # The user cannot know its last stream.
             view.owner._order_before(chosen)
     return chosen
 

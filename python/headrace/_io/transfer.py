@@ -1,14 +1,35 @@
-"""Transfers in flight, and the recording of their reports."""
+"""Transfers in flight, and their reports."""
 
 import contextlib
 import threading
 from collections.abc import Generator, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from headrace import _core
-from headrace._io.report import Report
 
 _SIGNAL_PERIOD = 0.05  # Python runs signal handlers only between calls.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """What a transfer did."""
+
+    bytes: int
+    seconds: float
+    """From the call until the last byte was in place, waits for the stream included."""
+    target: str
+    """Where the memory is: "host" or "cuda:N"."""
+    routes: dict[str, int]
+    """Bytes by route. They add up to `bytes`."""
+    notes: list[str]
+    """Why a faster route was not used, or a check was skipped."""
+    cached_bytes: int
+    """The bytes of a read that were found in the page cache."""
+    verified_bytes: int
+    """The bytes of a model that agreed with their stored checksums."""
+    crc32c: int | None
+    """The checksum of the memory, with `checksum=True`."""
 
 
 class _Recording:
@@ -36,7 +57,7 @@ class Transfer:
             recording.unfinished[self] = None
 
     def wait(self) -> Report:
-        """Gives the report or raises the error. Either way, nothing touches the memory any more.
+        """Returns the report or raises the error. Either way, nothing touches the memory any more.
 
         Ctrl-C cancels the transfer.
         """
@@ -50,11 +71,11 @@ class Transfer:
             return self._report
 
     def done(self) -> bool:
-        """Whether it has ended, well or badly."""
+        """Whether it has ended, with success or an error."""
         return self._core.done()
 
     def cancel(self) -> None:
-        """Starts no more chunks. `wait` then raises `CancelledError`, unless it had ended."""
+        """Starts no more I/O. `wait` then raises `CancelledError`, unless it had ended."""
         self._core.cancel()
 
     def progress(self) -> tuple[int, int]:
@@ -125,5 +146,7 @@ def record() -> Iterator[list[Report]]:
         unfinished, recording.unfinished = list(recording.unfinished), {}
     for transfer in unfinished:
         transfer._join_or_abandon()
-        if not transfer._core.has_failed():  # Raising the error here would count it as heard.
+        if (
+            not transfer._core.has_failed()
+        ):  # Raising the error here would hide it from `File.close`.
             transfer.wait()

@@ -1,16 +1,24 @@
-"""The array of people who have no framework."""
+"""Headrace's own array, for programs that use no framework."""
 
 import functools
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from headrace import _core
-from headrace._arguments import HOST, Shape, Stream, device_name, natural
+from headrace._arguments import HOST, Shape, Stream, device_name, device_number, natural
 from headrace._errors import ArgumentError, UnsupportedError
-from headrace._memory.dtypes import DLPACK, FLOAT4, FLOAT4_PAIRS, TYPESTR
-from headrace._memory.launch_fields import CODES, Fields
-from headrace._memory.numpy_types import numpy_dtype
-from headrace._memory.view import View
+from headrace._memory.dtypes import (
+    CODES,
+    DLPACK,
+    FLOAT4,
+    FLOAT4_PAIRS,
+    TYPESTR,
+    dtype_name,
+    is_big_endian,
+    numpy_dtype,
+)
+from headrace._memory.view import Fields, View
 
 _DLPACK_CPU, _DLPACK_CUDA = 1, 2
 _DLPACK_NO_STREAM, _DLPACK_DEFAULT_STREAM = -1, 1
@@ -20,7 +28,7 @@ class Array(_core.Exporter):
     """Dense memory with a shape and a type. Get one from `empty`, `to_device` or `load`.
 
     Frameworks share it with no copy, by DLPack, `__cuda_array_interface__` or the buffer protocol.
-    Whatever takes it, by these or in Headrace, comes after the kernels that it has been passed to.
+    Any use of it, by a framework or by Headrace, waits for the kernels that it was passed to.
     """
 
     def __init__(
@@ -172,7 +180,7 @@ class Array(_core.Exporter):
         return self._is_launched and self._buffer.last_use().order_before(stream)
 
     def _note_use(self, stream: Stream) -> None:
-        """Counts work just queued on a stream of its GPU, behind the last use, as a launch."""
+        """Makes later users wait for the work just queued on `stream`, as they do for a kernel."""
         self._is_launched = True
         self._buffer.last_use().note(stream)
 
@@ -186,3 +194,29 @@ class Array(_core.Exporter):
 
     def _copy_to(self, address: int) -> None:
         _core.copy((address, self._nbytes), self._view().region, None)
+
+
+def empty(
+    shape: int | Iterable[int],
+    dtype: Any = "float32",
+    *,
+    memory: str | None = None,
+    device: Any = None,
+) -> Array:
+    """Allocates an uninitialized array.
+
+    `memory` is "device", "pinned", "mapped", "managed" or "pageable". All but the last need a GPU,
+    by default the first. Without `memory`, it is "pageable" on the host and "device" on a GPU.
+    """
+    sizes = shape if isinstance(shape, Iterable) else (shape,)
+    number = device_number(("host" if memory == "pageable" else 0) if device is None else device)
+    kinds = _core.MemoryKind.__members__
+    name = ("pageable" if number == HOST else "device") if memory is None else memory
+    if name not in kinds:
+        raise ArgumentError(f"there is no memory {name!r}. Use one of {', '.join(kinds)}.")
+    if name in {"pinned", "mapped"}:
+        number = max(number, 0)  # It is host memory, but pinned through a GPU.
+    if is_big_endian(dtype):
+        raise ArgumentError(f"an Array cannot be big-endian, as {dtype} is. Use a native type.")
+    checked = tuple(natural(size, "a size in the shape") for size in sizes)
+    return Array(checked, dtype_name(dtype), number, kinds[name])

@@ -1,12 +1,14 @@
 """Element types. Headrace names them by strings such as "bfloat16"."""
 
+import functools
+import importlib
 import re
 import sys
 from typing import Any
 
 from headrace import _core
 from headrace._arguments import text, wrong_type
-from headrace._errors import ArgumentError
+from headrace._errors import ArgumentError, FormatError, UnsupportedError
 
 OPAQUE = "opaque"
 """A string, a date, a record or another type that only NumPy has."""
@@ -36,9 +38,12 @@ TYPESTR: dict[str, str] = {
     for name, (code, bits, _) in DLPACK.items()
     if (letter := {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}.get(code))
 }
-"""In the array interfaces, for the types that NumPy has by itself."""
+"""The array interface's `typestr` of each type that NumPy has without ml_dtypes."""
 
 BY_TYPESTR = {typestr: name for name, typestr in TYPESTR.items()}
+
+CODES = {name: _core.dtype_code(name) for name in (*DLPACK, OPAQUE)}
+"""The values of the C++ `DType`."""
 
 _FLOATS = frozenset(name for name in DLPACK if "float" in name)
 _INTEGERS = frozenset(name for name in DLPACK if "int" in name)
@@ -75,6 +80,54 @@ def dtype_name(dtype: Any) -> str:
 
 
 def is_big_endian(dtype: Any) -> bool:
-    """What `dtype_name` leaves out."""
+    """Whether the type is big-endian, which its `dtype_name` does not show."""
     order = dtype[:1] if isinstance(dtype, str) else getattr(dtype, "byteorder", None)
     return order == ">"
+
+
+def import_optional(name: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise UnsupportedError(
+            f"{purpose} needs {name}, which failed to import: {error}"
+        ) from error
+
+
+@functools.lru_cache(maxsize=256)
+def numpy_dtype(dtype: str, numpy_type: str = "") -> Any:
+    numpy = import_optional("numpy", "a NumPy array")
+    if dtype in TYPESTR:
+        return numpy.dtype(dtype)
+    if dtype in DLPACK:
+        return numpy.dtype(getattr(import_optional("ml_dtypes", f"{dtype} in NumPy"), dtype))
+    if dtype != OPAQUE:
+        raise UnsupportedError(f"NumPy's types have no packed {dtype}")
+    import ast
+
+    try:
+        described = numpy.lib.format.descr_to_dtype(ast.literal_eval(numpy_type))
+    except (SyntaxError, TypeError, ValueError) as error:
+        raise FormatError(f"NumPy does not know the type {numpy_type!r}: {error}") from error
+    if described.hasobject:
+        raise FormatError(f"the type {numpy_type!r} holds Python objects, stored as a pickle")
+    return described
+
+
+def name_of(dtype: Any) -> tuple[str, str]:
+    """Headrace's name for a NumPy type, and its description if that is opaque."""
+    if not hasattr(dtype, "str"):
+        raise UnsupportedError(f"its type, {dtype}, is not one of NumPy's")
+    name = BY_TYPESTR.get(dtype.str)
+    if name is not None and dtype.names is None:
+        return name, ""
+    if dtype.hasobject:
+        raise UnsupportedError(
+            "an array of Python objects has no bytes of its own: it needs a pickle"
+        )
+    if dtype.type.__module__ == "ml_dtypes":
+        if dtype.name not in DLPACK:
+            raise UnsupportedError(f"Headrace has no unpacked {dtype.name}")
+        return dtype.name, ""
+    numpy = importlib.import_module("numpy")
+    return OPAQUE, repr(numpy.lib.format.dtype_to_descr(dtype))

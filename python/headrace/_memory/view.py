@@ -1,7 +1,9 @@
-"""What Headrace needs to know of someone's tensor."""
+"""Describes a user's tensor to the bindings: `View` for transfers, `Fields` for kernel launches."""
 
-from typing import NamedTuple
+import enum
+from typing import NamedTuple, TypeAlias
 
+from headrace import _core
 from headrace._arguments import HOST, Shape, Stream
 from headrace._errors import ArgumentError
 
@@ -15,7 +17,7 @@ class View(NamedTuple):
     shape: Shape
     device: int = HOST
     stream: Stream | None = None
-    """The one whose earlier work may still use the memory."""
+    """The stream whose earlier work may still use the memory."""
     is_writable: bool = True
     flaw: str = ""
     """Why the memory is not simply the values in C order, if it is not."""
@@ -38,3 +40,18 @@ class View(NamedTuple):
 
 
 NOT_CONTIGUOUS = "non-contiguous (not contiguous in C order)"
+
+
+class Role(enum.IntEnum):
+    AS_IS = 0
+    IN = 1
+    OUT = 2
+    IN_OUT = 3
+
+
+Order: TypeAlias = int | _core.LastUse | None
+"""How the kernel is ordered with the memory's other users: the handle of its framework's current
+stream, its `LastUse`, True if the launch must wait for the kernel's end, or None for no order."""
+
+Fields: TypeAlias = tuple[int, int, int, int, Order, bool, int, object]
+"""The address, bytes, type's code, device, order, whether it is writable, role, and owner."""

@@ -16,5 +16,5 @@ def memory_deregister(buf: Any) -> None:
 
 
 def bounce_buffer_free() -> int:
-    """Gives the bytes freed, which is 0: the engine keeps its bounded staging."""
+    """Returns 0 bytes freed: the engine keeps its staging buffers, whose size is bounded."""
     return 0

@@ -1,4 +1,4 @@
-"""kvikIO's file."""
+"""kvikIO's local file, and its futures."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ from fcntl import F_GETFL, fcntl
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import headrace as hr
-from headrace._arguments import HOST, Path, local_path_bytes, stream_from
+from headrace import _core
+from headrace._arguments import HOST, Path, Stream, local_path_bytes, stream_from
+from headrace._memory import buffers
+from headrace._memory.view import View
 from headrace.kvikio import defaults
 from headrace.kvikio._errors import UnusableError, as_runtime_errors, unsigned
-from headrace.kvikio._futures import IOFuture, IOFutureStream
-from headrace.kvikio._window import Window, window_of
 from headrace.kvikio.defaults import CompatMode
 
 if TYPE_CHECKING:
@@ -32,12 +33,42 @@ _FLAGS = {
 _GPU_ROUTES = {CompatMode.OFF: "gds", CompatMode.ON: "staged", CompatMode.AUTO: None}
 
 
+class IOFuture:
+    """What `pread` and `pwrite` return. It keeps the buffer alive, and dropping it waits."""
+
+    def __init__(self, transfer: hr.Transfer) -> None:
+        self._transfer = transfer
+
+    def get(self) -> int:
+        """Waits, and returns the bytes moved or raises the error."""
+        with as_runtime_errors():
+            return self._transfer.wait().bytes
+
+    def done(self) -> bool:
+        """Whether it has ended, with success or an error."""
+        return self._transfer.done()
+
+
+class IOFutureStream:
+    """What the stream calls return. It keeps the buffer alive, and dropping it waits."""
+
+    def __init__(self, transfer: hr.Transfer, stream: Stream) -> None:
+        self._future = IOFuture(transfer)
+        self._stream = stream
+
+    def check_bytes_done(self) -> int:
+        """Waits for the transfer and all of its stream, and returns the bytes moved."""
+        count = self._future.get()
+        _core.synchronize(self._stream)
+        return count
+
+
 class CuFile:
     """An open regular file. Threads may share one, and its futures outlive it.
 
     `flags` is "r", "r+", "w" or "w+". Each call moves `size` bytes, by default all of the buffer,
     which may be on the host or a GPU. A read stops short at the end of the file. The engine sizes
-    its own chunks, so `task_size` is only checked.
+    its own tasks, so `task_size` is only checked.
     """
 
     def __init__(self, file: Path, flags: str = "r") -> None:
@@ -95,14 +126,14 @@ class CuFile:
     def read(
         self, buf: Any, size: int | None = None, file_offset: int = 0, task_size: int | None = None
     ) -> int:
-        """Gives the bytes read."""
+        """Returns the bytes read."""
         _check_task_size(task_size)
         return self.raw_read(buf, size, file_offset)
 
     def write(
         self, buf: Any, size: int | None = None, file_offset: int = 0, task_size: int | None = None
     ) -> int:
-        """Gives the bytes written."""
+        """Returns the bytes written."""
         _check_task_size(task_size)
         return self.raw_write(buf, size, file_offset)
 
@@ -164,31 +195,45 @@ class CuFile:
         if self.closed:
             raise UnusableError(f"cannot use {self._file.path!r}: the file is closed")
 
-    def _destination(self, buffer: Any, size: int | None, start: int) -> Window:
+    def _destination(self, buffer: Any, size: int | None, start: int) -> View:
         self._require_open()
         if self._mode == "w":
             raise UnusableError(f"cannot read {self._file.path!r} in the mode 'w'. Use 'w+'.")
-        return window_of(buffer, size, start, to_fill=True)
+        return _window_of(buffer, size, start, to_fill=True)
 
-    def _source(self, buffer: Any, size: int | None, start: int) -> Window:
+    def _source(self, buffer: Any, size: int | None, start: int) -> View:
         self._require_open()
-        return window_of(buffer, size, start, to_fill=False)
+        return _window_of(buffer, size, start, to_fill=False)
 
     def _call(
-        self, move: Callable[..., _Result], window: Window, offset: int, **options: Any
+        self, move: Callable[..., _Result], window: View, offset: int, **options: Any
     ) -> _Result:
         route = None if window.device == HOST else self._gpu_route
         with as_runtime_errors():
             return move(window, unsigned(offset, "file_offset"), route=route, **options)
 
     def _enqueue(
-        self, start: Callable[..., hr.Transfer], window: Window, offset: int, raw_stream: int
+        self, start: Callable[..., hr.Transfer], window: View, offset: int, raw_stream: int
     ) -> IOFutureStream:
         if window.device == HOST:
             raise hr.ArgumentError("a stream call needs GPU memory. Use pread or pwrite.")
         stream = stream_from(raw_stream, window.device)
         transfer = self._call(start, window, offset, stream=raw_stream, enqueue=True)
         return IOFutureStream(transfer, stream)
+
+
+def _window_of(buffer: Any, size: int | None, start: int, *, to_fill: bool) -> View:
+    """`size` bytes of the buffer from `start`, by default all the rest. Fortran order is fine."""
+    if getattr(getattr(buffer, "flags", None), "f_contiguous", False):
+        buffer = buffer.T
+    view = buffers.destination(buffer) if to_fill else buffers.source(buffer)
+    start = unsigned(start, "dev_offset")
+    size = max(view.nbytes - start, 0) if size is None else unsigned(size, "size")
+    if start + size > view.nbytes:
+        raise hr.OutOfRangeError(
+            f"the range ends at {start + size}, but the buffer has only {view.nbytes} bytes"
+        )
+    return view._replace(address=view.address + start, nbytes=size, dtype="uint8", shape=(size,))
 
 
 def _check_task_size(task_size: int | None) -> None:

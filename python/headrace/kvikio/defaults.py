@@ -11,7 +11,7 @@ import operator
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import headrace as hr
 from headrace._arguments import wrong_type
@@ -40,10 +40,13 @@ class RemoteReactorDispatch(enum.IntEnum):
     PER_PREAD = 1
 
 
-def _member(kind: type[enum.IntEnum], value: Any, name: str) -> enum.IntEnum:
-    if unsigned(value, name) > max(kind):
-        raise hr.ArgumentError(f"{name} must be a {kind.__name__}, not {value}")
-    return kind(value)
+def _member_of(kind: type[enum.IntEnum]) -> Callable[[Any, str], enum.IntEnum]:
+    def check(value: Any, name: str) -> enum.IntEnum:
+        if unsigned(value, name) > max(kind):
+            raise hr.ArgumentError(f"{name} must be a {kind.__name__}, not {value}")
+        return kind(value)
+
+    return check
 
 
 def _positive(value: Any, name: str) -> int:
@@ -70,21 +73,28 @@ def _switch(value: Any, name: str) -> bool:
     return bool(value)
 
 
-_CHECKS: dict[str, Callable[[Any, str], Any]] = {
-    "compat_mode": functools.partial(_member, CompatMode),
-    "num_threads": _positive,
-    "task_size": _positive,
-    "gds_threshold": unsigned,
-    "bounce_buffer_size": _positive,
-    "auto_direct_io_read": _switch,
-    "auto_direct_io_write": _switch,
-    "http_max_attempts": _positive,
-    "http_timeout": _seconds,
-    "http_status_codes": _statuses,
-    "remote_io_backend": functools.partial(_member, RemoteIOBackend),
-    "remote_io_num_reactors": _positive,
-    "remote_io_reactor_dispatch": functools.partial(_member, RemoteReactorDispatch),
-    "remote_io_max_concurrent_requests": unsigned,
+class _Setting(NamedTuple):
+    check: Callable[[Any, str], Any]
+    default: Any
+
+
+_SETTINGS = {
+    "compat_mode": _Setting(_member_of(CompatMode), None),  # The default is KVIKIO_COMPAT_MODE.
+    "num_threads": _Setting(_positive, 1),
+    "task_size": _Setting(_positive, 4 << 20),
+    "gds_threshold": _Setting(unsigned, 16 << 10),
+    "bounce_buffer_size": _Setting(_positive, 16 << 20),
+    "auto_direct_io_read": _Setting(_switch, False),
+    "auto_direct_io_write": _Setting(_switch, True),
+    "http_max_attempts": _Setting(_positive, 3),
+    "http_timeout": _Setting(_seconds, 60),
+    "http_status_codes": _Setting(_statuses, (429, 500, 502, 503, 504)),
+    "remote_io_backend": _Setting(_member_of(RemoteIOBackend), RemoteIOBackend.EASY_THREADPOOL),
+    "remote_io_num_reactors": _Setting(_positive, 1),
+    "remote_io_reactor_dispatch": _Setting(
+        _member_of(RemoteReactorDispatch), RemoteReactorDispatch.PER_CHUNK
+    ),
+    "remote_io_max_concurrent_requests": _Setting(unsigned, 256),
 }
 
 _MODE_WORDS = {
@@ -98,39 +108,26 @@ _changed: dict[str, Any] = {}
 
 
 @functools.cache
-def _defaults() -> dict[str, Any]:
+def _default_mode() -> CompatMode:
     word = os.environ.get("KVIKIO_COMPAT_MODE", "auto").strip().lower()
     if word not in _MODE_WORDS:
         raise hr.ArgumentError(f"KVIKIO_COMPAT_MODE is {word!r}. Use ON, OFF or AUTO.")
-    return {
-        "compat_mode": _MODE_WORDS[word],
-        "num_threads": 1,
-        "task_size": 4 << 20,
-        "gds_threshold": 16 << 10,
-        "bounce_buffer_size": 16 << 20,
-        "auto_direct_io_read": False,
-        "auto_direct_io_write": True,
-        "http_max_attempts": 3,
-        "http_timeout": 60,
-        "http_status_codes": (429, 500, 502, 503, 504),
-        "remote_io_backend": RemoteIOBackend.EASY_THREADPOOL,
-        "remote_io_num_reactors": 1,
-        "remote_io_reactor_dispatch": RemoteReactorDispatch.PER_CHUNK,
-        "remote_io_max_concurrent_requests": 256,
-    }
+    return _MODE_WORDS[word]
 
 
 def _known(name: str) -> str:
     name = "num_threads" if name == "thread_pool_nthreads" else name
-    if name not in _CHECKS:
-        raise NoSettingError(f"there is no setting {name!r}. Use one of {', '.join(_CHECKS)}.")
+    if name not in _SETTINGS:
+        raise NoSettingError(f"there is no setting {name!r}. Use one of {', '.join(_SETTINGS)}.")
     return name
 
 
 def get(config_name: str) -> Any:
     """The value of a setting."""
     name = _known(config_name)
-    value = _changed.get(name, _defaults()[name])
+    value = _changed.get(
+        name, _default_mode() if name == "compat_mode" else _SETTINGS[name].default
+    )
     return list(value) if isinstance(value, tuple) else value
 
 
@@ -146,7 +143,9 @@ def set(*config: Any) -> contextlib.AbstractContextManager[None]:
             pass
         case _:
             raise hr.ArgumentError("set takes a name and a value, or one dict")
-    changes = {_known(name): _CHECKS[_known(name)](value, name) for name, value in given.items()}
+    changes = {
+        _known(name): _SETTINGS[_known(name)].check(value, name) for name, value in given.items()
+    }
     undo = _Undo({name: _changed.get(name) for name in changes})
     _changed.update(changes)
     return undo

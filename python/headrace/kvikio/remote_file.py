@@ -11,8 +11,7 @@ from urllib.parse import quote, unquote, urlsplit
 import headrace as hr
 from headrace._arguments import text
 from headrace.kvikio._errors import UnusableError, as_runtime_errors, unsigned
-from headrace.kvikio._futures import IOFuture
-from headrace.kvikio._window import window_of
+from headrace.kvikio.cufile import IOFuture, _window_of
 from headrace.kvikio.defaults import _http_variables
 
 if TYPE_CHECKING:
@@ -45,7 +44,7 @@ def infer_remote_endpoint_type(url: str) -> RemoteEndpointType:
 class RemoteFile:
     """One version of an object, from one of the `open` methods. Threads may share one.
 
-    Opening always asks the server, to pin the version, so `nbytes` arguments are only checked.
+    Opening always asks the server for the object's version, so `nbytes` is only checked.
     """
 
     def __init__(self, file: hr.File, kind: RemoteEndpointType) -> None:
@@ -60,7 +59,7 @@ class RemoteFile:
         allow_list: Sequence[RemoteEndpointType] | None = None,
         nbytes: int | None = None,
     ) -> Self:
-        """As the first type of `allow_list` that fits the URL, unless a type is given."""
+        """Opens it as the first type of `allow_list` that fits the URL, unless a type is given."""
         fitting = _types_for(url)
         kinds = [
             kind
@@ -122,7 +121,7 @@ class RemoteFile:
         aws_endpoint_url: str | None = None,
         aws_session_token: str | None = None,
     ) -> Self:
-        """Of an s3 URL, or of an object's HTTP address, whose requests are then signed."""
+        """Opens an s3 URL, or an object's HTTP address, whose requests are then signed."""
         addressing = {}
         if _scheme_of(url) != "s3":
             parts = urlsplit(url)
@@ -170,13 +169,13 @@ class RemoteFile:
         return self._file.size
 
     def read(self, buf: Any, size: int | None = None, file_offset: int = 0) -> int:
-        """Gives the bytes read. A range that passes the end is a `ValueError`."""
+        """Returns the bytes read. A range that passes the end is a `ValueError`."""
         return self.pread(buf, size, file_offset).get()
 
     def pread(self, buf: Any, size: int | None = None, file_offset: int = 0) -> IOFuture:
         """Starts a `read`."""
-        window = window_of(buf, size, 0, to_fill=True)
-        end = unsigned(file_offset, "file_offset") + window.size
+        window = _window_of(buf, size, 0, to_fill=True)
+        end = unsigned(file_offset, "file_offset") + window.nbytes
         if end > self.nbytes():
             raise hr.OutOfRangeError(
                 f"the range ends at {end}, but {self._file.path!r} has only {self.nbytes()} bytes"
@@ -229,7 +228,7 @@ def _scheme_of(url: str) -> str:
 
 
 def _types_for(url: str) -> list[RemoteEndpointType]:
-    """Those that can open it, the likeliest first."""
+    """The endpoint types that can open the URL, the likeliest first."""
     kind = RemoteEndpointType
     if _scheme_of(url) == "s3":
         return [kind.S3, kind.S3_PUBLIC]

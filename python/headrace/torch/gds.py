@@ -1,20 +1,92 @@
 """A drop-in for `torch.cuda.gds` that also works without GDS, and for storages on the host."""
 
+import contextlib
+import errno
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 import headrace as hr
 from headrace._arguments import HOST, Path, local_path_bytes, natural
+from headrace._errors import from_core
 from headrace._memory import buffers
-from headrace.torch._count import count_of
-from headrace.torch._errors import RegistrationError, TransferError, as_runtime_errors, open_failure
 
 __all__ = ["GdsFile", "gds_deregister_buffer", "gds_register_buffer", "is_available"]
+
+
+# Each error is also of the built-in type that `torch.cuda.gds` raises in its place.
+class RegistrationError(hr.Error, AssertionError):
+    """The file is registered already, or is not registered."""
+
+
+class TransferError(hr.Error, RuntimeError):
+    """A load or a save was refused or failed. Its cause is Headrace's own error."""
+
+
+class ExistsError(hr.StorageError, FileExistsError):
+    """`O_EXCL` found the file."""
+
+
+_CODES = {errno.ENOENT: "not_found"} | dict.fromkeys(
+    (errno.EACCES, errno.EPERM), "permission_denied"
+)
+
+
+def _open_failure(error: OSError, path: bytes) -> hr.Error:
+    message = f"cannot open {os.fsdecode(path)!r}: {error.strerror}"
+    number = error.errno or 0
+    if number != errno.EEXIST:
+        return from_core(_CODES.get(number, "io"), message, path, None, number)
+    exists = ExistsError(message)
+    exists.errno, exists.strerror, exists.path = number, error.strerror, os.fsdecode(path)
+    return exists
+
+
+@contextlib.contextmanager
+def _as_runtime_errors() -> Iterator[None]:
+    try:
+        yield
+    except (hr.DeviceError, hr.ArgumentTypeError):
+        raise
+    except hr.Error as error:
+        failure = TransferError(str(error))
+        failure.path, failure.offset = error.path, error.offset
+        raise failure from error
+
+
+class _Count(torch.Tensor):  # type: ignore[misc]
+    """A 0-d int64 tensor of the bytes moved, or of minus the errno. Any use waits for the transfer.
+
+    The stream continues before the host knows how the transfer ended. So a plain tensor, filled by
+    another thread, could still be stale when the user has synchronized.
+    """
+
+    _transfer: hr.Transfer
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return func(*_settled(args), **_settled(kwargs or {}))
+
+
+def _settled(value: Any) -> Any:
+    """The same, with a plain tensor for each `_Count`."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_settled, value))
+    if isinstance(value, dict):
+        return {name: _settled(item) for name, item in value.items()}
+    if not isinstance(value, _Count):
+        return value
+    try:
+        number = value._transfer.wait().bytes
+    except hr.Error as error:
+        number = -(getattr(error, "errno", None) or 1)
+    return torch.tensor(number, dtype=torch.int64, device="cpu")
 
 
 def is_available() -> bool:
@@ -53,7 +125,7 @@ class GdsFile:
             # The engine decides about O_DIRECT. Not blocking, so that a pipe is refused.
             self.fd = os.open(path, flags & ~os.O_DIRECT | os.O_NONBLOCK)
         except OSError as error:
-            raise open_failure(error, path) from None
+            raise _open_failure(error, path) from None
         weakref.finalize(self, os.close, self.fd).atexit = False
         os.set_blocking(self.fd, True)
         self._file = hr.File(path, "r" if flags & os.O_ACCMODE == os.O_RDONLY else "r+")
@@ -78,27 +150,27 @@ class GdsFile:
         with self._lock:
             queued, self._queued = self._queued, []
         for transfer in queued:
-            transfer._join_or_abandon()  # Its count tells of a failure, or else a warning.
+            transfer._join_or_abandon()  # A failure shows in its count, or in a warning.
 
     def load_storage(self, storage: Any, offset: int = 0) -> int:
-        """Gives the bytes read, which are fewer than the storage's at the end of the file."""
+        """Returns the bytes read, which are fewer than the storage's at the end of the file."""
         self._require_readable()
-        with as_runtime_errors():
+        with _as_runtime_errors():
             return self._file.read(storage, offset).bytes
 
     def save_storage(self, storage: Any, offset: int = 0) -> int:
-        """Gives the bytes written, which are all of the storage's."""
+        """Returns the bytes written, which are all of the storage's."""
         self._require_registered()
-        with as_runtime_errors():
+        with _as_runtime_errors():
             return self._file.write(storage, offset, durable=self._is_durable).bytes
 
     def load_storage_async(self, storage: Any, offset: int = 0) -> torch.Tensor:
-        """Queues a load on the current stream. Gives its count, negative if it fails."""
+        """Queues a load on the current stream. Returns its count, negative if it fails."""
         self._require_readable()
         return self._enqueue(self._file.read_async, storage, offset)
 
     def save_storage_async(self, storage: Any, offset: int = 0) -> torch.Tensor:
-        """Queues a save on the current stream. Gives its count, negative if it fails."""
+        """Queues a save on the current stream. Returns its count, negative if it fails."""
         self._require_registered()
         return self._enqueue(self._file.write_async, storage, offset, durable=self._is_durable)
 
@@ -118,11 +190,13 @@ class GdsFile:
     def _enqueue(
         self, start: Callable[..., hr.Transfer], storage: Any, offset: int, **options: bool
     ) -> torch.Tensor:
-        with as_runtime_errors():
+        with _as_runtime_errors():
             is_on_gpu = buffers.view_of(storage, "the storage").device != HOST
             transfer = start(storage, offset, enqueue=is_on_gpu, **options)
             if not is_on_gpu:  # No stream would order the host's later work after it.
                 transfer.wait()
         with self._lock:
             self._queued = [*(other for other in self._queued if not other.done()), transfer]
-        return count_of(transfer)
+        count: _Count = torch.zeros((), dtype=torch.int64, device="cpu").as_subclass(_Count)
+        count._transfer = transfer
+        return count

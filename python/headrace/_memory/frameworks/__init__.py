@@ -3,21 +3,16 @@
 import functools
 import sys
 
+from headrace import _core
 from headrace._errors import ArgumentError
-from headrace._memory.frameworks.base import Framework, QuickRead, Read
+from headrace._memory.frameworks.base import Framework, Native, Read
 from headrace._memory.frameworks.cupy import CuPy
 from headrace._memory.frameworks.jax import Jax
-from headrace._memory.frameworks.native import Native
 from headrace._memory.frameworks.numpy import NumPy
 from headrace._memory.frameworks.torch import Torch
 
-_BY_MODULE: dict[str, type[Framework]] = {
-    "headrace": Native,
-    "torch": Torch,
-    "numpy": NumPy,
-    "cupy": CuPy,
-    "jax": Jax,
-}
+_KINDS: tuple[type[Framework], ...] = (Native, Torch, NumPy, CuPy, Jax)
+_BY_MODULE = {kind.module: kind for kind in _KINDS}
 _ALIASES = {None: "headrace", "pt": "torch", "pytorch": "torch", "np": "numpy", "flax": "jax"}
 
 
@@ -30,13 +25,13 @@ def framework_named(name: str | None) -> Framework:
     module = _ALIASES.get(name, name) if isinstance(name, str | None) else None
     if module not in _BY_MODULE:
         raise ArgumentError(f"there is no framework {name!r}. Use torch, numpy, cupy or jax.")
-    return _instance(module)
+    return _instance(module).require_supported()
 
 
 def framework_of(value: object) -> Framework | None:
     for module in _BY_MODULE:
         if sys.modules.get(module) is not None and _instance(module).owns(value):
-            return _instance(module)
+            return _instance(module).require_supported()
     return None
 
 
@@ -44,6 +39,7 @@ def imported_frameworks() -> list[Framework]:
     return [_instance(module) for module in _BY_MODULE if sys.modules.get(module) is not None]
 
 
-def quick_reader(kind: type, read_slowly: Read) -> QuickRead | None:
-    readers = (framework.quick_reader(kind, read_slowly) for framework in imported_frameworks())
+def quick_reader(kind: type, read_slowly: Read) -> _core.QuickReader | None:
+    usable = (framework for framework in imported_frameworks() if not framework.is_too_old)
+    readers = (framework.quick_reader(kind, read_slowly) for framework in usable)
     return next(filter(None, readers), None)

@@ -1,6 +1,8 @@
-"""What Headrace asks of a framework."""
+"""The interface to a framework, and its implementation for Headrace's own arrays."""
 
 import contextlib
+import functools
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -8,22 +10,38 @@ from typing import Any, TypeAlias
 from headrace import _core
 from headrace._arguments import HOST, Stream
 from headrace._errors import UnsupportedError
-from headrace._memory.dtypes import void_bits
-from headrace._memory.launch_fields import Fields
-from headrace._memory.view import View
+from headrace._memory.array import Array
+from headrace._memory.dtypes import import_optional, void_bits
+from headrace._memory.view import Fields, View
 from headrace._models.wanted import Form
 
 Read: TypeAlias = Callable[[Any], Fields]
-QuickRead: TypeAlias = Read | _core.QuickReader
 
 
 class Framework(ABC):
     name: str
+    module: str
+    oldest_version: tuple[int, ...] = ()
     has_host = True
     has_gpu = True
     has_streams = False
     has_own_queue = False
     """Its work may not have reached the driver when a call returns."""
+
+    def __init__(self) -> None:
+        self._module = import_optional(self.module, f'framework="{self.module}"')
+
+    @functools.cached_property
+    def is_too_old(self) -> bool:
+        return tuple(map(int, re.findall(r"\d+", self._module.__version__))) < self.oldest_version
+
+    def require_supported(self) -> "Framework":
+        if self.is_too_old:
+            raise UnsupportedError(
+                f"{self.name} {self._module.__version__} is too old for Headrace. "
+                f"Upgrade it to {'.'.join(map(str, self.oldest_version))} or later."
+            )
+        return self
 
     @abstractmethod
     def owns(self, value: object) -> bool:
@@ -38,7 +56,7 @@ class Framework(ABC):
 
     @abstractmethod
     def address_of(self, tensor: Any) -> int:
-        """Of a tensor that a maker has just given."""
+        """The address of a tensor that a maker has just made."""
 
     def bulk_maker(self, form: Form, device: int, count: int) -> Callable[[], Any]:
         """A maker for just `count` tensors of a large load, which may make some ahead of time."""
@@ -53,7 +71,7 @@ class Framework(ABC):
         return tensor
 
     def identity(self, tensor: Any) -> object:
-        """Equal for views that see one memory alike. None where the dense address says as much."""
+        """A key that is equal for tied tensors, or None if the address alone identifies them."""
         return None
 
     def current_gpu(self) -> int:
@@ -70,10 +88,10 @@ class Framework(ABC):
         return None
 
     def await_result(self, result: object) -> None:  # noqa: B027
-        """For one with its own queue: waits for those of its tensors that `result` holds."""
+        """With `has_own_queue`: waits until the framework's tensors in `result` are computed."""
 
-    def quick_reader(self, kind: type, read_slowly: Read) -> QuickRead | None:
-        """For a type of its own. A `view` takes as long as a whole launch should."""
+    def quick_reader(self, kind: type, read_slowly: Read) -> _core.QuickReader | None:
+        """Reads arrays of type `kind` for a launch, since `view` would double the launch's time."""
         return None
 
     def mark_changed(self, tensor: Any) -> None:  # noqa: B027
@@ -90,3 +108,26 @@ class Framework(ABC):
             saved = "bfloat16" if bits == 16 else "float8_e4m3fn"
             hint = f"If it holds a type such as {saved}, say so: dtype={{name: {saved!r}}}."
         return UnsupportedError(f"{self.name} has no type {numpy_type or dtype}. {hint}")
+
+
+class Native(Framework):
+    name = "hr.Array"
+    module = "headrace"
+
+    def owns(self, value: object) -> bool:
+        return isinstance(value, Array)
+
+    def view(self, tensor: Array) -> View:
+        return tensor._view()
+
+    def maker(self, form: Form, device: int) -> Callable[..., Any]:
+        if form.numpy_type:
+            raise self.lacks(form.dtype, form.numpy_type)
+        memory = _core.MemoryKind.pageable if device == HOST else _core.MemoryKind.device
+        return functools.partial(Array, form.shape, form.dtype, device, memory)
+
+    def recycled(self, form: Form, device: int, recycler: _core.Recycler) -> Any:
+        return self.maker(form, device)(recycler)
+
+    def address_of(self, tensor: Array) -> int:
+        return tensor._view().address

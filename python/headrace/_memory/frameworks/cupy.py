@@ -6,10 +6,8 @@ from typing import Any
 
 from headrace import _core
 from headrace._arguments import Shape, Stream
-from headrace._memory.dtypes import DLPACK, TYPESTR
-from headrace._memory.frameworks.base import Framework, QuickRead, Read
-from headrace._memory.launch_fields import CODES
-from headrace._memory.numpy_types import import_optional, name_of, numpy_dtype
+from headrace._memory.dtypes import CODES, DLPACK, TYPESTR, name_of, numpy_dtype
+from headrace._memory.frameworks.base import Framework, Read
 from headrace._memory.view import NOT_CONTIGUOUS, View
 from headrace._models.wanted import Form
 
@@ -26,14 +24,13 @@ class _Handle:
 
 class CuPy(Framework):
     name = "CuPy"
+    module = "cupy"
+    oldest_version = (14, 0)
     has_host = False
     has_streams = True
 
-    def __init__(self) -> None:
-        self._cupy = import_optional("cupy", 'framework="cupy"')
-
     def owns(self, value: object) -> bool:
-        return isinstance(value, self._cupy.ndarray)
+        return isinstance(value, self._module.ndarray)
 
     def view(self, tensor: Any) -> View:
         dtype, numpy_type = name_of(tensor.dtype)
@@ -56,8 +53,8 @@ class CuPy(Framework):
         element = numpy_dtype(form.dtype)
 
         def make(shape: Shape = form.shape) -> Any:
-            with self._cupy.cuda.Device(device):
-                return self._cupy.empty(shape, element)
+            with self._module.cuda.Device(device):
+                return self._module.empty(shape, element)
 
         try:
             make((0,))
@@ -75,20 +72,16 @@ class CuPy(Framework):
         return tensor.data.ptr, tensor.strides
 
     def current_gpu(self) -> int:
-        return int(self._cupy.cuda.runtime.getDevice())
+        return int(self._module.cuda.runtime.getDevice())
 
     def current_stream(self, device: int) -> Stream:
-        with self._cupy.cuda.Device(device):
-            return self._cupy.cuda.get_current_stream().ptr, device
+        with self._module.cuda.Device(device):
+            return self._module.cuda.get_current_stream().ptr, device
 
     @contextlib.contextmanager
     def making_current(self, stream: Stream) -> Iterator[None]:
-        cuda, (handle, device) = self._cupy.cuda, stream
-        if hasattr(cuda.Stream, "from_external"):  # CuPy 14 deprecates the other way.
-            wrapped = cuda.Stream.from_external(_Handle(handle))
-        else:
-            wrapped = cuda.ExternalStream(handle, device)
-        with cuda.Device(device), wrapped:
+        cuda, (handle, device) = self._module.cuda, stream
+        with cuda.Device(device), cuda.Stream.from_external(_Handle(handle)):
             yield
 
     def stream_in_use(self) -> Stream | None:
@@ -96,11 +89,13 @@ class CuPy(Framework):
             return None
         try:
             return self.current_stream(self.current_gpu())
-        except self._cupy.cuda.runtime.CUDARuntimeError:  # As when it needs a newer driver.
+        except self._module.cuda.runtime.CUDARuntimeError:  # As when it needs a newer driver.
             return None
 
-    def quick_reader(self, kind: type, read_slowly: Read) -> QuickRead | None:
-        if kind is not self._cupy.ndarray or not hasattr(kind, "_c_contiguous"):
+    def quick_reader(self, kind: type, read_slowly: Read) -> _core.QuickReader | None:
+        if kind is not self._module.ndarray or not hasattr(
+            kind, "_c_contiguous"
+        ):  # A private name.
             return None
         codes = {numpy_dtype(name): CODES[name] for name in TYPESTR}
-        return _core.QuickReader.for_cupy(codes, self._cupy.cuda.get_current_stream, read_slowly)
+        return _core.QuickReader.for_cupy(codes, self._module.cuda.get_current_stream, read_slowly)

@@ -6,23 +6,24 @@ from typing import Any
 
 from headrace._arguments import HOST, Shape, device_name, device_number
 from headrace._errors import UnsupportedError
-from headrace._memory.dtypes import DLPACK
+from headrace._memory.dtypes import DLPACK, name_of, numpy_dtype
 from headrace._memory.frameworks.base import Framework
-from headrace._memory.numpy_types import import_optional, name_of, numpy_dtype
 from headrace._memory.view import View
 from headrace._models.wanted import Form
 
 
 class Jax(Framework):
     name = "JAX"
+    module = "jax"
+    oldest_version = (0, 8)
     has_own_queue = True
 
     def __init__(self) -> None:
-        self._jax = import_optional("jax", 'framework="jax"')
+        super().__init__()
         self._zeros = functools.lru_cache(maxsize=1024)(self._compile_zeros)
 
     def owns(self, value: object) -> bool:
-        return isinstance(value, self._jax.Array)
+        return isinstance(value, self._module.Array)
 
     def view(self, tensor: Any) -> View:
         dtype, numpy_type = name_of(tensor.dtype)
@@ -48,10 +49,9 @@ class Jax(Framework):
         if form.dtype not in DLPACK:
             raise self.lacks(form.dtype, form.numpy_type)
         zeros = self._zeros(form.dtype, form.shape, device)
-        switches = self._jax if hasattr(self._jax, "enable_x64") else self._jax.experimental
 
         def make() -> Any:
-            with switches.enable_x64(True):  # Else 64-bit values would lose their upper half.
+            with self._module.enable_x64(True):  # Else 64-bit values would lose their upper half.
                 return zeros()
 
         return make
@@ -61,28 +61,30 @@ class Jax(Framework):
 
     def dense(self, tensor: Any) -> Any:
         is_usable = len(tensor.devices()) == 1 and _is_in_c_order(tensor)
-        return tensor if is_usable else self._jax.device_get(tensor).copy(order="C")
+        return tensor if is_usable else self._module.device_get(tensor).copy(order="C")
 
     def await_result(self, result: object) -> None:
         if result is not None:
-            self._jax.block_until_ready(result)
+            self._module.block_until_ready(result)
 
     def require_device(self, device: int) -> None:
         self._device(device)
 
     def _device(self, number: int) -> Any:
         try:
-            devices = self._jax.local_devices(backend="cpu" if number == HOST else "gpu")
+            devices = self._module.local_devices(backend="cpu" if number == HOST else "gpu")
             return next(device for device in devices if device_number(device) == number)
         except (RuntimeError, StopIteration) as error:
             raise UnsupportedError(f"this JAX cannot use {device_name(number)}") from error
 
     def _compile_zeros(self, dtype: str, shape: Shape, device: int) -> Any:
-        place = self._jax.sharding.SingleDeviceSharding(self._device(device))
+        place = self._module.sharding.SingleDeviceSharding(self._device(device))
         element = numpy_dtype(dtype)
-        return self._jax.jit(lambda: self._jax.numpy.zeros(shape, element), out_shardings=place)
+        return self._module.jit(
+            lambda: self._module.numpy.zeros(shape, element), out_shardings=place
+        )
 
 
 def _is_in_c_order(array: Any) -> bool:
-    layout = getattr(getattr(array, "format", None), "layout", None)
+    layout = array.format.layout
     return layout is None or tuple(layout.major_to_minor) == tuple(range(array.ndim))

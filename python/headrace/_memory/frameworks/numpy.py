@@ -6,24 +6,22 @@ from collections.abc import Callable
 from typing import Any
 
 from headrace._errors import FormatError, UnsupportedError
+from headrace._memory.dtypes import name_of, numpy_dtype
 from headrace._memory.frameworks.base import Framework
-from headrace._memory.numpy_types import import_optional, name_of, numpy_dtype
 from headrace._memory.view import NOT_CONTIGUOUS, View
 from headrace._models.wanted import Form
 
 
 class NumPy(Framework):
     name = "NumPy"
+    module = "numpy"
     has_gpu = False
 
-    def __init__(self) -> None:
-        self._numpy = import_optional("numpy", 'framework="numpy"')
-
     def owns(self, value: object) -> bool:
-        return isinstance(value, self._numpy.ndarray | self._numpy.generic)
+        return isinstance(value, self._module.ndarray | self._module.generic)
 
     def view(self, tensor: Any) -> View:
-        array = self._numpy.asarray(tensor)
+        array = self._module.asarray(tensor)
         dtype, numpy_type = name_of(array.dtype)
         return View(
             array,
@@ -31,7 +29,7 @@ class NumPy(Framework):
             array.nbytes,
             dtype,
             array.shape,
-            is_writable=array.flags.writeable and isinstance(tensor, self._numpy.ndarray),
+            is_writable=array.flags.writeable and isinstance(tensor, self._module.ndarray),
             flaw="" if array.flags.c_contiguous else NOT_CONTIGUOUS,
             numpy_type=numpy_type,
         )
@@ -41,7 +39,7 @@ class NumPy(Framework):
         if element.itemsize * math.prod(form.shape) != form.nbytes:
             raise FormatError("NumPy gives its type another size")
         # Unlike `empty`, this keeps a string type of no length as it is.
-        return functools.partial(self._numpy.ndarray, form.shape, element)
+        return functools.partial(self._module.ndarray, form.shape, element)
 
     def address_of(self, tensor: Any) -> int:
         return int(tensor.ctypes.data)
@@ -53,9 +51,9 @@ class NumPy(Framework):
             )
         is_swapped = tensor.dtype.kind in "iufc" and not tensor.dtype.isnative
         dtype = tensor.dtype.newbyteorder("=") if is_swapped else None
-        return self._numpy.asarray(tensor, dtype, order="C")
+        return self._module.asarray(tensor, dtype, order="C")
 
     def identity(self, tensor: Any) -> object:
-        if not isinstance(tensor, self._numpy.ndarray):
+        if not isinstance(tensor, self._module.ndarray):
             return None
         return tensor.ctypes.data, tensor.strides, tensor.dtype.str

@@ -1,5 +1,6 @@
 """PyTorch."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -7,37 +8,38 @@ from typing import Any
 from headrace import _core
 from headrace._arguments import HOST, Shape, Stream
 from headrace._errors import UnsupportedError
-from headrace._memory.dtypes import DLPACK, FLOAT4
-from headrace._memory.frameworks.base import Framework, QuickRead, Read
+from headrace._memory.dtypes import CODES, DLPACK, FLOAT4
+from headrace._memory.frameworks.base import Framework, Read
 from headrace._memory.frameworks.torch_blocks import in_blocks
-from headrace._memory.launch_fields import CODES, Fields
-from headrace._memory.numpy_types import import_optional
 from headrace._memory.view import NOT_CONTIGUOUS, View
 from headrace._models.wanted import Form
 
-HOLDS_A_HUGE_PAGE = 4 << 20  # Wherever it starts.
+HOLDS_A_HUGE_PAGE = 4 << 20  # Memory of this size holds one, however it is aligned.
 
 
 class Torch(Framework):
     name = "PyTorch"
+    module = "torch"
+    oldest_version = (2, 8)
     has_streams = True
 
-    def __init__(self) -> None:
-        self._torch = torch = import_optional("torch", 'framework="torch"')
+    @functools.cached_property
+    def _dtypes(self) -> dict[str, Any]:
         theirs = {name: name for name in DLPACK} | {FLOAT4: f"{FLOAT4}_x2"}
-        self._dtypes = {
-            our: getattr(torch, its) for our, its in theirs.items() if hasattr(torch, its)
-        }
-        self._names = {dtype: name for name, dtype in self._dtypes.items()}
+        return {ours: getattr(self._module, name) for ours, name in theirs.items()}
+
+    @functools.cached_property
+    def _names(self) -> dict[Any, str]:
+        return {dtype: name for name, dtype in self._dtypes.items()}
 
     def owns(self, value: object) -> bool:
-        torch = self._torch
+        torch = self._module
         return isinstance(value, (torch.Tensor, torch.UntypedStorage, torch.TypedStorage))
 
     def view(self, tensor: Any) -> View:
-        if not isinstance(tensor, self._torch.Tensor):
+        if not isinstance(tensor, self._module.Tensor):
             storage = tensor.untyped()
-            tensor = self._torch.empty(0, dtype=self._torch.uint8, device=storage.device).set_(
+            tensor = self._module.empty(0, dtype=self._module.uint8, device=storage.device).set_(
                 storage
             )
         self._require_plain(tensor)
@@ -49,7 +51,7 @@ class Torch(Framework):
             flaw = "lazily conjugated or negated"
         device = tensor.device.index if tensor.is_cuda else HOST
         # An asynchronous copy may still be using pinned memory.
-        is_pinned = device == HOST and self._torch.cuda.is_initialized() and tensor.is_pinned()
+        is_pinned = device == HOST and self._module.cuda.is_initialized() and tensor.is_pinned()
         stream = self.current_stream(self.current_gpu() if is_pinned else device)
         # The storage, since the tensor could be given another while the transfer runs.
         owner = tensor.untyped_storage()
@@ -76,10 +78,10 @@ class Torch(Framework):
 
     def bulk_maker(self, form: Form, device: int, count: int) -> Callable[[], Any]:
         make = self.maker(form, device)
-        return make if device == HOST else in_blocks(self._torch, make, form.nbytes, count, device)
+        return make if device == HOST else in_blocks(self._module, make, form.nbytes, count, device)
 
     def dense(self, tensor: Any) -> Any:
-        if not isinstance(tensor, self._torch.Tensor):
+        if not isinstance(tensor, self._module.Tensor):
             return tensor
         self._require_plain(tensor)
         if tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg():
@@ -87,69 +89,51 @@ class Torch(Framework):
         return tensor.detach().resolve_conj().resolve_neg().contiguous()
 
     def identity(self, tensor: Any) -> object:
-        if not isinstance(tensor, self._torch.Tensor):
+        if not isinstance(tensor, self._module.Tensor):
             return None
         return tensor.data_ptr(), tensor.stride(), tensor.is_conj(), tensor.is_neg()
 
     def current_gpu(self) -> int:
-        return self._torch.cuda.current_device() if self._torch.cuda.is_initialized() else 0
+        return self._module.cuda.current_device() if self._module.cuda.is_initialized() else 0
 
     def current_stream(self, device: int) -> Stream | None:
         if device == HOST:
             return None
-        return self._torch.cuda.current_stream(device).cuda_stream, device
+        return self._module.cuda.current_stream(device).cuda_stream, device
 
     def making_current(self, stream: Stream) -> Any:
-        cuda, (handle, device) = self._torch.cuda, stream
+        cuda, (handle, device) = self._module.cuda, stream
         return cuda.stream(
             cuda.ExternalStream(handle, device) if handle else cuda.default_stream(device)
         )
 
     def stream_in_use(self) -> Stream | None:
-        is_started = self._torch.cuda.is_initialized()
+        is_started = self._module.cuda.is_initialized()
         return self.current_stream(self.current_gpu()) if is_started else None
 
-    def quick_reader(self, kind: type, read_slowly: Read) -> QuickRead | None:
-        torch = self._torch
-        current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+    def quick_reader(self, kind: type, read_slowly: Read) -> _core.QuickReader | None:
+        torch = self._module
+        current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # CPU builds lack it.
         if kind not in (torch.Tensor, torch.nn.Parameter) or current_stream is None:
             return None
         types = [(*fields, CODES[name]) for name, fields in DLPACK.items()]
-        if reader := _core.QuickReader.for_torch(kind, types, current_stream, read_slowly):
-            return reader
-        # An older PyTorch has no C functions for DLPack.
-        codes = {dtype: CODES[name] for dtype, name in self._names.items() if name in CODES}
-        strided = torch.strided
-
-        def read(tensor: Any) -> Fields:
-            code = codes.get(tensor.dtype)
-            is_plain = tensor.is_cuda and tensor.layout is strided and not tensor.is_nested
-            if code is None or not is_plain or not tensor.is_contiguous():
-                return read_slowly(tensor)
-            address, gpu = tensor.data_ptr(), tensor.get_device()
-            # A storage that has been freed starts at 0.
-            is_freed = address <= tensor.storage_offset() * tensor.itemsize
-            if is_freed or tensor.is_conj() or tensor.is_neg():
-                return read_slowly(tensor)
-            return address, tensor.nbytes, code, gpu, current_stream(gpu), True, 0, tensor
-
-        return read
+        return _core.QuickReader.for_torch(kind, types, current_stream, read_slowly)
 
     def mark_changed(self, tensor: Any) -> None:
-        if isinstance(tensor, self._torch.Tensor) and not tensor.is_inference():
-            self._torch.autograd.graph.increment_version(tensor)
+        if isinstance(tensor, self._module.Tensor) and not tensor.is_inference():
+            self._module.autograd.graph.increment_version(tensor)
 
     def require_device(self, device: int) -> None:
-        if device != HOST and not self._torch.cuda.is_available():
+        if device != HOST and not self._module.cuda.is_available():
             raise UnsupportedError(
                 "this PyTorch cannot use CUDA. Install one that is built for it."
             )
 
     def _alike(self, shape: Shape, dtype: Any, place: str) -> Iterator[Any]:
-        first = self._torch.empty(shape, dtype=dtype, device=place)
+        first = self._module.empty(shape, dtype=dtype, device=place)
         yield first
         # Parsing those arguments takes as long as allocating does, and `empty_like` has none.
-        yield from map(self._torch.empty_like, itertools.repeat(first))
+        yield from map(self._module.empty_like, itertools.repeat(first))
 
     def _require_plain(self, tensor: Any) -> None:
         if tensor.is_meta:
@@ -159,11 +143,11 @@ class Torch(Framework):
             )
         elif not (tensor.is_cuda or tensor.is_cpu):
             fault = f"on {tensor.device}, which is neither the host nor a CUDA GPU"
-        elif tensor.layout != self._torch.strided or tensor.is_nested:
+        elif tensor.layout != self._module.strided or tensor.is_nested:
             fault = "sparse or nested. Make it dense first"
         elif tensor.dtype not in self._names:
             fault = f"of type {tensor.dtype}, which Headrace lacks"
-        elif type(tensor).__torch_dispatch__ is not self._torch.Tensor.__torch_dispatch__:
+        elif type(tensor).__torch_dispatch__ is not self._module.Tensor.__torch_dispatch__:
             fault = f"a {type(tensor).__name__}, whose values are not its memory"
             if hasattr(tensor, "full_tensor"):
                 fault += ". To store it, save its full_tensor()"
@@ -175,7 +159,7 @@ class Torch(Framework):
 
 
 def on_huge_pages(tensor: Any) -> Any:
-    """Unlike NumPy, PyTorch asks for none, and faults on small pages cost more than the copy."""
+    """Asks for huge pages, as NumPy does: faults on small pages would cost more than the copy."""
     _core.prefer_huge_pages((tensor.data_ptr(), tensor.nbytes))
     return tensor
 
