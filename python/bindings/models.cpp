@@ -9,7 +9,6 @@
 #include <tuple>
 #include <vector>
 
-#include "opening.hpp"
 #include "saves.hpp"
 
 namespace headrace::python {

@@ -17,7 +17,6 @@
 #include "cluster/division.hpp"
 #include "cluster/exchange.hpp"
 #include "cluster/shared_result.hpp"
-#include "compute/matmul/footprint.hpp"
 #include "compute/matmul/stored_matrix.hpp"
 #include "storage/io_context.hpp"
 #include "storage/local/blocks.hpp"
@@ -28,7 +27,6 @@ namespace cluster {
 namespace {
 
 namespace fs = std::filesystem;
-using compute::matmul::Footprint;
 using compute::matmul::Patch;
 using compute::matmul::refusal;
 using compute::matmul::StoredMatrix;
@@ -141,11 +139,7 @@ class Product {
     const StoredMatrix right = compute::matmul::open_input(b, "");
     a_ = {left, left.shape.size() == 2 ? left.shape[0] : 1, left.shape.back()};
     b_ = {right, a_.columns, right.shape.size() == 2 ? right.shape[1] : 1};
-    for (const StoredMatrix* input : {&left, &right}) {
-      if (!Footprint{out}.overlaps(Footprint{*input})) continue;
-      throw refusal(fmt::format("the output is also an input, {}", input->name),
-                    "Give the result a place of its own");
-    }
+    for (const StoredMatrix* input : {&left, &right}) compute::matmul::require_apart(out, *input);
     compute::matmul::require_replaceable(out);
     own_rows_ = part_of(a_.rows, agreement_.ranks().rank(), agreement_.ranks().size());
     report_.target = options_->device.value_or(Device::host());

@@ -7,8 +7,7 @@ from headrace import _core
 from headrace._arguments import Path, metadata_strings, path_bytes, size, wrong_type
 from headrace._io.engine import Engine, core_engine
 from headrace._io.options import core_options, stream_for
-from headrace._io.report import Report
-from headrace._io.transfer import Transfer, finished
+from headrace._io.transfer import Report, Transfer, finished
 from headrace._models.background import (
     BackgroundSave,
     finish_if_daemon,

@@ -6,7 +6,7 @@ from typing import Any
 
 from headrace._arguments import HOST, wrong_type
 from headrace._errors import ArgumentError, UnsupportedError
-from headrace._memory.numpy_types import import_optional
+from headrace._memory.dtypes import import_optional
 
 
 class Ranks:

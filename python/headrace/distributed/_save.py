@@ -7,8 +7,7 @@ from headrace import _core
 from headrace._arguments import HOST, Path
 from headrace._errors import ArgumentError
 from headrace._io.engine import Engine
-from headrace._io.report import Report
-from headrace._io.transfer import finished
+from headrace._io.transfer import Report, finished
 from headrace._models.checkpoint import OWN_KEYS
 from headrace._models.save import Request
 from headrace._models.wanted import Ties
