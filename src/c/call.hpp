@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <cstddef>
+#include <optional>
 #include <source_location>
 #include <span>
 #include <string>
@@ -10,11 +11,23 @@
 
 #include <headrace/error.hpp>
 #include <headrace/headrace.h>
+#include <headrace/options.hpp>
+#include <headrace/transfer.hpp>
 
-// The border with C: arguments are checked on the way in, and exceptions stopped on the way out.
+struct headrace_stream {
+  headrace::StreamView view;
+  std::optional<headrace::Stream> owner{};
+};
+
+struct headrace_transfer {
+  headrace::Transfer transfer;
+};
+
+// What all C functions share: checks of their arguments, and the turning of exceptions into
+// statuses.
 namespace headrace::c {
 
-/// An argument that C's types could not rule out. `guard` adds the name of the function.
+/// Thrown for a bad argument. `guard` adds the name of the function to the message.
 struct Refusal {
   std::string cause;
   headrace_status status = HEADRACE_ERROR_INVALID_ARGUMENT;
@@ -23,8 +36,8 @@ struct Refusal {
 /// Makes the exception that is being handled this thread's last failure.
 headrace_status record_failure(const std::source_location& function) noexcept;
 
-/// Runs the body of a C function. Cancelling a thread unwinds it, which would end the process here,
-/// so that is put off.
+/// Runs the body of a C function. Thread cancellation is disabled meanwhile, since it unwinds the
+/// stack, which would end the process in a `noexcept` function.
 template <typename Body>
 headrace_status guard(const Body& body,
                       std::source_location function = std::source_location::current()) noexcept {
@@ -77,10 +90,12 @@ inline std::span<const std::byte> bytes(const void* memory, std::size_t size,
   return list(static_cast<const std::byte*>(memory), size, name);
 }
 
-/// Copies a struct that starts with its size, as much of it as both sides know.
+/// Copies the members of a struct that both the caller and this version of the library know.
+/// The struct starts with its size.
 void copy_known(std::span<std::byte> known, const void* given, std::string_view name);
 
-/// The caller's struct as this version has it. What the caller's lacks is zero, as is all of null.
+/// The caller's struct in this version's layout. Members that it lacks are zero, and null lacks
+/// all.
 template <typename Growable>
 Growable current(const Growable* given, std::string_view name) {
   static_assert(std::has_unique_object_representations_v<Growable>,
@@ -88,6 +103,54 @@ Growable current(const Growable* given, std::string_view name) {
   Growable known{};
   if (given != nullptr) copy_known(std::as_writable_bytes(std::span{&known, 1}), given, name);
   return known;
+}
+
+inline Device device_from(int device) {
+  if (device < HEADRACE_HOST) refuse_value("device", device);
+  return device == HEADRACE_HOST ? Device::host() : Device::cuda(device);
+}
+
+inline int number_of(Device device) noexcept {
+  return device.is_host() ? HEADRACE_HOST : device.index();
+}
+
+inline std::optional<StreamView> view_of(const headrace_stream* stream) noexcept {
+  return stream != nullptr ? std::optional{stream->view} : std::nullopt;
+}
+
+TransferOptions options_from(const headrace_transfer_options* options);
+
+/// For `headrace_report_destroy` to free.
+headrace_report* new_report(Report report);
+
+/// `guard` for a function with one result, which `body` returns.
+template <typename Value, typename Body>
+headrace_status guard_result(
+    Value* result, std::string_view name, const Body& body,
+    std::source_location function = std::source_location::current()) noexcept {
+  const auto store = [&] {
+    Value& cleared = output(result, name);
+    cleared = body();
+  };
+  return guard(store, function);
+}
+
+/// `guard` for a blocking transfer. `body` returns its report, which the caller may not want.
+template <typename Body>
+headrace_status guard_report(
+    headrace_report** report, const Body& body,
+    std::source_location function = std::source_location::current()) noexcept {
+  if (report == nullptr) return guard(body, function);
+  return guard_result(report, "report", [&] { return new_report(body()); }, function);
+}
+
+/// `guard` for an asynchronous transfer, which `body` starts and returns.
+template <typename Body>
+headrace_status guard_transfer(
+    headrace_transfer** transfer, const Body& body,
+    std::source_location function = std::source_location::current()) noexcept {
+  return guard_result(
+      transfer, "transfer", [&] { return new headrace_transfer{body()}; }, function);
 }
 
 }  // namespace headrace::c

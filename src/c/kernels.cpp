@@ -5,7 +5,7 @@
 
 #include <headrace/module.hpp>
 
-#include "c/streams.hpp"
+#include "c/call.hpp"
 
 using namespace headrace;
 using namespace headrace::c;
@@ -26,7 +26,7 @@ std::optional<Dimensions> dimensions_from(const std::uint64_t* sizes, std::size_
   return Dimensions{sizes[0], rank > 1 ? sizes[1] : 1, rank > 2 ? sizes[2] : 1};
 }
 
-/// By way of `Value`, since `Argument` would take the bare description for a struct to pass.
+/// It goes through `Value`, since `Argument` would pass a bare `Array` to the kernel as a struct.
 Argument array_from(const detail::Array& array) { return Argument{Argument::Value{array}}; }
 
 template <typename Number>
@@ -75,8 +75,7 @@ Argument argument_from(const headrace_argument& given) {
 headrace_status headrace_module_create(const void* code, size_t size, int device,
                                        const headrace_module_options* options,
                                        headrace_module** module) {
-  return guard([&] {
-    auto& made = output(module, "module");
+  return guard_result(module, "module", [&] {
     const auto given = current(options, "options");
     ModuleOptions known{.device = device_from(device)};
     if (given.architecture != nullptr) known.architecture = given.architecture;
@@ -84,15 +83,14 @@ headrace_status headrace_module_create(const void* code, size_t size, int device
       known.flags.emplace_back(text(flag, "flags"));
     }
     const std::span source = list(static_cast<const char*>(code), size, "code");
-    made = new headrace_module{Module{{source.data(), source.size()}, known}};
+    return new headrace_module{Module{{source.data(), source.size()}, known}};
   });
 }
 
 headrace_status headrace_module_kernel(const headrace_module* module, const char* name,
                                        headrace_kernel** kernel) {
-  return guard([&] {
-    auto& made = output(kernel, "kernel");
-    made = new headrace_kernel{required(module, "module").module.kernel(text(name, "name"))};
+  return guard_result(kernel, "kernel", [&] {
+    return new headrace_kernel{required(module, "module").module.kernel(text(name, "name"))};
   });
 }
 

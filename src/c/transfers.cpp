@@ -1,9 +1,18 @@
-#include "c/transfers.hpp"
+// The C functions for files, transfers and reports.
 
+#include <memory>
 #include <utility>
 #include <vector>
 
-#include "c/streams.hpp"
+#include <fmt/core.h>
+
+#include <headrace/file.hpp>
+
+#include "c/call.hpp"
+
+struct headrace_file {
+  headrace::File file;
+};
 
 namespace headrace::c {
 namespace {
@@ -34,6 +43,29 @@ class OwnedReport : public headrace_report {
   std::vector<const char*> notes_;
 };
 
+const File& opened(const headrace_file* file) { return required(file, "file").file; }
+
+Mode mode_from(int mode) {
+  switch (mode) {
+    case HEADRACE_MODE_READ: return Mode::read;
+    case HEADRACE_MODE_UPDATE: return Mode::update;
+    case HEADRACE_MODE_WRITE: return Mode::write;
+    case HEADRACE_MODE_REPLACE: return Mode::replace;
+    default: refuse_value("mode", mode);
+  }
+}
+
+Lengths lengths_from(const std::uint64_t* lengths, std::size_t length_count, std::size_t count) {
+  if (length_count != 1 && length_count != count) {
+    throw Refusal{
+        fmt::format("it was given {} offsets and {} lengths. Give one length, or one for "
+                    "each offset",
+                    count, length_count)};
+  }
+  const Lengths::List each = list(lengths, length_count, "lengths");
+  return length_count == 1 ? Lengths{each.front()} : Lengths{each};
+}
+
 }  // namespace
 
 TransferOptions options_from(const headrace_transfer_options* options) {
@@ -56,11 +88,90 @@ TransferOptions options_from(const headrace_transfer_options* options) {
   return known;
 }
 
-headrace_report* hand_over(Report report) { return new OwnedReport{std::move(report)}; }
+headrace_report* new_report(Report report) { return new OwnedReport{std::move(report)}; }
 
 }  // namespace headrace::c
 
+using namespace headrace;
 using namespace headrace::c;
+
+headrace_status headrace_file_open(const char* path, int mode, headrace_file** file) {
+  return guard_result(file, "file",
+                      [&] { return new headrace_file{File{text(path, "path"), mode_from(mode)}}; });
+}
+
+headrace_status headrace_file_size(const headrace_file* file, uint64_t* size) {
+  return guard_result(size, "size", [&] { return opened(file).size(); });
+}
+
+headrace_status headrace_file_read(const headrace_file* file, void* memory, size_t size,
+                                   uint64_t offset, const headrace_transfer_options* options,
+                                   headrace_report** report) {
+  return guard_report(report, [&] {
+    return opened(file).read(bytes(memory, size, "memory"), offset, options_from(options));
+  });
+}
+
+headrace_status headrace_file_read_async(const headrace_file* file, void* memory, size_t size,
+                                         uint64_t offset, const headrace_transfer_options* options,
+                                         headrace_transfer** transfer) {
+  return guard_transfer(transfer, [&] {
+    return opened(file).read_async(bytes(memory, size, "memory"), offset, options_from(options));
+  });
+}
+
+headrace_status headrace_file_write(const headrace_file* file, const void* memory, size_t size,
+                                    uint64_t offset, const headrace_transfer_options* options,
+                                    headrace_report** report) {
+  return guard_report(report, [&] {
+    return opened(file).write(bytes(memory, size, "memory"), offset, options_from(options));
+  });
+}
+
+headrace_status headrace_file_write_async(const headrace_file* file, const void* memory,
+                                          size_t size, uint64_t offset,
+                                          const headrace_transfer_options* options,
+                                          headrace_transfer** transfer) {
+  return guard_transfer(transfer, [&] {
+    return opened(file).write_async(bytes(memory, size, "memory"), offset, options_from(options));
+  });
+}
+
+headrace_status headrace_file_gather(const headrace_file* file, void* memory, size_t size,
+                                     const uint64_t* offsets, size_t count, const uint64_t* lengths,
+                                     size_t length_count, const headrace_transfer_options* options,
+                                     headrace_report** report) {
+  return guard_report(report, [&] {
+    return opened(file).gather(bytes(memory, size, "memory"), list(offsets, count, "offsets"),
+                               lengths_from(lengths, length_count, count), options_from(options));
+  });
+}
+
+headrace_status headrace_file_gather_async(const headrace_file* file, void* memory, size_t size,
+                                           const uint64_t* offsets, size_t count,
+                                           const uint64_t* lengths, size_t length_count,
+                                           const headrace_transfer_options* options,
+                                           headrace_transfer** transfer) {
+  return guard_transfer(transfer, [&] {
+    return opened(file).gather_async(bytes(memory, size, "memory"), list(offsets, count, "offsets"),
+                                     lengths_from(lengths, length_count, count),
+                                     options_from(options));
+  });
+}
+
+headrace_status headrace_file_commit(const headrace_file* file) {
+  return guard([&] { opened(file).commit(); });
+}
+
+headrace_status headrace_file_close(headrace_file* file) {
+  return guard([&] {
+    std::unique_ptr<headrace_file> { &required(file, "file") } -> file.close();
+  });
+}
+
+headrace_status headrace_file_discard(headrace_file* file) {
+  return guard([&] { delete &required(file, "file"); });
+}
 
 headrace_status headrace_report_destroy(headrace_report* report) {
   return guard([&] { delete &static_cast<OwnedReport&>(required(report, "report")); });
@@ -68,15 +179,11 @@ headrace_status headrace_report_destroy(headrace_report* report) {
 
 headrace_status headrace_transfer_wait(const headrace_transfer* transfer,
                                        headrace_report** report) {
-  return guard(
-      [&] { finish(report, [&] { return required(transfer, "transfer").transfer.wait(); }); });
+  return guard_report(report, [&] { return required(transfer, "transfer").transfer.wait(); });
 }
 
 headrace_status headrace_transfer_done(const headrace_transfer* transfer, bool* done) {
-  return guard([&] {
-    auto& result = output(done, "done");
-    result = required(transfer, "transfer").transfer.done();
-  });
+  return guard_result(done, "done", [&] { return required(transfer, "transfer").transfer.done(); });
 }
 
 headrace_status headrace_transfer_cancel(const headrace_transfer* transfer) {
