@@ -48,11 +48,12 @@ struct SaveOptions {
 /// tensors or the new ones. A path that ends in ".safetensors", ".npy" or ".npz" is a file of that
 /// format. Any other is a folder, which is made if need be, and keeps all but its previous weights.
 ///
-/// Refused are another format's suffix, a URL other than "file://", and a folder in which diffusers
+/// It refuses another format's suffix, a URL other than "file://", and a folder in which diffusers
 /// or PEFT would still find their old weights.
 ///
-/// The tensors may be on several devices. What cannot be stored is refused before any write. If a
-/// tensor changes meanwhile, the file mixes old and new values, and its checksum is of those.
+/// The tensors may be on several devices, which are written side by side. What cannot be stored is
+/// refused before any write. If a tensor changes during the save, the file mixes old and new
+/// values, and the checksum matches what was written.
 // NOLINTNEXTLINE(modernize-use-nodiscard): the report is optional reading.
 HEADRACE_API Report save(const std::filesystem::path& path, std::span<const TensorWrite> tensors,
                          const SaveOptions& options = {}, const Engine& engine = default_engine());
@@ -61,7 +62,7 @@ HEADRACE_API Report save(const std::filesystem::path& path, std::span<const Tens
 /// are those of `Transfer`. Copies name the same save. Threads may share one.
 ///
 /// A failure that no `wait` has thrown is thrown by the next `save` or `save_async`, after that has
-/// done its own work. If none comes, `exit` prints it, and ends with status 1 in the place of 0.
+/// done its own work. If none comes, `exit` prints it, and ends with status 1 instead of 0.
 class HEADRACE_API PendingSave {
  public:
   Report wait() const;  // NOLINT(modernize-use-nodiscard): the report is optional reading.
@@ -77,9 +78,9 @@ class HEADRACE_API PendingSave {
                                 const SaveOptions&, const Engine&);
   friend detail::Access;
   struct HEADRACE_HIDDEN State;
-  explicit PendingSave(std::shared_ptr<const State> state) noexcept : state_{std::move(state)} {}
+  explicit PendingSave(std::shared_ptr<State> state) noexcept : state_{std::move(state)} {}
 
-  std::shared_ptr<const State> state_;
+  std::shared_ptr<State> state_;
 };
 
 /// As `save`, but it returns once the tensors are copied into a snapshot in host memory, and may

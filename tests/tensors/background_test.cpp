@@ -5,9 +5,12 @@
 #include "base/descriptor.hpp"
 #include "support/models.hpp"
 #include "tensors/save/background_saves.hpp"
+#include "tensors/save/snapshot.hpp"
 
 namespace headrace::background_test {
 namespace {
+
+using tensors::snapshot_memory;
 
 constexpr std::size_t size = (3 * mib) + 1;
 
@@ -41,10 +44,6 @@ class Background : public TargetTest {
     ASSERT_EQ(::flock(hold_.get(), LOCK_EX), 0);
   }
   void release_folder() { hold_ = {}; }
-
-  static std::uint64_t snapshot_memory() {
-    return tensors::BackgroundSaves::instance().pool().size();
-  }
 
  private:
   base::Descriptor hold_;
@@ -84,6 +83,18 @@ TEST_P(Background, PastTheLimitItWaitsForEarlierSavesOrForItsOwn) {
   const PendingSave third = save_letter('c', {.snapshot_limit = mib});
   EXPECT_TRUE(third.done());
   EXPECT_TRUE(has_note(third.wait(), "waited for the disk"));
+  EXPECT_TRUE(holds('c'));
+}
+
+TEST_P(Background, KeptMemoryIsFreedWhereItWouldPassALowerLimit) {
+  hold_folder();
+  save_letter('a');
+  const PendingSave second = save_letter('b');
+  release_folder();
+  second.wait();
+  EXPECT_GE(snapshot_memory(), 2 * size);
+  save_letter('c', {.snapshot_limit = 4 * mib}).wait();
+  EXPECT_LE(snapshot_memory(), 4 * mib);
   EXPECT_TRUE(holds('c'));
 }
 

@@ -1,7 +1,5 @@
 #include "tensors/save/background_saves.hpp"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <atomic>
 #include <cstdio>
@@ -26,7 +24,7 @@ namespace fs = std::filesystem;
 
 constinit std::atomic<bool> has_started_a_save{false};
 
-fs::path place_of(const fs::path& path) {
+fs::path canonical_path_of(const fs::path& path) {
   std::error_code ignored;
   const fs::path place = fs::weakly_canonical(fs::absolute(path, ignored), ignored);
   return place.has_filename() ? place : place.parent_path();
@@ -40,7 +38,7 @@ void wait_for_all(std::span<const std::shared_ptr<SaveState>> saves, const SaveO
   }
 }
 
-/// Says whose failure it is, since whoever hears of it has asked for something else.
+/// The error names the failed save, since it reaches a caller who asked for something else.
 ErrorDetails describe_lost_save(const SaveState& save) {
   ErrorDetails details;
   try {
@@ -75,21 +73,19 @@ void fail_exit_if_a_save_was_lost(int status, void* /*argument*/) {
   if (has_started_a_save.load()) ::on_exit(fail_exit_if_a_save_was_lost, nullptr);
 }
 
-}  // namespace
-
-struct BackgroundSaves::Task {
+/// All that a save's thread needs.
+struct SnapshotSave {
   SavePlan plan;
-  SnapshotPool::Lease snapshot;
+  Buffer snapshot;
   SaveOptions options;
   Engine engine;
-  States earlier{};
+  std::vector<std::shared_ptr<SaveState>> earlier{};
 
   Report run() {
     wait_for_all(earlier, options);
     options.on_progress({});
-    // An idle stream: pinned memory would otherwise follow the default one, which the caller is
-    // using.
-    const Stream idle{snapshot.buffer().location().device};
+    // A write from pinned memory would otherwise wait for the default stream, which is in use.
+    const Stream idle{snapshot.location().device};
     options.stream = idle;
     // The snapshot has staged the tensors, and a route that the engine forces is not meant for it.
     if (options.route.value_or(Route::staged) == Route::staged) options.route = Route::automatic;
@@ -97,38 +93,52 @@ struct BackgroundSaves::Task {
   }
 };
 
+}  // namespace
+
+SaveState& SaveState::own() {
+  if (process == ::getpid()) return *this;
+  throw Error{{.code = ErrorCode::invalid_argument,
+               .operation = "use the save",
+               .cause = "it belongs to the process that this one was forked from"}};
+}
+
+void SaveState::finish(Report report) noexcept {
+  outcome.update([&](Report& kept) { kept = std::move(report); });
+  outcome.publish();
+}
+
 BackgroundSaves& BackgroundSaves::instance() {
   static auto* const saves = new base::PerProcess<BackgroundSaves>;
   return saves->get();
 }
 
-BackgroundSaves::States BackgroundSaves::related_to(const fs::path& place) {
-  entries_.remove_if([](const Entry& entry) {
-    return entry.state->outcome.wait_for({}) && !entry.state->outcome.unheard_error();
+BackgroundSaves::States BackgroundSaves::related_to(const fs::path& canonical_path) {
+  saves_.remove_if([](const auto& save) {
+    return save->outcome.wait_for({}) && !save->outcome.unheard_error();
   });
-  States states;
-  for (const auto& [other, state] : entries_) {
+  States related;
+  for (const auto& save : saves_) {
+    const fs::path& other = save->canonical_path;
     const auto [rest, other_rest] =
-        std::mismatch(place.begin(), place.end(), other.begin(), other.end());
-    if (rest == place.end() || other_rest == other.end()) states.push_back(state);
+        std::mismatch(canonical_path.begin(), canonical_path.end(), other.begin(), other.end());
+    if (rest == canonical_path.end() || other_rest == other.end()) related.push_back(save);
   }
-  return states;
+  return related;
 }
 
-BackgroundSaves::States BackgroundSaves::take_unheard_failures(const SaveState* spared) {
+BackgroundSaves::States BackgroundSaves::take_unreported_failures(const SaveState* spared) {
   States failures;
   const std::scoped_lock lock{mutex_};
-  entries_.remove_if([&](const Entry& entry) {
-    const SaveState& save = *entry.state;
-    if (&save == spared || !save.outcome.wait_for({})) return false;
-    if (save.outcome.unheard_error()) failures.push_back(entry.state);
+  saves_.remove_if([&](const auto& save) {
+    if (save.get() == spared || !save->outcome.wait_for({})) return false;
+    if (save->outcome.unheard_error()) failures.push_back(save);
     return true;
   });
   return failures;
 }
 
-void BackgroundSaves::throw_unheard_failures(const SaveState* own) {
-  const States failures = take_unheard_failures(own);
+void BackgroundSaves::throw_unreported_failures(const SaveState* own) {
+  const States failures = take_unreported_failures(own);
   if (failures.empty()) return;
   ErrorDetails first = describe_lost_save(*failures.front());
   for (const auto& save : std::span{failures}.subspan(1)) {
@@ -142,33 +152,32 @@ void BackgroundSaves::throw_unheard_failures(const SaveState* own) {
 
 bool BackgroundSaves::finish_and_print_failures() {
   wait_for("/", {});
-  const States failures = take_unheard_failures(nullptr);
+  const States failures = take_unreported_failures(nullptr);
   for (const auto& save : failures) print_failure_once(*save);
   return !failures.empty();
 }
 
 void BackgroundSaves::wait_for(const fs::path& path, const SaveOptions& options) {
   storage::LockedFolder::refuse_if_held_here(path);
-  const fs::path place = place_of(path);
+  const fs::path place = canonical_path_of(path);
   std::unique_lock lock{mutex_};
   const States states = related_to(place);
   lock.unlock();
   wait_for_all(states, options);
 }
 
-std::shared_ptr<SaveState> BackgroundSaves::start(SavePlan plan, SnapshotPool::Lease snapshot,
-                                                  const SaveOptions& options, const Engine& engine,
-                                                  base::Clock::time_point asked_at) {
+void BackgroundSaves::start(const std::shared_ptr<SaveState>& state, SavePlan plan, Buffer snapshot,
+                            const SaveOptions& options, const Engine& engine,
+                            base::Clock::time_point asked_at) {
   transfer::exit_guard::finish_first([] { instance().wait_for("/", {}); },
-                                     snapshot.buffer().location().device);
+                                     snapshot.location().device);
   has_started_a_save.store(true);
-  const auto state = std::make_shared<SaveState>();
   state->path = plan.path();
+  state->canonical_path = canonical_path_of(plan.path());
   for (const TensorWrite& tensor : plan.tensors()) state->total_bytes += tensor.memory.size();
 
-  const fs::path place = place_of(plan.path());
-  const auto task = std::make_shared<std::optional<Task>>(
-      Task{std::move(plan), std::move(snapshot), options, engine});
+  const auto task = std::make_shared<std::optional<SnapshotSave>>(
+      SnapshotSave{std::move(plan), std::move(snapshot), options, engine});
   (*task)->options.on_progress = [state](Progress progress) {
     state->bytes.store(progress.bytes);
     if (!state->is_cancelled.load()) return;
@@ -176,9 +185,9 @@ std::shared_ptr<SaveState> BackgroundSaves::start(SavePlan plan, SnapshotPool::L
   };
 
   const std::scoped_lock lock{mutex_};
-  (*task)->earlier = related_to(place);
-  // Listed only once its thread exists, since nothing else would ever end it.
-  std::list<Entry> entry{{place, state}};
+  (*task)->earlier = related_to(state->canonical_path);
+  // The save is listed only once its thread exists, since a wait for it would otherwise never end.
+  std::list entry{state};
   base::start_thread("headrace-save", [this, task, state, asked_at] {
     Report report;
     try {
@@ -191,8 +200,7 @@ std::shared_ptr<SaveState> BackgroundSaves::start(SavePlan plan, SnapshotPool::L
     task->reset();  // First, so that a waiter finds the snapshot free again.
     state->finish(std::move(report));
   }).detach();
-  entries_.splice(entries_.end(), entry);
-  return state;
+  saves_.splice(saves_.end(), entry);
 }
 
 }  // namespace headrace::tensors

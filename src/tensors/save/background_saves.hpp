@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unistd.h>
+
 #include <atomic>
 #include <filesystem>
 #include <list>
@@ -7,58 +9,72 @@
 #include <mutex>
 #include <vector>
 
+#include <headrace/buffer.hpp>
+
 #include "base/clock.hpp"
-#include "tensors/save/pending_save.hpp"
-#include "tensors/save/snapshot.hpp"
+#include "tensors/save/plan.hpp"
+#include "transfer/job/outcome.hpp"
 
-namespace headrace::tensors {
+namespace headrace {
+namespace tensors {
 
-/// This process's unfinished saves, and those whose failure nobody has heard of. Each save has a
-/// thread. The process's exit waits for them, prints the unheard failures, and then has status 1.
+/// What a save's thread shares with those who wait for it.
+struct SaveState {
+  std::filesystem::path path;
+  std::filesystem::path canonical_path;
+  transfer::Outcome outcome;
+  std::uint64_t total_bytes = 0;
+  std::atomic<std::uint64_t> bytes{0};
+  std::atomic<bool> is_cancelled{false};
+  bool is_failure_printed = false;
+  pid_t process = ::getpid();
+
+  /// Returns this state. Throws in a forked child, where the save has no thread and would never
+  /// end.
+  [[nodiscard]] SaveState& own();
+
+  /// Publishes the outcome: `report`, unless the save has failed.
+  void finish(Report report) noexcept;
+};
+
+/// This process's unfinished saves, each with a thread, and the failed ones whose error no call has
+/// thrown yet. The process's exit waits for the first, prints the second, and then has status 1.
 class BackgroundSaves {
  public:
   [[nodiscard]] static BackgroundSaves& instance();
 
-  [[nodiscard]] SnapshotPool& pool() noexcept { return pool_; }
-
-  /// The plan's memory is the snapshot. It runs after the saves to its path that came before.
-  [[nodiscard]] std::shared_ptr<SaveState> start(SavePlan plan, SnapshotPool::Lease snapshot,
-                                                 const SaveOptions& options, const Engine& engine,
-                                                 base::Clock::time_point asked_at);
+  /// Runs the plan, whose tensors lie in `snapshot`, after the earlier saves to its path.
+  void start(const std::shared_ptr<SaveState>& state, SavePlan plan, Buffer snapshot,
+             const SaveOptions& options, const Engine& engine, base::Clock::time_point asked_at);
 
   /// Waits for the saves so far to that path, or to one above or below it.
   void wait_for(const std::filesystem::path& path, const SaveOptions& options);
 
-  /// For the end of a later save: throws one error for the failures so far that nobody has heard
-  /// of. Those of `own`, which that call has just started, are left to its `wait`.
-  void throw_unheard_failures(const SaveState* own = nullptr);
+  /// Throws one error for all failures that no call has thrown yet. Every save ends with this. A
+  /// failure of `own`, which the caller has just started, is left to its `wait`.
+  void throw_unreported_failures(const SaveState* own = nullptr);
 
-  /// For the end of the process: waits for all saves, and prints the failures that nobody has heard
-  /// of. Gives whether there were any.
+  /// For the exit: waits for all saves, prints those failures, and returns whether there were any.
   [[nodiscard]] bool finish_and_print_failures();
 
-  /// For a process that may never reach its exit: from now on, a save prints its failure as it
-  /// fails. That does not count as heard.
+  /// For a process that may never reach its exit: each later failure is also printed as it happens.
   void print_failures_at_once() noexcept { prints_at_once_.store(true); }
 
  private:
   using States = std::vector<std::shared_ptr<SaveState>>;
 
-  struct Entry {
-    std::filesystem::path place;
-    std::shared_ptr<SaveState> state;
-  };
-  struct Task;
+  /// The saves to that path, or to one above or below it. The caller holds the lock.
+  [[nodiscard]] States related_to(const std::filesystem::path& canonical_path);
 
-  /// With the lock held.
-  [[nodiscard]] States related_to(const std::filesystem::path& place);
+  [[nodiscard]] States take_unreported_failures(const SaveState* spared);
 
-  [[nodiscard]] States take_unheard_failures(const SaveState* spared);
-
-  SnapshotPool pool_;
   std::atomic<bool> prints_at_once_{false};
   std::mutex mutex_;
-  std::list<Entry> entries_;
+  std::list<std::shared_ptr<SaveState>> saves_;
 };
 
-}  // namespace headrace::tensors
+}  // namespace tensors
+
+struct PendingSave::State : tensors::SaveState {};
+
+}  // namespace headrace

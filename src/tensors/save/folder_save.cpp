@@ -47,7 +47,7 @@ Names shards_in(const WeightsPlace& place, const std::string& index) {
   return names;
 }
 
-/// The index that the folder's model lacks, if that is a whole set of shards of this stem.
+/// Builds an index for the folder's model, if that is a whole set of shards of this stem with none.
 std::optional<ShardIndex> missing_index(const WeightsPlace& place) try {
   const fs::path head = find_model_files(place.folder).head;
   const auto name = parse_model_name(head.filename().native());
@@ -101,7 +101,7 @@ bool is_in_place(const File& file) {
          storage::Identity{status.st_dev, status.st_ino} == open_file(file).identity();
 }
 
-/// Gives whether all are gone. They are of no more use, so a failure is only worth a note.
+/// Removes files, and returns whether all are gone. A failure loses no data, so it is only a note.
 bool discard(const fs::path& folder, const auto& names, Report& report) {
   bool are_gone = true;
   for (const std::string& name : names) {
@@ -167,8 +167,9 @@ const std::vector<std::string>& FolderSave::name_shards(std::size_t count, Shard
   return names_;
 }
 
-void FolderSave::announce(const Engine& engine) const {
-  // Or a kill could leave two sets of shards, and nothing to tell which is the model.
+void FolderSave::record_shards(const Engine& engine) const {
+  // The old shards get an index first. A kill could otherwise leave two sets of shards, and
+  // nothing to tell which is the model.
   if (missing_index_) {
     const std::string text = format_shard_index(*missing_index_, 0, folder().native());
     const File index = write_text(folder() / place_.index_name(), text, engine);
@@ -196,7 +197,7 @@ void FolderSave::commit() {
   }
 }
 
-void FolderSave::tidy(Report& report) const {
+void FolderSave::clean_up(Report& report) const {
   bool is_clear = discard(folder(), previous_, report);
   if (usual_index_ && link_usual_names()) {
     storage::sync_folder(folder());
@@ -230,7 +231,7 @@ bool has_shards(const WeightsPlace& place) {
          has_entry(place.folder, journal_name(place)) || missing_index(place).has_value();
 }
 
-bool is_announced(const WeightsPlace& place, const std::string& shard) {
+bool is_recorded(const WeightsPlace& place, const std::string& shard) {
   // Opening the folder makes NFS forget what it knew of the names in it.
   const base::Descriptor refreshes{
       ::open(place.folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)};
@@ -252,14 +253,14 @@ Report save_to_folder(const WeightsPlace& place, std::vector<NewFile> files,
   Written written = write_files(files, Format::safetensors, options, engine);
   inherit_permissions(save.previous_files(), written.files);
   try {
-    save.announce(engine);
+    save.record_shards(engine);
     for (const File& file : written.files) file.commit();
     save.commit();
   } catch (...) {
     save.abandon();
     throw;
   }
-  save.tidy(written.report);
+  save.clean_up(written.report);
   return written.report;
 }
 

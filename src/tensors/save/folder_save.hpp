@@ -13,17 +13,26 @@
 #include "storage/local/locked_folder.hpp"
 #include "tensors/formats/shard_index.hpp"
 #include "tensors/save/new_files.hpp"
-#include "tensors/save/target.hpp"
 
 namespace headrace::tensors {
 
+/// Weights that other libraries find in a folder by their name, as one file or as shards.
+struct WeightsPlace {
+  std::filesystem::path folder;
+  std::string stem;
+
+  [[nodiscard]] std::string single_name() const { return stem + ".safetensors"; }
+  [[nodiscard]] std::string index_name() const { return single_name() + ".index.json"; }
+};
+
 /// A folder whose model is being replaced, by one process or by the leader of several.
 ///
-/// A folder cannot be swapped, so shards get names that are not in use, and one step commits them:
-/// the renaming of the index or the single file, or the removal of the one that would win over it.
-/// Once the previous shards are gone, a second index commits hard links with the usual names.
-/// That is left out if a file that is no part of the model has one of them.
-/// A save takes the steps below in order.
+/// A folder cannot be replaced atomically. So new shards get unused names, and one step commits
+/// them: renaming the index or the single file, or removing whichever of the two readers would
+/// prefer to the new one. Once the previous shards are gone, the new ones are hard-linked to the
+/// usual names, unless a foreign file has one of those, and a second index commits the links.
+///
+/// A save calls the members in the order below.
 class FolderSave {
  public:
   /// Waits for the folder's lock, and holds it.
@@ -34,18 +43,20 @@ class FolderSave {
   /// The weights of the previous model, whose permissions the new ones take. They need not exist.
   [[nodiscard]] std::vector<std::filesystem::path> previous_files() const;
 
-  /// For shards only: chooses the names, and writes unseen indices. `index` comes with its tensors.
+  /// Chooses the shards' names, and writes their indices without committing them. `index` lists the
+  /// tensors. A save of one file skips this.
   const std::vector<std::string>& name_shards(std::size_t count, ShardIndex index,
                                               std::uint64_t bytes, const Engine& engine);
 
-  /// Before any file gets its name: leaves word of all shards for the save after a kill.
-  void announce(const Engine& engine) const;
+  /// Lists the old and new shards in a journal, before any file is committed. If the process is
+  /// killed, the next save removes them by that list.
+  void record_shards(const Engine& engine) const;
 
-  /// Once all the files have their names.
+  /// Makes the new files the model. They must all have been committed.
   void commit();
 
   /// After the commit: removes the previous model, and gives the shards their usual names.
-  void tidy(Report& report) const;
+  void clean_up(Report& report) const;
 
   /// After a failure: removes the new shards, unless they have become the model.
   void abandon() const;
@@ -57,27 +68,27 @@ class FolderSave {
   storage::LockedFolder locked_;
   WeightsPlace place_;
   std::set<std::string> indexed_;
-  std::optional<ShardIndex> missing_index_;  // For previous shards that have none.
-  std::set<std::string> previous_;           // With what killed saves have left.
+  std::optional<ShardIndex> missing_index_;  // An index for previous shards that lack one.
+  std::set<std::string> previous_;           // `indexed_`, and what killed saves have left.
   std::vector<std::string> names_;
   std::optional<File> index_;
-  std::vector<std::string> usual_names_;  // Only if `names_` are others, like the next.
+  std::vector<std::string> usual_names_;  // Empty, like `usual_index_`, if `names_` are final.
   std::optional<File> usual_index_;
   bool is_committed_ = false;
 };
 
-/// Whether shards are there, of a model or of a killed save.
+/// Whether the folder has shards, of a model or of a killed save.
 [[nodiscard]] bool has_shards(const WeightsPlace& place);
 
-/// Whether `FolderSave::announce` has named this shard in the folder, as this process sees it.
-[[nodiscard]] bool is_announced(const WeightsPlace& place, const std::string& shard);
+/// Whether the journal lists this shard, in the folder as this process sees it.
+[[nodiscard]] bool is_recorded(const WeightsPlace& place, const std::string& shard);
 
-/// Files with new names would otherwise open a private model to all that the umask allows.
-/// They get only the rights that all of `previous` give.
+/// Gives `files` only the permissions that all of `previous` have. New names would otherwise open a
+/// private model to everyone whom the umask allows.
 void inherit_permissions(std::span<const std::filesystem::path> previous,
                          std::span<const File> files);
 
-/// Puts one file or several shards in the place of a folder's model. It gives them their paths.
+/// Replaces a folder's model with one file or several shards, whose paths it chooses.
 [[nodiscard]] Report save_to_folder(const WeightsPlace& place, std::vector<NewFile> files,
                                     const SaveOptions& options, const Engine& engine);
 

@@ -1,15 +1,18 @@
 #include "tensors/save/plan.hpp"
 
+#include <algorithm>
+#include <array>
 #include <unordered_set>
 #include <utility>
 
 #include <fmt/core.h>
 
 #include "base/text.hpp"
+#include "storage/local/path.hpp"
+#include "tensors/catalog/model_folder.hpp"
 #include "tensors/formats/npy.hpp"
 #include "tensors/formats/safetensors.hpp"
 #include "tensors/formats/zip.hpp"
-#include "tensors/save/folder_save.hpp"
 
 namespace headrace::tensors {
 namespace {
@@ -17,24 +20,89 @@ namespace {
 namespace fs = std::filesystem;
 using Writes = std::span<const TensorWrite>;
 
-std::vector<TensorInfo> describe(Writes tensors, std::string_view path) {
-  std::vector<TensorInfo> infos;
-  infos.reserve(tensors.size());
-  std::unordered_set<std::string_view> names;
-  for (const auto& [name, dtype, shape, memory, numpy_type] : tensors) {
-    const auto refuse = [&, quoted = name](std::string_view what) {
-      return save_refusal(path, fmt::format("the tensor {} {}", quote_name(quoted), what), "");
-    };
-    if (!base::is_utf8(name)) throw refuse("has a name that is not UTF-8");
-    if (!names.insert(name).second) throw refuse("is given twice");
-    if (shape.size() > max_rank) throw refuse(fmt::format("has more than {} axes", max_rank));
-    if (dtype != DType::opaque && count_bits(shape, bits_of(dtype)) != 8 * memory.size()) {
-      throw refuse(fmt::format("has {} bytes, which is not the size of {} of shape {}",
-                               memory.size(), to_string(dtype), format_shape(shape)));
-    }
-    infos.push_back({std::string{name}, dtype, shape, memory.size(), std::string{numpy_type}});
+constexpr std::string_view transformers_stem = "model";
+constexpr std::string_view diffusers_stem = "diffusion_pytorch_model";
+constexpr std::string_view peft_stem = "adapter_model";
+
+// clang-format off
+constexpr std::array other_file_suffixes{
+    ".7z", ".arrow", ".avro", ".bin", ".bz2", ".ckpt", ".csv", ".dduf", ".dill", ".distcp",
+    ".engine", ".feather", ".ggml", ".gguf", ".gz", ".h5", ".hdf", ".hdf5", ".hrz", ".joblib",
+    ".json", ".jsonl", ".keras", ".lz4", ".mat", ".mlmodel", ".msgpack", ".nc", ".nemo", ".nii",
+    ".onnx", ".orc", ".pb", ".pdparams", ".pickle", ".pkl", ".pt", ".pt2", ".pte", ".pth",
+    ".safetensor", ".sft", ".tar", ".tflite", ".tfrecord", ".tfrecords", ".tgz", ".tif", ".tiff",
+    ".txt", ".xz", ".yaml", ".yml", ".zip", ".zst", ".zstd"};
+// clang-format on
+
+/// These formats can be folders, so a folder with such a name is not a model's folder.
+constexpr std::array other_folder_suffixes{".mlpackage", ".parquet", ".zarr"};
+
+bool ends_with_any(std::string_view name, std::span<const char* const> suffixes) {
+  return std::ranges::any_of(suffixes, [&](const char* suffix) { return name.ends_with(suffix); });
+}
+
+/// Finds a file of weights with that stem: a single file, an index, a variant or a pickle.
+std::optional<std::string> weights_in(const fs::path& folder, std::string_view stem) {
+  constexpr std::array suffixes{".safetensors", ".bin", ".json"};
+  const std::string start = fmt::format("{}.", stem);
+  std::error_code error;
+  for (fs::directory_iterator entry{folder, error}; !error && entry != end(entry);
+       entry.increment(error)) {
+    std::string name = entry->path().filename();
+    if (name.starts_with(start) && ends_with_any(name, suffixes)) return name;
   }
-  return infos;
+  return std::nullopt;
+}
+
+void refuse_weights_of(std::string_view library, std::string_view stem, const fs::path& folder,
+                       const fs::path& path) {
+  const auto name = weights_in(folder, stem);
+  if (!name) return;
+  const fs::path file = folder / WeightsPlace{folder, std::string{stem}}.single_name();
+  throw save_refusal(
+      path.native(),
+      fmt::format("{} would still load the folder's {}", library, base::quote(*name)),
+      fmt::format("Give {} as the path", base::quote(file.native())));
+}
+
+/// A save to `path` writes transformers' file names. Throws if `folder` is for a library that would
+/// ignore those.
+void refuse_folder_of_other_library(const fs::path& folder, const fs::path& path) {
+  refuse_weights_of("diffusers", diffusers_stem, folder, path);
+  if (has_entry(folder, "model_index.json")) {
+    const WeightsPlace example{folder / "unet", std::string{diffusers_stem}};
+    throw save_refusal(path.native(),
+                       "the folder is a pipeline of diffusers, which loads only its subfolders",
+                       fmt::format("Give a component's weights as the path, such as {}",
+                                   base::quote((example.folder / example.single_name()).native())));
+  }
+  // PEFT ignores an adapter that lies beside a model and has no configuration.
+  if (has_entry(folder, "adapter_config.json") ||
+      !(has_entry(folder, single_name) || has_entry(folder, index_name))) {
+    refuse_weights_of("PEFT", peft_stem, folder, path);
+  }
+}
+
+SaveTarget folder_target(const fs::path& folder) {
+  refuse_folder_of_other_library(folder, folder);
+  return {.path = folder,
+          .is_folder = true,
+          .weights = WeightsPlace{folder, std::string{transformers_stem}}};
+}
+
+SaveTarget file_target(const fs::path& path, Format format) {
+  const fs::path folder = path.has_parent_path() ? path.parent_path() : ".";
+  const std::string stem = path.extension() == weights_suffix ? path.stem() : "";
+  if (stem == transformers_stem) refuse_folder_of_other_library(folder, path);
+  if (stem == transformers_stem || stem == diffusers_stem) {
+    return {.path = path, .weights = WeightsPlace{folder, stem}};
+  }
+  SaveTarget target{.path = path, .format = format};
+  if (stem == peft_stem) {
+    target.hint_for_shards =
+        "PEFT reads no shards, so save from one process with no max_shard_size";
+  }
+  return target;
 }
 
 Layout lay_out(Format format, std::span<const TensorInfo> tensors, const Metadata& metadata,
@@ -80,12 +148,52 @@ std::vector<NewFile> divide(const fs::path& path, Format format, Writes tensors,
 
 }  // namespace
 
+SaveTarget find_save_target(const fs::path& given) {
+  const fs::path path = storage::local_path(given);
+  if (path.native().find('\0') != std::string::npos) {
+    throw save_refusal(path.native(), "the path holds a null byte", "");
+  }
+  const std::string name = base::lower_case(path.filename().native());
+  const bool is_of_other_format = ends_with_any(name, other_folder_suffixes);
+  std::error_code ignored;
+  if (fs::is_directory(path, ignored) && !is_of_other_format) return folder_target(path);
+  for (const Format format : {Format::safetensors, Format::npy, Format::npz}) {
+    if (name.ends_with(fmt::format(".{}", to_string(format)))) return file_target(path, format);
+  }
+  if (is_of_other_format || ends_with_any(name, other_file_suffixes) || fs::exists(path, ignored)) {
+    throw save_refusal(path.native(),
+                       "it is not a model's folder, nor named for a format that can be saved",
+                       "End the name in .safetensors, .npy or .npz, or for a folder in a slash");
+  }
+  return folder_target(path);
+}
+
+std::vector<TensorInfo> describe_writes(Writes tensors, std::string_view path) {
+  std::vector<TensorInfo> infos;
+  infos.reserve(tensors.size());
+  std::unordered_set<std::string_view> names;
+  for (const auto& [name, dtype, shape, memory, numpy_type] : tensors) {
+    const auto refuse = [&, quoted = name](std::string_view what) {
+      return save_refusal(path, fmt::format("the tensor {} {}", quote_name(quoted), what), "");
+    };
+    if (!base::is_utf8(name)) throw refuse("has a name that is not UTF-8");
+    if (!names.insert(name).second) throw refuse("is given twice");
+    if (shape.size() > max_rank) throw refuse(fmt::format("has more than {} axes", max_rank));
+    if (dtype != DType::opaque && count_bits(shape, bits_of(dtype)) != 8 * memory.size()) {
+      throw refuse(fmt::format("has {} bytes, which is not the size of {} of shape {}",
+                               memory.size(), to_string(dtype), format_shape(shape)));
+    }
+    infos.push_back({std::string{name}, dtype, shape, memory.size(), std::string{numpy_type}});
+  }
+  return infos;
+}
+
 void keep_for_later_shards(Metadata& metadata) {
   std::erase_if(metadata, [](const auto& entry) { return entry.first.starts_with("headrace."); });
 }
 
 SavePlan::SavePlan(const fs::path& path, Writes tensors, const SaveOptions& options)
-    : target_{find_save_target(path)}, infos_{describe(tensors, target_.path.native())} {
+    : target_{find_save_target(path)}, infos_{describe_writes(tensors, target_.path.native())} {
   tensors_.reserve(tensors.size());
   for (const TensorInfo& info : infos_) {
     tensors_.push_back({.name = info.name, .memory = tensors[tensors_.size()].memory});

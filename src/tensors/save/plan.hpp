@@ -2,17 +2,34 @@
 
 #include <cstddef>
 #include <filesystem>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include <headrace/save.hpp>
 
-#include "tensors/save/new_files.hpp"
-#include "tensors/save/target.hpp"
+#include "tensors/save/folder_save.hpp"
 
 namespace headrace::tensors {
 
-/// Drops the entries that describe the whole model, and grow with it. The first shard has those.
+/// What the path of a save stands for.
+struct SaveTarget {
+  std::filesystem::path path;  ///< A local one.
+  Format format = Format::safetensors;
+  bool is_folder = false;
+  std::optional<WeightsPlace> weights{};          ///< Nothing for a file that cannot become shards.
+  const char* hint_for_shards = "Name a folder";  ///< If such a file is asked to be shards.
+};
+
+/// Throws if the path is named for another format, or if its readers would not find the new
+/// weights.
+[[nodiscard]] SaveTarget find_save_target(const std::filesystem::path& given);
+
+/// Throws for a bad or repeated name, and for memory that is not of its tensor's size.
+[[nodiscard]] std::vector<TensorInfo> describe_writes(std::span<const TensorWrite> tensors,
+                                                      std::string_view path);
+
+/// Drops Headrace's own entries. They describe the whole model, so only the first shard has them.
 void keep_for_later_shards(Metadata& metadata);
 
 /// A save that has been checked and laid out. It borrows nothing but the tensors' memory.
@@ -29,10 +46,11 @@ class SavePlan {
   [[nodiscard]] const SaveTarget& target() const noexcept { return target_; }
   [[nodiscard]] std::span<const NewFile> files() const noexcept { return files_; }
 
-  /// Those of all the files, in order, with only a name and memory. That may be changed for a copy.
+  /// The tensors of all files, in order, with only their names and memory. A snapshot replaces the
+  /// memory with its copies.
   [[nodiscard]] std::span<TensorWrite> tensors() noexcept { return tensors_; }
 
-  /// Once only.
+  /// Writes and commits the files. A plan runs only once.
   [[nodiscard]] Report run(const SaveOptions& options, const Engine& engine);
 
  private:

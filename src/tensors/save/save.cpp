@@ -1,4 +1,3 @@
-#include <thread>
 #include <utility>
 
 #include <fmt/core.h>
@@ -8,6 +7,7 @@
 #include "platform/limits.hpp"
 #include "storage/local/path.hpp"
 #include "tensors/save/background_saves.hpp"
+#include "tensors/save/snapshot.hpp"
 #include "transfer/access.hpp"
 
 namespace headrace {
@@ -15,23 +15,20 @@ namespace {
 
 using tensors::BackgroundSaves;
 using tensors::SavePlan;
-using tensors::SaveState;
 
 Report run_here(SavePlan plan, const SaveOptions& options, const Engine& engine,
                 base::Clock::time_point start) {
   BackgroundSaves::instance().wait_for(plan.path(), options);
   Report report = plan.run(options, engine);
   report.seconds = base::seconds_since(start);
-  BackgroundSaves::instance().throw_unheard_failures();
+  BackgroundSaves::instance().throw_unreported_failures();
   return report;
 }
 
-/// What snapshots hold already counts as available, or the limit would sink with each.
+/// Memory that snapshots already hold counts as available, or each snapshot would lower the limit.
 std::uint64_t default_snapshot_limit(const Engine& engine) {
   const auto& system = detail::Access::runtime(engine).settings.system;
-  return (platform::available_memory(system).value_or(0) +
-          BackgroundSaves::instance().pool().size()) /
-         2;
+  return (platform::available_memory(system).value_or(0) + tensors::snapshot_memory()) / 2;
 }
 
 }  // namespace
@@ -45,36 +42,46 @@ Report save(const std::filesystem::path& path, std::span<const TensorWrite> writ
 PendingSave save_async(const std::filesystem::path& path, std::span<const TensorWrite> writes,
                        const SaveOptions& options, const Engine& engine) {
   const auto start = base::Clock::now();
-  const auto pending = [](std::shared_ptr<SaveState> state) {
-    return PendingSave{std::make_shared<PendingSave::State>(PendingSave::State{std::move(state)})};
-  };
-  const std::filesystem::path local = storage::path_to_write(path);
-  // The working folder may change meanwhile.
+  const std::filesystem::path local = storage::local_path(path);
+  // The path is made absolute, since the working folder may change before the save runs.
   SavePlan plan{local.empty() ? local : std::filesystem::absolute(local), writes, options};
-  const tensors::SnapshotNeeds needs = tensors::needs_of(plan);
+  const std::uint64_t size = tensors::snapshot_size(plan);
   const std::uint64_t limit =
       options.snapshot_limit ? *options.snapshot_limit : default_snapshot_limit(engine);
-  if (needs.size > limit) {
+  const auto state = std::make_shared<PendingSave::State>();
+  if (size > limit) {
     Report report = run_here(std::move(plan), options, engine, start);
     report.notes.push_back(
         fmt::format("the call waited for the disk: a snapshot of {} would pass the limit of {}",
-                    base::format_size(needs.size), base::format_size(limit)));
-    return pending(tensors::finished(std::move(report)));
+                    base::format_size(size), base::format_size(limit)));
+    state->bytes = state->total_bytes = report.bytes;
+    state->finish(std::move(report));
+  } else {
+    Buffer snapshot = tensors::take_snapshot(plan, limit, options, engine.options().threads);
+    BackgroundSaves& saves = BackgroundSaves::instance();
+    saves.start(state, std::move(plan), std::move(snapshot), options, engine, start);
+    saves.throw_unreported_failures(state.get());
   }
-
-  BackgroundSaves& saves = BackgroundSaves::instance();
-  while (true) {
-    if (auto snapshot = saves.pool().try_lease(needs, limit)) {
-      tensors::take_snapshot(plan, snapshot->buffer(), options.stream, engine.options().threads);
-      auto state = saves.start(std::move(plan), std::move(*snapshot), options, engine, start);
-      saves.throw_unheard_failures(state.get());
-      return pending(std::move(state));
-    }
-    if (options.on_progress) options.on_progress({});
-    std::this_thread::sleep_for(tensors::progress_period);
-  }
+  return PendingSave{state};
 }
 
-void free_snapshot_memory() { BackgroundSaves::instance().pool().trim(); }
+Report PendingSave::wait() const {
+  while (!wait_for(std::chrono::hours{1})) continue;
+  return state_->own().outcome.get();
+}
+
+bool PendingSave::wait_for(std::chrono::nanoseconds timeout) const {
+  if (done()) return true;
+  storage::LockedFolder::refuse_if_held_here(state_->path);
+  return state_->own().outcome.wait_for(timeout);
+}
+
+bool PendingSave::done() const { return state_->own().outcome.wait_for({}); }
+
+Progress PendingSave::progress() const noexcept {
+  return {state_->bytes.load(), state_->total_bytes};
+}
+
+void PendingSave::cancel() const { state_->own().is_cancelled.store(true); }
 
 }  // namespace headrace

@@ -2,16 +2,20 @@
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <cstring>
 #include <map>
+#include <mutex>
 #include <thread>
 #include <utility>
 
 #include <headrace/error.hpp>
 
+#include "base/per_process.hpp"
 #include "base/thread.hpp"
 #include "cuda/allocation.hpp"
 #include "cuda/ordering.hpp"
+#include "cuda/recycler.hpp"
 #include "storage/local/blocks.hpp"
 
 namespace headrace::tensors {
@@ -22,7 +26,8 @@ struct Copy {
   std::span<const std::byte> from;
 };
 
-/// A file's share of a snapshot is laid out like the file, so that direct writes need no bounce.
+/// The bytes that a file takes in a snapshot. They are laid out like the file, so that `O_DIRECT`
+/// writes need no bounce buffer.
 std::uint64_t share_of(const NewFile& file) {
   std::uint64_t end = 0;
   for (std::size_t i = 0; i < file.tensors.size(); ++i) {
@@ -55,32 +60,54 @@ void copy_on_threads(std::span<const Copy> whole_copies, unsigned threads) {
   for (std::thread& helper : helpers) helper.join();
 }
 
-/// Pageable memory is slower to copy to, but will do.
-Buffer allocate(SnapshotNeeds needs) try {
-  if (needs.pinned_for.is_host()) return {needs.size, Device::host()};
-  return {needs.size, needs.pinned_for, {.kind = MemoryKind::pinned}};
-} catch (const Error& error) {
-  if (error.code() != ErrorCode::out_of_memory) throw;
-  return {needs.size, Device::host()};
-}
+/// Snapshots' memory is recycled, since pinning it takes far longer than filling it.
+struct SnapshotMemory {
+  std::shared_ptr<cuda::Recycler> recycler = std::make_shared<cuda::Recycler>();
+  std::mutex mutex;  ///< Held from the check of the limit to the allocation.
 
-}  // namespace
-
-SnapshotNeeds needs_of(const SavePlan& plan) {
-  SnapshotNeeds needs;
-  for (const NewFile& file : plan.files()) {
-    needs.size += share_of(file);
-    for (const TensorWrite& tensor : file.tensors) {
-      if (!needs.pinned_for.is_host() || tensor.memory.empty()) continue;
-      const Location location = locate(tensor.memory.data());
-      if (!cuda::is_host_memory(location.kind)) needs.pinned_for = location.device;
-    }
+  static SnapshotMemory& instance() {
+    static auto* const memory = new base::PerProcess<SnapshotMemory>;
+    return memory->get();
   }
-  return needs;
+
+  /// Returns nothing while the snapshots in use leave too little of `limit`.
+  std::optional<Buffer> try_allocate(std::uint64_t size, Location location, std::uint64_t limit) {
+    const std::scoped_lock lock{mutex};
+    if (!recycler->make_room(size, location, limit)) return std::nullopt;
+    return Buffer{size, location.device, {.kind = location.kind, .allocator = recycler}};
+  }
+};
+
+Buffer allocate_snapshot(std::uint64_t size, Location location, std::uint64_t limit,
+                         const SaveOptions& options) {
+  // Rounding up lets a run's next checkpoint reuse the memory, though its header may be longer.
+  size = std::min(limit, base::align_up(size, std::bit_floor((size / 64) + 1)));
+  while (true) {
+    try {
+      if (auto memory = SnapshotMemory::instance().try_allocate(size, location, limit))
+        return std::move(*memory);
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::out_of_memory || location.device.is_host()) throw;
+      location = {};  // Pageable memory is slower to copy to, but will do.
+      continue;
+    }
+    if (options.on_progress) options.on_progress({});
+    std::this_thread::sleep_for(progress_period);
+  }
 }
 
-void take_snapshot(SavePlan& plan, std::span<std::byte> memory, std::optional<StreamView> stream,
-                   unsigned threads) {
+/// Pinned memory if any tensor is on a GPU, and otherwise pageable memory.
+Location best_location(SavePlan& plan) {
+  for (const TensorWrite& tensor : plan.tensors()) {
+    if (tensor.memory.empty()) continue;
+    const auto [kind, device] = locate(tensor.memory.data());
+    if (!cuda::is_host_memory(kind)) return {MemoryKind::pinned, device};
+  }
+  return {};
+}
+
+void copy_tensors(SavePlan& plan, std::span<std::byte> memory, std::optional<StreamView> stream,
+                  unsigned threads) {
   std::map<Device, std::vector<Copy>> copies;
   std::map<Device, StreamView> streams;
   auto tensor = plan.tensors().begin();
@@ -115,59 +142,23 @@ void take_snapshot(SavePlan& plan, std::span<std::byte> memory, std::optional<St
   }
 }
 
-SnapshotPool::Lease::Lease(SnapshotPool& pool, std::uint64_t size, Buffer buffer) noexcept
-    : pool_{&pool}, size_{size}, buffer_{std::move(buffer)} {}
+}  // namespace
 
-SnapshotPool::Lease::Lease(Lease&& other) noexcept
-    : pool_{std::exchange(other.pool_, nullptr)},
-      size_{other.size_},
-      buffer_{std::move(other.buffer_)} {}
-
-SnapshotPool::Lease::~Lease() {
-  if (pool_ == nullptr) return;
-  const std::scoped_lock lock{pool_->mutex_};
-  pool_->leased_ -= size_;
-  if (buffer_.size() > 0) pool_->idle_.push_back(std::move(buffer_));
+std::uint64_t snapshot_size(const SavePlan& plan) {
+  std::uint64_t size = 0;
+  for (const NewFile& file : plan.files()) size += share_of(file);
+  return size;
 }
 
-std::optional<SnapshotPool::Lease> SnapshotPool::try_lease(SnapshotNeeds needs,
-                                                           std::uint64_t limit) {
-  std::unique_lock lock{mutex_};
-  const std::uint64_t room = limit - std::min(limit, leased_);
-  if (needs.size > room) return std::nullopt;
-  const auto fit = std::ranges::find_if(idle_, [&](const Buffer& buffer) {
-    const bool is_fast = needs.pinned_for.is_host() || !buffer.location().device.is_host();
-    return is_fast && buffer.size() >= needs.size && buffer.size() <= room;
-  });
-  if (fit != idle_.end()) {
-    Buffer buffer = std::move(*fit);
-    idle_.erase(fit);
-    const std::uint64_t size = buffer.size();
-    leased_ += size;
-    lock.unlock();
-    return Lease{*this, size, std::move(buffer)};
-  }
-  // Some room to spare, since the header of a run's next checkpoint may be a little longer.
-  needs.size = std::min(room, needs.size + (needs.size / 64));
-  leased_ += needs.size;
-  lock.unlock();
-  Lease lease{*this, needs.size, {}};
-  trim();
-  lease.buffer() = allocate(needs);
-  return lease;
+Buffer take_snapshot(SavePlan& plan, std::uint64_t limit, const SaveOptions& options,
+                     unsigned threads) {
+  Buffer memory = allocate_snapshot(snapshot_size(plan), best_location(plan), limit, options);
+  copy_tensors(plan, memory, options.stream, threads);
+  return memory;
 }
 
-void SnapshotPool::trim() {
-  std::unique_lock lock{mutex_};
-  const std::vector<Buffer> freed = std::exchange(idle_, {});
-  lock.unlock();
-}
-
-std::uint64_t SnapshotPool::size() {
-  const std::scoped_lock lock{mutex_};
-  std::uint64_t bytes = leased_;
-  for (const Buffer& buffer : idle_) bytes += buffer.size();
-  return bytes;
-}
+std::uint64_t snapshot_memory() { return SnapshotMemory::instance().recycler->size(); }
 
 }  // namespace headrace::tensors
+
+void headrace::free_snapshot_memory() { tensors::SnapshotMemory::instance().recycler->trim(); }

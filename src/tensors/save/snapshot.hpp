@@ -1,10 +1,6 @@
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
-#include <mutex>
-#include <optional>
-#include <vector>
 
 #include <headrace/buffer.hpp>
 
@@ -12,51 +8,14 @@
 
 namespace headrace::tensors {
 
-/// What a copy of a plan's tensors needs.
-struct SnapshotNeeds {
-  std::uint64_t size = 0;
-  Device pinned_for{};  ///< One of the GPUs that hold tensors, if any does.
-};
+[[nodiscard]] std::uint64_t snapshot_size(const SavePlan& plan);
 
-[[nodiscard]] SnapshotNeeds needs_of(const SavePlan& plan);
+/// Copies the tensors to host memory, after the earlier work on the stream, and points the plan at
+/// the copies. Waits until the memory of all snapshots fits in `limit`, which this one alone must.
+[[nodiscard]] Buffer take_snapshot(SavePlan& plan, std::uint64_t limit, const SaveOptions& options,
+                                   unsigned threads);
 
-/// Copies the tensors, after the earlier work on the stream, and points the plan at the copies.
-void take_snapshot(SavePlan& plan, std::span<std::byte> memory, std::optional<StreamView> stream,
-                   unsigned threads);
-
-/// Keeps snapshots' memory for the next ones, since pinning it takes far longer than filling it.
-/// Threads may share one.
-class SnapshotPool {
- public:
-  /// Memory, and its place in the pool's books.
-  class Lease {
-   public:
-    Lease(SnapshotPool& pool, std::uint64_t size, Buffer buffer) noexcept;
-    Lease(Lease&& other) noexcept;
-    Lease& operator=(Lease&&) = delete;
-    ~Lease();
-
-    [[nodiscard]] Buffer& buffer() noexcept { return buffer_; }
-
-   private:
-    SnapshotPool* pool_;
-    std::uint64_t size_;
-    Buffer buffer_;
-  };
-
-  /// Nothing while the leases that are out leave too little of `limit`.
-  [[nodiscard]] std::optional<Lease> try_lease(SnapshotNeeds needs, std::uint64_t limit);
-
-  /// Frees what is not in use.
-  void trim();
-
-  /// In use or kept.
-  [[nodiscard]] std::uint64_t size();
-
- private:
-  std::mutex mutex_;
-  std::uint64_t leased_ = 0;
-  std::vector<Buffer> idle_;
-};
+/// The bytes of this process's snapshots, with those that are kept for the next ones.
+[[nodiscard]] std::uint64_t snapshot_memory();
 
 }  // namespace headrace::tensors
