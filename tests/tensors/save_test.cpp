@@ -262,6 +262,39 @@ TEST_F(SaveFromGpu, TensorsOnTheHostAndTheGpuShareAFileAndFollowTheStream) {
   }
 }
 
+using SaveFromFakeGpus = FakeGpuTest;
+
+TEST_F(SaveFromFakeGpus, OneGpuIsWrittenWhileAnotherIsStillBusy) {
+  const Bytes first = random_bytes((3 * mib) + 1);
+  const Bytes second = random_bytes(mib + 3);
+  const Buffer busy = upload(first, gpu);
+  const Buffer idle = upload(second, Device::cuda(1));
+  const Writes writes{{"busy", DType::uint8, {first.size()}, busy},
+                      {"idle", DType::uint8, {second.size()}, idle}};
+  const auto save_both = [&](const SaveOptions& options) {
+    return save(folder() / "m.safetensors", writes, options, engine());
+  };
+  save_both({});  // The first use of a GPU allocates, which may wait for its streams.
+  Gate gate{StreamView::from_native_handle(nullptr, gpu)};
+  std::uint64_t written_meanwhile = 0;
+  int calls = 0;
+  const Report report = save_both({.on_progress = [&](Progress progress) {
+    EXPECT_EQ(progress.total_bytes, first.size() + second.size());
+    if (written_meanwhile > 0) return;
+    if (++calls == 400)
+      gate.open();  // A save that waits for the first GPU fails, and does not hang.
+    if (progress.bytes < second.size()) return;
+    written_meanwhile = progress.bytes;
+    if (calls < 400) gate.open();
+  }});
+  EXPECT_LT(calls, 400);
+  EXPECT_EQ(written_meanwhile, second.size());
+  EXPECT_EQ(report.bytes, first.size() + second.size());
+  const Model model{folder() / "m.safetensors", engine()};
+  EXPECT_TRUE(loaded(model, "busy") == as_text(first));
+  EXPECT_TRUE(loaded(model, "idle") == as_text(second));
+}
+
 TEST_F(SaveFromGpu, ChecksumsAreOfWhatWasWrittenThoughTheMemoryChanges) {
   for (const Device device : {Device::host(), gpu}) {
     const Bytes data = random_bytes(100'000);

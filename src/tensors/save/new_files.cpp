@@ -18,11 +18,12 @@ using detail::Access;
 /// Headers are in host memory, whatever route the engine forces on tensors.
 const TransferOptions for_frames{.route = Route::automatic, .cache = Cache::keep};
 
-/// The tensors that are on one device.
-struct Batch {
+/// The tensors that are on one device. A piece's tag is its position in these lists.
+struct DeviceWrites {
   std::vector<transfer::Piece> pieces;
   std::vector<std::span<std::byte>> targets;
   std::vector<std::uint32_t*> checksums;
+  std::shared_ptr<transfer::ChecksumStep> step;
 };
 
 Device device_of(std::span<const std::byte> memory) {
@@ -30,9 +31,9 @@ Device device_of(std::span<const std::byte> memory) {
   return cuda::is_host_memory(location.kind) ? Device::host() : location.device;
 }
 
-Report watch(const Transfer& transfer, const SaveOptions& options, Progress before) try {
+Report wait_with_progress(const Transfer& transfer, const SaveOptions& options) try {
   while (options.on_progress && !transfer.wait_for(progress_period)) {
-    options.on_progress({before.bytes + transfer.progress().bytes, before.total_bytes});
+    options.on_progress(transfer.progress());
   }
   return transfer.wait();
 } catch (...) {
@@ -40,24 +41,28 @@ Report watch(const Transfer& transfer, const SaveOptions& options, Progress befo
   throw;
 }
 
-Report write_batch(Batch batch, std::span<const File> files, Format format,
-                   const SaveOptions& options, Progress before) {
+Report write_side_by_side(std::map<Device, DeviceWrites> devices, std::span<const File> files,
+                          Format format, const SaveOptions& options, const Engine& engine) {
+  if (devices.empty()) return {};
   std::vector<std::shared_ptr<storage::Source>> sources;
   for (const File& file : files) sources.push_back(Access::source(file));
-  std::vector<std::span<const std::byte>> wholes(batch.targets.size());
-  if (format != Format::npy) std::ranges::copy(batch.targets, wholes.begin());
-  const auto step = std::make_shared<transfer::ChecksumStep>(
-      polynomial_of(format), std::move(wholes), /*parts_stay=*/false);
-
-  const Engine& engine = Access::engine(files.front());
-  transfer::Request request{Direction::write, sources, Access::runtime(engine).ledger};
-  request.set_extents(std::move(batch.pieces), batch.targets, step);
+  std::vector<transfer::Request> requests;
+  for (auto& [device, writes] : devices) {
+    std::vector<std::span<const std::byte>> wholes(writes.targets.size());
+    if (format != Format::npy) std::ranges::copy(writes.targets, wholes.begin());
+    writes.step = std::make_shared<transfer::ChecksumStep>(polynomial_of(format), std::move(wholes),
+                                                           /*parts_stay=*/false);
+    requests.emplace_back(Direction::write, sources, Access::runtime(engine).ledger)
+        .set_extents(std::move(writes.pieces), writes.targets, writes.step);
+  }
   const TransferOptions how{
       .stream = options.stream, .route = options.route, .cache = options.cache, .durable = true};
-  Report report = watch(Access::start(engine, std::move(request), how, transfer::Caller::goes_on),
-                        options, before);
-  for (std::size_t tag = 0; tag < batch.checksums.size(); ++tag) {
-    *batch.checksums[tag] = step->checksum_of(tag);
+  Report report =
+      wait_with_progress(Access::start(engine, requests, how, transfer::Caller::goes_on), options);
+  for (const auto& [device, writes] : devices) {
+    for (std::size_t tag = 0; tag < writes.checksums.size(); ++tag) {
+      *writes.checksums[tag] = writes.step->checksum_of(tag);
+    }
   }
   return report;
 }
@@ -82,8 +87,7 @@ Written write_tensors(std::span<const NewFile> files, Format format, const SaveO
                       const Engine& engine) {
   Written written;
   written.checksums.resize(files.size());
-  std::map<Device, Batch> batches;
-  std::uint64_t total_bytes = 0;
+  std::map<Device, DeviceWrites> devices;
   for (std::uint32_t source = 0; source < files.size(); ++source) {
     const NewFile& file = files[source];
     written.files.emplace_back(file.path, Mode::replace, engine);
@@ -91,22 +95,18 @@ Written write_tensors(std::span<const NewFile> files, Format format, const SaveO
     for (std::size_t i = 0; i < file.tensors.size(); ++i) {
       const std::span memory = file.tensors[i].memory;
       if (memory.empty()) continue;
-      Batch& batch = batches[device_of(memory)];
-      batch.pieces.push_back({.offset = file.layout.offsets[i],
-                              .memory = const_cast<std::byte*>(memory.data()),
-                              .length = memory.size(),
-                              .source = source,
-                              .tag = static_cast<std::uint32_t>(batch.pieces.size())});
-      batch.targets.emplace_back(batch.pieces.back().memory, memory.size());
-      batch.checksums.push_back(&written.checksums[source][i]);
-      total_bytes += memory.size();
+      DeviceWrites& writes = devices[device_of(memory)];
+      writes.pieces.push_back({.offset = file.layout.offsets[i],
+                               .memory = const_cast<std::byte*>(memory.data()),
+                               .length = memory.size(),
+                               .source = source,
+                               .tag = static_cast<std::uint32_t>(writes.pieces.size())});
+      writes.targets.emplace_back(writes.pieces.back().memory, memory.size());
+      writes.checksums.push_back(&written.checksums[source][i]);
     }
   }
-  for (auto& [device, batch] : batches) {
-    add_report(written.report, write_batch(std::move(batch), written.files, format, options,
-                                           {written.report.bytes, total_bytes}));
-  }
-  if (options.on_progress) options.on_progress({total_bytes, total_bytes});
+  written.report = write_side_by_side(std::move(devices), written.files, format, options, engine);
+  if (options.on_progress) options.on_progress({written.report.bytes, written.report.bytes});
   return written;
 }
 

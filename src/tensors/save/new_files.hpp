@@ -24,30 +24,32 @@ struct NewFile {
   Layout layout;
 };
 
-/// The unseen files of a save.
+/// The files of a save, written but not committed.
 struct Written {
   std::vector<File> files;
   std::vector<std::vector<std::uint32_t>> checksums;  ///< By file and tensor.
   Report report;                                      ///< Of the tensors' bytes.
 
-  /// These files' part of what the mark of their save is made from.
+  /// The checksums as the headers list them. The mark of a save is computed from those of all
+  /// shards.
   [[nodiscard]] std::string checksum_lists() const;
 };
 
 using transfer::add_report;
 
-/// Takes one transfer for each device that has tensors, however many the files.
+/// Writes the tensors of all files as one transfer, from all their devices side by side.
 [[nodiscard]] Written write_tensors(std::span<const NewFile> files, Format format,
                                     const SaveOptions& options, const Engine& engine);
 
-/// Adds the rest, which readies the files for their commits. Only safetensors can take a mark.
+/// Writes headers and all else that is not a tensor. `mark` identifies the shards of one save, and
+/// only safetensors can store it.
 void write_frames(std::span<const NewFile> files, const Written& written, std::uint32_t mark);
 
 /// Both steps, for a save that has no other files.
 [[nodiscard]] Written write_files(std::span<const NewFile> files, Format format,
                                   const SaveOptions& options, const Engine& engine);
 
-/// An unseen file that holds `text`.
+/// An uncommitted file that holds `text`.
 [[nodiscard]] File write_text(const std::filesystem::path& path, std::string_view text,
                               const Engine& engine);
 
