@@ -50,19 +50,32 @@ Error decode(std::string_view bytes, std::size_t rank) {
 
 }  // namespace
 
-void Agreement::attempt(const std::function<void()>& work) noexcept try {
+std::string_view Fields::take(std::uint64_t size) {
+  if (size > rest_.size()) {
+    throw disagreement("work with the other ranks", "",
+                       "one of them sent what this one does not expect",
+                       "Make the same calls on all, with the same version of Headrace");
+  }
+  return std::exchange(rest_, rest_.substr(size)).substr(0, size);
+}
+
+void Agreement::try_local(const std::function<void()>& work) noexcept try {
   if (!error_) work();
 } catch (...) {
   error_ = std::current_exception();
 }
 
-void Agreement::meet() {
-  std::ignore = meet([](Message&) {});
+void Agreement::barrier() {
+  barrier_after([] {});
 }
 
-std::vector<std::string> Agreement::meet(const std::function<void(Message&)>& write) {
+void Agreement::barrier_after(const std::function<void()>& work) {
+  std::ignore = all_gather([&](Message&) { work(); });
+}
+
+std::vector<std::string> Agreement::all_gather(const std::function<void(Message&)>& write) {
   Message own;
-  attempt([&] { write(own); });
+  try_local([&] { write(own); });
   if (error_) own = encode(details_of(error_, operation_));
   std::vector<std::string> messages =
       ranks_->all_gather(Message{}.add(operation_).add(error_ ? 1U : 0U).add(own.bytes()).bytes());

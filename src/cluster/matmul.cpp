@@ -1,5 +1,7 @@
 // Multiplies on all ranks. Each computes its own rows, and they read `b` together.
 
+#include <fcntl.h>
+
 #include <algorithm>
 #include <array>
 #include <future>
@@ -13,14 +15,18 @@
 
 #include "base/clock.hpp"
 #include "base/size.hpp"
+#include "base/system_error.hpp"
+#include "base/text.hpp"
 #include "base/thread.hpp"
 #include "cluster/division.hpp"
 #include "cluster/exchange.hpp"
-#include "cluster/shared_result.hpp"
 #include "compute/matmul/stored_matrix.hpp"
 #include "storage/io_context.hpp"
 #include "storage/local/blocks.hpp"
+#include "storage/local/path.hpp"
+#include "tensors/formats/npy.hpp"
 #include "tensors/save/new_files.hpp"
+#include "transfer/access.hpp"
 
 namespace headrace {
 namespace cluster {
@@ -33,7 +39,7 @@ using compute::matmul::StoredMatrix;
 
 std::uint64_t size_of(DType type) { return bits_of(type) / 8; }
 
-/// Some bytes from all over the file. They tell most matrices of one shape apart.
+/// Adds bytes from all over the file, which tell most matrices of one shape apart.
 void add_samples(Message& message, const StoredMatrix& matrix) {
   constexpr std::uint64_t most_samples = 8;
   const std::uint64_t step = base::divide_up(matrix.bytes, most_samples);
@@ -47,8 +53,26 @@ void add_samples(Message& message, const StoredMatrix& matrix) {
   }
 }
 
-/// A matrix of `rows` by `columns`. A vector is one of either.
-struct Grid {
+void sync_file(const File& file) { detail::Access::source(file)->local()->writer().sync(); }
+
+/// NFS widens a write to its whole page, and so would undo what a rank on another machine wrote at
+/// the border, unless the writer has locked a part of the file. The lock ends with the descriptor.
+void lock_range(const File& file, storage::Range range) {
+  const storage::OpenFile& open = detail::Access::source(file)->local()->file();
+  if (range.length == 0) return;
+  struct flock part{};
+  part.l_type = F_WRLCK;
+  part.l_whence = SEEK_SET;
+  part.l_start = static_cast<off_t>(range.offset);
+  part.l_len = static_cast<off_t>(range.length);
+  // Lustre may be mounted without locks, and keeps its caches coherent by itself.
+  if (::fcntl(open.buffered().get(), F_OFD_SETLK, &part) != 0 && errno == ENOLCK) {
+    throw base::system_error(errno, "lock", file.path().native());
+  }
+}
+
+/// A stored matrix with two axes. A vector counts as one row or one column.
+struct Matrix2D {
   StoredMatrix matrix;
   std::uint64_t rows = 0;
   std::uint64_t columns = 0;
@@ -61,16 +85,16 @@ struct Grid {
   }
 };
 
-/// Work on another thread, which has ended by the end of the scope.
-class Background {
+/// Work on another thread, which the destructor joins.
+class BackgroundWork {
  public:
-  explicit Background(std::function<void()> work)
+  explicit BackgroundWork(std::function<void()> work)
       : task_{std::move(work)},
         result_{task_.get_future()},
         thread_{base::start_thread("hr-multiply", [this] { task_(); })} {}
-  Background(const Background&) = delete;
-  Background& operator=(const Background&) = delete;
-  ~Background() { thread_.join(); }
+  BackgroundWork(const BackgroundWork&) = delete;
+  BackgroundWork& operator=(const BackgroundWork&) = delete;
+  ~BackgroundWork() { thread_.join(); }
 
   void finish(const std::function<void()>& while_waiting) {
     do {
@@ -85,16 +109,17 @@ class Background {
   std::thread thread_;
 };
 
-/// One call of `matmul`, on one rank. A *step* multiplies one band by one panel into one tile.
-class Product {
+/// One call of `matmul`, on one rank. A step multiplies a band (some rows of `a`) by a panel (some
+/// columns of `b`) into a tile of the result.
+class RankMatmul {
  public:
-  Product(Ranks& ranks, const MatmulOptions& options, const Engine& engine)
+  RankMatmul(Ranks& ranks, const MatmulOptions& options, const Engine& engine)
       : agreement_{ranks, "multiply"}, options_{&options}, engine_{&engine} {}
 
   MatmulReport run(const fs::path& a, const fs::path& b, const fs::path& out) && {
     TensorInfo product;
-    adopt_limit(agreement_.meet([&](Message& message) {
-      product = accept(a, b, out);
+    adopt_limit(agreement_.all_gather([&](Message& message) {
+      product = open_inputs(a, b, out);
       Message inputs;
       for (const StoredMatrix* input : {&a_.matrix, &b_.matrix}) {
         inputs.add(to_string(input->dtype))
@@ -106,14 +131,14 @@ class Product {
       message.add(inputs.bytes()).add(options_->memory_limit.value_or(usual));
     }));
     const bool has_arithmetic = a_.rows > 0 && a_.columns > 0 && b_.columns > 0;
-    if (has_arithmetic) agreement_.attempt([&] { allocate(); });
-    SharedResult result{agreement_, out};
-    const std::uint64_t row_size = b_.columns * size_of(report_.dtype);
-    const storage::Range own{own_rows_.first * row_size, own_rows_.count * row_size};
-    result_ = {result.open(product, own, *engine_), a_.rows, b_.columns};
+    if (has_arithmetic) agreement_.try_local([&] { allocate(); });
+    open_result(product, out);
     if (has_arithmetic) run_steps();
     join_checksums();
-    result.commit();
+    agreement_.barrier_after([&] { sync_file(*result_file_); });
+    agreement_.barrier_after([&] {
+      if (agreement_.is_leader()) result_file_->commit();
+    });
 
     report_.seconds = base::seconds_since(start_);
     const double moving = std::max(report_.read_seconds, report_.write_seconds);
@@ -125,7 +150,7 @@ class Product {
   }
 
  private:
-  TensorInfo accept(const fs::path& a, const fs::path& b, const fs::path& out) {
+  TensorInfo open_inputs(const fs::path& a, const fs::path& b, const fs::path& out) {
     if (!options_->devices.empty()) {
       throw refusal("each rank computes on one device", "Give `device`, and not `devices`");
     }
@@ -150,7 +175,7 @@ class Product {
     return product;
   }
 
-  /// All must cut the product alike, so the least limit holds.
+  /// All ranks must cut the matrices alike, so they use the smallest of their memory limits.
   void adopt_limit(std::span<const std::string> messages) {
     for (std::size_t rank = 0; rank < messages.size(); ++rank) {
       Fields fields{messages[rank]};
@@ -184,6 +209,41 @@ class Product {
     }
   }
 
+  /// All ranks write one `.npy` file under a hidden name. Rank 0 makes it, and commits or removes
+  /// it.
+  void open_result(const TensorInfo& product, const fs::path& out) {
+    const auto names = agreement_.all_gather([&](Message& message) {
+      if (!agreement_.is_leader()) return;
+      const std::string suffix = base::lower_case(storage::local_path(out).extension().native());
+      if (!out.has_filename() || suffix == ".safetensors" || suffix == ".npz") {
+        throw refusal(fmt::format("{} is no name for a .npy file", base::quote(out.native())),
+                      "Give it the suffix .npy");
+      }
+      const File& file = result_file_.emplace(out, Mode::replace, *engine_);
+      std::ignore = compute::matmul::start_npy(file, product);
+      sync_file(file);  // Or other machines might not see its size.
+      message.add(detail::Access::source(file)->local()->temporary_name().filename().native());
+    });
+    agreement_.barrier_after([&] {
+      const fs::path hidden =
+          fs::absolute(storage::local_path(out)).parent_path() / Fields{names.front()}.text();
+      if (std::error_code ignored; !fs::exists(hidden, ignored)) {
+        throw refusal(
+            fmt::format("{} is not in the folder that rank 0 sees", base::quote(out.native())),
+            "Give all ranks one output, on a file system that they share");
+      }
+      if (!result_file_) result_file_.emplace(hidden, Mode::update, *engine_);
+      result_ = {{.dtype = product.dtype, .shape = product.shape, .bytes = product.bytes},
+                 a_.rows,
+                 b_.columns};
+      result_.matrix.source = detail::Access::source(*result_file_);
+      result_.matrix.offset = tensors::npy::header_for(product, out.native()).size();
+      const std::uint64_t row_size = b_.columns * size_of(product.dtype);
+      lock_range(*result_file_, {result_.matrix.offset + (own_rows_.first * row_size),
+                                 own_rows_.count * row_size});
+    });
+  }
+
   /// The last ranks may have fewer rows, or none.
   [[nodiscard]] Interval rows_of(std::uint64_t step) const {
     const std::uint64_t first =
@@ -202,23 +262,23 @@ class Product {
     fetch_panel(0);
     for (std::uint64_t step = 0; step < steps_; ++step) {
       MatmulReport done;
-      std::optional<Background> arithmetic;  // Ends first, even if a meeting throws.
-      agreement_.attempt([&] {
+      std::optional<BackgroundWork> arithmetic;  // Is joined first, even if a collective throws.
+      agreement_.try_local([&] {
         if (step % panels_per_band_ == 0)
           read(a_, rows_of(step), {0, a_.columns}, band_.data(), true);
         arithmetic.emplace([&, step] { done = multiply(step); });
         if (step > 0) write_tile(step - 1);
       });
       if (step + 1 < steps_) fetch_panel(step + 1);
-      agreement_.attempt([&] {
+      agreement_.try_local([&] {
         arithmetic->finish([&] { show_progress(step); });
         report_.arithmetic_seconds += done.seconds;
         report_.memory_bytes = std::max(report_.memory_bytes,
                                         done.memory_bytes + band_.size() + (2 * tiles_[0].size()));
-        tensors::add_report(report_, {.notes = done.notes});
+        transfer::add_report(report_, {.notes = done.notes});
       });
     }
-    agreement_.attempt([&] {
+    agreement_.try_local([&] {
       write_tile(steps_ - 1);
       show_progress(steps_);
     });
@@ -229,12 +289,12 @@ class Product {
     for (const StoredMatrix* input : {&a_.matrix, &b_.matrix}) {
       using Sum = tensors::RunningChecksum::Sum;
       const auto& checksum = input->checksum;
-      const auto sums = agreement_.meet([&](Message& message) {
+      const auto sums = agreement_.all_gather([&](Message& message) {
         const Sum own = checksum ? checksum->sum() : Sum{};
         message.add(own.remainder).add(own.bytes);
       });
       if (!checksum) continue;
-      agreement_.attempt([&] {
+      agreement_.try_local([&] {
         for (std::size_t rank = 0; rank < sums.size(); ++rank) {
           if (rank == agreement_.ranks().rank()) continue;
           Fields fields{sums[rank]};
@@ -250,7 +310,8 @@ class Product {
     options_->on_progress(static_cast<double>(step) / static_cast<double>(steps_));
   }
 
-  /// Each rank reads some of its lines, which lie together in the panel.
+  /// Each rank reads a share of the panel's rows (columns, in Fortran order), and gets the rest
+  /// from the others.
   void fetch_panel(std::uint64_t step) {
     Ranks& ranks = agreement_.ranks();
     const Interval columns = columns_of(step);
@@ -260,7 +321,7 @@ class Product {
         (by_columns ? b_.rows : columns.count) * size_of(b_.matrix.dtype);
     std::byte* const panel = panels_[step % 2].data();
     const Interval own = part_of(lines, ranks.rank(), ranks.size());
-    agreement_.attempt([&] {
+    agreement_.try_local([&] {
       std::byte* const place = panel + (own.first * line_size);
       const bool is_first = step < panels_per_band_;
       if (!by_columns) return read(b_, own, columns, place, is_first);
@@ -294,7 +355,8 @@ class Product {
   }
 
   /// Only the first read of an element counts towards the checksum.
-  void read(const Grid& input, Interval rows, Interval columns, std::byte* memory, bool is_first) {
+  void read(const Matrix2D& input, Interval rows, Interval columns, std::byte* memory,
+            bool is_first) {
     if (rows.count == 0 || columns.count == 0) return;
     const Report report = input.matrix
                               .start_read(input.patch(rows, columns), memory, input.matrix.dtype,
@@ -315,7 +377,7 @@ class Product {
 
   void count(Report part, std::uint64_t& bytes) {
     part.target = report_.target;
-    tensors::add_report(report_, part);
+    transfer::add_report(report_, part);
     report_.cached_bytes += part.cached_bytes;
     bytes += part.bytes;
   }
@@ -324,9 +386,10 @@ class Product {
   Agreement agreement_;
   const MatmulOptions* options_;
   const Engine* engine_;
-  Grid a_;
-  Grid b_;
-  Grid result_;
+  Matrix2D a_;
+  Matrix2D b_;
+  std::optional<File> result_file_;
+  Matrix2D result_;
   Interval own_rows_;
   std::uint64_t limit_ = UINT64_MAX;
   ProductCuts cuts_;
@@ -345,7 +408,7 @@ class Product {
 MatmulReport matmul(Ranks& ranks, const std::filesystem::path& a, const std::filesystem::path& b,
                     const std::filesystem::path& out, const MatmulOptions& options,
                     const Engine& engine) {
-  return cluster::Product{ranks, options, engine}.run(a, b, out);
+  return cluster::RankMatmul{ranks, options, engine}.run(a, b, out);
 }
 
 }  // namespace headrace

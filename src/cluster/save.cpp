@@ -47,20 +47,20 @@ std::vector<Offer> read_offers(Fields fields) {
 }
 
 /// One call of `save`, on one rank.
-class Save {
+class RankSave {
  public:
-  Save(Ranks& ranks, fs::path path, SaveOptions options, const Engine& engine)
+  RankSave(Ranks& ranks, fs::path path, SaveOptions options, const Engine& engine)
       : agreement_{ranks, "save"},
         path_{std::move(path)},
         options_{std::move(options)},
         engine_{&engine} {}
 
   Report run(Writes own, const SplitAxes& split) && {
-    const auto offers = agreement_.meet([&](Message& message) {
-      accept(own, split);
+    const auto offers = agreement_.all_gather([&](Message& message) {
+      check_request(own, split);
       write_offers(message, own, split);
     });
-    agreement_.attempt([&] {
+    agreement_.try_local([&] {
       std::vector<std::vector<Offer>> by_rank;
       for (const std::string& each : offers) by_rank.push_back(read_offers(Fields{each}));
       assignments_ = choose_writers(by_rank, path_.native());
@@ -68,20 +68,21 @@ class Save {
     adopt_metadata();
     require_equal_replicas(agreement_, assignments_, own, path_.native());
     const std::vector<Buffer> joined = join_parts(agreement_, assignments_, own);
-    count_shards(agreement_.meet([&](Message& message) {
+    count_shards(agreement_.all_gather([&](Message& message) {
       plan(own, joined);
       for (const tensors::NewFile& file : files_) message.add(file.tensors.size());
     }));
-    // Only rank 0 commits, so that a writer which sees another folder is found out.
+    // Only rank 0 commits, so a lone writer of another rank takes the way of shards too. That
+    // checks that it sees the same folder.
     if (shard_count_ > 1 || first_writer() != 0) {
       save_shards();
     } else {
-      if (agreement_.is_leader())
-        agreement_.attempt([&] { report_ = plan_->run(options_, *engine_); });
-      agreement_.meet();
+      agreement_.barrier_after([&] {
+        if (agreement_.is_leader()) report_ = plan_->run(options_, *engine_);
+      });
     }
-    agreement_.attempt([] { tensors::BackgroundSaves::instance().throw_unheard_failures(); });
-    agreement_.meet();
+    agreement_.barrier_after(
+        [] { tensors::BackgroundSaves::instance().throw_unreported_failures(); });
     report_.seconds = base::seconds_since(start_);
     return std::move(report_);
   }
@@ -93,13 +94,13 @@ class Save {
     return assignment.holders[assignment.writer].rank;
   }
 
-  /// Its first shard is the model's first.
+  /// The rank that writes the model's first shard.
   [[nodiscard]] std::size_t first_writer() const {
     if (assignments_.empty()) return 0;
     return writer_of(*std::ranges::min_element(assignments_, {}, writer_of));
   }
 
-  void accept(Writes own, const SplitAxes& split) {
+  void check_request(Writes own, const SplitAxes& split) {
     const auto refuse = [&](std::string cause, std::string hint) {
       return tensors::save_refusal(path_.native(), std::move(cause), std::move(hint));
     };
@@ -126,12 +127,11 @@ class Save {
     tensors::BackgroundSaves::instance().wait_for(path_, options_);
   }
 
+  /// Replaces this rank's metadata with that of rank 0.
   void adopt_metadata() {
-    const auto messages = agreement_.meet([&](Message& message) {
+    const auto messages = agreement_.all_gather([&](Message& message) {
       if (!agreement_.is_leader()) return;
-      for (const auto& [key, value] : options_.metadata) {
-        message.add(key).add(value);
-      }
+      for (const auto& [key, value] : options_.metadata) message.add(key).add(value);
     });
     options_.metadata.clear();
     for (Fields fields{messages.front()}; fields.has_more();) {
@@ -154,7 +154,8 @@ class Save {
     if (!writes.empty()) files_.assign(files.begin(), files.end());
   }
 
-  /// From how many tensors each rank has put in each of its files. They keep their order there.
+  /// Numbers the shards, and builds the index on rank 0. A rank's message has the number of tensors
+  /// in each of its files, which hold them in the order of `assignments_`.
   void count_shards(std::span<const std::string> messages) {
     std::vector<std::vector<std::size_t>> shards(messages.size());  // Of each rank's tensors.
     for (std::size_t rank = 0; rank < messages.size(); ++rank) {
@@ -175,7 +176,7 @@ class Save {
   void save_shards() {
     std::optional<tensors::FolderSave> leader;
     try {
-      const auto messages = agreement_.meet([&](Message& message) {
+      const auto messages = agreement_.all_gather([&](Message& message) {
         if (!agreement_.is_leader()) return;
         const std::vector<fs::path> previous = leader.emplace(place_, options_).previous_files();
         message.add(previous.size());
@@ -184,32 +185,30 @@ class Save {
              leader->name_shards(shard_count_, std::move(index_), total_bytes_, *engine_)) {
           message.add(name);
         }
-        leader->announce(*engine_);
+        leader->record_shards(*engine_);
       });
       std::vector<fs::path> previous;
-      agreement_.attempt([&] { previous = name_files(Fields{messages.front()}); });
-      agreement_.meet();
+      agreement_.barrier_after([&] { previous = name_files(Fields{messages.front()}); });
       write_shards(previous);
-      agreement_.attempt([&] {
+      agreement_.barrier_after([&] {
         if (!leader) return;
         leader->commit();
-        leader->tidy(report_);
+        leader->clean_up(report_);
       });
-      agreement_.meet();
     } catch (...) {
       if (leader) leader->abandon();
       throw;
     }
   }
 
-  /// Gives the paths of the previous model's files.
+  /// Gives this rank's files the names that rank 0 chose, and returns the previous model's files.
   std::vector<fs::path> name_files(Fields names) {
     const fs::path folder = fs::absolute(place_.folder);
     std::vector<fs::path> previous(names.number());
     for (fs::path& file : previous) file = folder / names.text();
     for (std::size_t skipped = 0; skipped < first_shard_; ++skipped) names.text();
     for (tensors::NewFile& file : files_) file.path = folder / names.text();
-    if (files_.empty() || tensors::is_announced(place_, files_.front().path.filename())) {
+    if (files_.empty() || tensors::is_recorded(place_, files_.front().path.filename())) {
       return previous;
     }
     throw tensors::save_refusal(path_.native(), "it is not the folder that rank 0 sees",
@@ -219,21 +218,19 @@ class Save {
   /// No shard gets a name until all are written, so that a kill seldom leaves any behind.
   void write_shards(std::span<const fs::path> previous) {
     tensors::Written written;
-    const auto messages = agreement_.meet([&](Message& message) {
+    const auto messages = agreement_.all_gather([&](Message& message) {
       written = tensors::write_tensors(files_, Format::safetensors, options_, *engine_);
       message.add(written.checksum_lists());
     });
-    agreement_.attempt([&] {
+    agreement_.barrier_after([&] {
       std::string lists;
       for (const std::string& message : messages) lists += Fields{message}.text();
       tensors::write_frames(files_, written, tensors::safetensors::mark_of(lists));
     });
-    agreement_.meet();
-    agreement_.attempt([&] {
+    agreement_.barrier_after([&] {
       tensors::inherit_permissions(previous, written.files);
       for (const File& file : written.files) file.commit();
     });
-    agreement_.meet();
     report_ = std::move(written.report);
   }
 
@@ -248,7 +245,7 @@ class Save {
   std::vector<tensors::NewFile> files_;  // This rank's.
   std::size_t first_shard_ = 0;
   std::size_t shard_count_ = 0;
-  tensors::ShardIndex index_;  // On rank 0 only, like the next.
+  tensors::ShardIndex index_;  // Only rank 0 has this and `total_bytes_`.
   std::uint64_t total_bytes_ = 0;
   Report report_;
 };
@@ -258,7 +255,7 @@ class Save {
 
 Report save(Ranks& ranks, const std::filesystem::path& folder, std::span<const TensorWrite> tensors,
             const SplitAxes& split, const SaveOptions& options, const Engine& engine) {
-  return cluster::Save{ranks, folder, options, engine}.run(tensors, split);
+  return cluster::RankSave{ranks, folder, options, engine}.run(tensors, split);
 }
 
 }  // namespace headrace
