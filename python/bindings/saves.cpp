@@ -4,7 +4,10 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include <headrace/save.hpp>
+#include "storage/local/path.hpp"
+#include "tensors/dtype_table.hpp"
+#include "tensors/formats/safetensors.hpp"
+#include "tensors/save/plan.hpp"
 
 namespace headrace::python {
 namespace {
@@ -33,6 +36,18 @@ nb::dict save_now(const nb::bytes& path, const std::vector<WriteFields>& fields,
                                                        std::move(metadata), how, engine, {}));
 }
 
+/// The drop-in's header, and the names in the order in which their data follows it.
+nb::tuple safetensors_header(const nb::bytes& path, const std::vector<WriteFields>& fields,
+                             const std::optional<Metadata>& metadata) {
+  std::vector<TensorInfo> infos =
+      tensors::describe_writes(writes_of(fields), path_of(path).native());
+  const std::string header =
+      tensors::safetensors::plain_header(infos, metadata, path_of(path).native());
+  nb::list names;
+  for (const TensorInfo& tensor : infos) names.append(tensor.name);
+  return nb::make_tuple(to_bytes(header), names);
+}
+
 }  // namespace
 
 std::vector<TensorWrite> writes_of(std::span<const WriteFields> fields) {
@@ -57,6 +72,16 @@ SaveOptions save_options(std::optional<std::uint64_t> max_shard_size, Metadata m
 void bind_saves(nb::module_& module) {
   module.def("save", save_now);
   module.def("save_async", save_by<save_async>);
+  module.def("save_format", [](const nb::bytes& path) {
+    return to_string(tensors::find_save_target(path_of(path)).format);
+  });
+  module.def("local_path", [](const nb::bytes& path) {
+    return to_bytes(storage::local_path(path_of(path), "open").native());
+  });
+  module.def("safetensors_header", safetensors_header, nb::arg(), nb::arg(), nb::arg().none());
+  module.def("safetensors_dtype", [](std::string_view dtype) {
+    return tensors::traits_of(parse_dtype(dtype)).safetensors_name;
+  });
   module.def("free_snapshot_memory", free_snapshot_memory, releases_gil);
   bind_waiting<PendingSave>(module, "PendingSave", [](const PendingSave& save) -> auto& {
     return save;

@@ -16,7 +16,7 @@ using WriteFields = std::tuple<std::string_view, std::string_view, Shape, Region
 
 std::vector<TensorWrite> writes_of(std::span<const WriteFields> fields);
 
-/// With these, Ctrl-C abandons the save.
+/// Their `on_progress` runs Python's signal handlers, so that Ctrl-C abandons the save.
 SaveOptions save_options(std::optional<std::uint64_t> max_shard_size, Metadata metadata,
                          const TransferOptions& how, GilReleased& released);
 

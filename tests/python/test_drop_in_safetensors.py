@@ -134,6 +134,11 @@ def test_saved_bytes_are_the_originals(folder, place, metadata):
     assert safe_open(folder / "ours", "pt").metadata() == metadata
 
 
+def test_a_file_with_no_tensors_has_the_originals_bytes():
+    for metadata in (None, {"a": "b"}):
+        assert drop_in.numpy.save({}, metadata) == safetensors.numpy.save({}, metadata)
+
+
 def test_arrays_on_any_device_save_and_load(folder, device):
     array = np.arange(6.0)
     drop_in.numpy.save_file({"a": hr.to_device(array, device), "b": array}, folder / "ours")

@@ -90,6 +90,15 @@ def test_a_folder_of_another_format_is_not_taken_for_a_models(tmp_path):
         hr.save(NEW, "table.parquet")
 
 
+@pytest.mark.parametrize("name", ["run.npy", "run.npz"])
+def test_an_existing_folder_takes_a_checkpoint_whatever_its_suffix(tmp_path, name):
+    (tmp_path / name).mkdir()
+    hr.save({"step": 7, "model": NEW}, name)
+    state = hr.load(name, framework="numpy")
+    assert state["step"] == 7
+    assert_same_model(state["model"], NEW)
+
+
 @pytest.mark.parametrize("name", ["llama-3.1", "lr0.001", "./gs:/run", "12:30"])
 def test_dots_and_colons_may_be_in_a_folders_name(tmp_path, name):
     hr.save(NEW, name)

@@ -1,10 +1,11 @@
-"""Sees a background save to its end, also where Python skips the library's exit handlers."""
+"""Makes the exit wait for background saves, also where Python skips the library's exit handlers."""
 
 import contextlib
 import functools
 import os
 import sys
 import threading
+from collections.abc import Callable
 
 from headrace import _core
 from headrace._io.transfer import Transfer
@@ -17,26 +18,23 @@ class BackgroundSave(Transfer):
         self._leave_recordings()
 
 
-def prepare_start() -> None:
-    """A pool of `multiprocessing` terminates its workers, so no exit would print their failures."""
+def start_background_save(start: Callable[[], _core.Transfer]) -> BackgroundSave:
+    # A pool of `multiprocessing` terminates its workers, so no exit would print their failures.
     if _is_worker():
         _core.print_save_failures_at_once()
-
-
-def finish_if_daemon(saving: BackgroundSave) -> BackgroundSave:
-    """A daemonic child of `multiprocessing`, such as a pool's worker, is terminated unwarned."""
-    if _is_worker() and sys.modules["multiprocessing"].current_process().daemon:
-        saving._join_or_abandon()
-    return saving
-
-
-def prepare_exit() -> None:
-    """Makes the exit wait for the saves so far. Call it whenever one may have started."""
-    # Python waits for this thread before its exit handlers, which may move or remove the files.
-    with contextlib.suppress(RuntimeError):  # The exit has begun, and the library will wait.
-        threading.Thread(target=_core.wait_for_background_saves, daemon=False).start()
-    if _is_forked_worker():
-        _guard_worker_exit(os.getpid())
+    try:
+        saving = BackgroundSave(start())
+        # A daemonic child, such as a pool's worker, may be terminated at any time.
+        if _is_worker() and sys.modules["multiprocessing"].current_process().daemon:
+            saving._join_or_abandon()
+        return saving
+    finally:  # The save has also started if `start` raises an earlier one's failure.
+        # Python waits for this thread before its exit handlers, which may move or remove the files.
+        with contextlib.suppress(RuntimeError):  # The exit has begun, and the library will wait.
+            threading.Thread(target=_core.wait_for_background_saves, daemon=False).start()
+        # A forked worker ends by `os._exit`, which skips the library's exit handler.
+        if _is_worker() and sys.modules["multiprocessing"].get_start_method() != "spawn":
+            _guard_worker_exit(os.getpid())
 
 
 def _is_worker() -> bool:
@@ -44,14 +42,9 @@ def _is_worker() -> bool:
     return bool(module and module.parent_process())
 
 
-def _is_forked_worker() -> bool:
-    """Such a process of `multiprocessing` ends by `os._exit`."""
-    return _is_worker() and sys.modules["multiprocessing"].get_start_method() != "spawn"
-
-
 @functools.cache
 def _guard_worker_exit(process: int) -> None:
-    """Once for each process."""
+    """The cache and its key make this run once in each process."""
     from multiprocessing import util
 
     if util.is_exiting():

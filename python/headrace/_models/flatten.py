@@ -27,15 +27,15 @@ def flatten(
     elif not repeat_tied:
         left_out = {name for name, first in firsts.items() if name != first}
     views = {name: view for name, view in tensors.views.items() if name not in left_out}
-    originals: dict[str, str] = {}  # For each memory's first name, the first that is stored.
+    originals: dict[str, str] = {}  # For each group of tied names, the first that is stored.
     for name in views:
         originals.setdefault(firsts[name], name)
-    twins = {name: originals[first] for name, first in firsts.items() if name != originals[first]}
+    aliases = {name: originals[first] for name, first in firsts.items() if name != originals[first]}
     return views, Checkpoint(
         structure=None if is_flat else structure,
         modules=structure.get(MODULES) if is_flat else None,
-        ties={name: to for name, to in twins.items() if name not in views},
-        repeats={name: to for name, to in twins.items() if name in views},
+        ties={name: to for name, to in aliases.items() if name not in views},
+        repeats={name: to for name, to in aliases.items() if name in views},
         axis_orders={} if is_flat else tensors.axis_orders(views),
     ).with_devices({name: view.device for name, view in views.items()})
 
@@ -69,12 +69,12 @@ class _Tensors:
     def __init__(self, state: Any, stream: object) -> None:
         self.views: dict[str, View] = {}
         self.firsts: dict[str, str] = {}
-        """For each name, the first that sees the same memory alike."""
+        """For each name, the first name with the same memory, type and shape."""
         self.named = 0
-        """How many were directly under a string."""
+        """How many tensors are top-level values with a string as their key."""
         self._stream = stream
         self._top_keys = state if isinstance(state, Mapping) else {}
-        self._values: dict[str, Any] = {}  # These also keep their addresses taken.
+        self._values: dict[str, Any] = {}  # Kept alive, so that no address is reused.
         self._names_by_memory: dict[object, str] = {}
 
     def add(self, value: Any, place: Place) -> str:

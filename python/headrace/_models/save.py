@@ -8,12 +8,7 @@ from headrace._arguments import Path, metadata_strings, path_bytes, size, wrong_
 from headrace._io.engine import Engine, core_engine
 from headrace._io.options import core_options, stream_for
 from headrace._io.transfer import Report, Transfer, finished
-from headrace._models.background import (
-    BackgroundSave,
-    finish_if_daemon,
-    prepare_exit,
-    prepare_start,
-)
+from headrace._models.background import start_background_save
 from headrace._models.checkpoint import OWN_KEYS, Checkpoint
 from headrace._models.flatten import flatten, named_views
 from headrace._models.into import tensors_of
@@ -46,8 +41,8 @@ def save(
             or for a file with the name that transformers or diffusers gives its weights.
         metadata: Strings for the header of safetensors. "format" is "pt" unless it is given.
         repeat_tied: Whether a tensor with several names is stored under each, for other readers.
-            By default it is for a module or a flat dict, but for the ties that a transformers
-            model declares, and is not for a nested checkpoint. Headrace always loads one tensor.
+            By default it is in a module or a flat dict, except for the ties that a transformers
+            model declares, and is not in a nested checkpoint. Headrace always loads one tensor.
         stream: The save follows its earlier work. By default the frameworks' current streams.
         route: Forces a route, to measure or debug.
         cache: "keep" leaves the files in the page cache.
@@ -87,11 +82,7 @@ def save_async(
     request = Request(
         tensors, path, max_shard_size, metadata, repeat_tied, stream, route, cache, engine
     )
-    prepare_start()
-    try:
-        return finish_if_daemon(BackgroundSave(_core.save_async(*request.arguments, limit)))
-    finally:
-        prepare_exit()  # The save has also started if the call raises an earlier one's failure.
+    return start_background_save(lambda: _core.save_async(*request.arguments, limit))
 
 
 def free_snapshot_memory() -> None:
@@ -121,12 +112,12 @@ class Request:
         checkpoint = Checkpoint()
         limit = None if max_shard_size is None else size(max_shard_size, "max_shard_size")
         named = tensors_of(tensors)
-        suffix = name.lower().rpartition(b".")[2]
-        if suffix == b"npy":
+        kind = _core.save_format(name)
+        if kind == "npy":
             views = named_views({"array": tensors} if named is None else named, stream)
-        elif named is None and (suffix == b"npz" or not isinstance(tensors, list | tuple)):
-            raise wrong_type("what is saved, but for a .npy file,", "a dict or a module", tensors)
-        elif named is not None and suffix == b"npz":
+        elif named is None and (kind == "npz" or not isinstance(tensors, list | tuple)):
+            raise wrong_type("what is saved, except in a .npy file,", "a dict or a module", tensors)
+        elif named is not None and kind == "npz":
             views = named_views(named, stream)
         else:
             state = tensors if named is None else named

@@ -13,7 +13,7 @@ Place = tuple[Any, ...]
 MAX_DEPTH = 64
 
 MODULES = "modules"
-"""Beside the tag of a state dict: its `_metadata`, which has each submodule's version."""
+"""The key of a state dict's `_metadata`, which has each submodule's version."""
 
 _MAPPINGS: dict[str, type[dict[Any, Any]]] = {
     "dict": dict,
@@ -49,7 +49,7 @@ def is_plain(value: object) -> bool:
 
 
 def is_mapping(node: Any) -> bool:
-    """Whether `encode` gave it for a mapping."""
+    """Whether the node encodes a mapping."""
     return isinstance(node, dict) and not node.keys().isdisjoint(_MAPPINGS)
 
 
@@ -63,7 +63,7 @@ def mapping_node(tag: str, pairs: list[Any], modules: dict[str, Any] | None) -> 
 
 
 def encode(value: Any, name_tensor: Callable[[Any, Place], str], place: Place = ()) -> Any:
-    """`name_tensor` is given all that is neither a container nor a plain value."""
+    """`name_tensor` names each value that is neither a container nor a plain value."""
     if is_plain(value):
         return _encode_plain(value)
     if not isinstance(value, Mapping | list | tuple):
@@ -107,7 +107,7 @@ def decode(node: Any, tensor_named: Callable[[str], Any], depth: int = 0) -> Any
 
 
 def with_modules(mapping: Mapping[Any, Any], modules: dict[str, Any]) -> dict[Any, Any]:
-    """The mapping as a state dict, whose `_metadata` these nodes stand for."""
+    """The mapping as a state dict, with its `_metadata` decoded from `modules`."""
     state = OrderedDict(mapping)
     vars(state)["_metadata"] = OrderedDict(
         (prefix, {"version": node} if type(node) is int else decode(node, _NO_TENSORS.__getitem__))

@@ -20,7 +20,7 @@ from headrace._models.structure import (
 
 
 class Contribution(NamedTuple):
-    """As in `Checkpoint`, with the device of each stored tensor."""
+    """One rank's `Checkpoint`, with the device of each tensor that it stores."""
 
     structure: Any
     modules: dict[str, Any] | None
@@ -29,7 +29,7 @@ class Contribution(NamedTuple):
     axis_orders: dict[str, list[int]]
     devices: dict[str, int]
     empty: list[str]
-    """The tensors with no memory, by which alone a tie would show."""
+    """The tensors with no bytes. Ties are found by address, so this rank cannot see theirs."""
 
     @classmethod
     def of(cls, own: Checkpoint, views: Mapping[str, View]) -> "Contribution":
@@ -71,7 +71,7 @@ def merge(contributions: Sequence[Contribution]) -> Checkpoint:
 
 
 def _with_others_ties(contributions: Sequence[Contribution]) -> list[Contribution]:
-    """What some rank leaves out as tied, the others do too, if they repeat it or have it empty."""
+    """If one rank leaves a name out as tied, so do the ranks where it is repeated or empty."""
     known = {name: stored for each in contributions for name, stored in each.ties.items()}
     completed = []
     for each in contributions:
@@ -85,7 +85,7 @@ def _with_others_ties(contributions: Sequence[Contribution]) -> list[Contributio
 
 
 def _common_repeats(contributions: Sequence[Contribution]) -> dict[str, str]:
-    """Those that hold on every rank which has some of the tensor."""
+    """The repeats that are repeats on every rank which has a part of the tensor."""
     repeats = {name: to for each in contributions for name, to in each.repeats.items()}
     for each in contributions:
         held = each.devices.keys() - each.empty

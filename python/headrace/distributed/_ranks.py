@@ -1,16 +1,22 @@
 """Carries bytes between the ranks of a `torch.distributed` group."""
 
 import ctypes
+import json
+import os
+from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
+from headrace import _errors
 from headrace._arguments import HOST, wrong_type
-from headrace._errors import ArgumentError, UnsupportedError
+from headrace._errors import ArgumentError, CancelledError, Error, UnsupportedError
 from headrace._memory.dtypes import import_optional
+
+_Result = TypeVar("_Result")
 
 
 class Ranks:
-    """The bindings make C++'s `Ranks` of it."""
+    """The bindings wrap it as the `Ranks` of C++."""
 
     def __init__(self, group: Any) -> None:
         self._torch = import_optional("torch", "headrace.distributed")
@@ -33,9 +39,37 @@ class Ranks:
         """Whose memory `share` takes."""
 
     def prefer_gpu(self) -> None:
-        """For all ranks or none. Gloo takes GPU memory too, but only to copy it to the host."""
+        """All ranks call this, or none. Only NCCL gains: gloo copies GPU memory to the host."""
         if self._backends.get("cuda") == "nccl":
             self.device = self._gpu()
+
+    def agree(
+        self,
+        operation: str,
+        work: Callable[[], _Result],
+        summary: Callable[[_Result], Any] = lambda _: None,
+    ) -> tuple[_Result, list[Any]]:
+        """Returns the result of `work`, and every rank's summary of its own, sent as JSON.
+
+        If `work` fails on one rank, all raise the same type of error. C++ does this for its own
+        work, but its error codes cannot name all of Python's types. `work` calls no collective.
+        """
+        try:
+            result = work()
+            message = json.dumps([operation, None, summary(result)])
+        except BaseException as error:
+            self.all_gather(json.dumps([operation, _encode_error(error), None]).encode())
+            raise
+        replies = [json.loads(reply) for reply in self.all_gather(message.encode())]
+        for rank, (theirs, failure, _) in enumerate(replies):
+            if theirs != operation:
+                raise ArgumentError(
+                    f"cannot {operation}: rank {rank} is trying to {theirs}. "
+                    "Make the same calls on all ranks."
+                )
+            if failure:
+                raise _decode_error(rank, *failure)
+        return result, [reply[2] for reply in replies]
 
     def all_gather(self, message: bytes) -> list[bytes]:
         """Every rank's message, in the order of the ranks. None may be empty."""
@@ -45,7 +79,7 @@ class Ranks:
         self._share(lengths, [1] * self.size)
         sizes = lengths.tolist()
 
-        # With one size for all it is one collective, however many the ranks.
+        # Padding the messages to one size lets a single collective carry them all.
         room = max(sizes)
         joined = bytearray(room * self.size)
         joined[room * self.rank : room * self.rank + len(message)] = message
@@ -82,3 +116,20 @@ class Ranks:
     def _gpu(self) -> int:
         bound = getattr(self._group, "bound_device_id", None)
         return int(self._torch.cuda.current_device() if bound is None else bound.index)
+
+
+def _encode_error(error: BaseException) -> list[Any]:
+    if isinstance(error, Error):
+        number = getattr(error, "errno", None)
+        return [type(error).__name__, str(error), error.path, error.offset, number]
+    return [CancelledError.__name__, f"the call was stopped by {error!r}", None, None, None]
+
+
+def _decode_error(
+    rank: int, kind: str, message: str, path: str | None, offset: int | None, number: int | None
+) -> Error:
+    error: Error = getattr(_errors, kind, Error)(f"on rank {rank}, {message}")
+    error.path, error.offset = path, offset
+    if isinstance(error, OSError) and number:
+        error.errno, error.strerror = number, os.strerror(number)
+    return error

@@ -11,7 +11,6 @@ from headrace._io.transfer import Report, finished
 from headrace._models.checkpoint import OWN_KEYS
 from headrace._models.save import Request
 from headrace._models.wanted import Ties
-from headrace.distributed._agreement import agree
 from headrace.distributed._merge import Contribution, merge
 from headrace.distributed._ranks import Ranks
 from headrace.distributed._split import axes_from
@@ -50,8 +49,8 @@ def save(
         own = Contribution.of(request.checkpoint, request.views)
         return request, _by_stored_name(axes_from(split), own.ties), own
 
-    (request, axes, _), heard = agree(ranks, "save", prepare, lambda prepared: prepared[2])
-    contributions = [Contribution(*fields) for fields in heard]
+    (request, axes, _), gathered = ranks.agree("save", prepare, lambda prepared: prepared[2])
+    contributions = [Contribution(*fields) for fields in gathered]
     merged = merge(contributions)
     for key in OWN_KEYS:
         request.metadata.pop(key, None)

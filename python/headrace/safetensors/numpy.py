@@ -3,9 +3,8 @@
 from typing import Any
 
 from headrace._arguments import Path
-from headrace.safetensors._in_memory import from_bytes, to_bytes
 from headrace.safetensors._open import safe_open
-from headrace.safetensors._writer import Writer
+from headrace.safetensors._writer import from_bytes, to_bytes, to_file
 
 __all__ = ["load", "load_file", "safe_open", "save", "save_file"]
 
@@ -25,9 +24,9 @@ def save_file(
     tensor_dict: dict[str, Any], filename: Path, metadata: dict[str, str] | None = None
 ) -> None:
     """Replaces the file in one step, without waiting for the disk."""
-    Writer(tensor_dict, metadata).save(filename)
+    to_file(tensor_dict, metadata, filename)
 
 
 def save(tensor_dict: dict[str, Any], metadata: dict[str, str] | None = None) -> bytes:
     """The bytes that `save_file` would write."""
-    return to_bytes(Writer(tensor_dict, metadata))
+    return to_bytes(tensor_dict, metadata)
