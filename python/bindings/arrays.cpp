@@ -6,10 +6,10 @@
 #include <tuple>
 #include <vector>
 
-#include "arrays/recycler.hpp"
 #include "base/size.hpp"
 #include "bindings.hpp"
 #include "cuda/last_use.hpp"
+#include "cuda/recycler.hpp"
 
 namespace headrace::python {
 namespace {
@@ -19,7 +19,7 @@ using TypeFields = std::tuple<std::uint8_t, std::uint8_t, std::uint16_t>;
 
 /// Shared in C++ alone, so that letting go of it needs no GIL.
 struct Recycling {
-  std::shared_ptr<compute::Recycler> recycler = std::make_shared<compute::Recycler>();
+  std::shared_ptr<cuda::Recycler> recycler = std::make_shared<cuda::Recycler>();
 };
 
 /// Freeing GPU memory waits for every stream, and one may be waiting for another Python thread.

@@ -18,7 +18,6 @@
 #include "storage/local/path.hpp"
 #include "storage/remote/variables.hpp"
 #include "tensors/save/background_saves.hpp"
-#include "tensors/save/pending_save.hpp"
 #include "transfer/access.hpp"
 
 namespace headrace::python {

@@ -1,13 +1,12 @@
 """Reads the plain arguments that users pass: numbers, sizes, paths, devices and streams."""
 
-import errno
 import operator
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 from headrace import _core
-from headrace._errors import ArgumentError, ArgumentTypeError, UnsupportedError, from_core
+from headrace._errors import ArgumentError, ArgumentTypeError
 
 Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Shape: TypeAlias = tuple[int, ...]
@@ -60,23 +59,6 @@ def path_bytes(path: Path) -> bytes:
         return os.fsencode(path)
     except TypeError:
         raise wrong_type("the path", "a string or a path", path) from None
-
-
-def local_path_bytes(path: Path) -> bytes:
-    """Refuses a URL, which the system would call a missing file, and quote with its secrets."""
-    name = path_bytes(path)
-    shown = os.fsdecode(_core.without_secrets(name))
-    if _core.is_url(name):
-        raise UnsupportedError(
-            f"cannot open {shown!r}: this call takes only local files. "
-            "`headrace.load` and `headrace.File` read URLs."
-        )
-    given = os.fsdecode(name)
-    # It may be a misspelt URL. pathlib is avoided, since it would slow the package's import.
-    if shown != given and not os.path.isdir(os.path.dirname(given) or "."):  # noqa: PTH112, PTH120
-        message = f"cannot open {shown!r}: {os.strerror(errno.ENOENT)}."
-        raise from_core("not_found", message, os.fsencode(shown), None, errno.ENOENT)
-    return name
 
 
 def device_number(device: object, current_gpu: int = 0) -> int:

@@ -5,9 +5,9 @@
 #include <headrace/error.hpp>
 
 #include "arrays/read_ahead.hpp"
-#include "arrays/recycler.hpp"
 #include "arrays/stored_rows.hpp"
 #include "cuda/context.hpp"
+#include "cuda/recycler.hpp"
 
 namespace headrace {
 namespace {
@@ -17,7 +17,7 @@ namespace {
 struct ChunkTarget {
   Device device;
   std::optional<StreamView> stream;
-  std::shared_ptr<compute::Recycler> recycler = std::make_shared<compute::Recycler>();
+  std::shared_ptr<cuda::Recycler> recycler = std::make_shared<cuda::Recycler>();
 };
 
 std::vector<ChunkTarget> targets_of(const ChunkOptions& options) {

@@ -10,13 +10,13 @@
 
 #include <headrace/writer.hpp>
 
-#include "arrays/recycler.hpp"
 #include "arrays/row_file.hpp"
 #include "base/clock.hpp"
 #include "base/size.hpp"
 #include "base/text.hpp"
 #include "cuda/allocation.hpp"
 #include "cuda/ordering.hpp"
+#include "cuda/recycler.hpp"
 #include "storage/local/blocks.hpp"
 #include "tensors/formats/npy.hpp"
 #include "tensors/save/new_files.hpp"
@@ -229,7 +229,7 @@ class Writer::State {
   std::function<void(Progress)> on_progress_;
   TransferOptions transfer_options_;
   std::uint64_t most_bytes_;  // The size of the largest write.
-  std::shared_ptr<compute::Recycler> recycler_ = std::make_shared<compute::Recycler>();
+  std::shared_ptr<cuda::Recycler> recycler_ = std::make_shared<cuda::Recycler>();
   std::optional<TensorInfo> array_;  // All that has been appended.
   std::uint64_t header_size_ = 0;
   std::deque<Write> writes_;

@@ -5,7 +5,7 @@
 
 #include <headrace/model.hpp>
 
-#include "c/transfers.hpp"
+#include "c/call.hpp"
 
 using namespace headrace;
 using namespace headrace::c;
@@ -107,20 +107,16 @@ headrace_status headrace_model_bytes_of(const headrace_model* model,
 headrace_status headrace_model_load(const headrace_model* model, const headrace_tensor_read* reads,
                                     size_t count, const headrace_transfer_options* options,
                                     headrace_report** report) {
-  return guard([&] {
-    finish(report,
-           [&] { return opened(model).load(reads_from(reads, count), options_from(options)); });
-  });
+  return guard_report(
+      report, [&] { return opened(model).load(reads_from(reads, count), options_from(options)); });
 }
 
 headrace_status headrace_model_load_async(const headrace_model* model,
                                           const headrace_tensor_read* reads, size_t count,
                                           const headrace_transfer_options* options,
                                           headrace_transfer** transfer) {
-  return guard([&] {
-    start(transfer, [&] {
-      return opened(model).load_async(reads_from(reads, count), options_from(options));
-    });
+  return guard_transfer(transfer, [&] {
+    return opened(model).load_async(reads_from(reads, count), options_from(options));
   });
 }
 

@@ -105,23 +105,23 @@ void exchange(Agreement& agreement, std::span<const Runs> by_rank, Device gpu,
     const std::uint64_t size = starts.back() + sizes.back();  // No later round is larger.
     std::optional<Slot>& slot = slots[done / step % 2];
     const auto part = [&](std::size_t r) { return slot->memory().subspan(starts[r], sizes[r]); };
-    agreement.attempt([&] {
+    agreement.try_local([&] {
       if (!slot) slot.emplace(size, ranks.device(), gpu);
       prepare(std::min(totals[self], done + step));
       slot->pack(cursors[self], part(self));
     });
-    agreement.meet();
+    agreement.barrier();
     ranks.share(slot->memory().first(size), sizes);
-    agreement.attempt([&] {
+    agreement.try_local([&] {
       for (std::size_t rank = 0; rank < ranks.size(); ++rank) {
         if (rank != self) slot->unpack(cursors[rank], part(rank));
       }
     });
   }
   for (const std::optional<Slot>& slot : slots) {
-    if (slot) agreement.attempt([&] { slot->synchronize(); });
+    if (slot) agreement.try_local([&] { slot->synchronize(); });
   }
-  agreement.meet();
+  agreement.barrier();
 }
 
 Device device_of(std::span<const std::byte> memory) {

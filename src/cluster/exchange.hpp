@@ -20,9 +20,9 @@ struct Run {
 using Runs = std::vector<Run>;
 
 /// Sends each rank's runs to the others, in rounds, through two slots of bounded size. One round is
-/// unpacked while the next is shared. It ends with a meeting, and then nothing touches the memory.
+/// unpacked while the next is shared. It ends with a barrier, and then nothing touches the memory.
 ///
-/// `gpu` is one that holds some of the memory, if any does. `prepare` is attempted before each
+/// `gpu` is one that holds some of the memory, if any does. `prepare` runs before each
 /// round, with the number of this rank's bytes that must be ready.
 void exchange(Agreement& agreement, std::span<const Runs> by_rank, Device gpu,
               const std::function<void(std::uint64_t)>& prepare);

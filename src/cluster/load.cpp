@@ -91,12 +91,12 @@ class Load {
       : agreement_{ranks, "load"}, model_{&model}, options_{&options} {}
 
   Report run(std::span<const TensorRead> reads) && {
-    agreement_.attempt([&] { accept(reads); });
+    agreement_.try_local([&] { accept(reads); });
     const Reads common = take_common();
     std::vector<Runs> runs(agreement_.ranks().size());
     Reads shared;
-    agreement_.attempt([&] { shared = divide(common, runs); });
-    agreement_.meet();
+    agreement_.try_local([&] { shared = divide(common, runs); });
+    agreement_.barrier();
 
     Reader own{*model_, own_, UINT64_MAX, *options_};
     Reader for_all{*model_, shared, batch_size_, *options_};
@@ -104,8 +104,8 @@ class Load {
       own.await(0, report_);
       for_all.await(bytes, report_);
     });
-    agreement_.attempt([&] { own.await(UINT64_MAX, report_); });
-    agreement_.meet();
+    agreement_.try_local([&] { own.await(UINT64_MAX, report_); });
+    agreement_.barrier();
     report_.seconds = base::seconds_since(start_);
     return std::move(report_);
   }
@@ -173,7 +173,7 @@ class Load {
   /// Rank 0 lists its reads, in the order of the files, and each rank says which of them it has.
   Reads take_common() {
     if (agreement_.ranks().size() == 1) return {};
-    const auto lists = agreement_.meet([&](Message& list) {
+    const auto lists = agreement_.all_gather([&](Message& list) {
       std::ranges::sort(own_, {}, [&](const TensorRead& read) {
         const TensorInfo& tensor = model_->at(read.name);
         return std::pair{tensor.file, tensor.offset};
@@ -182,7 +182,7 @@ class Load {
       for (const TensorRead& read : own_) list.add(key_of(read));
     });
     std::vector<TensorRead*> matches;
-    const auto answers = agreement_.meet([&](Message& answer) {
+    const auto answers = agreement_.all_gather([&](Message& answer) {
       std::unordered_map<std::string, TensorRead*> by_key;
       for (TensorRead& read : own_) by_key.emplace(key_of(read), &read);
       std::string marks;
@@ -194,7 +194,7 @@ class Load {
       answer.add(marks);
     });
     Reads common;
-    agreement_.attempt([&] {
+    agreement_.try_local([&] {
       for (const std::string& answer : answers) {
         const std::string_view marks = Fields{answer}.text();
         for (std::size_t i = 0; i < matches.size(); ++i) {

@@ -80,13 +80,13 @@ Model open_model(Ranks& ranks, const std::filesystem::path& path, const Engine& 
   for (int attempt = 0; attempt < attempts; ++attempt) {
     std::optional<tensors::Listing> before;
     std::optional<Model> model;
-    agreement.attempt([&] { before = open_head(path); });
-    agreement.meet();
-    const auto fingerprints = agreement.meet([&](cluster::Message& own) {
+    agreement.try_local([&] { before = open_head(path); });
+    agreement.barrier();
+    const auto fingerprints = agreement.all_gather([&](cluster::Message& own) {
       model.emplace(path, engine);
       own.add(fingerprint_of(tensors::open_catalog(path)));
     });
-    const auto changes = agreement.meet([&](cluster::Message& own) {
+    const auto changes = agreement.all_gather([&](cluster::Message& own) {
       if (!is_current(path, *before)) own.add("changed");
     });
     if (!std::ranges::all_of(changes, std::ranges::empty)) continue;

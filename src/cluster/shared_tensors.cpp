@@ -69,7 +69,7 @@ Buffer interleave(const Assignment& assignment, Buffer parts) {
 
 void require_equal_replicas(Agreement& agreement, std::span<const Assignment> assignments,
                             std::span<const TensorWrite> own, std::string_view path) {
-  const auto messages = agreement.meet([&](Message& message) {
+  const auto messages = agreement.all_gather([&](Message& message) {
     Checksums checksums;
     for (const Assignment& assignment : assignments) {
       const auto held =
@@ -117,21 +117,21 @@ std::vector<Buffer> join_parts(Agreement& agreement, std::span<const Assignment>
       if (writer == self) place += holder.bytes;
     }
   };
-  agreement.attempt([&] {
+  agreement.try_local([&] {
     for (std::size_t i = 0; i < assignments.size(); ++i) {
       if (assignments[i].is_joined() && assignments[i].whole.bytes > 0) {
         arrange(assignments[i], joined[i]);
       }
     }
   });
-  agreement.meet();
+  agreement.barrier();
   exchange(agreement, runs, gpu, [](std::uint64_t) {});
-  agreement.attempt([&] {
+  agreement.try_local([&] {
     for (std::size_t i = 0; i < assignments.size(); ++i) {
       if (joined[i].size() > 0) joined[i] = interleave(assignments[i], std::move(joined[i]));
     }
   });
-  agreement.meet();
+  agreement.barrier();
   return joined;
 }
 

@@ -11,7 +11,7 @@
 #include "cluster/division.hpp"
 
 // What a save does about tensors that several ranks give. `own` is what this one gave, and no
-// queued work is changing it. Both calls end with a meeting.
+// queued work is changing it. Both calls end with a barrier.
 namespace headrace::cluster {
 
 /// Compares the checksums of replicas. Storing one of several that differ would lose the rest.

@@ -46,7 +46,7 @@ Transfer start(const File& file, std::span<Byte> memory, const TransferOptions& 
 
 File::File(const std::filesystem::path& path, Mode mode, const Engine& engine) {
   const std::filesystem::path resolved =
-      mode == Mode::read ? storage::without_file_scheme(path) : storage::path_to_write(path);
+      mode == Mode::read ? storage::without_file_scheme(path) : storage::local_path(path);
   state_ = std::make_unique<State>(State{resolved, engine, open_source(resolved, mode)});
 }
 
@@ -101,7 +101,7 @@ Transfer File::scatter_async(std::span<const std::byte> memory, Offsets offsets,
 }
 
 void File::commit() const {
-  storage::require_local(path());
+  if (state_->source->local() == nullptr) std::ignore = storage::local_path(path());  // Throws.
   state_->source->local()->commit();
 }
 

@@ -15,7 +15,6 @@ from headrace._models.into import plan_fillings, require_agreement
 from headrace._models.load_places import is_saved
 from headrace._models.loader import Loader
 from headrace._models.wanted import Ties, Wanted, by_name, choose, indices_from, take_twins
-from headrace.distributed._agreement import agree
 from headrace.distributed._ranks import Ranks
 from headrace.distributed._split import axes_from
 
@@ -50,7 +49,7 @@ def load(
             `torch.chunk`. The last ranks' parts may be shorter or empty.
     """
     ranks = Ranks(group)
-    (name, core), _ = agree(ranks, "load", lambda: (path_bytes(path), core_engine(engine)))
+    (name, core), _ = ranks.agree("load", lambda: (path_bytes(path), core_engine(engine)))
     model = _core.open_on_ranks(ranks, name, core)
 
     def prepare() -> _Plan:
@@ -79,7 +78,7 @@ def load(
             lambda: into,
         )
 
-    plan, on_gpus = agree(ranks, "load", prepare, lambda plan: plan.is_on_gpu)
+    plan, on_gpus = ranks.agree("load", prepare, lambda plan: plan.is_on_gpu)
     if all(on_gpus):
         ranks.prefer_gpu()
     finished(_core.load_on_ranks(ranks, model, plan.forms, plan.addresses, plan.options))

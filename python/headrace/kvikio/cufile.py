@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import headrace as hr
 from headrace import _core
-from headrace._arguments import HOST, Path, Stream, local_path_bytes, stream_from
+from headrace._arguments import HOST, Path, Stream, path_bytes, stream_from
 from headrace._memory import buffers
 from headrace._memory.view import View
 from headrace.kvikio import defaults
@@ -77,7 +77,7 @@ class CuFile:
             raise hr.ArgumentError(f"there is no mode {flags!r}. Use 'r', 'r+', 'w' or 'w+'.")
         self._gpu_route = _GPU_ROUTES[defaults.get("compat_mode")]
         with as_runtime_errors():
-            path = os.fsdecode(local_path_bytes(file))
+            path = os.fsdecode(_core.local_path(path_bytes(file)))
         if "\0" in path:
             raise hr.ArgumentError(f"cannot open {path!r}: the path holds a null byte")
         with as_runtime_errors():

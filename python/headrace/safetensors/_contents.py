@@ -9,14 +9,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from headrace import _core
-from headrace._arguments import Path, local_path_bytes, path_bytes, text
+from headrace._arguments import Path, path_bytes, text
 from headrace._errors import FormatError
 from headrace._models.inspect import open_model
 from headrace._models.wanted import Form, Wanted
 from headrace.safetensors._errors import SafetensorError, raising
-from headrace.safetensors._header import LENGTH_SIZE, METADATA_KEY
 
 _ATTEMPTS = 100
+_LENGTH_SIZE = 8
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Contents:
 @contextlib.contextmanager
 def opened(filename: Path) -> Iterator[tuple[Contents, int]]:
     """The contents, and for the length of the block a descriptor of the very same file."""
-    path = os.fsdecode(local_path_bytes(_core.without_file_scheme(path_bytes(filename))))
+    path = os.fsdecode(_core.local_path(path_bytes(filename)))
     for _ in range(_ATTEMPTS):
         with _descriptor_of(path) as descriptor:
             with raising(SafetensorError, instead_of=(FormatError,)):
@@ -68,10 +68,10 @@ def _contents(path: str, model: _core.Model, descriptor: int) -> Contents:
     """The model has checked the header, but tells neither offsets nor the metadata as stored."""
     if model.format() != "safetensors" or model.files() != [path_bytes(path)]:
         raise SafetensorError(f"{path!r} is not a safetensors file. Use headrace.load for it.")
-    size = int.from_bytes(os.pread(descriptor, LENGTH_SIZE, 0), "little")
-    entries = json.loads(os.pread(descriptor, size, LENGTH_SIZE))
-    metadata = entries.pop(METADATA_KEY, None)
+    size = int.from_bytes(os.pread(descriptor, _LENGTH_SIZE, 0), "little")
+    entries = json.loads(os.pread(descriptor, size, _LENGTH_SIZE))
+    metadata = entries.pop("__metadata__", None)
     names = sorted(entries, key=lambda name: entries[name]["data_offsets"])
     forms = model.forms(False, Form)
-    offsets = {name: LENGTH_SIZE + size + entries[name]["data_offsets"][0] for name in names}
+    offsets = {name: _LENGTH_SIZE + size + entries[name]["data_offsets"][0] for name in names}
     return Contents(path, model, {name: forms[name] for name in names}, offsets, metadata)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from headrace import _core
 from headrace._arguments import Path
 from headrace.safetensors._errors import SafetensorError
-from headrace.safetensors._header import CODES
 from headrace.safetensors._reader import Reader
 from headrace.safetensors._target import Target
 
@@ -26,7 +26,7 @@ class Slice:
 
     def get_dtype(self) -> str:
         """As in the header, such as "BF16"."""
-        return CODES[self._form.dtype]
+        return _core.safetensors_dtype(self._form.dtype)
 
     def __getitem__(self, index: Any) -> Any:
         return self._reader.part(self._name, index)

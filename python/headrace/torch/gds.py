@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 import headrace as hr
-from headrace._arguments import HOST, Path, local_path_bytes, natural
+from headrace import _core
+from headrace._arguments import HOST, Path, natural, path_bytes
 from headrace._errors import from_core
 from headrace._memory import buffers
 
@@ -114,7 +115,7 @@ class GdsFile:
     """
 
     def __init__(self, filename: Path, flags: int) -> None:
-        path = local_path_bytes(filename)
+        path = _core.local_path(path_bytes(filename))
         if natural(flags, "flags", 2**31) & (os.O_APPEND | os.O_PATH):
             raise hr.UnsupportedError("cannot honour O_APPEND or O_PATH. Leave it out of flags.")
         if b"\0" in path:

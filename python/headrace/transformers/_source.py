@@ -6,7 +6,8 @@ from pathlib import Path, PurePath
 
 from transformers import utils
 
-from headrace._arguments import local_path_bytes
+from headrace import _core
+from headrace._arguments import path_bytes
 from headrace.transformers._arguments import Options
 
 _HUB_DEFAULTS: Options = {
@@ -32,7 +33,7 @@ class Source:
     @classmethod
     def take_from(cls, name: str, options: Options) -> "Source":
         """Removes its arguments from `options`."""
-        local_path_bytes(name)  # transformers would refuse a URL too, but quote its secrets.
+        _core.local_path(path_bytes(name))  # transformers would quote the secrets of a URL.
         hub = {key: options.pop(key, default) for key, default in _HUB_DEFAULTS.items()}
         hub["subfolder"] = hub["subfolder"] or ""
         trusts = bool(options.pop("trust_remote_code", False))

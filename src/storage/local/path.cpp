@@ -7,7 +7,7 @@
 #include <headrace/error.hpp>
 
 #include "base/text.hpp"
-#include "storage/remote/remote_file.hpp"
+#include "base/url.hpp"
 
 namespace headrace::storage {
 namespace {
@@ -36,16 +36,6 @@ std::string unescape_url(std::string_view text) {
   return plain;
 }
 
-/// It shows only the scheme, since the rest may hold a secret in a form that is unknown here.
-Error url_refusal(const std::string& scheme, const char* operation, const char* cause,
-                  const char* hint) {
-  return Error{{.code = ErrorCode::unsupported,
-                .operation = operation,
-                .path = scheme + "://...",
-                .cause = cause,
-                .hint = hint}};
-}
-
 }  // namespace
 
 std::filesystem::path without_file_scheme(const std::filesystem::path& path) {
@@ -54,21 +44,33 @@ std::filesystem::path without_file_scheme(const std::filesystem::path& path) {
   if (rest.starts_with("//")) {
     const std::string_view host = rest.substr(2, rest.find('/', 2) - 2);
     if (!host.empty() && base::lower_case(host) != "localhost") {
-      throw url_refusal("file", "open", "it names a host",
-                        "Give a plain path, or file:/// and an absolute one");
+      throw Error{{.code = ErrorCode::unsupported,
+                   .operation = "open",
+                   .path = "file://...",
+                   .cause = "it names a host",
+                   .hint = "Give a plain path, or file:/// and an absolute one"}};
     }
     rest.remove_prefix(2 + host.size());
   }
   return unescape_url(rest);
 }
 
-std::filesystem::path path_to_write(const std::filesystem::path& path) {
-  require_local(path);
+std::filesystem::path local_path(const std::filesystem::path& path, const char* operation) {
   const std::string scheme = url_scheme_of(path.native());
-  if (scheme.empty() || scheme == "file") return without_file_scheme(path);
-  throw url_refusal(scheme, "write", "a URL cannot be written",
-                    "Write to a local path, and upload that. For a local folder of this name, "
-                    "start the path with ./");
+  if (scheme == "file") return without_file_scheme(path);
+  // A save makes missing folders, and would put a misspelt URL's password into their names.
+  std::error_code ignored;
+  const bool is_misspelt = base::without_secrets(path.native()) != path.native() &&
+                           path.has_parent_path() &&
+                           !std::filesystem::is_directory(path.parent_path(), ignored);
+  if (scheme.empty() && !is_misspelt) return path;
+  // The rest of an unknown kind of URL is not shown, since it may hold a secret in any form.
+  const bool is_unknown = !scheme.empty() && !base::is_url(path.native());
+  throw Error{{.code = ErrorCode::unsupported,
+               .operation = operation,
+               .path = is_unknown ? scheme + "://..." : path.native(),
+               .cause = "it looks like a URL, and a URL can only be read, by a load or a `File`",
+               .hint = "Give a local path. If this is one, make its folder and start it with ./"}};
 }
 
 }  // namespace headrace::storage

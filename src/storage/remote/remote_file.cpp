@@ -157,24 +157,4 @@ std::shared_ptr<Source> open_for_reading(const std::filesystem::path& path) {
   return std::make_shared<LocalFile>(without_file_scheme(path), O_RDONLY);
 }
 
-void require_local(const std::filesystem::path& path) {
-  const auto refusal = [&](const char* cause, const char* hint) {
-    return Error{{.code = ErrorCode::unsupported,
-                  .operation = "write",
-                  .path = path,
-                  .cause = cause,
-                  .hint = hint}};
-  };
-  if (base::is_url(path.native())) {
-    throw refusal("a URL can only be read", "Write a local file, and upload that");
-  }
-  // A save makes missing folders, and would put the password into their names.
-  std::error_code ignored;
-  if (base::without_secrets(path.native()) != path.native() && path.has_parent_path() &&
-      !std::filesystem::is_directory(path.parent_path(), ignored)) {
-    throw refusal("it looks like a URL, and a URL can only be read",
-                  "If it is a local path, make its folder first");
-  }
-}
-
 }  // namespace headrace::storage

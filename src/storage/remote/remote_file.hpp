@@ -51,8 +51,4 @@ class RemoteFile final : public Source {
 /// A local file or a URL.
 [[nodiscard]] std::shared_ptr<Source> open_for_reading(const std::filesystem::path& path);
 
-/// Throws `unsupported` if the path, which is to be written, is a URL, or looks like a misspelt
-/// one with a secret in it.
-void require_local(const std::filesystem::path& path);
-
 }  // namespace headrace::storage

@@ -34,4 +34,10 @@ struct Header {
 [[nodiscard]] Layout lay_out(std::span<const TensorInfo> tensors, const Metadata& metadata,
                              std::string_view path);
 
+/// The header that the safetensors library writes, with no checksums. It sorts `tensors` into the
+/// order in which their data must follow. It throws as `lay_out` does.
+[[nodiscard]] std::string plain_header(std::vector<TensorInfo>& tensors,
+                                       const std::optional<Metadata>& metadata,
+                                       std::string_view path);
+
 }  // namespace headrace::tensors::safetensors

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <iterator>
 #include <numeric>
 #include <utility>
@@ -29,14 +30,13 @@ std::vector<std::uint64_t> place(std::span<const TensorInfo> tensors) {
   return offsets;
 }
 
-void append_metadata(std::string& json, Metadata metadata, std::string_view path) {
-  metadata.try_emplace("format", "pt");
+void append_metadata(std::string& json, const Metadata& metadata, std::string_view path) {
   for (const auto& [key, value] : metadata) {
     if (!base::is_utf8(key) || !base::is_utf8(value)) {
       throw save_refusal(path, fmt::format("the metadata under {} is not UTF-8", quote_name(key)),
                          "Encode it as text");
     }
-    if (key != checksum_key) json += fmt::format(",{}:{}", json_string(key), json_string(value));
+    json += fmt::format(",{}:{}", json_string(key), json_string(value));
   }
 }
 
@@ -62,16 +62,8 @@ void append_tensor(std::string& json, const TensorInfo& tensor, std::uint64_t of
                  json_string(tensor.name), dtype, shape, offset, offset + tensor.bytes);
 }
 
-}  // namespace
-
-Layout lay_out(std::span<const TensorInfo> tensors, const Metadata& metadata,
-               std::string_view path) {
-  std::vector<std::uint64_t> offsets = place(tensors);
-  std::string json = blank_header_start(tensors.size());
-  append_metadata(json, metadata, path);
-  json += '}';
-  for (std::size_t i = 0; i < tensors.size(); ++i)
-    append_tensor(json, tensors[i], offsets[i], path);
+/// Closes and pads the JSON, and puts its length before it.
+std::string finish_header(std::string json, std::string_view path) {
   json += '}';
   json.resize(base::align_up(json.size(), 8), ' ');
   if (json.size() > max_header_size) {
@@ -84,7 +76,23 @@ Layout lay_out(std::span<const TensorInfo> tensors, const Metadata& metadata,
 
   std::string header;
   append_little_endian(header, json.size(), length_size);
-  header += json;
+  return header + json;
+}
+
+}  // namespace
+
+Layout lay_out(std::span<const TensorInfo> tensors, const Metadata& metadata,
+               std::string_view path) {
+  std::vector<std::uint64_t> offsets = place(tensors);
+  Metadata stored = metadata;
+  stored.try_emplace("format", "pt");
+  stored.erase(std::string{checksum_key});
+  std::string json = blank_header_start(tensors.size());
+  append_metadata(json, stored, path);
+  json += '}';
+  for (std::size_t i = 0; i < tensors.size(); ++i)
+    append_tensor(json, tensors[i], offsets[i], path);
+  std::string header = finish_header(std::move(json), path);
   for (std::uint64_t& offset : offsets) offset += header.size();
   return {std::move(offsets),
           [header = std::move(header)](std::span<const std::uint32_t> checksums) {
@@ -92,6 +100,31 @@ Layout lay_out(std::span<const TensorInfo> tensors, const Metadata& metadata,
             fill_checksums(frames.front().bytes, checksums);
             return frames;
           }};
+}
+
+std::string plain_header(std::vector<TensorInfo>& tensors, const std::optional<Metadata>& metadata,
+                         std::string_view path) {
+  // clang-format off
+  constexpr auto order = std::to_array<std::string_view>({
+      "U64", "I64", "F64", "C64", "F32", "U32", "I32", "BF16", "F16", "U16", "I16", "F8_E5M2FNUZ",
+      "F8_E4M3FNUZ", "F8_E8M0", "F8_E4M3", "F8_E5M2", "I8", "U8", "F6_E3M2", "F6_E2M3", "F4", "BOOL"});
+  // clang-format on
+  std::ranges::sort(tensors, {}, [&](const TensorInfo& tensor) {
+    return std::pair{std::ranges::find(order, traits_of(tensor.dtype).safetensors_name),
+                     std::string_view{tensor.name}};
+  });
+  // Each entry starts with a comma, which the first of an object must lose.
+  const auto opened = [](std::string entries) { return entries.replace(0, 1, "{"); };
+  std::string json;
+  if (metadata) {
+    append_metadata(json, *metadata, path);
+    json = fmt::format(R"(,"{}":{}}})", metadata_key, opened(json));
+  }
+  std::uint64_t end = 0;
+  for (const TensorInfo& tensor : tensors) {
+    append_tensor(json, tensor, std::exchange(end, end + tensor.bytes), path);
+  }
+  return finish_header(opened(std::move(json)), path);
 }
 
 }  // namespace headrace::tensors::safetensors

@@ -5,6 +5,7 @@
 #include <headrace/error.hpp>
 
 #include "base/size.hpp"
+#include "storage/local/path.hpp"
 #include "storage/remote/remote_file.hpp"
 
 namespace headrace::transfer {
@@ -19,7 +20,8 @@ SourceSet::SourceSet(std::span<const std::shared_ptr<storage::Source>> sources, 
 
 void SourceSet::add(const std::shared_ptr<storage::Source>& source) {
   const bool is_write = direction_ == Direction::write;
-  if (is_write && storage::is_remote(*source)) storage::require_local(source->name());
+  if (is_write && storage::is_remote(*source))
+    std::ignore = storage::local_path(source->name());  // Throws.
   if (is_write && source->local() != nullptr) source->local()->begin_write();
   {
     const std::scoped_lock lock{ledger_->mutex_};
