@@ -38,39 +38,20 @@ function(headrace_fetch_with_apt folder package minimum)
   endif()
 endfunction()
 
-# Unpacks a release's sources as `folder`, or stops with what to install.
-function(headrace_fetch_release folder package minimum url sha256)
-  set(scratch "${folder}.partial")
-  file(DOWNLOAD "${url}" "${scratch}/archive" TLS_VERIFY ON INACTIVITY_TIMEOUT 60 STATUS status)
-  list(POP_FRONT status failed reason)
-  if(NOT failed)
-    file(SHA256 "${scratch}/archive" actual)
-    set(reason "its SHA-256 is ${actual}, not ${sha256}")
-  endif()
-  if(failed OR NOT actual STREQUAL sha256)
-    message(FATAL_ERROR "Please install ${package} (by its Debian name), ${minimum} or later. "
-                        "apt did not supply it, and ${url} failed: ${reason}")
-  endif()
-  file(ARCHIVE_EXTRACT INPUT "${scratch}/archive" DESTINATION "${scratch}/release")
-  file(GLOB top "${scratch}/release/*")
-  file(RENAME "${top}" "${folder}")
-  message(STATUS "Fetched ${url} into ${folder}")
-endfunction()
-
-# Sets `variable` to a folder that holds the package's usr/, or else the sources at `url`, if any.
-# A build folder fetches each once.
-function(headrace_fetch variable package minimum url sha256)
+# Sets `variable` to a folder that holds the package's usr/. A build folder fetches each once.
+function(headrace_fetch variable package minimum)
   set(folder "${PROJECT_BINARY_DIR}/dependencies/${package}")
   if(NOT EXISTS "${folder}")
     file(REMOVE_RECURSE "${folder}.partial")
     file(MAKE_DIRECTORY "${folder}.partial")
     headrace_fetch_with_apt("${folder}" ${package} ${minimum})
-    if(NOT EXISTS "${folder}" AND url)
-      headrace_fetch_release("${folder}" ${package} ${minimum} ${url} ${sha256})
-    elseif(NOT EXISTS "${folder}")
-      message(FATAL_ERROR "Please install ${package} (by its Debian name). apt did not supply it.")
-    endif()
     file(REMOVE_RECURSE "${folder}.partial")
+  endif()
+  if(NOT EXISTS "${folder}")
+    message(FATAL_ERROR "Please install ${package} (by its Debian name), ${minimum} or later. "
+                        "apt is missing or did not supply it. On Fedora and RHEL, the libraries are:\n"
+                        "  sudo dnf install cli11-devel fmt-devel json-devel libcurl-devel "
+                        "liburing-devel python3-devel zlib-devel")
   endif()
   set(${variable} "${folder}" PARENT_SCOPE)
 endfunction()

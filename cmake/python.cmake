@@ -8,7 +8,7 @@ execute_process(
   OUTPUT_VARIABLE python_include)
 if(NOT EXISTS "${python_include}/Python.h")
   set(python "python${Python_VERSION_MAJOR}.${Python_VERSION_MINOR}")
-  headrace_fetch(folder lib${python}-dev 3 "" "")
+  headrace_fetch(folder lib${python}-dev 3)
   # The common pyconfig.h only forwards to this one, by a path that holds in /usr alone.
   file(COPY_FILE "${folder}/include/${CMAKE_LIBRARY_ARCHITECTURE}/${python}/pyconfig.h"
        "${folder}/include/${python}/pyconfig.h" ONLY_IF_DIFFERENT)

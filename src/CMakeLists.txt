@@ -51,7 +51,7 @@ add_library(headrace::headrace ALIAS headrace)
 add_dependencies(headrace headrace_gds_probe)
 target_compile_features(headrace PUBLIC cxx_std_20)
 target_include_directories(headrace PUBLIC ../include)
-target_link_libraries(headrace PRIVATE headrace_internal nlohmann_json::nlohmann_json)
+target_link_libraries(headrace PRIVATE headrace_internal headrace_curl nlohmann_json::nlohmann_json)
 
 # Optional, and the only code that knows MPI. It uses the C interface.
 set(MPI_CXX_SKIP_MPICXX ON)
