@@ -81,7 +81,7 @@ std::string generate(const std::string& source, const std::string& include_folde
   if (chosen.empty()) throw std::runtime_error{"this NVRTC knows none of the wanted GPUs"};
   for (const int architecture : chosen) add(architecture, false);
   add(chosen.back(), true);
-  return fmt::format(R"(#include "cuda/kernel_images.hpp"
+  return fmt::format(R"(#include "cuda/kernels.hpp"
 namespace headrace::cuda {{
 {}static const KernelImage images[] = {{
 {}}};

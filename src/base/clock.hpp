@@ -11,8 +11,8 @@ using Clock = std::chrono::steady_clock;
   return std::chrono::duration<double>{Clock::now() - start}.count();
 }
 
-/// How long to sleep between looks at something that cannot wake us, having waited since `start`.
-/// A share of the time waited so far bounds both the delay that it adds and the CPU that it burns.
+/// How long to sleep between polls, in a wait that began at `start`. A fixed fraction of the time
+/// waited so far bounds both the added latency and the CPU time.
 [[nodiscard]] inline Clock::duration polling_pause(Clock::time_point start) noexcept {
   using std::chrono::microseconds;
   return std::clamp<Clock::duration>((Clock::now() - start) / 16, microseconds{10},

@@ -6,12 +6,37 @@
 #include <bit>
 #include <cstring>
 
-#include "base/crc32c_instruction.hpp"
+#if defined(__x86_64__)
+#include <nmmintrin.h>
+#elif defined(__aarch64__)
+#include <asm/hwcap.h>
+#include <sys/auxv.h>
+#else
+#error "Headrace runs on x86-64 and aarch64"
+#endif
 
 namespace headrace::base::crc {
 namespace {
 
 using enum Polynomial;
+
+// `step` is the CPU's instruction for CRC-32C over eight bytes. Only functions that are marked
+// HEADRACE_CRC_TARGET may call it.
+#if defined(__x86_64__)
+#define HEADRACE_CRC_TARGET __attribute__((target("sse4.2")))
+bool has_instruction() noexcept { return __builtin_cpu_supports("sse4.2"); }
+HEADRACE_CRC_TARGET std::uint32_t step(std::uint32_t state, std::uint64_t word) noexcept {
+  return static_cast<std::uint32_t>(_mm_crc32_u64(state, word));
+}
+#else
+#define HEADRACE_CRC_TARGET
+bool has_instruction() noexcept { return (::getauxval(AT_HWCAP) & HWCAP_CRC32) != 0; }
+std::uint32_t step(std::uint32_t state, std::uint64_t word) noexcept {
+  // It is in assembly, since compilers disagree on how one function may enable the intrinsic.
+  asm(".arch_extension crc\n\tcrc32cx %w0, %w0, %x1" : "+r"(state) : "r"(word));
+  return state;
+}
+#endif
 
 /// Entry i advances a remainder past 2^i zeros.
 template <Polynomial Modulus>

@@ -2,17 +2,27 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include <headrace/memory.hpp>
 
 namespace headrace::cuda {
 
-/// The allocation that a pointer is in. For pageable memory, whose borders are unknown, `size` is
-/// 0.
+/// Whether storage can be read straight into this kind of memory.
+[[nodiscard]] constexpr bool is_host_memory(MemoryKind kind) noexcept {
+  return kind == MemoryKind::pageable || kind == MemoryKind::pinned || kind == MemoryKind::mapped;
+}
+
+/// The allocation that a pointer is in. Pageable memory has no known bounds, so its `size` is 0.
 struct Allocation {
   Location location{};
   std::uintptr_t start = 0;
   std::size_t size = 0;
+
+  /// As `device_of`. For pinned memory, `location.device` is the GPU that it was pinned for.
+  [[nodiscard]] Device device() const noexcept {
+    return is_host_memory(location.kind) ? Device::host() : location.device;
+  }
 };
 
 /// Never starts CUDA.
@@ -22,9 +32,9 @@ struct Allocation {
 /// and GPU memory would pass for pageable; this throws `no_device` for it.
 [[nodiscard]] Allocation allocation_to_use(const void* pointer);
 
-/// Whether storage can be read straight into this kind of memory.
-[[nodiscard]] constexpr bool is_host_memory(MemoryKind kind) noexcept {
-  return kind == MemoryKind::pageable || kind == MemoryKind::pinned || kind == MemoryKind::mapped;
+/// The device whose memory this is. That is the host for pinned memory, and for an empty span.
+[[nodiscard]] inline Device device_of(std::span<const std::byte> memory) {
+  return memory.empty() ? Device::host() : allocation_to_use(memory.data()).device();
 }
 
 }  // namespace headrace::cuda

@@ -66,8 +66,7 @@ Owner registered(std::size_t size, Device device) {
   // Touched here, where threads can do it side by side, and not under the driver's lock.
   for (std::size_t at = 0; at < size; at += base::page_size()) memory.get()[at] = std::byte{};
   constexpr unsigned flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
-  if (ContextScope { device } -> host_register(memory.get(), size, flags) != CUDA_SUCCESS)
-    return {};
+  if (ContextScope(device)->host_register(memory.get(), size, flags) != CUDA_SUCCESS) return {};
   return {memory.get(), [memory, device](std::byte* pointer) {
             cuda::release_on(device, [&](const auto& cuda) { cuda->host_unregister(pointer); });
           }};
@@ -77,9 +76,8 @@ Owner pinned(std::size_t size, Location location) {
   if (Owner memory = registered(size, location.device)) return memory;
   void* memory = nullptr;
   constexpr unsigned flags = CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP;
-  cuda::check(
-      ContextScope { location.device } -> host_allocate(&memory, size, flags),
-      allocating(size, location));
+  cuda::check(ContextScope(location.device)->host_allocate(&memory, size, flags),
+              allocating(size, location));
   return {static_cast<std::byte*>(memory), [location](std::byte* pointer) {
             cuda::release_on(location.device, [&](const auto& cuda) { cuda->host_free(pointer); });
           }};

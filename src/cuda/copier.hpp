@@ -12,7 +12,7 @@
 
 #include <headrace/buffer.hpp>
 
-#include "cuda/crossing.hpp"
+#include "cuda/peers.hpp"
 
 namespace headrace::cuda {
 

@@ -6,8 +6,7 @@
 
 #include <headrace/error.hpp>
 
-#include "base/lazy.hpp"
-#include "base/process_id.hpp"
+#include "base/per_process.hpp"
 
 namespace headrace::cuda {
 namespace {

@@ -11,7 +11,7 @@
 
 namespace headrace::cuda {
 
-/// The one way into libcuda. Each symbol is named in the version that driver 525 has.
+/// The functions of libcuda. Each symbol is named in the version that driver 525 has.
 struct Driver {
   base::SharedLibrary library{"libcuda.so.1"};
 

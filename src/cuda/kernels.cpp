@@ -2,15 +2,18 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <mutex>
 #include <optional>
+#include <stdexcept>
 
 #include <fmt/core.h>
 
 #include <headrace/error.hpp>
 
+#include "base/crc.hpp"
 #include "cuda/context.hpp"
-#include "cuda/kernel_images.hpp"
+#include "cuda/driver.hpp"
 #include "cuda/ordering.hpp"
 
 namespace headrace::cuda {
@@ -47,12 +50,12 @@ Kernels load(Device device) {
 
 /// They stay loaded as long as the primary context lives.
 Kernels kernels_on(Device device) {
-  struct Entry {
+  struct LoadedKernels {
     std::mutex mutex;
     std::optional<Kernels> kernels;
   };
-  static std::array<Entry, max_devices> entries;
-  Entry& entry = entries.at(static_cast<std::size_t>(device.index()));
+  static std::array<LoadedKernels, max_devices> entries;
+  LoadedKernels& entry = entries.at(static_cast<std::size_t>(device.index()));
   const std::scoped_lock lock{entry.mutex};
   if (!entry.kernels) entry.kernels = load(device);
   return *entry.kernels;
@@ -89,6 +92,41 @@ void launch_repack(Repack way, std::span<const RowGroup> groups, std::byte* pack
                                     .packed = device_pointer(packed),
                                     .is_unpacking = way == Repack::unpack};
   launch(&Kernels::repack, groups.size(), repack_threads, parameters, stream);
+}
+
+void CrcBatch::launch(base::crc::Polynomial polynomial,
+                      std::span<const std::span<const std::byte>> ranges, StreamView stream) const {
+  if (ranges.size() >= tiles_.size()) throw std::logic_error{"more ranges than there are tiles"};
+  std::uint64_t bytes = 0;
+  for (const auto& range : ranges) bytes += range.size();
+  // A smaller tile would not repay its lookup table, or its read and write over PCIe. A power
+  // of two is the cheapest to advance past.
+  constexpr std::size_t enough_tiles = 1024;
+  constexpr std::uint64_t smallest_tile = 64 * base::kib;
+  const std::uint64_t tile_size = std::bit_ceil(
+      std::max(smallest_tile,
+               base::divide_up(bytes, std::min(enough_tiles, tiles_.size() - ranges.size()))));
+
+  std::size_t count = 0;
+  for (const auto& range : ranges) {
+    for (std::uint64_t at = 0; at < range.size(); at += tile_size) {
+      tiles_[count++] = {.begin = device_pointer(range.data()) + at,
+                         .length = static_cast<unsigned>(std::min(tile_size, range.size() - at)),
+                         .remainder = 0};
+    }
+  }
+  launch_crc(polynomial, tiles_.first(count), stream);
+}
+
+std::uint32_t CrcBatch::collect(base::crc::Polynomial polynomial, std::uint64_t size) noexcept {
+  std::uint32_t remainder = 0;
+  for (std::uint64_t done = 0; done < size; tiles_ = tiles_.subspan(1)) {
+    const CrcTile& tile = tiles_.front();
+    if (done > 0) remainder = base::crc::advance(polynomial, remainder, tile.length);
+    remainder ^= tile.remainder;
+    done += tile.length;
+  }
+  return remainder;
 }
 
 }  // namespace headrace::cuda

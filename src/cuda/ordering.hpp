@@ -1,5 +1,8 @@
 #pragma once
 
+#include <mutex>
+#include <optional>
+
 #include <headrace/stream.hpp>
 
 #include "cuda/driver.hpp"
@@ -30,5 +33,30 @@ void await(const Event& event);
 
 /// For failure paths: returns when nothing on the stream can touch memory any more.
 void quiesce(StreamView stream) noexcept;
+
+/// The last queued work that uses some GPU memory, for an owner who does not track streams. It
+/// keeps no stream, which could be destroyed. Threads may share one.
+class LastUse {
+ public:
+  /// The work that was just queued on `stream`, a stream of the memory's GPU, uses the memory. It
+  /// must have been ordered behind the last use.
+  void note(StreamView stream);
+
+  /// Makes later work on `stream` wait for the last use. False if that is known to have ended.
+  bool order_before(StreamView stream);
+
+  /// For the owner's destructor.
+  void await() noexcept;
+
+ private:
+  enum class Place { nowhere, default_stream, event };
+
+  void mark(StreamView stream);
+
+  std::mutex mutex_;
+  Place place_ = Place::nowhere;
+  Device device_;
+  std::optional<Event> event_;
+};
 
 }  // namespace headrace::cuda

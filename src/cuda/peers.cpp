@@ -19,11 +19,11 @@ namespace {
 
 enum class Link { working, absent, broken };
 
-/// A driver may offer peer access that the machine does not carry, as behind an IOMMU that
+/// A driver may offer peer access that does not work on the machine, as behind an IOMMU that
 /// translates PCIe addresses. Copies then succeed, and deliver nothing.
 Link connect(Device from, Device to) {
   CUcontext peer = nullptr;
-  check(ContextScope { to } -> context_current(&peer), "enable peer access");
+  check(ContextScope(to)->context_current(&peer), "enable peer access");
   const ContextScope cuda{from};
   const CUresult result = cuda->context_enable_peer(peer, 0);
   if (result != CUDA_SUCCESS && result != CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) {

@@ -2,6 +2,9 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
+#include <string_view>
+#include <vector>
 
 #include "platform/system_files.hpp"
 
@@ -16,5 +19,18 @@ namespace headrace::platform {
 /// The memory that this process can fill without swapping, page cache that can be dropped included:
 /// the least that the machine and each of its cgroups have left.
 [[nodiscard]] std::optional<std::uint64_t> available_memory(const SystemFiles& system);
+
+/// The CPUs that the calling thread may run on, ascending.
+[[nodiscard]] std::vector<unsigned> allowed_cpus();
+
+/// Those of `allowed` that share a NUMA node with the PCI device at `address` ("0000:3B:00.0").
+[[nodiscard]] std::vector<unsigned> cpus_near(const SystemFiles& system, std::string_view address,
+                                              std::span<const unsigned> allowed);
+
+/// The bytes of the first CPU's level 3 cache, or 0 if that is unknown.
+[[nodiscard]] std::uint64_t shared_cache_size(const SystemFiles& system);
+
+/// Keeps the calling thread, and so the memory that it touches first, on `cpus`. Best effort.
+void run_on(std::span<const unsigned> cpus) noexcept;
 
 }  // namespace headrace::platform

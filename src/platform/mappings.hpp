@@ -7,7 +7,7 @@
 
 namespace headrace::platform {
 
-/// Bytes of a file that some memory shows.
+/// A range of a file that is mapped into memory.
 struct MappedRange {
   std::string path;
   std::uint64_t offset = 0;
@@ -16,7 +16,7 @@ struct MappedRange {
   friend bool operator==(const MappedRange&, const MappedRange&) = default;
 };
 
-/// What lies behind the addresses from `start` up to `end`, by the text of /proc/PID/maps. Pure.
+/// The files mapped at the addresses from `start` up to `end`, by the text of /proc/PID/maps. Pure.
 [[nodiscard]] std::vector<MappedRange> mapped_ranges(std::string_view maps, std::uint64_t start,
                                                      std::uint64_t end);
 

@@ -1,8 +1,9 @@
 #pragma once
 
 #include <filesystem>
+#include <fstream>
+#include <sstream>
 #include <string>
-#include <string_view>
 #include <utility>
 
 namespace headrace::platform {
@@ -13,8 +14,16 @@ class SystemFiles {
   explicit SystemFiles(std::filesystem::path root = "/") : root_{std::move(root)} {}
 
   /// The text at an absolute path of that machine. Empty if it cannot be read.
-  [[nodiscard]] std::string read(std::string_view path) const;
-  [[nodiscard]] bool exists(std::string_view path) const;
+  [[nodiscard]] std::string read(const std::filesystem::path& path) const {
+    std::ostringstream text;
+    text << std::ifstream{root_ / path.relative_path()}.rdbuf();
+    return std::move(text).str();
+  }
+
+  [[nodiscard]] bool exists(const std::filesystem::path& path) const {
+    std::error_code ignored;
+    return std::filesystem::exists(root_ / path.relative_path(), ignored);
+  }
 
  private:
   std::filesystem::path root_;

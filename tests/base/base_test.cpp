@@ -5,7 +5,7 @@
 #include "base/child_process.hpp"
 #include "base/crc.hpp"
 #include "base/environment.hpp"
-#include "base/process_id.hpp"
+#include "base/per_process.hpp"
 #include "base/system_error.hpp"
 #include "base/text.hpp"
 #include "support/test.hpp"

@@ -1,5 +1,4 @@
-#include "base/library_search.hpp"
-
+#include "base/shared_library.hpp"
 #include "support/test.hpp"
 
 namespace headrace::base {

@@ -1,8 +1,7 @@
-#include "cuda/cufile_statistics.hpp"
-
 #include <cstring>
 #include <map>
 
+#include "cuda/cufile.hpp"
 #include "support/test.hpp"
 
 namespace headrace::cuda::statistics_test {

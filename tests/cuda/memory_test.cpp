@@ -1,4 +1,4 @@
-#include "cuda/kernel_images.hpp"
+#include "cuda/kernels.hpp"
 #include "support/test.hpp"
 
 namespace headrace {

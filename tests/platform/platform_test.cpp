@@ -1,7 +1,6 @@
 #include "platform/gds_support.hpp"
 #include "platform/limits.hpp"
 #include "platform/mappings.hpp"
-#include "platform/topology.hpp"
 #include "support/test.hpp"
 
 namespace headrace::platform {

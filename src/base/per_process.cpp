@@ -1,4 +1,4 @@
-#include "base/process_id.hpp"
+#include "base/per_process.hpp"
 
 #include <sys/mman.h>
 #include <unistd.h>
