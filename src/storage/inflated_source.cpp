@@ -12,6 +12,7 @@
 #include <headrace/error.hpp>
 
 #include "base/size.hpp"
+#include "storage/local/blocks.hpp"
 
 namespace headrace::storage {
 
@@ -53,7 +54,7 @@ class InflatedSource::Inflater {
     }
   }
 
-  /// It starts small, since a listing wants only the first bytes.
+  /// The input buffer starts small, since a listing wants only the first bytes.
   void fetch(ReadMode mode, IoContext& io) {
     input_.resize(std::min(std::clamp(4 * input_.size(), block_size, base::mib), unread_.length));
     const Segment next{unread_.offset, input_.data(), input_.size()};
@@ -80,13 +81,14 @@ InflatedSource::InflatedSource(std::shared_ptr<const Source> file, Range compres
 
 InflatedSource::~InflatedSource() = default;
 
-// By the stream's end, which reading its start has not brought in.
+// The stream's last byte is tested, since listing the archive has cached its first ones.
 bool InflatedSource::is_cached(std::span<const Segment> /*segments*/) const {
   const Segment last{compressed_.end() - 1, nullptr, 1};
   return file_->is_cached({&last, 1});
 }
 
 void InflatedSource::read(std::span<const Segment> segments, ReadMode mode, IoContext& io) const {
+  if (traits().needs_server) mode = ReadMode::cached;  // Its first fetches are short.
   const std::scoped_lock lock{mutex_};
   auto inflater = std::move(inflater_);  // So that one which fails is not used again.
   for (const Segment& segment : segments) {

@@ -5,12 +5,22 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <stdexcept>
 #include <string>
 
 namespace headrace::storage {
 
 class IoContext;
 class LocalFile;
+
+/// A range of a source.
+struct Range {
+  std::uint64_t offset = 0;
+  std::uint64_t length = 0;
+
+  [[nodiscard]] std::uint64_t end() const noexcept { return offset + length; }
+  friend bool operator==(const Range&, const Range&) = default;
+};
 
 /// A range of a source, and the host memory that it is read into or written from.
 struct Segment {
@@ -20,7 +30,7 @@ struct Segment {
 
   [[nodiscard]] std::uint64_t end() const noexcept { return offset + length; }
 
-  /// What is left behind the first `bytes`.
+  /// The rest of the segment, without its first `bytes`.
   [[nodiscard]] Segment after(std::size_t bytes) const noexcept {
     return {offset + bytes, memory + bytes, length - bytes};
   }
@@ -45,10 +55,25 @@ struct Version {
 enum class ReadMode {
   cached,      ///< The bytes are expected in the page cache.
   fill_cache,  ///< They are not, and should be afterwards.
-  direct,      ///< They should pass the page cache by.
+  direct,      ///< The read should bypass the page cache.
 };
 
-/// Something that bytes can be read from. Threads may share one.
+struct WriteMode {
+  /// Whole blocks bypass the page cache. Partial ones never do, since reading, changing and writing
+  /// a block would undo another writer's part of it.
+  bool is_direct = false;
+  /// From this offset on, the file had no bytes before the transfer.
+  std::uint64_t fresh_from = 0;
+};
+
+/// What the engine must know of a source to schedule its reads.
+struct SourceTraits {
+  bool is_sequential = false;  ///< Reads are cheap only in ascending order, by one thread.
+  bool needs_server = false;   ///< Reads wait for the network.
+  bool is_memory = false;      ///< The bytes are in the caller's memory, and in no file.
+};
+
+/// Something that bytes can be read from, and maybe written to. Threads may share one.
 class Source {
  public:
   Source() = default;
@@ -60,23 +85,43 @@ class Source {
   [[nodiscard]] virtual const std::string& name() const noexcept = 0;
   [[nodiscard]] virtual Identity identity() const noexcept = 0;
   [[nodiscard]] virtual Version version() const = 0;
-
-  /// Whether the segments can be had without waiting for storage. A guess, which affects only
-  /// speed.
-  [[nodiscard]] virtual bool is_cached(std::span<const Segment> segments) const = 0;
-
-  /// Fills all the segments, with as many requests in flight as the medium wants. None is in flight
-  /// when it returns or throws.
-  virtual void read(std::span<const Segment> segments, ReadMode mode, IoContext& io) const = 0;
-
-  /// Whether reads are cheap only in ascending order, so that one thread at a time should make
-  /// them.
-  [[nodiscard]] virtual bool is_sequential() const noexcept { return false; }
+  [[nodiscard]] virtual SourceTraits traits() const noexcept = 0;
 
   /// A sentence for the user, if a change of the content could go unnoticed.
   [[nodiscard]] virtual std::optional<std::string> warning() const { return std::nullopt; }
 
-  /// For writes, and for the routes that need a descriptor. Null unless this is a local file.
+  /// Tells the source that it is one of `count`, before threads share it. If so many files could
+  /// use up the process's descriptors, a local one is from then on open only while in use. Each
+  /// use throws `file_changed` if its path has come to lead to another file.
+  virtual void set_group_size(std::size_t /*count*/) {}
+
+  /// Whether the segments can be read without waiting for storage. It is a guess, which affects
+  /// only speed.
+  [[nodiscard]] virtual bool is_cached(std::span<const Segment> segments) const = 0;
+
+  /// Fills all the segments, with as many requests in flight as suit the medium. None is in flight
+  /// when it returns or throws.
+  virtual void read(std::span<const Segment> segments, ReadMode mode, IoContext& io) const = 0;
+
+  /// Starts a write transfer, which then calls the functions below in order. Throws if the source
+  /// cannot be written.
+  virtual void begin_write() {}
+
+  /// Grows the source to `end`, and allocates the `ranges`, so that threads can write them in
+  /// parallel. Throws `no_space`, with the source unchanged, if they clearly cannot fit.
+  virtual void reserve(std::span<const Range> /*ranges*/, std::uint64_t /*end*/) {}
+
+  virtual void write(std::span<const Segment> /*segments*/, WriteMode /*mode*/, IoContext& /*io*/) {
+    throw std::logic_error{name() + " cannot be written"};
+  }
+
+  /// Makes all finished writes durable.
+  virtual void sync() {}
+
+  /// `is_whole` is false if the transfer failed or was cancelled.
+  virtual void end_write(bool /*is_whole*/) noexcept {}
+
+  /// For commits, and for the routes that need a descriptor. Null unless this is a local file.
   [[nodiscard]] virtual LocalFile* local() noexcept { return nullptr; }
 };
 

@@ -26,7 +26,7 @@ Reply split(std::string_view text) {
                            "x-amz-bucket-region", "ratelimit"}) {
     if (const auto value = take_line(text); !value.empty()) reply.headers[name] = value;
   }
-  reply.complaint = text;
+  reply.error_body = text;
   return reply;
 }
 
@@ -48,9 +48,9 @@ void headrace::fuzz(std::string_view input) {
   }
   require(!reply.is_partial() || reply.has_content());
   require(reply.coding() != "identity");
-  require(!reply.is_passing_refusal() || reply.status >= 408 || !reply.complaint.empty());
-  require(!reply.quota_renewal() || reply.is_passing_refusal());
-  require(!reply.refuses_token() || !reply.complaint.empty());
+  require(!reply.is_transient_refusal() || reply.status >= 408 || !reply.error_body.empty());
+  require(!reply.quota_renewal() || reply.is_transient_refusal());
+  require(!reply.refuses_token() || !reply.error_body.empty());
 
   // The region becomes part of a host's name, and the status goes into messages, which must not
   // repeat a signature that the server echoes.

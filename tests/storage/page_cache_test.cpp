@@ -19,5 +19,15 @@ TEST(PageCache, IsFilledByFaultsOnlyWhereTheyReadTwoMebibytes) {
   EXPECT_FALSE(reads_huge_pages("6.8.0-45-generic\n", ""));
 }
 
+TEST(PageCache, AHostDestinationCountsAgainstIt) {
+  const Folder machine;
+  machine.write("proc/meminfo", "MemAvailable: 10 kB\n");
+  const platform::SystemFiles system{machine.path()};
+  EXPECT_FALSE(note_if_too_large(system, 10240, false));
+  EXPECT_TRUE(note_if_too_large(system, 10241, false));
+  EXPECT_FALSE(note_if_too_large(system, 5120, true));
+  EXPECT_TRUE(note_if_too_large(system, 5121, true));
+}
+
 }  // namespace
 }  // namespace headrace::storage::page_cache

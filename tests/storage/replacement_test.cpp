@@ -10,6 +10,7 @@
 
 #include <array>
 #include <csignal>
+#include <deque>
 #include <thread>
 
 #include "cuda/cufile.hpp"
@@ -151,6 +152,68 @@ TEST(ForkedChild, DoesNotKeepItsKilledParentsFolderLocked) {
     if (locked.try_lock()) die();
   }};
   EXPECT_TRUE(storage::LockedFolder{folder.path()}.try_lock());
+}
+
+constexpr std::size_t large_group = 1'000'000;
+
+/// More than are cached, so that the first is closed. Each holds its own name.
+std::deque<storage::LocalFile> write_large_group(const Folder& folder) {
+  std::deque<storage::LocalFile> files;
+  storage::IoContext io{2 * storage::block_size};
+  for (int i = 0; i < 40; ++i) {
+    std::string name = std::to_string(i);
+    auto& file = files.emplace_back(folder / name, std::make_unique<Replacement>(folder / name));
+    file.set_group_size(large_group);
+    const storage::Segment bytes{0, reinterpret_cast<std::byte*>(name.data()), name.size()};
+    file.write({&bytes, 1}, {}, io);
+  }
+  return files;
+}
+
+void check_large_group() {
+  const Folder folder;
+  std::ignore = write_large_group(folder);
+  EXPECT_EQ(folder.names(), Names{});
+
+  auto files = write_large_group(folder);
+  replace(folder / "0");  // It removes leftovers, and must not take the closed files for those.
+  for (storage::LocalFile& file : files) file.commit(storage::Withstands::kill);
+  EXPECT_EQ(folder.names().size(), files.size());
+  for (const std::string& name : folder.names()) {
+    EXPECT_TRUE(same_bytes(contents_of(folder / name), std::as_bytes(std::span{name})));
+  }
+
+  const Folder other;
+  const KilledParent killed{[&](const auto& die) {
+    const auto unfinished = write_large_group(other);
+    die();
+  }};
+  EXPECT_GE(other.names().size(), files.size());
+  replace(other / "next");
+  EXPECT_EQ(other.names(), Names{"next"});
+}
+
+TEST(LargeGroup, IsCommittedOrLeavesNothingBehind) { check_large_group(); }
+
+TEST(LargeGroup, NeedsNoNamelessFiles) { without_nameless_files(check_large_group); }
+
+TEST(LargeGroup, ReopensOnlyTheFileThatWasFirstOpened) {
+  const Folder folder;
+  std::deque<storage::LocalFile> files;
+  for (int i = 0; i < 40; ++i) {
+    files.emplace_back(folder.write(std::to_string(i), "old"), O_RDONLY)
+        .set_group_size(large_group);
+  }
+  const auto time = fs::last_write_time(folder / "0");
+  for (const char* name : {"0", "1", "2"}) fs::remove(folder / name);
+  fs::last_write_time(folder.write("0", "new"), time);  // It may get the same inode number too.
+  fs::create_directory(folder / "2");
+  folder.write("3", "longer");
+  for (std::size_t i = 0; i < 4; ++i) {
+    EXPECT_TRUE(fails_with(ErrorCode::file_changed, "while it was closed",
+                           [&] { std::ignore = files[i].open(); }));
+  }
+  EXPECT_EQ(files[4].open()->version().size, 3);
 }
 
 using Closing = EngineTest;

@@ -22,15 +22,6 @@ struct Aligned {
 
 [[nodiscard]] Aligned cut_at(std::size_t unit, const Segment& segment) noexcept;
 
-/// A range of the file.
-struct Range {
-  std::uint64_t offset = 0;
-  std::uint64_t length = 0;
-
-  [[nodiscard]] std::uint64_t end() const noexcept { return offset + length; }
-  friend bool operator==(const Range&, const Range&) = default;
-};
-
 /// The range that the segments span, if they ascend and start `spacing` bytes apart on average at
 /// most, or fill a quarter of it. There must be at least one.
 [[nodiscard]] std::optional<Range> dense_span(std::span<const Segment> segments,

@@ -14,7 +14,7 @@ namespace headrace::storage {
 /// Threads may share one. A forked child starts with none.
 class DroppedWrites {
  public:
-  /// Gives a write's error if it has ended and nobody has heard of that. It then counts as heard.
+  /// Gives the error of a write that has ended, unless that was reported before.
   using TakeError = std::function<std::exception_ptr()>;
 
   /// For a write that has started. `handle` stands for it until `drop`.
@@ -34,7 +34,7 @@ class DroppedWrites {
     return true;
   }
 
-  /// Makes `close` also answer for the writes that have ended and still have their handles.
+  /// Makes `close` also report the writes that have ended and whose handles still exist.
   void collect_ended() {
     State& state = state_.get();
     const std::scoped_lock lock{state.mutex};

@@ -1,58 +1,160 @@
 #include "storage/local/local_file.hpp"
 
 #include <fcntl.h>
+#include <sys/resource.h>
+#include <unistd.h>
 
+#include <algorithm>
+#include <exception>
+#include <mutex>
 #include <utility>
+#include <vector>
 
 #include <headrace/error.hpp>
-
-#include "storage/local/read.hpp"
 
 namespace headrace::storage {
 namespace {
 
-std::filesystem::path folder_of_new_entry(const std::filesystem::path& path, int flags) {
-  if ((flags & O_CREAT) == 0) return {};
-  std::error_code ignored;
-  return std::filesystem::canonical(path, ignored).parent_path();
+/// The size of the largest group whose files all stay open. Each may take four descriptors, and the
+/// program needs some too. Each may also take two mappings, of which a process has about 65,000.
+std::size_t most_files_kept_open() noexcept {
+  rlimit limit{};
+  ::getrlimit(RLIMIT_NOFILE, &limit);
+  return std::clamp<std::size_t>(limit.rlim_cur / 8, 16, 4096);
 }
 
 }  // namespace
 
+struct LocalFile::Handles {
+  struct Registration {
+    std::unique_ptr<cuda::CuFileHandle> handle;
+    std::exception_ptr refusal;
+  };
+
+  Handles(base::Descriptor descriptor, const std::string& name)
+      : file{std::move(descriptor), name} {}
+
+  OpenFile file;
+  base::Lazy<Registration> registration;
+};
+
+/// Keeps the last few files that were opened on demand, since consecutive tasks share their file.
+class LocalFile::HandleCache {
+ public:
+  static HandleCache& instance() {
+    static auto* const caches = new base::PerProcess<HandleCache>;  // Workers outlive statics.
+    return caches->get();
+  }
+
+  [[nodiscard]] std::shared_ptr<const Handles> find(const LocalFile* file) {
+    const std::scoped_lock lock{mutex_};
+    const auto found = std::ranges::find(files_, file, &CachedFile::first);
+    return found == files_.end() ? nullptr : found->second;
+  }
+
+  /// Null `handles` only remove the file.
+  void put(const LocalFile* file, std::shared_ptr<const Handles> handles) {
+    CachedFile evicted;  // Closing can be slow, so it happens after the unlocking.
+    const std::scoped_lock lock{mutex_};
+    auto place = std::ranges::find(files_, file, &CachedFile::first);
+    if (place == files_.end() && !handles) return;
+    if (place == files_.end())
+      place = files_.begin() + static_cast<std::ptrdiff_t>(next_++ % capacity);
+    evicted = std::exchange(*place, {file, std::move(handles)});
+  }
+
+ private:
+  using CachedFile = std::pair<const LocalFile*, std::shared_ptr<const Handles>>;
+  static constexpr std::size_t capacity = 16;
+
+  std::mutex mutex_;
+  std::vector<CachedFile> files_{capacity};
+  std::size_t next_ = 0;
+};
+
 LocalFile::LocalFile(const std::filesystem::path& path, int flags)
-    : file_{path.native(), flags}, writer_{file_, folder_of_new_entry(path, flags)} {}
+    : name_{path}, kept_{std::make_shared<Handles>(open_regular(name_, flags), name_)} {
+  std::error_code ignored;
+  if ((flags & O_CREAT) != 0)
+    new_entry_in_ = std::filesystem::canonical(path, ignored).parent_path();
+}
 
 LocalFile::LocalFile(const std::filesystem::path& path, std::unique_ptr<Replacement> replacement)
-    : replacement_{std::move(replacement)},
-      file_{replacement_->create(), path.native()},
-      writer_{file_, {}} {}
+    : name_{path},
+      replacement_{std::move(replacement)},
+      kept_{std::make_shared<Handles>(replacement_->create(), name_)} {}
 
-bool LocalFile::is_cached(std::span<const Segment> segments) const {
-  return storage::is_cached(file_, segments);
+LocalFile::~LocalFile() {
+  if (!kept_) HandleCache::instance().put(this, nullptr);
 }
 
-void LocalFile::read(std::span<const Segment> segments, ReadMode mode, IoContext& io) const {
-  storage::read(file_, segments, mode, io);
+Version LocalFile::version() const {
+  // A transfer asks each of its files several times, so a closed one is not opened for that.
+  if (!kept_ && !is_writable_ && leads_to(origin_.path, identity_, origin_.version))
+    return origin_.version;
+  return open()->version();
 }
 
-// cuFile opens a file again by the name that /proc shows for the descriptor. For a file that was
-// opened with no name, /proc shows none even once it has one.
-base::Descriptor LocalFile::reopen_for_cufile(int flags) const {
-  return replacement_ ? file_.reopen_as(temporary_name(), flags) : file_.reopen(flags);
+void LocalFile::set_group_size(std::size_t count) {
+  if (!kept_ || count <= most_files_kept_open()) return;
+  if (replacement_) replacement_->share_lock(kept_->file.buffered());
+  origin_ = {std::filesystem::absolute(name_), kept_->file.birth(), kept_->file.version()};
+  HandleCache::instance().put(this, std::exchange(kept_, nullptr));
 }
 
-const cuda::CuFileHandle& LocalFile::cufile(Device device) const {
-  const Registration& registration = registration_.get([&]() -> Registration {
+std::shared_ptr<const LocalFile::Handles> LocalFile::reopen() const {
+  const std::string path = replacement_ ? replacement_->path().native() : origin_.path;
+  try {
+    auto again =
+        std::make_shared<Handles>(open_regular(path, is_writable_ ? O_RDWR : O_RDONLY), name_);
+    // A new file often gets the inode number of the one that it replaces.
+    if (again->file.identity() == identity_ && again->file.birth() == origin_.birth &&
+        (is_writable_ || again->file.version() == origin_.version)) {
+      return again;
+    }
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::not_found && error.code() != ErrorCode::invalid_argument) throw;
+  }
+  throw Error{{.code = ErrorCode::file_changed,
+               .operation = is_writable_ ? "write" : "read",
+               .path = name_,
+               .cause = "it was changed, replaced or removed while it was closed, as one of too "
+                        "many files to keep open",
+               .hint = "Start again, or raise `ulimit -n` so that the files stay open"}};
+}
+
+std::shared_ptr<const LocalFile::Handles> LocalFile::handles() const {
+  // This pointer owns nothing, so that small reads share no reference count.
+  if (kept_) return {std::shared_ptr<void>{}, kept_.get()};
+  if (auto cached = HandleCache::instance().find(this)) return cached;
+  auto again = reopen();
+  HandleCache::instance().put(this, again);
+  return again;
+}
+
+std::shared_ptr<const OpenFile> LocalFile::open() const {
+  const auto held = handles();
+  return {held, &held->file};
+}
+
+std::shared_ptr<const cuda::CuFileHandle> LocalFile::cufile(Device device) const {
+  const auto held = handles();
+  // cuFile opens a file again by the name that /proc shows for the descriptor. For a file that was
+  // opened with no name, /proc shows none even once it has one.
+  const auto duplicate = [&](int flags) {
+    return replacement_ ? held->file.reopen_as(temporary_name(), flags) : held->file.reopen(flags);
+  };
+  const auto& [handle, refusal] = held->registration.get([&]() -> Handles::Registration {
     try {
-      base::Descriptor descriptor = reopen_for_cufile(O_DIRECT);
-      if (!descriptor) descriptor = reopen_for_cufile(0);
-      return {std::make_unique<cuda::CuFileHandle>(device, std::move(descriptor), name()), nullptr};
+      base::Descriptor descriptor = duplicate(O_DIRECT);
+      if (!descriptor) descriptor = duplicate(0);
+      return {std::make_unique<cuda::CuFileHandle>(device, std::move(descriptor), name_), nullptr};
     } catch (const Error&) {
       return {nullptr, std::current_exception()};
     }
   });
-  if (registration.refusal) std::rethrow_exception(registration.refusal);
-  return *registration.handle;
+  if (refusal) std::rethrow_exception(refusal);
+  return {held, handle.get()};
 }
 
 void LocalFile::begin_write() {
@@ -63,24 +165,39 @@ void LocalFile::begin_write() {
                   .cause = cause,
                   .hint = "Open it with a mode that allows writing"}};
   };
-  if (!file_.is_writable()) throw refuse("it was opened for reading only");
+  if (!is_writable_) throw refuse("it was opened for reading only");
   int count = writes_in_flight_.load();
   while (count != sealed && !writes_in_flight_.compare_exchange_weak(count, count + 1)) {
   }
   if (count == sealed) throw refuse("it has been committed");
 }
 
+void LocalFile::write(std::span<const Segment> segments, WriteMode mode, IoContext& io) {
+  const auto file = open();
+  storage::write(*file, segments, mode, io, small_page_writes_);
+  if (kept_) return;
+  // The kernel may forget that writing back a page failed once its file is closed.
+  constexpr unsigned write_and_wait =
+      SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER;
+  if (::sync_file_range(file->buffered().get(), 0, 0, write_and_wait) != 0 && errno != ENOSYS) {
+    throw base::system_error(errno, "write", name_);
+  }
+}
+
+void LocalFile::sync() {
+  const auto file = open();
+  if (base::uninterrupted([&] { return ::fdatasync(file->buffered().get()); }) != 0) {
+    sync_error_.store(errno);
+  }
+  if (const int error = sync_error_.load()) throw base::system_error(error, "sync", name_);
+  if (new_entry_in_.empty() || is_entry_synced_.load()) return;
+  sync_folder(new_entry_in_);
+  is_entry_synced_.store(true);
+}
+
 void LocalFile::end_write(bool is_whole) noexcept {
   if (!is_whole) has_failed_write_.store(true);
   --writes_in_flight_;
-}
-
-std::filesystem::path LocalFile::temporary_name() const {
-  return replacement_->name(file_.buffered());
-}
-
-void LocalFile::inherit_permissions(const Permissions& previous) const {
-  replacement_->inherit_permissions(previous);
 }
 
 void LocalFile::commit(Withstands withstands) {
@@ -100,7 +217,7 @@ void LocalFile::commit(Withstands withstands) {
   dropped_writes_->collect_ended();
   dropped_writes_->close();
   if (has_failed_write_.load()) throw refuse("a write to it failed or was cancelled", start_again);
-  replacement_->publish(file_.buffered(), withstands);
+  replacement_->publish(open()->buffered(), withstands);
 }
 
 bool LocalFile::awaits_commit() const noexcept {

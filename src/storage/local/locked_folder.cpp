@@ -1,20 +1,46 @@
 #include "storage/local/locked_folder.hpp"
 
 #include <fcntl.h>
+#include <pthread.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <mutex>
 #include <utility>
+#include <vector>
 
 #include "base/system_error.hpp"
-#include "storage/local/write.hpp"
+#include "storage/local/io.hpp"
 
 namespace headrace::storage {
 namespace {
 
 /// The innermost folder that this thread has locked.
 thread_local const LockedFolder* held_here = nullptr;
+
+// A fork waits for this mutex, so no child gets a descriptor that is open and not yet listed.
+constinit std::mutex open_locks_mutex;
+
+/// With the mutex held. The list is never destroyed, since saves go on during the exit.
+std::vector<base::Descriptor*>& open_locks() {
+  static auto* const descriptors = new std::vector<base::Descriptor*>;
+  return *descriptors;
+}
+
+void close_locks_in_child() {
+  for (base::Descriptor* descriptor : open_locks()) *descriptor = {};
+  open_locks().clear();
+  open_locks_mutex.unlock();
+}
+
+void watch_forks() {
+  static constinit std::once_flag once;
+  std::call_once(once, [] {
+    ::pthread_atfork([] { open_locks_mutex.lock(); }, [] { open_locks_mutex.unlock(); },
+                     close_locks_in_child);
+  });
+}
 
 }  // namespace
 
@@ -70,6 +96,23 @@ bool LockedFolder::try_lock() {
   }
   outer_ = std::exchange(held_here, this);
   return true;
+}
+
+bool LockDescriptor::open(const std::filesystem::path& path, int flags) {
+  close();
+  watch_forks();
+  const std::scoped_lock lock{open_locks_mutex};
+  open_locks().reserve(open_locks().size() + 1);
+  descriptor_ = base::Descriptor{::open(path.c_str(), flags | O_CLOEXEC)};
+  if (descriptor_) open_locks().push_back(&descriptor_);
+  return static_cast<bool>(descriptor_);
+}
+
+void LockDescriptor::close() noexcept {
+  if (!descriptor_) return;
+  const std::scoped_lock lock{open_locks_mutex};
+  std::erase(open_locks(), &descriptor_);
+  descriptor_ = {};
 }
 
 }  // namespace headrace::storage

@@ -2,9 +2,11 @@
 
 #include <fcntl.h>
 #include <linux/fs.h>
+#include <linux/magic.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <utility>
@@ -46,15 +48,35 @@ Status status_of(const Descriptor& descriptor, const std::string& path) {
   return status;
 }
 
-Identity identity_of(const Descriptor& descriptor, const std::string& path) {
-  const Status status = status_of(descriptor, path);
-  return {.volume = status.st_dev, .object = status.st_ino};
-}
+Identity identity_of(const Status& status) { return {status.st_dev, status.st_ino}; }
 
 /// Unsigned, since a time far from today may wrap.
 std::uint64_t nanoseconds_of(const auto& time) {
   return (static_cast<std::uint64_t>(time.tv_sec) * 1'000'000'000) +
          static_cast<std::uint64_t>(time.tv_nsec);
+}
+
+Version version_of(const Status& status) {
+  return {static_cast<std::uint64_t>(status.st_size), nanoseconds_of(status.st_mtim)};
+}
+
+}  // namespace
+
+bool leads_to(const std::string& path, Identity identity, Version version) noexcept {
+  Status status{};
+  return ::stat(path.c_str(), &status) == 0 && identity_of(status) == identity &&
+         version_of(status) == version;
+}
+
+void refuse_irregular(const std::string& path) {
+  if (path.find('\0') != std::string::npos) {
+    throw Error{{.code = ErrorCode::invalid_argument,
+                 .operation = "open",
+                 .path = path,
+                 .cause = "the path holds a null byte"}};
+  }
+  Status status{};
+  if (::stat(path.c_str(), &status) == 0) require_regular(status, path);
 }
 
 Descriptor open_regular(const std::string& path, int flags) {
@@ -68,34 +90,14 @@ Descriptor open_regular(const std::string& path, int flags) {
   return descriptor;
 }
 
-}  // namespace
-
-void refuse_irregular(const std::string& path) {
-  if (path.find('\0') != std::string::npos) {
-    throw Error{{.code = ErrorCode::invalid_argument,
-                 .operation = "open",
-                 .path = path,
-                 .cause = "the path holds a null byte"}};
-  }
-  Status status{};
-  if (::stat(path.c_str(), &status) == 0) require_regular(status, path);
-}
-
-OpenFile::OpenFile(const std::string& path, int flags)
-    : OpenFile{open_regular(path, flags), path} {}
-
 OpenFile::OpenFile(Descriptor descriptor, std::string path)
     : descriptor_{std::move(descriptor)},
       path_{std::move(path)},
-      identity_{identity_of(descriptor_, path_)},
+      identity_{identity_of(status_of(descriptor_, path_))},
       file_system_{file_system_of(descriptor_.get())},
       is_writable_{(::fcntl(descriptor_.get(), F_GETFL) & O_ACCMODE) != O_RDONLY} {}
 
-Version OpenFile::version() const {
-  const Status status = status_of(descriptor_, path_);
-  return {.size = static_cast<std::uint64_t>(status.st_size),
-          .stamp = nanoseconds_of(status.st_mtim)};
-}
+Version OpenFile::version() const { return version_of(status_of(descriptor_, path_)); }
 
 Birth OpenFile::birth() const noexcept {
   Birth birth;
@@ -113,16 +115,15 @@ int OpenFile::reopening_flags() const noexcept {
 }
 
 Descriptor OpenFile::reopen(int flags) const {
-  Descriptor again{::open(descriptor_.proc_path().c_str(), flags | reopening_flags())};
-  if (again || errno != ENOENT) return again;
-  return reopen_as(path_, flags);  // With no /proc the name must do.
+  return Descriptor{::open(descriptor_.proc_path().c_str(), flags | reopening_flags())};
 }
 
 Descriptor OpenFile::reopen_as(const std::string& name, int flags) const {
   Status status{};
   if (::stat(name.c_str(), &status) != 0 || !S_ISREG(status.st_mode)) return {};
   Descriptor again{::open(name.c_str(), flags | reopening_flags())};
-  return again && identity_of(again, path_) == identity_ ? std::move(again) : Descriptor{};
+  return again && identity_of(status_of(again, path_)) == identity_ ? std::move(again)
+                                                                    : Descriptor{};
 }
 
 const Descriptor& OpenFile::direct() const {
@@ -190,6 +191,22 @@ void OpenFile::write_fully(Segment segment) const {
       throw base::system_error(moved == 0 ? ENOSPC : errno, "write", path_, segment.offset);
     }
     segment = segment.after(static_cast<std::size_t>(moved));
+  }
+}
+
+FileSystem file_system_of(int descriptor) noexcept {
+  struct statfs facts{};
+  if (::fstatfs(descriptor, &facts) != 0) return FileSystem::other;
+  switch (facts.f_type) {
+    case TMPFS_MAGIC:
+    case RAMFS_MAGIC:
+    case HUGETLBFS_MAGIC: return FileSystem::memory;
+    case EXT4_SUPER_MAGIC:
+    case XFS_SUPER_MAGIC: return FileSystem::disk;
+    case BTRFS_SUPER_MAGIC:
+    case F2FS_SUPER_MAGIC:
+    case OVERLAYFS_SUPER_MAGIC: return FileSystem::layered;
+    default: return FileSystem::other;
   }
 }
 

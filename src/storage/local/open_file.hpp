@@ -5,27 +5,43 @@
 #include <string>
 
 #include "base/descriptor.hpp"
-#include "base/lazy.hpp"
 #include "base/mapping.hpp"
-#include "storage/local/file_system.hpp"
+#include "base/per_process.hpp"
 #include "storage/source.hpp"
 
 namespace headrace::storage {
 
+/// The kinds of file system that call for different handling.
+enum class FileSystem {
+  memory,   ///< tmpfs, ramfs and hugetlbfs, which are always cached.
+  disk,     ///< ext4 and XFS.
+  layered,  ///< Local, but overlaid, compressed or copied on write, so its statistics mislead.
+  other,    ///< Network and FUSE file systems, where page faults are slow.
+};
+
+[[nodiscard]] FileSystem file_system_of(int descriptor) noexcept;
+
 /// Throws `invalid_argument` if `path` exists and is not a regular file, saying what it is.
 void refuse_irregular(const std::string& path);
+
+/// Opens a regular file with the flags of open(2). It never blocks on a pipe.
+[[nodiscard]] base::Descriptor open_regular(const std::string& path, int flags);
+
+/// Whether `path` names this version of this file.
+[[nodiscard]] bool leads_to(const std::string& path, Identity identity, Version version) noexcept;
 
 /// What tells apart the files that have had one inode number. Each is 0 where it is unknown.
 struct Birth {
   std::uint64_t generation = 0;
   std::uint64_t nanoseconds = 0;  ///< Only as fine as the kernel's tick.
+
+  friend bool operator==(const Birth&, const Birth&) = default;
 };
 
 /// A regular file's descriptors and mapping, and plain system calls on them. Threads may share one.
 class OpenFile {
  public:
-  /// Opens `path` with the flags of open(2). It never blocks on a pipe.
-  OpenFile(const std::string& path, int flags);
+  OpenFile(const std::string& path, int flags) : OpenFile{open_regular(path, flags), path} {}
 
   /// Adopts a file that need have no name. `path` is for messages.
   OpenFile(base::Descriptor descriptor, std::string path);
@@ -45,17 +61,16 @@ class OpenFile {
   /// Buffered, with no read-ahead.
   [[nodiscard]] const base::Descriptor& scattered() const;
 
-  /// Another descriptor of this very file, with `flags` added. Empty if there is none to be had.
+  /// Another descriptor of this very file, with `flags` added. Empty on failure.
   [[nodiscard]] base::Descriptor reopen(int flags) const;
 
   /// The same, but through `name`, if that leads to this file.
   [[nodiscard]] base::Descriptor reopen_as(const std::string& name, int flags) const;
 
-  /// A mapping of its own for a range, like `bulk_mapping`. Empty on failure.
+  /// A separate mapping of a range, with the properties of `bulk_mapping`. Empty on failure.
   [[nodiscard]] base::Mapping map_in_bulk(std::uint64_t offset, std::uint64_t size) const;
 
-  /// A read-only mapping from the first byte to beyond the end that the file had when this was
-  /// first asked for. Empty where mapping fails.
+  /// A read-only mapping of the whole file, made on first use with room to grow. Empty on failure.
   [[nodiscard]] const base::Mapping& mapping() const;
 
   /// The same, but writable if the file is, and such that each fault brings in one huge page.

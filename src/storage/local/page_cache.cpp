@@ -8,11 +8,16 @@
 
 #include <algorithm>
 #include <array>
+#include <cerrno>
+#include <climits>
 #include <optional>
 #include <utility>
 
+#include <fmt/core.h>
+
 #include "base/clock.hpp"
 #include "base/text.hpp"
+#include "platform/limits.hpp"
 
 namespace headrace::storage::page_cache {
 namespace {
@@ -26,7 +31,7 @@ std::uint64_t pages_in(Range range) {
 }
 
 std::optional<bool> by_cachestat(const OpenFile& file, Range range) {
-  // Elsewhere it may describe a file that only stands in for the one that holds the pages.
+  // On overlayfs and the like, cachestat describes a proxy of the file that holds the pages.
   if (file.file_system() != FileSystem::disk) return std::nullopt;
   const std::array<std::uint64_t, 2> question{range.offset, range.length};
   std::array<std::uint64_t, 5> answer{};
@@ -40,7 +45,8 @@ std::optional<bool> by_mincore(const OpenFile& file, Range range) {
   const std::span<std::byte> pages = file.mapping().pages();
   const std::size_t page = base::page_size();
   if (range.end() + page > pages.size()) return std::nullopt;
-  // For a file that the caller may not write, it claims every page, even one past the end.
+  // For a file that the caller may not write, mincore reports every page as cached, even one past
+  // the end.
   std::array<unsigned char, 1024> present{};
   if (::mincore(pages.last(page).data(), page, present.data()) != 0 || (present[0] & 1U) != 0) {
     return std::nullopt;
@@ -73,6 +79,15 @@ bool by_sample(const OpenFile& file, Range range) {
   const long blocks_read = thread_usage().ru_inblock;
   return ::preadv2(file.scattered().get(), &into, 1, static_cast<off_t>(offset), RWF_NOWAIT) == 1 &&
          thread_usage().ru_inblock == blocks_read;
+}
+
+int outcome(ssize_t copied, std::size_t wanted) {
+  if (copied < 0) return errno;
+  return static_cast<std::size_t>(copied) == wanted ? 0 : EFAULT;
+}
+
+iovec as_iovec(const std::byte* memory, std::size_t length) {
+  return {.iov_base = const_cast<std::byte*>(memory), .iov_len = length};
 }
 
 }  // namespace
@@ -134,6 +149,14 @@ bool is_on_huge_pages(const OpenFile& file, std::uint64_t offset) {
   return map_present(file, range) && faults.saw_huge_pages(range.length);
 }
 
+std::optional<std::string> note_if_too_large(const platform::SystemFiles& system,
+                                             std::uint64_t bytes, bool is_to_host) {
+  const auto available = platform::available_memory(system);
+  if (!available || bytes <= *available / (is_to_host ? 2 : 1)) return std::nullopt;
+  return fmt::format("the page cache was bypassed: {} would not fit, with {} of memory available",
+                     base::format_size(bytes), base::format_size(*available));
+}
+
 void drop(const OpenFile& file, Range range) noexcept {
   ::posix_fadvise(file.buffered().get(), static_cast<off_t>(range.offset),
                   static_cast<off_t>(range.length), POSIX_FADV_DONTNEED);
@@ -147,6 +170,40 @@ bool FaultCounter::saw_huge_pages(std::size_t bytes) const noexcept {
 long FaultCounter::now() noexcept {
   const rusage usage = thread_usage();
   return usage.ru_minflt + usage.ru_majflt;
+}
+
+// In both copies the mapping is the call's local side. The kernel pins the remote side page by
+// page, but copies the local one as it would for read(2).
+int copy_from_mapping(const std::byte* mapping, std::uint64_t offset,
+                      std::span<const Segment> segments) {
+  const pid_t self = ::getpid();
+  std::array<iovec, IOV_MAX> from;
+  std::array<iovec, IOV_MAX> to;
+  while (!segments.empty()) {
+    const std::size_t count = std::min(segments.size(), from.size());
+    std::size_t runs = 0;
+    std::size_t bytes = 0;
+    for (std::size_t i = 0; i < count; ++i) {
+      const Segment& segment = segments[i];
+      from[i] = as_iovec(mapping + (segment.offset - offset), segment.length);
+      if (i > 0 && segments[i - 1].memory + segments[i - 1].length == segment.memory) {
+        to[runs - 1].iov_len += segment.length;
+      } else {
+        to[runs++] = as_iovec(segment.memory, segment.length);
+      }
+      bytes += segment.length;
+    }
+    const ssize_t copied = ::process_vm_writev(self, from.data(), count, to.data(), runs, 0);
+    if (const int error = outcome(copied, bytes)) return error;
+    segments = segments.subspan(count);
+  }
+  return 0;
+}
+
+int copy_to_mapping(std::byte* mapping, std::span<const std::byte> memory) {
+  const iovec to = as_iovec(mapping, memory.size());
+  const iovec from = as_iovec(memory.data(), memory.size());
+  return outcome(::process_vm_readv(::getpid(), &to, 1, &from, 1, 0), memory.size());
 }
 
 }  // namespace headrace::storage::page_cache

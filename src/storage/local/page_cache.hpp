@@ -1,11 +1,15 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
+#include <span>
+#include <string>
 
 #include "base/mapping.hpp"
 #include "platform/system_files.hpp"
 #include "storage/local/blocks.hpp"
 #include "storage/local/open_file.hpp"
+#include "storage/source.hpp"
 
 // What the kernel's page cache holds of a file, and how to change that.
 namespace headrace::storage::page_cache {
@@ -48,6 +52,11 @@ class BulkView {
 /// Whether the cache holds the file on huge pages around `offset`.
 [[nodiscard]] bool is_on_huge_pages(const OpenFile& file, std::uint64_t offset);
 
+/// Nothing if a cold read of `bytes` fits in the cache, and else the report's note on bypassing it.
+/// A destination in host memory needs as much memory again.
+[[nodiscard]] std::optional<std::string> note_if_too_large(const platform::SystemFiles& system,
+                                                           std::uint64_t bytes, bool is_to_host);
+
 /// Drops the clean pages of `range`. A length of 0 reaches to the end of the file.
 void drop(const OpenFile& file, Range range) noexcept;
 
@@ -64,5 +73,15 @@ class FaultCounter {
 
   long start_;
 };
+
+// The next two copy between a file mapping and memory through the kernel. They cost little more
+// than memcpy, but where that would raise SIGBUS or SIGSEGV they fail. A sandbox may forbid them
+// altogether. Each gives 0 or an errno.
+
+/// Fills the segments from a mapping that starts at `offset` in the file.
+[[nodiscard]] int copy_from_mapping(const std::byte* mapping, std::uint64_t offset,
+                                    std::span<const Segment> segments);
+
+[[nodiscard]] int copy_to_mapping(std::byte* mapping, std::span<const std::byte> memory);
 
 }  // namespace headrace::storage::page_cache

@@ -1,5 +1,7 @@
 #include "storage/local/path.hpp"
 
+#include <fcntl.h>
+
 #include <charconv>
 #include <string>
 #include <string_view>
@@ -8,6 +10,8 @@
 
 #include "base/text.hpp"
 #include "base/url.hpp"
+#include "storage/local/local_file.hpp"
+#include "storage/remote/remote_file.hpp"
 
 namespace headrace::storage {
 namespace {
@@ -53,6 +57,11 @@ std::filesystem::path without_file_scheme(const std::filesystem::path& path) {
     rest.remove_prefix(2 + host.size());
   }
   return unescape_url(rest);
+}
+
+std::shared_ptr<Source> open_for_reading(const std::filesystem::path& path) {
+  if (const auto url = base::parse_url(path.native())) return remote::open_url(*url);
+  return std::make_shared<LocalFile>(path, O_RDONLY);
 }
 
 std::filesystem::path local_path(const std::filesystem::path& path, const char* operation) {

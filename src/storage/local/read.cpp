@@ -1,5 +1,3 @@
-#include "storage/local/read.hpp"
-
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -13,7 +11,7 @@
 #include <fmt/core.h>
 
 #include "storage/local/blocks.hpp"
-#include "storage/local/kernel_copy.hpp"
+#include "storage/local/io.hpp"
 #include "storage/local/page_cache.hpp"
 
 namespace headrace::storage {
@@ -25,7 +23,7 @@ using Segments = std::span<const Segment>;
 constexpr std::size_t few_segments = 32;
 /// Closer than this, reading the gaps too costs less than skipping them.
 constexpr std::size_t close_spacing = 256;
-/// A fault maps this much around it.
+/// A page fault also maps the cached pages in this much of the file around it.
 constexpr std::size_t sweep_spacing = 16 * block_size;
 /// From here on, reading whole huge pages wastes little.
 constexpr std::size_t bulk_size = base::mib;
@@ -115,10 +113,10 @@ class BlockReads {
     }
   }
 
-  /// A read-only destination is an error on every other way, so memcpy must not meet it first.
+  /// A read-only destination would crash memcpy, where a system call reports an error.
   void require_writable(const Segment& segment) const {
     const std::byte any{};
-    if (copy_to_mapping(segment.memory, {&any, 1}) != EFAULT) return;
+    if (page_cache::copy_to_mapping(segment.memory, {&any, 1}) != EFAULT) return;
     throw base::system_error(EFAULT, "read", file_->path(), segment.offset);
   }
 
@@ -163,12 +161,12 @@ void read_by_blocks(const OpenFile& file, Segments segments, ReadMode mode, IoCo
 bool read_from_mapping(const OpenFile& file, Segments segments, IoContext& io) {
   const std::span<std::byte> pages = file.mapping().pages();
   if (std::ranges::max(segments, {}, &Segment::end).end() > pages.size()) return false;
-  const int error = copy_from_mapping(pages.data(), 0, segments);
+  const int error = page_cache::copy_from_mapping(pages.data(), 0, segments);
   if (error == EPERM || error == ENOSYS) {
     io.note(fmt::format("process_vm_writev is unavailable ({}), so each row took a system call",
                         reason(error)));
   }
-  // Random rows are likely to come back to these pages. A sweep is not, and would map them all.
+  // A random gather may reuse these pages, but a sequential one would only keep them mapped.
   if (const auto swept = dense_span(segments, sweep_spacing)) {
     const std::uint64_t first = base::align_down(swept->offset, base::page_size());
     ::madvise(&pages[first], swept->end() - first, MADV_DONTNEED);
@@ -179,7 +177,7 @@ bool read_from_mapping(const OpenFile& file, Segments segments, IoContext& io) {
 /// Evenly spaced rows that are long or far apart, such as a matrix's tile. They are read once, so
 /// on a mapping each would take a fault of its own, which costs more than a system call.
 bool is_coarse_sweep(Segments segments) {
-  // A chunk may start and end within a row.
+  // A task may start and end within a row.
   const Segments whole = segments.subspan(1, segments.size() - 2);
   const std::uint64_t stride = whole[1].offset - whole[0].offset;
   const auto is_uneven = [&](const Segment& row, const Segment& next) {
@@ -221,7 +219,7 @@ void read_filling_cache(const OpenFile& file, Segments segments, IoContext& io) 
   if (span && span->length >= bulk_size && page_cache::fills_in_bulk(file)) {
     // A buffered read of these pages would set off the kernel's read-ahead, in small ones.
     const page_cache::BulkView pages{file, *span};
-    if (!pages || copy_from_mapping(pages.data(), span->offset, segments) != 0) {
+    if (!pages || page_cache::copy_from_mapping(pages.data(), span->offset, segments) != 0) {
       read_cached(file, segments, io);
     }
   } else if (segments.size() == 1) {

@@ -5,12 +5,15 @@
 #include <unistd.h>
 
 #include <cstdio>
+#include <map>
+#include <tuple>
 #include <utility>
 
+#include "base/per_process.hpp"
 #include "base/system_error.hpp"
+#include "storage/local/io.hpp"
 #include "storage/local/open_file.hpp"
 #include "storage/local/temporary_files.hpp"
-#include "storage/local/write.hpp"
 
 namespace headrace::storage {
 namespace {
@@ -29,6 +32,11 @@ std::filesystem::path checked_target(const std::filesystem::path& path) {
     throw base::system_error(errno, "replace", path.native());
   }
   return target;
+}
+
+bool link_as(const base::Descriptor& file, const std::filesystem::path& name) {
+  return ::linkat(AT_FDCWD, file.proc_path().c_str(), AT_FDCWD, name.c_str(), AT_SYMLINK_FOLLOW) ==
+         0;
 }
 
 }  // namespace
@@ -55,8 +63,7 @@ base::Descriptor Replacement::create() {
   remove_leftovers(folder());
   permissions_ = Permissions::of(target_);
   base::Descriptor file{::open(folder().c_str(), O_RDWR | O_CLOEXEC | O_TMPFILE, DEFFILEMODE)};
-  // A file with no name can be given one only through /proc.
-  if (file && ::access(file.proc_path().c_str(), F_OK) == 0) {
+  if (file) {
     if (!permissions_) permissions_ = Permissions::of(file.proc_path());
     ::fchmod(file.get(), owner_only);
     return file;
@@ -96,8 +103,7 @@ void Replacement::lock_nameless(const base::Descriptor& file) {
 void Replacement::link_nameless(const base::Descriptor& file) {
   while (temporary_.empty()) {
     auto name = temporary_name_in(folder());
-    const bool is_linked = ::linkat(AT_FDCWD, file.proc_path().c_str(), AT_FDCWD, name.c_str(),
-                                    AT_SYMLINK_FOLLOW) == 0;
+    const bool is_linked = link_as(file, name);
     check(is_linked || errno == EEXIST);
     if (is_linked) temporary_ = std::move(name);
   }
@@ -113,6 +119,36 @@ std::filesystem::path Replacement::name(const base::Descriptor& file) {
   return temporary_;
 }
 
+std::shared_ptr<Replacement> Replacement::folder_lock() const {
+  struct LockFiles {
+    std::mutex mutex;
+    std::map<std::filesystem::path, std::weak_ptr<Replacement>> by_folder;
+  };
+  static auto* const all = new base::PerProcess<LockFiles>;  // Saves go on during the exit.
+  auto& [mutex, by_folder] = all->get();
+  const std::scoped_lock lock{mutex};
+  std::erase_if(by_folder, [](const auto& each) { return each.second.expired(); });
+  if (auto existing = by_folder[folder()].lock()) return existing;
+  auto made = std::make_shared<Replacement>(target_);
+  std::ignore = made->create_named(owner_only);
+  by_folder[folder()] = made;
+  return made;
+}
+
+void Replacement::share_lock(const base::Descriptor& file) {
+  lock_file_ = folder_lock();
+  auto name = name_locked_by(lock_file_->temporary_, lock_file_->sharers_++);
+  check(temporary_.empty() ? link_as(file, name)
+                           : std::rename(temporary_.c_str(), name.c_str()) == 0);
+  temporary_ = std::move(name);
+  in_use_.close();
+}
+
+std::filesystem::path Replacement::path() {
+  const std::scoped_lock lock{mutex_};
+  return is_published_ ? target_ : temporary_;
+}
+
 void Replacement::inherit_permissions(const Permissions& previous) {
   const std::scoped_lock lock{mutex_};
   permissions_ = previous;
@@ -122,7 +158,8 @@ void Replacement::publish(const base::Descriptor& file, Withstands withstands) {
   const std::scoped_lock lock{mutex_};
   const bool is_durable = withstands == Withstands::power_cut;
   const bool is_nameless = temporary_.empty();
-  // The lock comes before permissions that may forbid it, and the name after the long wait.
+  // The new permissions may forbid opening the file to lock it, so the lock is taken first. The
+  // name is given only after fsync, so that a kill during that long wait leaves nothing behind.
   if (is_nameless) lock_nameless(file);
   if (auto replaced = Permissions::of(target_)) permissions_ = std::move(replaced);
   if (permissions_) permissions_->apply_to(file, target_.native());
@@ -132,6 +169,7 @@ void Replacement::publish(const base::Descriptor& file, Withstands withstands) {
   is_published_ = true;
   temporary_.clear();
   in_use_.close();
+  lock_file_.reset();
   if (is_durable) sync_folder(folder());
 }
 

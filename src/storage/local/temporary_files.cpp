@@ -17,11 +17,11 @@
 
 #include <fmt/core.h>
 
-#include "base/lazy.hpp"
 #include "base/per_process.hpp"
 #include "base/system_error.hpp"
+#include "base/text.hpp"
 #include "platform/system_files.hpp"
-#include "storage/local/file_system.hpp"
+#include "storage/local/open_file.hpp"
 
 namespace headrace::storage {
 namespace {
@@ -30,7 +30,7 @@ constexpr std::string_view temporary_prefix = ".headrace-";
 constexpr std::string_view temporary_suffix = ".tmp";
 constexpr std::size_t temporary_digits = 16;  // Half for the machine, and half at random.
 
-/// How the names from this machine start. Its containers share the boot ID, as they do the locks.
+/// The start of all names from this machine. Its containers share both boot ID and locks.
 const std::string& own_prefix() {
   static const auto* const prefix = new base::Lazy<std::string>;
   return prefix->get([] {
@@ -40,11 +40,16 @@ const std::string& own_prefix() {
   });
 }
 
-bool is_temporary_name(std::string_view name) {
-  if (!name.starts_with(temporary_prefix)) return false;
-  name.remove_prefix(temporary_prefix.size());
-  return name.find_first_not_of("0123456789abcdef") == temporary_digits &&
-         name.substr(temporary_digits) == temporary_suffix;
+/// The name of the file whose lock covers this one. Empty unless `name` is a temporary file's.
+std::string lock_name_of(std::string_view name) {
+  if (!name.starts_with(temporary_prefix) || !name.ends_with(temporary_suffix)) return {};
+  constexpr std::size_t stem_size = temporary_prefix.size() + temporary_digits;
+  if (name.find_first_not_of("0123456789abcdef", temporary_prefix.size()) != stem_size) return {};
+  const std::string_view number =
+      name.substr(stem_size, name.size() - temporary_suffix.size() - stem_size);
+  if (!number.empty() && !(number[0] == '-' && base::parse_integer<std::size_t>(number.substr(1))))
+    return {};
+  return fmt::format("{}{}", name.substr(0, stem_size), temporary_suffix);
 }
 
 /// Gives 0 or the errno. The lock is on a byte that no file reaches, since ranks that write one
@@ -61,12 +66,14 @@ int lock_last_byte(const LockDescriptor& file, short type) {
 
 bool is_held_by_another(int lock_error) { return lock_error == EAGAIN || lock_error == EACCES; }
 
-void remove_if_left(const std::filesystem::path& path) {
+void remove_if_left(const std::filesystem::path& path, const std::filesystem::path& lock_file) {
   using Clock = std::chrono::system_clock;
   struct stat status{};
   if (::lstat(path.c_str(), &status) != 0 || !S_ISREG(status.st_mode)) return;
   LockDescriptor file;
-  if (!file.open(path, O_RDONLY | O_NOFOLLOW | O_NONBLOCK)) return;
+  constexpr int flags = O_RDONLY | O_NOFOLLOW | O_NONBLOCK;
+  // A group's lock file may have been removed as a leftover before the rest of the group.
+  if (!file.open(lock_file, flags) && (errno != ENOENT || !file.open(path, flags))) return;
   const int lock_error = lock_last_byte(file, F_RDLCK);
   if (is_held_by_another(lock_error)) return;
 
@@ -108,6 +115,11 @@ std::filesystem::path temporary_name_in(const std::filesystem::path& folder) {
   return folder / fmt::format("{}{:08x}{}", own_prefix(), std::random_device{}(), temporary_suffix);
 }
 
+std::filesystem::path name_locked_by(const std::filesystem::path& lock_file, std::size_t number) {
+  return lock_file.parent_path() /
+         fmt::format("{}-{}{}", lock_file.stem().native(), number, temporary_suffix);
+}
+
 bool mark_in_use(const LockDescriptor& file) {
   return !is_held_by_another(lock_last_byte(file, F_WRLCK));
 }
@@ -122,7 +134,8 @@ void remove_leftovers(const std::filesystem::path& folder) {
   std::size_t count = 0;
   // NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread has this stream.
   for (; const dirent* const entry = ::readdir(entries.get()); ++count) {
-    if (is_temporary_name(entry->d_name)) remove_if_left(folder / entry->d_name);
+    const std::string lock_name = lock_name_of(entry->d_name);
+    if (!lock_name.empty()) remove_if_left(folder / entry->d_name, folder / lock_name);
   }
   schedule->get().record(folder, count);
 }

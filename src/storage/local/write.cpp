@@ -1,5 +1,3 @@
-#include "storage/local/write.hpp"
-
 #include <fcntl.h>
 #include <sys/resource.h>
 #include <sys/statvfs.h>
@@ -10,7 +8,7 @@
 
 #include <fmt/core.h>
 
-#include "storage/local/kernel_copy.hpp"
+#include "storage/local/io.hpp"
 #include "storage/local/page_cache.hpp"
 
 namespace headrace::storage {
@@ -44,58 +42,14 @@ bool allocate(const OpenFile& file, Range range) {
   return result == 0;
 }
 
-}  // namespace
-
-void FileWriter::require_allowed(std::uint64_t end) const {
-  rlimit limit{};
-  if (::getrlimit(RLIMIT_FSIZE, &limit) == 0 && end > limit.rlim_cur) {
-    throw base::system_error(EFBIG, "write", file_->path(), limit.rlim_cur);
-  }
-}
-
-void FileWriter::reserve(std::span<const Range> ranges, std::uint64_t end) const {
-  const std::uint64_t size = file_->version().size;
-  if (end <= size) return;
-  std::uint64_t new_bytes = 0;
-  for (const Range& range : ranges) {
-    new_bytes += std::max(range.end(), size) - std::max(range.offset, size);
-  }
-  require_room(*file_, new_bytes);
-  // In memory, allocating is the greater part of writing, and one thread would do it all.
-  if (file_->file_system() != FileSystem::memory) {
-    for (const Range& range : ranges) {
-      if (range.end() > size) allocate(*file_, range);
-    }
-  }
-  // Unlike ftruncate, neither can cut off what another process has appended meanwhile.
-  std::byte last{};
-  if (!allocate(*file_, {end - 1, 1})) file_->write_fully({end - 1, &last, 1});
-}
-
-void FileWriter::write(std::span<const Segment> segments, WriteMode mode, IoContext& io) {
-  for (const Segment& segment : segments) {
-    // A direct write waits for the disk, which small ones cannot afford one by one.
-    const bool is_large = segment.length >= 64 * base::kib;
-    const bool is_direct = mode.is_direct && file_->file_system() != FileSystem::memory;
-    if (is_direct && is_large) {
-      write_direct(segment, io);
-      continue;
-    }
-    if (is_direct && segment.length >= block_size && segments.size() > 1) {
-      io.note("ranges under 64 KiB were written through the page cache");
-    }
-    write_cached(segment, mode.fresh_from);
-  }
-}
-
-void FileWriter::write_direct(const Segment& segment, IoContext& io) const {
+void write_direct(const OpenFile& file, const Segment& segment, IoContext& io) {
   auto [head, body, tail] = cut_at(block_size, segment);
-  const int descriptor = file_->direct().get();
+  const int descriptor = file.direct().get();
   while (descriptor >= 0 && body.length > 0) {
     Segment part = body;
     if (base::address_of(body.memory) % block_size != 0) {
       part = {body.offset, io.bounce().data(), std::min(body.length, io.bounce_size())};
-      const int error = copy_from_mapping(body.memory, part.offset, {&part, 1});
+      const int error = page_cache::copy_from_mapping(body.memory, part.offset, {&part, 1});
       if (error == EFAULT) break;
       if (error != 0) std::memcpy(part.memory, body.memory, part.length);
     }
@@ -104,58 +58,95 @@ void FileWriter::write_direct(const Segment& segment, IoContext& io) const {
     });
     // A buffered write would accept the bytes, and hide a failing disk from the caller.
     if (moved < 0 && errno != EINVAL && errno != EFAULT) {
-      throw base::system_error(errno, "write", file_->path(), part.offset);
+      throw base::system_error(errno, "write", file.path(), part.offset);
     }
     if (moved <= 0) break;
     body = body.after(static_cast<std::size_t>(moved));
   }
   if (body.length > 0)
     io.note("O_DIRECT was refused, so bytes were written through the page cache");
-  for (const Segment& rest : {head, body, tail}) file_->write_fully(rest);
-}
-
-void FileWriter::write_cached(const Segment& segment, std::uint64_t fresh_from) {
-  const auto [head, body, tail] = cut_at(base::huge_page_size, segment);
-  // A fault would first fetch the bytes that it is about to lose, unless they are new or at hand.
-  const bool is_mappable =
-      body.length > 0 && small_page_writes_.load() < 4 &&
-      file_->file_system() != FileSystem::memory && page_cache::fills_in_bulk(*file_) &&
-      (body.offset >= fresh_from || page_cache::holds(*file_, {body.offset, body.length}));
-  if (is_mappable && write_mapped(body)) {
-    file_->write_fully(head);
-    file_->write_fully(tail);
-  } else {
-    file_->write_fully(segment);
-  }
+  for (const Segment& rest : {head, body, tail}) file.write_fully(rest);
 }
 
 // Buffered writes to one file take turns on its lock; writes to a mapping do not. That pays only
 // on huge pages: on small ones the faults cost three times what the lock does.
-bool FileWriter::write_mapped(const Segment& segment) {
-  if (file_->version().size < segment.end()) return false;
-  const page_cache::BulkView mapping{*file_, {segment.offset, segment.length}};
+bool write_mapped(const OpenFile& file, const Segment& segment,
+                  std::atomic<int>& small_page_writes) {
+  if (file.version().size < segment.end()) return false;
+  const page_cache::BulkView mapping{file, {segment.offset, segment.length}};
   if (!mapping) return false;
   // Only a first small part is counted, since the rest may fault on the caller's memory too.
   constexpr std::size_t sample = 256 * base::kib;
   const std::span<const std::byte> memory{segment.memory, segment.length};
   const page_cache::FaultCounter faults;
-  if (copy_to_mapping(mapping.data(), memory.first(sample)) != 0) return false;
+  if (page_cache::copy_to_mapping(mapping.data(), memory.first(sample)) != 0) return false;
   if (!faults.saw_huge_pages(sample)) {
-    ++small_page_writes_;
+    ++small_page_writes;
     return false;
   }
-  small_page_writes_.store(0);
-  return copy_to_mapping(mapping.data() + sample, memory.subspan(sample)) == 0;
+  small_page_writes.store(0);
+  return page_cache::copy_to_mapping(mapping.data() + sample, memory.subspan(sample)) == 0;
 }
 
-void FileWriter::sync() {
-  if (base::uninterrupted([&] { return ::fdatasync(file_->buffered().get()); }) != 0) {
-    sync_error_.store(errno);
+void write_cached(const OpenFile& file, const Segment& segment, std::uint64_t fresh_from,
+                  std::atomic<int>& small_page_writes) {
+  const auto [head, body, tail] = cut_at(base::huge_page_size, segment);
+  // A page fault would read the bytes that are about to be overwritten, unless new or cached.
+  const bool is_mappable =
+      body.length > 0 && small_page_writes.load() < 4 && file.file_system() != FileSystem::memory &&
+      page_cache::fills_in_bulk(file) &&
+      (body.offset >= fresh_from || page_cache::holds(file, {body.offset, body.length}));
+  if (is_mappable && write_mapped(file, body, small_page_writes)) {
+    file.write_fully(head);
+    file.write_fully(tail);
+  } else {
+    file.write_fully(segment);
   }
-  if (const int error = sync_error_.load()) throw base::system_error(error, "sync", file_->path());
-  if (folder_.empty() || is_folder_synced_.load()) return;
-  sync_folder(folder_);
-  is_folder_synced_.store(true);
+}
+
+}  // namespace
+
+void require_within_size_limit(const std::string& path, std::uint64_t end) {
+  rlimit limit{};
+  if (::getrlimit(RLIMIT_FSIZE, &limit) == 0 && end > limit.rlim_cur) {
+    throw base::system_error(EFBIG, "write", path, limit.rlim_cur);
+  }
+}
+
+void reserve(const OpenFile& file, std::span<const Range> ranges, std::uint64_t end) {
+  const std::uint64_t size = file.version().size;
+  if (end <= size) return;
+  std::uint64_t new_bytes = 0;
+  for (const Range& range : ranges) {
+    new_bytes += std::max(range.end(), size) - std::max(range.offset, size);
+  }
+  require_room(file, new_bytes);
+  // On tmpfs, allocating is most of the cost of a write, so it is left to the workers.
+  if (file.file_system() != FileSystem::memory) {
+    for (const Range& range : ranges) {
+      if (range.end() > size) allocate(file, range);
+    }
+  }
+  // Unlike ftruncate, neither call can cut off what another process has appended meanwhile.
+  std::byte last{};
+  if (!allocate(file, {end - 1, 1})) file.write_fully({end - 1, &last, 1});
+}
+
+void write(const OpenFile& file, std::span<const Segment> segments, WriteMode mode, IoContext& io,
+           std::atomic<int>& small_page_writes) {
+  for (const Segment& segment : segments) {
+    // A direct write waits for the disk, which small ones cannot afford one by one.
+    const bool is_large = segment.length >= 64 * base::kib;
+    const bool is_direct = mode.is_direct && file.file_system() != FileSystem::memory;
+    if (is_direct && is_large) {
+      write_direct(file, segment, io);
+      continue;
+    }
+    if (is_direct && segment.length >= block_size && segments.size() > 1) {
+      io.note("ranges under 64 KiB were written through the page cache");
+    }
+    write_cached(file, segment, mode.fresh_from, small_page_writes);
+  }
 }
 
 void sync_folder(const std::filesystem::path& folder) {

@@ -1,9 +1,12 @@
 #pragma once
 
+#include <ctime>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "base/url.hpp"
+#include "storage/remote/aws.hpp"
 
 namespace headrace::storage::remote {
 
@@ -33,5 +36,14 @@ void require_general_bucket(const base::Url& object, const AwsSettings& settings
 
 /// The HTTP address of an s3 URL, as botocore makes it. Its path is escaped as a signature wants.
 [[nodiscard]] std::string address_of(const base::Url& object, const AwsSettings& settings);
+
+// AWS's Signature Version 4. libcurl can sign too, but before 7.86 it leaves out headers that S3
+// demands, and newer releases refuse some keys.
+
+/// The headers that sign a GET of `url`, whose path and query are escaped already. `range` is the
+/// value of its Range header, which is among those given. Throws `unsupported` without libcrypto.
+[[nodiscard]] std::vector<std::string> signed_headers(const base::Url& url,
+                                                      const std::string& range,
+                                                      const AwsSettings& settings, std::time_t now);
 
 }  // namespace headrace::storage::remote

@@ -8,6 +8,7 @@
 #include <fmt/core.h>
 
 #include "base/clock.hpp"
+#include "base/size.hpp"
 #include "base/text.hpp"
 
 namespace headrace::storage::remote {
@@ -23,7 +24,7 @@ constexpr std::uint64_t worthwhile_gain = 64 * base::kib;
 constexpr std::chrono::seconds longest_quota_wait{300};
 
 /// Drawn from the clock, so that forked processes differ.
-double chance() {
+double jitter() {
   std::minstd_rand engine{static_cast<unsigned>(base::Clock::now().time_since_epoch().count())};
   return std::uniform_real_distribution{}(engine);
 }
@@ -42,15 +43,15 @@ Call Download::next_call() {
   return is_resolving() ? endpoint_->resolving_call(address_) : endpoint_->call(address_, range);
 }
 
-std::optional<Exchange::Pause> Download::conclude(const Reply& reply) {
+std::optional<Download::Pause> Download::conclude(const Reply& reply) {
   if (missing().length == 0) return std::nullopt;
   if (missing().offset >= asked_from_ + worthwhile_gain) {
-    if (reply.breakdown) setback_ = reply.breakdown->cause;
+    if (reply.transport_error) retry_reason_ = reply.transport_error->cause;
     failures_ = calls_failed_ = 0;
     may_have_expired_ = address_ != endpoint_->address();
     return Pause{};
   }
-  if (reply.breakdown) return retry(*reply.breakdown);
+  if (reply.transport_error) return retry(*reply.transport_error);
   if (reply.has_content() && is_resolving()) {
     may_resolve_ = false;  // This address serves the object itself.
     return Pause{};
@@ -72,7 +73,7 @@ void Download::start_over() {
   redirects_ = 0;
 }
 
-std::string Download::detour() const {
+std::string Download::redirect_note() const {
   const base::Url url = base::parse_url(address_).value();
   if (endpoint_->is_own(url)) return {};
   return fmt::format(", after a redirect to {}", base::printable(url.origin()));
@@ -94,18 +95,18 @@ void Download::follow(const std::string& redirect) {
 }
 
 bool Download::is_worth_retrying(const Reply& reply) const {
-  const auto& statuses = endpoint_->patience().statuses;
-  if (!statuses) return reply.is_passing_refusal();
+  const auto& statuses = endpoint_->retry_policy().statuses;
+  if (!statuses) return reply.is_transient_refusal();
   return std::ranges::find(*statuses, reply.status) != statuses->end();
 }
 
-Exchange::Pause Download::retry_refusal(const Reply& reply) {
+Download::Pause Download::retry_refusal(const Reply& reply) {
   const std::string answer = "the server answered " + reply.describe_status();
   if (const auto renewal = reply.quota_renewal()) {
     const bool is_too_far = *renewal > longest_quota_wait;
     // The header counts whole seconds, so one more makes sure that the time has come.
     return retry(
-        {.kind = is_too_far ? Breakdown::Kind::lasting : Breakdown::Kind::passing,
+        {.kind = is_too_far ? TransportError::Kind::permanent : TransportError::Kind::transient,
          .cause = answer,
          .hint = fmt::format("Its rate limit is reached: try again in {} s", renewal->count())},
         *renewal + std::chrono::seconds{1});
@@ -113,27 +114,29 @@ Exchange::Pause Download::retry_refusal(const Reply& reply) {
   const std::chrono::seconds asked_for{
       base::parse_integer<unsigned>(reply.header("retry-after")).value_or(0)};
   return retry({.cause = answer, .hint = "It is busy or failing: try again later"},
-               std::min<Pause>(asked_for, endpoint_->patience().timeout));
+               std::min<Pause>(asked_for, endpoint_->retry_policy().timeout));
 }
 
-Exchange::Pause Download::retry(const Breakdown& breakdown, Pause asked_for) {
-  const Patience& patience = endpoint_->patience();
+Download::Pause Download::retry(const TransportError& transport_error, Pause asked_for) {
+  const RetryPolicy& retry_policy = endpoint_->retry_policy();
   ++calls_failed_;
-  failures_ += breakdown.kind == Breakdown::Kind::stall ? 2 : 1;  // A stall has cost its timeout.
-  if (breakdown.kind == Breakdown::Kind::lasting || failures_ >= patience.attempts) {
+  failures_ +=
+      transport_error.kind == TransportError::Kind::stall ? 2 : 1;  // A stall has cost its timeout.
+  if (transport_error.kind == TransportError::Kind::permanent ||
+      failures_ >= retry_policy.attempts) {
     const std::string count =
         calls_failed_ > 1 ? fmt::format(", in the last of {} attempts", calls_failed_) : "";
-    throw error(ErrorCode::io, breakdown.cause + detour() + count, breakdown.hint,
-                breakdown.system_error);
+    throw error(ErrorCode::io, transport_error.cause + redirect_note() + count,
+                transport_error.hint, transport_error.system_error);
   }
-  // Not at the first failure, which would send every hiccup of a mirror to the origin.
+  // Starting over at once would send a mirror's every failed request to the origin.
   if (failures_ > 1 && std::exchange(may_have_expired_, false)) start_over();
-  setback_ = breakdown.cause;
-  return std::max(back_off(failures_, chance()), asked_for);
+  retry_reason_ = transport_error.cause;
+  return std::max(back_off(failures_, jitter()), asked_for);
 }
 
 Error Download::refusal(const Reply& reply) const {
-  const std::string answer = "the server answered " + reply.describe_status() + detour();
+  const std::string answer = "the server answered " + reply.describe_status() + redirect_note();
   const std::string region = reply.region();
   if (!region.empty() && !endpoint_->region().empty() && region != endpoint_->region()) {
     return error(ErrorCode::io,
@@ -152,7 +155,7 @@ Error Download::refusal(const Reply& reply) const {
   if (reply.status == 401 || reply.status == 403) {
     return error(
         ErrorCode::permission_denied, "access was denied: " + answer,
-        detour().empty()
+        redirect_note().empty()
             ? endpoint_->access_hint()
             : "No key or token follows a redirect there. If that server needs one, use its own URL",
         EACCES);

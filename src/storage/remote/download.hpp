@@ -1,27 +1,41 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
+#include <functional>
 #include <optional>
+#include <span>
 #include <string>
 
 #include <headrace/error.hpp>
 
-#include "storage/remote/session.hpp"
+#include "storage/remote/endpoint.hpp"
+#include "storage/remote/reply.hpp"
 
 namespace headrace::storage::remote {
 
-/// Gets one range of an object, through redirects and passing failures. What is done with the
+/// Gets one range of an object, through redirects and transient failures. What is done with the
 /// bytes is left to a subclass.
-class Download : public Exchange {
+class Download {
  public:
-  [[nodiscard]] Call next_call() final;
-  [[nodiscard]] std::optional<Pause> conclude(const Reply& reply) override;
+  using Pause = std::chrono::duration<double>;
+
+  virtual ~Download() = default;
+
+  [[nodiscard]] Call next_call();
+
+  /// Takes the headers of a reply that has content. Its body then goes to `take`, part by part.
+  virtual void begin(const Reply& reply) = 0;
+  virtual void take(std::span<const std::byte> bytes) = 0;
+
+  /// After each call: the pause before the next, or nothing if all is done.
+  [[nodiscard]] virtual std::optional<Pause> conclude(const Reply& reply);
 
   /// Where redirects have led.
   [[nodiscard]] const std::string& address() const noexcept { return address_; }
 
   /// Why a call had to be repeated, if one had to.
-  [[nodiscard]] const std::string& setback() const noexcept { return setback_; }
+  [[nodiscard]] const std::string& retry_reason() const noexcept { return retry_reason_; }
 
  protected:
   /// It starts at `address`. If that is where an earlier redirect led and has since expired or
@@ -53,11 +67,11 @@ class Download : public Exchange {
 
  private:
   /// For messages: where redirects have led, if that is another server.
-  [[nodiscard]] std::string detour() const;
+  [[nodiscard]] std::string redirect_note() const;
   void follow(const std::string& redirect);
   [[nodiscard]] bool is_worth_retrying(const Reply& reply) const;
   [[nodiscard]] Pause retry_refusal(const Reply& reply);
-  [[nodiscard]] Pause retry(const Breakdown& breakdown, Pause asked_for = {});
+  [[nodiscard]] Pause retry(const TransportError& transport_error, Pause asked_for = {});
 
   const Endpoint* endpoint_;
   const char* operation_;
@@ -68,7 +82,12 @@ class Download : public Exchange {
   unsigned failures_ = 0;
   unsigned calls_failed_ = 0;
   std::uint64_t asked_from_ = 0;
-  std::string setback_;
+  std::string retry_reason_;
 };
+
+/// Runs them side by side on the calling thread, up to the first that throws, on connections that
+/// are kept for later ones. No call is in flight afterwards. Gives false if `is_cancelled` ended it
+/// early. Without that function, the thread's `Interruption` applies.
+bool run(std::span<Download* const> downloads, const std::function<bool()>& is_cancelled = {});
 
 }  // namespace headrace::storage::remote

@@ -11,7 +11,7 @@
 #include <headrace/error.hpp>
 
 #include "base/text.hpp"
-#include "storage/remote/signature.hpp"
+#include "storage/remote/aws.hpp"
 #include "storage/remote/variables.hpp"
 
 namespace headrace::storage::remote {
@@ -43,8 +43,8 @@ std::optional<std::vector<long>> statuses_to_retry() {
   return statuses;
 }
 
-Patience patience_for(const std::string& name) {
-  const Patience usual;
+RetryPolicy retry_policy_for(const std::string& name) {
+  const RetryPolicy usual;
   const double seconds =
       number_in("HEADRACE_HTTP_TIMEOUT", usual.timeout.count(), 0.01, 3600.0, name);
   return {.timeout = std::chrono::duration<double>{seconds},
@@ -52,8 +52,8 @@ Patience patience_for(const std::string& name) {
           .statuses = statuses_to_retry()};
 }
 
-/// Such a URL gets no credentials: servers refuse two proofs at once.
-bool proves_its_right(const base::Url& url) {
+/// Such a URL gets no further credentials, since servers refuse two kinds at once.
+bool has_own_credentials(const base::Url& url) {
   const std::string query = base::lower_case(url.query);
   const auto has = [&](const char* text) { return query.find(text) != std::string::npos; };
   return !url.user.empty() || has("signature=") || has("&sig=") || has("?sig=");
@@ -74,7 +74,7 @@ std::string default_ca_file() {
 }  // namespace
 
 Endpoint::Endpoint(const base::Url& url)
-    : url_{url}, name_{base::without_secrets(url.text())}, patience_{patience_for(name_)} {
+    : url_{url}, name_{base::without_secrets(url.text())}, retry_policy_{retry_policy_for(name_)} {
   if (url.host.empty()) throw unusable(name_, "the URL names no host or bucket", "");
   if (url.is_s3()) {
     if (!url.user.empty()) {
@@ -93,7 +93,7 @@ Endpoint::Endpoint(const base::Url& url)
       throw unusable(name_, "the URL's password holds a '/', '?' or '#', or its port is no number",
                      "In a password, write those as %2F, %3F and %23");
     }
-    if (!proves_its_right(url)) token_ = bearer_token_for(url, name_);
+    if (!has_own_credentials(url)) token_ = bearer_token_for(url, name_);
     hub_ = hub_origins();
     // As a browser does, with spaces and letters beyond ASCII.
     address_ = url.scheme + "://" + url.user + url.host +
@@ -124,9 +124,9 @@ Call Endpoint::unsigned_call(const std::string& address) const {
   Call call{.address = address,
             .headers = {"Accept-Encoding: identity"},
             .ca_file = ca_file_,
-            .timeout = patience_.timeout};
+            .timeout = retry_policy_.timeout};
   base::Url url = base::parse_url(address).value();
-  if (proves_its_right(url)) return call;
+  if (has_own_credentials(url)) return call;
   if (!url_.user.empty() && is_own(url)) {
     url.user = url_.user;
     call.address = url.text();
@@ -140,7 +140,7 @@ Call Endpoint::call(const std::string& address, Range range) const {
   Call call = unsigned_call(address);
   const std::string bytes = fmt::format("bytes={}-{}", range.offset, range.end() - 1);
   const base::Url url = base::parse_url(address).value();
-  if (aws_ && !aws_->key_id.empty() && is_own(url) && !proves_its_right(url)) {
+  if (aws_ && !aws_->key_id.empty() && is_own(url) && !has_own_credentials(url)) {
     const auto headers = signed_headers(url, bytes, *aws_, std::time(nullptr));
     call.headers.insert(call.headers.end(), headers.begin(), headers.end());
   } else {
@@ -162,7 +162,7 @@ std::string Endpoint::access_hint() const {
                : "Check the AWS key and its rights, this machine's clock, and the object's name";
   }
   if (!token_.value.empty()) return "Check the token and its rights";
-  if (proves_its_right(url_)) return "Check that the URL is whole, and has not expired";
+  if (has_own_credentials(url_)) return "Check that the URL is whole, and has not expired";
   if (includes(hub_, url_)) {
     return "Check the repository's name. If it is private or gated, set HF_TOKEN, and leave "
            "HF_HUB_DISABLE_IMPLICIT_TOKEN unset";

@@ -8,13 +8,13 @@
 #include "base/url.hpp"
 #include "storage/local/blocks.hpp"
 #include "storage/remote/aws.hpp"
-#include "storage/remote/tokens.hpp"
+#include "storage/remote/variables.hpp"
 
 namespace headrace::storage::remote {
 
 /// How long and how often a request is tried.
-struct Patience {
-  std::chrono::duration<double> timeout{10};  ///< For the next `least_progress` bytes of a reply.
+struct RetryPolicy {
+  std::chrono::duration<double> timeout{10};  ///< For the next 16 KiB of a reply.
   unsigned attempts = 6;
   std::optional<std::vector<long>> statuses{};  ///< Those to retry, in place of the usual ones.
 };
@@ -28,7 +28,7 @@ struct Call {
   std::chrono::duration<double> timeout{};
 };
 
-/// Where an object is and what opens it, as the URL and the environment say. Only this class puts
+/// An object's address and credentials, from the URL and the environment. Only this class puts
 /// a secret into a call.
 class Endpoint {
  public:
@@ -38,7 +38,7 @@ class Endpoint {
   /// The URL with no secret in it.
   [[nodiscard]] const std::string& name() const noexcept { return name_; }
   [[nodiscard]] const std::string& address() const noexcept { return address_; }
-  [[nodiscard]] const Patience& patience() const noexcept { return patience_; }
+  [[nodiscard]] const RetryPolicy& retry_policy() const noexcept { return retry_policy_; }
 
   /// Whether it is an s3 URL with nothing after the bucket.
   [[nodiscard]] bool lacks_key() const noexcept { return aws_ && url_.path.size() <= 1; }
@@ -69,7 +69,7 @@ class Endpoint {
 
   base::Url url_;
   std::string name_;
-  Patience patience_;
+  RetryPolicy retry_policy_;
   std::optional<AwsSettings> aws_;
   BearerToken token_;
   Origins hub_;

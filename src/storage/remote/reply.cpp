@@ -21,9 +21,9 @@ std::string_view element_of(std::string_view xml, std::string_view tag) {
   return xml.substr(0, xml.find('<'));
 }
 
-std::string_view code_in(std::string_view complaint) {
+std::string_view code_in(std::string_view error_body) {
   constexpr std::string_view letters = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
-  const std::string_view code = element_of(complaint, "<Code>");
+  const std::string_view code = element_of(error_body, "<Code>");
   return code.size() < 64 && code.find_first_not_of(letters) == npos ? code : "";
 }
 
@@ -62,13 +62,13 @@ std::string Reply::coding() const {
   return name == "identity" ? "" : name;
 }
 
-bool Reply::is_passing_refusal() const {
+bool Reply::is_transient_refusal() const {
   return status == 408 || status == 429 || (status >= 500 && status != 501 && status != 505) ||
-         code_in(complaint) == "RequestTimeout";
+         code_in(error_body) == "RequestTimeout";
 }
 
 bool Reply::refuses_token() const {
-  const std::string_view code = code_in(complaint);
+  const std::string_view code = code_in(error_body);
   return code == "ExpiredToken" || code == "InvalidToken" || code == "TokenRefreshRequired";
 }
 
@@ -84,13 +84,13 @@ std::optional<std::chrono::seconds> Reply::quota_renewal() const {
 }
 
 std::string Reply::describe_status() const {
-  const std::string_view code = code_in(complaint);
+  const std::string_view code = code_in(error_body);
   return code.empty() ? std::to_string(status) : fmt::format("{} ({})", status, code);
 }
 
 std::string Reply::region() const {
   std::string name = header("x-amz-bucket-region");
-  if (name.empty()) name = element_of(complaint, "<Region>");
+  if (name.empty()) name = element_of(error_body, "<Region>");
   return is_region(name) ? name : "";
 }
 
@@ -111,11 +111,11 @@ std::optional<ContentRange> parse_content_range(std::string_view text) {
   return ContentRange{{*first, *last - *first + 1}, *total};
 }
 
-std::chrono::duration<double> back_off(unsigned failures, double chance) noexcept {
+std::chrono::duration<double> back_off(unsigned failures, double jitter) noexcept {
   constexpr double first = 0.1;
   constexpr double longest = 5;
   const double ceiling = std::min(longest, std::ldexp(first, static_cast<int>(failures) - 1));
-  return std::chrono::duration<double>{ceiling * (1 + chance) / 2};
+  return std::chrono::duration<double>{ceiling * (1 + jitter) / 2};
 }
 
 }  // namespace headrace::storage::remote

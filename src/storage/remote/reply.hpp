@@ -14,10 +14,10 @@
 namespace headrace::storage::remote {
 
 /// Why an answer did not arrive whole.
-struct Breakdown {
-  enum class Kind { passing, stall, lasting };
+struct TransportError {
+  enum class Kind { transient, stall, permanent };
 
-  Kind kind = Kind::passing;
+  Kind kind = Kind::transient;
   std::string cause;
   std::string hint{};
   int system_error = 0;
@@ -26,9 +26,9 @@ struct Breakdown {
 struct Reply {
   long status = 0;
   std::map<std::string, std::string, std::less<>> headers{};  ///< By names in lower case.
-  std::string complaint{};  ///< The start of the body, if that is not the object's.
-  std::string redirect{};   ///< An absolute URL.
-  std::optional<Breakdown> breakdown{};
+  std::string error_body{};  ///< The start of the body, if that is not the object's.
+  std::string redirect{};    ///< An absolute URL.
+  std::optional<TransportError> transport_error{};
 
   /// Empty if it is missing.
   [[nodiscard]] std::string header(std::string_view name) const;
@@ -42,7 +42,7 @@ struct Reply {
   [[nodiscard]] std::string coding() const;
 
   /// Whether the same request may well succeed later.
-  [[nodiscard]] bool is_passing_refusal() const;
+  [[nodiscard]] bool is_transient_refusal() const;
 
   /// Whether S3 refuses the session token, as it does with the status 400 once that has expired.
   [[nodiscard]] bool refuses_token() const;
@@ -67,8 +67,8 @@ struct ContentRange {
 /// Nothing unless it is a valid range of bytes, with the size of the whole.
 [[nodiscard]] std::optional<ContentRange> parse_content_range(std::string_view text);
 
-/// The wait after so many failures in a row. `chance` is from 0 to 1, and keeps requests that
+/// The wait after so many failures in a row. `jitter` is from 0 to 1, and keeps requests that
 /// failed together from returning together.
-[[nodiscard]] std::chrono::duration<double> back_off(unsigned failures, double chance) noexcept;
+[[nodiscard]] std::chrono::duration<double> back_off(unsigned failures, double jitter) noexcept;
 
 }  // namespace headrace::storage::remote

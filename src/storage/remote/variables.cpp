@@ -6,6 +6,8 @@
 #include <string_view>
 #include <utility>
 
+#include <fmt/core.h>
+
 #include "base/size.hpp"
 #include "base/text.hpp"
 
@@ -34,6 +36,48 @@ std::string with_variables_expanded(std::string text) {
     at += std::max<std::size_t>(value.size(), 1);
   }
   return text;
+}
+
+/// The one that huggingface_hub sends when its caller gives none.
+std::string hub_token() {
+  const std::string is_off = base::lower_case(variable({"HF_HUB_DISABLE_IMPLICIT_TOKEN"}));
+  if (is_off == "1" || is_off == "on" || is_off == "yes" || is_off == "true") return {};
+  std::string token = variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"});
+  if (!token.empty()) return token;
+  const std::string cache = file_named_by("XDG_CACHE_HOME", "~/.cache");
+  const std::string home = file_named_by("HF_HOME", cache + "/huggingface");
+  return std::string{base::trim(read_settings(file_named_by("HF_TOKEN_PATH", home + "/token")))};
+}
+
+/// A path is refused and not dropped, since the token would go to more than was asked for.
+bool is_origin(const base::Url& url) {
+  return !url.is_s3() && url.user.empty() && !url.host.empty() &&
+         url.host.find('*') == std::string::npos && url.path.size() <= 1 && url.query.empty();
+}
+
+Origins bearer_origins(const std::string& name) {
+  constexpr const char* hint =
+      "List the servers that may see the token in HEADRACE_BEARER_ORIGINS, such as "
+      "https://data.example.com,https://example.org:8443";
+  std::string list = variable({"HEADRACE_BEARER_ORIGINS"});
+  std::ranges::replace(list, ' ', ',');
+  Origins origins;
+  for (const std::string_view entry : base::split(list, ',')) {
+    const auto url = base::parse_url(entry);
+    if (!url || !is_origin(*url)) {
+      // The entry is not shown, since it may be the token in the wrong variable.
+      throw unusable(name,
+                     fmt::format("entry {} of HEADRACE_BEARER_ORIGINS is not just a scheme, a host "
+                                 "and an optional port",
+                                 origins.size() + 1),
+                     hint);
+    }
+    origins.push_back(url->origin());
+  }
+  if (origins.empty()) {
+    throw unusable(name, "HEADRACE_BEARER_TOKEN is set without HEADRACE_BEARER_ORIGINS", hint);
+  }
+  return origins;
 }
 
 }  // namespace
@@ -73,5 +117,28 @@ Error unusable(const std::string& name, std::string cause, std::string hint) {
 Overrides::Overrides(const Values& values) noexcept : outer_{std::exchange(overrides, &values)} {}
 
 Overrides::~Overrides() { overrides = outer_; }
+
+bool includes(const Origins& origins, const base::Url& url) {
+  return std::ranges::find(origins, url.origin()) != origins.end();
+}
+
+Origins hub_origins() {
+  Origins origins{"https://huggingface.co", "https://hf.co"};
+  if (const auto mirror = base::parse_url(variable({"HF_ENDPOINT"}))) {
+    origins.push_back(mirror->origin());
+  }
+  return origins;
+}
+
+BearerToken bearer_token_for(const base::Url& url, const std::string& name) {
+  if (Origins hub = hub_origins(); includes(hub, url)) {
+    if (std::string token = hub_token(); !token.empty()) return {std::move(token), std::move(hub)};
+  }
+  std::string token = variable({"HEADRACE_BEARER_TOKEN"});
+  if (token.empty()) return {};
+  Origins origins = bearer_origins(name);
+  if (!includes(origins, url)) return {};
+  return {std::move(token), std::move(origins)};
+}
 
 }  // namespace headrace::storage::remote

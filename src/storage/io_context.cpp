@@ -1,4 +1,4 @@
-#include "storage/local/read_queue.hpp"
+#include "storage/io_context.hpp"
 
 #include <unistd.h>
 
@@ -12,7 +12,7 @@ namespace {
 
 constexpr unsigned depth = 64;  // Per thread, so sixteen threads fill the queues of several drives.
 
-bool is_passing(int error) { return error == EINTR || error == EAGAIN || error == EBUSY; }
+bool is_transient(int error) { return error == EINTR || error == EAGAIN || error == EBUSY; }
 
 }  // namespace
 
@@ -54,7 +54,7 @@ bool ReadQueue::run(int descriptor, std::span<ReadRequest> requests) {
     const auto awaited =
         static_cast<unsigned>(std::min<std::size_t>(prepared - completed, depth / 4));
     const int result = ::io_uring_submit_and_wait(ring_.get(), awaited);
-    if (result < 0 && !is_passing(-result)) refusal_ = -result;
+    if (result < 0 && !is_transient(-result)) refusal_ = -result;
     completed += reap(requests);
   }
   if (refusal_ == 0) return true;
