@@ -29,7 +29,7 @@ Link connect(Device from, Device to) {
   if (result != CUDA_SUCCESS && result != CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) {
     return Link::absent;
   }
-  // With the access left on, the program's own copies would go the broken way too.
+  // With the access left on, the program's own copies would be damaged too.
   const auto undo = [&] {
     if (result == CUDA_SUCCESS) cuda->context_disable_peer(peer);
   };

@@ -147,12 +147,6 @@ std::vector<unsigned> cpus_near(const SystemFiles& system, std::string_view addr
   return near;
 }
 
-std::uint64_t shared_cache_size(const SystemFiles& system) {
-  const std::string text = system.read("/sys/devices/system/cpu/cpu0/cache/index3/size");
-  const auto number = std::string_view{text}.substr(0, text.find('K'));
-  return base::kib * base::parse_integer<std::uint32_t>(number).value_or(0);
-}
-
 void run_on(std::span<const unsigned> cpus) noexcept {
   CpuMask mask{};
   for (const unsigned cpu : cpus) CPU_SET_S(cpu, sizeof mask, mask.data());

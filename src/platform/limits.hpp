@@ -27,9 +27,6 @@ namespace headrace::platform {
 [[nodiscard]] std::vector<unsigned> cpus_near(const SystemFiles& system, std::string_view address,
                                               std::span<const unsigned> allowed);
 
-/// The bytes of the first CPU's level 3 cache, or 0 if that is unknown.
-[[nodiscard]] std::uint64_t shared_cache_size(const SystemFiles& system);
-
 /// Keeps the calling thread, and so the memory that it touches first, on `cpus`. Best effort.
 void run_on(std::span<const unsigned> cpus) noexcept;
 

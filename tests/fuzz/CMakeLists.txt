@@ -2,6 +2,7 @@
 set(parsers
     base/crc.cpp
     base/error.cpp
+    base/shared_library.cpp
     base/size.cpp
     base/text.cpp
     base/url.cpp

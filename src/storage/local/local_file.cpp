@@ -56,11 +56,10 @@ class LocalFile::HandleCache {
   void put(const LocalFile* file, std::shared_ptr<const Handles> handles) {
     CachedFile evicted;  // Closing can be slow, so it happens after the unlocking.
     const std::scoped_lock lock{mutex_};
-    auto place = std::ranges::find(files_, file, &CachedFile::first);
+    const auto place = std::ranges::find(files_, file, &CachedFile::first);
     if (place == files_.end() && !handles) return;
-    if (place == files_.end())
-      place = files_.begin() + static_cast<std::ptrdiff_t>(next_++ % capacity);
-    evicted = std::exchange(*place, {file, std::move(handles)});
+    evicted = std::exchange(place == files_.end() ? files_[next_++ % capacity] : *place,
+                            {file, std::move(handles)});
   }
 
  private:
@@ -68,15 +67,15 @@ class LocalFile::HandleCache {
   static constexpr std::size_t capacity = 16;
 
   std::mutex mutex_;
-  std::vector<CachedFile> files_{capacity};
+  std::vector<CachedFile> files_ = std::vector<CachedFile>(capacity);
   std::size_t next_ = 0;
 };
 
 LocalFile::LocalFile(const std::filesystem::path& path, int flags)
     : name_{path}, kept_{std::make_shared<Handles>(open_regular(name_, flags), name_)} {
+  if ((flags & O_CREAT) == 0) return;
   std::error_code ignored;
-  if ((flags & O_CREAT) != 0)
-    new_entry_in_ = std::filesystem::canonical(path, ignored).parent_path();
+  new_entry_in_ = std::filesystem::canonical(path, ignored).parent_path();
 }
 
 LocalFile::LocalFile(const std::filesystem::path& path, std::unique_ptr<Replacement> replacement)

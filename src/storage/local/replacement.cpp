@@ -53,7 +53,7 @@ void Replacement::check(bool has_succeeded) const {
 }
 
 void Replacement::remove_name() noexcept {
-  // Closed first, or NFS would keep the file under another hidden name for now.
+  // NFS renames a file that is removed while open, so the file is closed first.
   in_use_.close();
   if (!temporary_.empty()) ::unlink(temporary_.c_str());
   temporary_.clear();
