@@ -15,6 +15,7 @@
 #include "engine_arguments.hpp"
 #include "output.hpp"
 #include "status_line.hpp"
+#include "storage/local/path.hpp"
 #include "tensors/catalog/listing.hpp"
 #include "tensors/catalog/model_folder.hpp"
 #include "transfer/access.hpp"
@@ -30,7 +31,9 @@ struct LoadArguments {
   bool raw = false;
   bool no_verify = false;
 
-  [[nodiscard]] bool names_model() const { return !raw && tensors::names_model(path); }
+  [[nodiscard]] bool names_model() const {
+    return !raw && tensors::names_model(storage::without_file_scheme(path));
+  }
 };
 
 Report watch(const Transfer& transfer) {

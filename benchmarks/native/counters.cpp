@@ -20,7 +20,7 @@
 #include "base/size.hpp"
 #include "bench/random_data.hpp"
 #include "bench/statistics.hpp"
-#include "storage/local/scratch_name.hpp"
+#include "storage/local/temporary_files.hpp"
 #include "transfer/counters/published.hpp"
 #include "transfer/counters/table.hpp"
 #include "verify/rig.hpp"

@@ -36,7 +36,7 @@ BlockSums sum_blocks(std::uint64_t size, unsigned threads, const View& view) {
 }  // namespace
 
 BlockSums sums_of(std::span<const std::byte> memory, unsigned threads) {
-  const bool is_on_host = cuda::is_host_memory(locate(memory.data()).kind);
+  const bool is_on_host = cuda::device_of(memory).is_host();
   return sum_blocks(memory.size(), threads, [&](storage::Range range, std::span<std::byte> room) {
     const auto part = memory.subspan(range.offset, range.length);
     if (is_on_host) return part;

@@ -75,7 +75,7 @@ class PlainReads final : public Channel {
 }  // namespace
 
 const storage::OpenFile& open_file_of(const File& file) {
-  return detail::Access::source(file)->local()->file();
+  return *detail::Access::source(file)->local()->open();
 }
 
 void make_cold(const storage::OpenFile& file) {

@@ -14,7 +14,7 @@
 #include "bench/statistics.hpp"
 #include "bench/workload.hpp"
 #include "cuda/context.hpp"
-#include "platform/topology.hpp"
+#include "platform/limits.hpp"
 
 namespace headrace::bench {
 namespace {

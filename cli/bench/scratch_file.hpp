@@ -6,7 +6,7 @@
 #include <string>
 
 #include "base/descriptor.hpp"
-#include "storage/local/scratch_name.hpp"
+#include "storage/local/temporary_files.hpp"
 
 namespace headrace::bench {
 

@@ -6,7 +6,7 @@
 #include <future>
 
 #include "base/clock.hpp"
-#include "platform/topology.hpp"
+#include "platform/limits.hpp"
 
 namespace headrace::bench {
 namespace {

@@ -17,7 +17,7 @@
 #include "gdsio/gpu_calls.hpp"
 #include "gdsio/slot_channel.hpp"
 #include "platform/gds_support.hpp"
-#include "platform/topology.hpp"
+#include "platform/limits.hpp"
 #include "transfer/gds/probe.hpp"
 
 namespace headrace::bench::gdsio {

@@ -8,7 +8,7 @@
 
 #include "base/size.hpp"
 #include "bindings.hpp"
-#include "cuda/last_use.hpp"
+#include "cuda/ordering.hpp"
 #include "launch_arguments.hpp"
 
 namespace headrace::python {

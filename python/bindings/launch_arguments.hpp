@@ -10,7 +10,7 @@
 
 #include "base/arena.hpp"
 #include "bindings.hpp"
-#include "cuda/last_use.hpp"
+#include "cuda/ordering.hpp"
 
 namespace headrace::python {
 

@@ -1,8 +1,8 @@
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/vector.h>
 
-#include "base/library_search.hpp"
 #include "base/mapping.hpp"
+#include "base/shared_library.hpp"
 #include "base/size.hpp"
 #include "base/text.hpp"
 #include "bindings.hpp"

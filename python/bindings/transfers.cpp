@@ -153,7 +153,7 @@ bool awaits_commit(const File& file) {
 auto fingerprint_of(const File& file) {
   const storage::Source& source = *detail::Access::source(file);
   const storage::LocalFile* const local = local_of(file);
-  const storage::Birth birth = local != nullptr ? local->file().birth() : storage::Birth{};
+  const storage::Birth birth = local != nullptr ? local->open()->birth() : storage::Birth{};
   const storage::Version version = source.version();
   return std::tuple{source.identity().object, std::tuple{birth.generation, birth.nanoseconds},
                     std::tuple{version.size, version.stamp}};

@@ -9,7 +9,8 @@
 
 #include "arrays/row_cuts.hpp"
 #include "base/text.hpp"
-#include "storage/remote/remote_file.hpp"
+#include "base/url.hpp"
+#include "storage/local/path.hpp"
 #include "tensors/catalog/catalog.hpp"
 #include "tensors/catalog/listing.hpp"
 #include "tensors/catalog/model_folder.hpp"
@@ -160,7 +161,9 @@ std::shared_ptr<storage::Source> RowFile::open() const {
                 "Try again when nothing is writing to it");
 }
 
-std::vector<RowFile> list_row_files(std::span<const fs::path> paths, const ChunkOptions& options) {
+std::vector<RowFile> list_row_files(std::span<const fs::path> given, const ChunkOptions& options) {
+  std::vector<fs::path> paths(given.size());
+  std::ranges::transform(given, paths.begin(), storage::without_file_scheme);
   if (paths.empty()) {
     throw refusal({}, ErrorCode::invalid_argument, "the list of files is empty",
                   "Check the pattern that was to find them");
@@ -176,7 +179,7 @@ std::vector<RowFile> list_row_files(std::span<const fs::path> paths, const Chunk
   for (const fs::path& path : paths) {
     RowFile& file = files.emplace_back(describe(path));
     require_alike(file, files.front());
-    if (paths.size() > RowCuts::most_files && !storage::is_remote(*file.source))
+    if (paths.size() > RowCuts::most_files && !file.source->traits().needs_server)
       file.source.reset();
   }
   return files;

@@ -8,6 +8,7 @@
 
 #include "base/size.hpp"
 #include "platform/limits.hpp"
+#include "storage/local/page_cache.hpp"
 #include "tensors/load/plan.hpp"
 #include "transfer/access.hpp"
 #include "transfer/routes/choice.hpp"
@@ -72,9 +73,8 @@ bool fits_in_cache(std::span<const RowFile> files, const RowCuts& cuts, const En
   for (const auto& [file, rows] : cuts.by_file(cuts.wanted())) {
     bytes += segment_of(files[file].tensor.info, rows).length;
   }
-  const auto available =
-      platform::available_memory(detail::Access::runtime(engine).settings.system);
-  return !available || transfer::fits_in_cache(bytes, false, *available);
+  const auto& system = detail::Access::runtime(engine).settings.system;
+  return !storage::page_cache::note_if_too_large(system, bytes, false);
 }
 
 /// Whether all of the rows are better read past the page cache than through it. Short runs, as

@@ -124,11 +124,6 @@ void exchange(Agreement& agreement, std::span<const Runs> by_rank, Device gpu,
   agreement.barrier();
 }
 
-Device device_of(std::span<const std::byte> memory) {
-  const Location location = memory.empty() ? Location{} : locate(memory.data());
-  return cuda::is_host_memory(location.kind) ? Device::host() : location.device;
-}
-
 void follow(std::optional<StreamView> stream, Device gpu) {
   const bool has_stream = stream && !stream->device().is_host();
   if (has_stream && cuda::is_capturing(*stream)) {

@@ -27,9 +27,6 @@ using Runs = std::vector<Run>;
 void exchange(Agreement& agreement, std::span<const Runs> by_rank, Device gpu,
               const std::function<void(std::uint64_t)>& prepare);
 
-/// The GPU whose own memory this is, or else the host.
-[[nodiscard]] Device device_of(std::span<const std::byte> memory);
-
 /// Waits for the earlier work on `stream`, or without one on the default stream of `gpu`.
 void follow(std::optional<StreamView> stream, Device gpu);
 

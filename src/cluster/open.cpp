@@ -12,6 +12,7 @@
 #include "cluster/agreement.hpp"
 #include "storage/io_context.hpp"
 #include "storage/local/blocks.hpp"
+#include "storage/local/path.hpp"
 #include "tensors/catalog/catalog.hpp"
 #include "tensors/catalog/listing.hpp"
 #include "tensors/catalog/model_folder.hpp"
@@ -56,7 +57,7 @@ tensors::Listing open_head(const std::filesystem::path& path) {
   if (const auto url = base::parse_url(path.native())) return tensors::find_remote_model(*url).file;
   for (int misses = 1;; ++misses) {
     try {
-      return tensors::Listing{tensors::find_model_files(path).head};
+      return tensors::Listing{tensors::find_model_files(storage::without_file_scheme(path)).head};
     } catch (const Error& error) {
       // A save that changes the layout can remove the file between the finding and the opening.
       if (error.code() != ErrorCode::not_found || misses == 3) throw;

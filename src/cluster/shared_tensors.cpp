@@ -11,7 +11,8 @@
 #include "base/crc.hpp"
 #include "base/size.hpp"
 #include "cluster/exchange.hpp"
-#include "cuda/crc_batch.hpp"
+#include "cuda/allocation.hpp"
+#include "cuda/kernels.hpp"
 #include "cuda/ordering.hpp"
 
 namespace headrace::cluster {
@@ -24,7 +25,7 @@ class Checksums {
  public:
   std::uint32_t remainder_of(std::span<const std::byte> memory) {
     constexpr auto polynomial = base::crc::Polynomial::castagnoli;
-    const Device device = device_of(memory);
+    const Device device = cuda::device_of(memory);
     if (device.is_host()) return base::crc::remainder(polynomial, memory);
     Buffer& arguments =
         mailboxes_
@@ -107,7 +108,7 @@ std::vector<Buffer> join_parts(Agreement& agreement, std::span<const Assignment>
     std::byte* place = parts.data();
     for (const Holder& holder : assignment.holders) {
       const auto part = holder.rank == self ? own[holder.offer].memory : std::span<std::byte>{};
-      if (gpu.is_host()) gpu = device_of(part);
+      if (gpu.is_host()) gpu = cuda::device_of(part);
       if (holder.rank != writer) {
         auto* const memory = holder.rank == self ? const_cast<std::byte*>(part.data()) : place;
         runs[holder.rank].push_back({memory, holder.bytes});

@@ -11,7 +11,6 @@
 #include <headrace/transfer.hpp>
 
 #include "base/per_process.hpp"
-#include "base/process_id.hpp"
 #include "storage/local/local_file.hpp"
 #include "transfer/runtime.hpp"
 

@@ -6,7 +6,7 @@
 #include <headrace/engine.hpp>
 #include <headrace/error.hpp>
 
-#include "base/lazy.hpp"
+#include "base/per_process.hpp"
 #include "platform/limits.hpp"
 #include "transfer/access.hpp"
 

@@ -6,7 +6,6 @@
 #include <headrace/file.hpp>
 
 #include "storage/local/path.hpp"
-#include "storage/remote/remote_file.hpp"
 #include "transfer/access.hpp"
 
 namespace headrace {

@@ -4,7 +4,7 @@
 #include <headrace/error.hpp>
 #include <headrace/transfer.hpp>
 
-#include "base/process_id.hpp"
+#include "base/per_process.hpp"
 #include "transfer/access.hpp"
 
 namespace headrace {

@@ -1,6 +1,8 @@
 // What needs NVRTC is tested from Python and by the examples: the sanitizers would report its
 // leaks.
 
+#include "cuda/kernels.hpp"
+
 #include <elf.h>
 
 #include <random>
@@ -9,7 +11,7 @@
 #include "compute/kernels/function.hpp"
 #include "compute/kernels/packing.hpp"
 #include "compute/timeit.hpp"
-#include "cuda/kernel_images.hpp"
+#include "cuda/kernels.hpp"
 #include "support/test.hpp"
 
 namespace headrace::compute::kernels_test {

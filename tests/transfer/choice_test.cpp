@@ -94,12 +94,5 @@ TEST(Choice, CuFileCompatIsTakenOnlyIfForcedAndOnlyForWholeBlocks) {
   EXPECT_EQ(route(with(forced, &RouteFacts::has_whole_blocks, false)), Route::staged);
 }
 
-TEST(Choice, AHostDestinationCountsAgainstTheCache) {
-  EXPECT_TRUE(fits_in_cache(10, false, 10));
-  EXPECT_FALSE(fits_in_cache(11, false, 10));
-  EXPECT_TRUE(fits_in_cache(5, true, 10));
-  EXPECT_FALSE(fits_in_cache(6, true, 10));
-}
-
 }  // namespace
 }  // namespace headrace::transfer::choice_test

@@ -39,7 +39,7 @@ class FewThreads : public GpuTest {
     memory_ = Buffer{bytes().size(), gpu};
     make_cold(file().path());
     ASSERT_TRUE(went_by(file().read(memory()), "staged"));
-    const storage::OpenFile& raw = detail::Access::source(file())->local()->file();
+    const storage::OpenFile& raw = *detail::Access::source(file())->local()->open();
     // Where that is allowed, since the route changes if the system reclaims a page meanwhile. The
     // sanitizers ignore the C library's mlock.
     held_ = storage::page_cache::map_present(raw, {0, bytes().size()});

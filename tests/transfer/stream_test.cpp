@@ -2,7 +2,6 @@
 #include <thread>
 
 #include "cuda/context.hpp"
-#include "cuda/kernel_images.hpp"
 #include "cuda/kernels.hpp"
 #include "cuda/ordering.hpp"
 #include "support/test.hpp"

@@ -8,7 +8,7 @@
 #include <fmt/core.h>
 #include <nlohmann/json.hpp>
 
-#include "platform/plain_json.hpp"
+#include "platform/gds_support.hpp"
 
 namespace headrace::diagnose {
 namespace {

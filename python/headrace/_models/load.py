@@ -1,11 +1,13 @@
 """Loads a model."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, ParamSpec
 
 from headrace import _core
 from headrace._arguments import HOST, Path, Stream, listed_devices, one_stream, stream_from
-from headrace._errors import ArgumentError
+from headrace._errors import ArgumentError, FileChangedError
 from headrace._io.engine import Engine
 from headrace._io.options import load_options, stream_for
 from headrace._io.transfer import Transfer
@@ -17,7 +19,25 @@ from headrace._models.load_places import is_saved, places_of, require_known_keys
 from headrace._models.loader import Loader
 from headrace._models.wanted import Form, Wanted, choose, listed_names, take_twins
 
+_Arguments = ParamSpec("_Arguments")
 
+
+def _starts_over(once: Callable[_Arguments, Any]) -> Callable[_Arguments, Any]:
+    """A save may replace the shards of a model that has too many to keep open."""
+
+    @functools.wraps(once)
+    def repeated(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> Any:
+        if isinstance(names := options.get("names"), Iterator):
+            options["names"] = list(names)
+        for _ in range(4):
+            with contextlib.suppress(FileChangedError):
+                return once(*arguments, **options)
+        return once(*arguments, **options)
+
+    return repeated
+
+
+@_starts_over
 def load(
     path: Path,
     *,

@@ -7,7 +7,7 @@
 
 #include <fmt/core.h>
 
-#include "base/library_search.hpp"
+#include "base/shared_library.hpp"
 #include "base/text.hpp"
 #include "compute/kernels/image.hpp"
 #include "compute/kernels/signature.hpp"

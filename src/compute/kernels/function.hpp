@@ -7,7 +7,7 @@
 
 #include <headrace/kernel.hpp>
 
-#include "base/lazy.hpp"
+#include "base/per_process.hpp"
 #include "compute/kernels/image.hpp"
 #include "compute/kernels/signature.hpp"
 #include "cuda/context.hpp"

@@ -10,8 +10,7 @@
 
 #include <headrace/error.hpp>
 
-#include "base/lazy.hpp"
-#include "base/library_search.hpp"
+#include "base/per_process.hpp"
 #include "base/shared_library.hpp"
 #include "base/text.hpp"
 #include "compute/kernels/image.hpp"

@@ -17,6 +17,7 @@
 #include "cuda/context.hpp"
 #include "cuda/ordering.hpp"
 #include "platform/limits.hpp"
+#include "storage/local/page_cache.hpp"
 #include "tensors/formats/entry.hpp"
 #include "tensors/save/new_files.hpp"
 #include "transfer/access.hpp"
@@ -313,12 +314,10 @@ class Matmul {
     if (inputs_.b.is_file() && inputs_.b.source->identity() != inputs_.a.source->identity()) {
       bytes += inputs_.b.bytes;
     }
-    const auto available =
-        platform::available_memory(detail::Access::runtime(*engine_).settings.system);
-    if (!available || transfer::fits_in_cache(bytes, false, *available)) return {};
-    report_.notes.push_back(
-        fmt::format("the page cache was bypassed: {} would not fit, with {} of memory available",
-                    base::format_size(bytes), base::format_size(*available)));
+    const auto& system = detail::Access::runtime(*engine_).settings.system;
+    auto note = storage::page_cache::note_if_too_large(system, bytes, false);
+    if (!note) return {};
+    report_.notes.push_back(std::move(*note));
     return Cache::bypass;
   }
 

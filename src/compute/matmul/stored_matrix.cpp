@@ -252,10 +252,9 @@ void require_replaceable(const std::filesystem::path& path) {
 StoredMatrix start_npy(const File& file, const TensorInfo& result) {
   const std::string header = tensors::npy::header_for(result, file.path().native());
   const std::shared_ptr<storage::Source>& source = Access::source(file);
-  const storage::FileWriter& writer = source->local()->writer();
   const storage::Range whole{0, header.size() + result.bytes};
-  writer.require_allowed(whole.end());
-  writer.reserve({&whole, 1}, whole.end());
+  storage::require_within_size_limit(source->name(), whole.end());
+  source->reserve({&whole, 1}, whole.end());
   file.write(std::as_bytes(std::span{header}), 0,
              {.route = Route::automatic, .cache = Cache::keep});
   return {.name = base::quote(file.path().native()),

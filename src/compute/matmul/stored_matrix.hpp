@@ -12,7 +12,6 @@
 #include <headrace/matmul.hpp>
 
 #include "compute/matmul/schedule.hpp"
-#include "storage/remote/remote_file.hpp"
 #include "storage/source.hpp"
 #include "tensors/load/running_checksum.hpp"
 
@@ -36,9 +35,7 @@ struct StoredMatrix {
   Device device{};                ///< Whose memory that is.
   Device user{};                  ///< The GPU that knows the memory, if any does.
 
-  [[nodiscard]] bool is_file() const noexcept {
-    return source->local() != nullptr || storage::is_remote(*source);
-  }
+  [[nodiscard]] bool is_file() const noexcept { return !source->traits().is_memory; }
 
   /// The length of a row in C order, or of a column in Fortran order.
   [[nodiscard]] std::uint64_t line_length() const noexcept;

@@ -10,10 +10,6 @@ namespace headrace::storage {
 /// Opens a local file or a URL. A `file://` URL must have been made a path.
 [[nodiscard]] std::shared_ptr<Source> open_for_reading(const std::filesystem::path& path);
 
-/// Throws `unsupported` if the path, which is to be written, is a URL, or looks like a misspelt
-/// one with a secret in it.
-void require_local(const std::filesystem::path& path);
-
 /// The path that a `file://` URL names. Anything else is given back as it is. Each entry point
 /// applies it once, and the code below sees only paths.
 [[nodiscard]] std::filesystem::path without_file_scheme(const std::filesystem::path& path);

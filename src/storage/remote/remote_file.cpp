@@ -272,7 +272,7 @@ class RemoteFile final : public Source {
   [[nodiscard]] bool is_cached(std::span<const Segment> /*segments*/) const override {
     return false;
   }
-  void begin_write() override { local_path(name()); }
+  void begin_write() override { std::ignore = local_path(name()); /* It throws. */ }
 
   [[nodiscard]] Identity identity() const noexcept override {
     constexpr std::uint64_t no_device = std::numeric_limits<std::uint64_t>::max() - 1;

@@ -46,7 +46,9 @@ std::vector<Entry> add_safetensors(Catalog& catalog, const Listing& file) {
 std::vector<Listing> open_shards(const fs::path& index, std::span<const std::string> names) try {
   if (const auto url = base::parse_url(index.native())) return open_beside(*url, names);
   std::vector<Listing> shards;
-  for (const std::string& name : names) shards.emplace_back(index.parent_path() / name);
+  for (const std::string& name : names) {
+    shards.emplace_back(index.parent_path() / name).source()->set_group_size(names.size());
+  }
   return shards;
 } catch (const Error& error) {
   if (error.code() != ErrorCode::not_found) throw;
@@ -137,7 +139,9 @@ void add_shards(Catalog& catalog, const Listing& index_file, const fs::path& ind
 /// A name that repeats may be that of parts of one tensor, so no copy is taken for the whole.
 void add_unindexed_shards(Catalog& catalog, const Listing& first, const ModelFiles& files) {
   std::vector<Listing> shards{first};
-  for (const fs::path& path : files.further_shards) shards.emplace_back(path);
+  for (const fs::path& path : files.further_shards) {
+    shards.emplace_back(path).source()->set_group_size(files.further_shards.size() + 1);
+  }
   const auto entries = read_shards(catalog, shards);
   std::unordered_set<std::string_view> names;
   for (std::size_t shard = 0; shard < entries.size(); ++shard) {

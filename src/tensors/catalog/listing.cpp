@@ -12,7 +12,7 @@
 #include "base/text.hpp"
 #include "storage/inflated_source.hpp"
 #include "storage/io_context.hpp"
-#include "storage/remote/remote_file.hpp"
+#include "storage/local/path.hpp"
 #include "tensors/formats/npy.hpp"
 #include "tensors/formats/zip.hpp"
 

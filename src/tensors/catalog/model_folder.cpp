@@ -13,7 +13,6 @@
 #include "base/system_error.hpp"
 #include "base/text.hpp"
 #include "base/url.hpp"
-#include "storage/local/path.hpp"
 #include "tensors/catalog/shard_sets.hpp"
 #include "tensors/formats/entry.hpp"
 #include "tensors/formats/identify.hpp"
@@ -174,8 +173,7 @@ bool has_entry(const fs::path& folder, std::string_view name) {
   return fs::exists(fs::symlink_status(folder / name, ignored));
 }
 
-ModelFiles find_model_files(const fs::path& given) {
-  const fs::path path = storage::without_file_scheme(given);
+ModelFiles find_model_files(const fs::path& path) {
   std::error_code ignored;
   if (fs::is_directory(path, ignored)) return find_in_folder(path);
   // A save to this path may have made shards instead.
@@ -183,8 +181,7 @@ ModelFiles find_model_files(const fs::path& given) {
   return {!fs::exists(path, ignored) && fs::exists(index, ignored) ? index : path};
 }
 
-bool names_model(const fs::path& given) {
-  const fs::path path = storage::without_file_scheme(given);
+bool names_model(const fs::path& path) {
   constexpr std::array suffixes{".safetensors", ".index.json", ".npy", ".npz"};
   const auto url = base::parse_url(path.native());
   const std::string name = base::lower_case(url ? url->path : path.native());

@@ -31,7 +31,7 @@ class DeviceFinder {
       last_.start = base::align_down(address, base::huge_page_size);
       last_.size = base::huge_page_size;
     }
-    return cuda::is_host_memory(last_.location.kind) ? Device::host() : last_.location.device;
+    return last_.device();
   }
 
  private:

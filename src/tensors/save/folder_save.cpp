@@ -31,10 +31,6 @@ std::string journal_name(const WeightsPlace& place) {
   return fmt::format(".headrace-shards{}.json", is_usual ? "" : "." + place.stem);
 }
 
-const storage::OpenFile& open_file(const File& file) {
-  return detail::Access::source(file)->local()->file();
-}
-
 /// The shards that an index names. An index may name anything, and a subfolder may be a
 /// link to someone else's files, so only weights that lie in the folder itself count.
 Names shards_in(const WeightsPlace& place, const std::string& index) {
@@ -98,7 +94,8 @@ void write_journal(const WeightsPlace& place, const Names& shards, const Engine&
 bool is_in_place(const File& file) {
   struct stat status{};
   return ::stat(file.path().c_str(), &status) == 0 &&
-         storage::Identity{status.st_dev, status.st_ino} == open_file(file).identity();
+         storage::Identity{status.st_dev, status.st_ino} ==
+             detail::Access::source(file)->identity();
 }
 
 /// Removes files, and returns whether all are gone. A failure loses no data, so it is only a note.

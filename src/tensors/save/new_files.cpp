@@ -26,11 +26,6 @@ struct DeviceWrites {
   std::shared_ptr<transfer::ChecksumStep> step;
 };
 
-Device device_of(std::span<const std::byte> memory) {
-  const Location location = locate(memory.data());
-  return cuda::is_host_memory(location.kind) ? Device::host() : location.device;
-}
-
 Report wait_with_progress(const Transfer& transfer, const SaveOptions& options) try {
   while (options.on_progress && !transfer.wait_for(progress_period)) {
     options.on_progress(transfer.progress());
@@ -91,11 +86,12 @@ Written write_tensors(std::span<const NewFile> files, Format format, const SaveO
   for (std::uint32_t source = 0; source < files.size(); ++source) {
     const NewFile& file = files[source];
     written.files.emplace_back(file.path, Mode::replace, engine);
+    Access::source(written.files.back())->set_group_size(files.size());
     written.checksums[source].resize(file.tensors.size());
     for (std::size_t i = 0; i < file.tensors.size(); ++i) {
       const std::span memory = file.tensors[i].memory;
       if (memory.empty()) continue;
-      DeviceWrites& writes = devices[device_of(memory)];
+      DeviceWrites& writes = devices[cuda::device_of(memory)];
       writes.pieces.push_back({.offset = file.layout.offsets[i],
                                .memory = const_cast<std::byte*>(memory.data()),
                                .length = memory.size(),

@@ -29,18 +29,22 @@ GdsGate::Answer GdsGate::open(storage::Source& source, Device device, Direction 
   if (local == nullptr) return {.refusal = "the file is not local"};
 
   const std::scoped_lock lock{mutex_};
-  CuFilePath path{.handle = nullptr, .route = Route::cufile_compat, .may_batch = true};
+  CuFilePath path{
+      .file = local, .device = device, .route = Route::cufile_compat, .may_batch = true};
   if (forced != Route::cufile_compat) {
     // Probing and opening take a second or two, in which a drive delivers gigabytes.
     bytes_seen_ += bytes;
     const Proof proof =
-        prove(local->file(), device, direction, forced == Route::gds || bytes_seen_ >= base::gib);
+        prove(*local->open(), device, direction, forced == Route::gds || bytes_seen_ >= base::gib);
     if (!proof.is_direct) return {.refusal = proof.refusal};
-    path = {.handle = nullptr, .route = Route::gds, .may_batch = proof.are_batches_direct};
+    path = {.file = local,
+            .device = device,
+            .route = Route::gds,
+            .may_batch = proof.are_batches_direct};
   }
   try {
     if (!session_) session_ = cuda::CuFileSession::open(device);
-    path.handle = &local->cufile(device);
+    std::ignore = path.handle();
     return {.path = path};
   } catch (const Error& error) {
     return {.refusal = fmt::format("{} cannot be opened with cuFile: {}",

@@ -19,9 +19,14 @@ namespace headrace::transfer {
 
 /// Permission to use cuFile for one file.
 struct CuFilePath {
-  const cuda::CuFileHandle* handle;
+  const storage::LocalFile* file;
+  Device device;
   Route route;  ///< What to call it: `gds` or `cufile_compat`.
   bool may_batch;
+
+  [[nodiscard]] std::shared_ptr<const cuda::CuFileHandle> handle() const {
+    return file->cufile(device);
+  }
 };
 
 /// Decides whether a file may use cuFile. cuFile hides its fall-back through host memory, so `gds`

@@ -49,14 +49,14 @@ void move_ranges(const CuFilePath& path, CUfileOpcode_t way,
     return range.size > cuda::CuFileHandle::max_batch_entry_size;
   };
   if (!path.may_batch || ranges.size() == 1 || std::ranges::any_of(ranges, is_too_large)) {
-    for (const cuda::CuFileRange& range : ranges) path.handle->move(way, range);
+    for (const cuda::CuFileRange& range : ranges) path.handle()->move(way, range);
     return;
   }
   // In compat mode all batches of the process draw on one small pool, and hang when it is empty.
   static std::mutex compat_pool;
   std::unique_lock turn{compat_pool, std::defer_lock};
   if (path.route == Route::cufile_compat) turn.lock();
-  path.handle->move_batched(way, ranges);
+  path.handle()->move_batched(way, ranges);
 }
 
 void run_step(Step& step, std::span<const Piece> bodies, const std::byte* scratch,
@@ -83,7 +83,7 @@ std::vector<Piece> move_by_cufile(const CuFilePath& path, const Request& request
                            !request.steps_on_copy();
   if (bodies.empty() || is_in_place) {
     for (const Piece& body : bodies)
-      path.handle->move(way, {body.offset, body.memory, 0, body.length});
+      path.handle()->move(way, {body.offset, body.memory, 0, body.length});
     return std::move(edges);
   }
   std::byte* const scratch = worker.registered_scratch();

@@ -10,7 +10,7 @@
 #include "base/child_process.hpp"
 #include "base/text.hpp"
 #include "cuda/cufile.hpp"
-#include "storage/local/scratch_name.hpp"
+#include "storage/local/temporary_files.hpp"
 
 // The bounds of the probe's program, which probe_image.cpp embeds.
 extern "C" const std::byte headrace_gds_probe_begin;

@@ -19,7 +19,6 @@
 #include "base/shared_library.hpp"
 #include "cuda/context.hpp"
 #include "cuda/cufile.hpp"
-#include "cuda/cufile_statistics.hpp"
 #include "storage/local/blocks.hpp"
 #include "transfer/gds/probe.hpp"
 

@@ -5,8 +5,6 @@
 #include <headrace/error.hpp>
 
 #include "base/size.hpp"
-#include "storage/local/path.hpp"
-#include "storage/remote/remote_file.hpp"
 
 namespace headrace::transfer {
 
@@ -20,9 +18,7 @@ SourceSet::SourceSet(std::span<const std::shared_ptr<storage::Source>> sources, 
 
 void SourceSet::add(const std::shared_ptr<storage::Source>& source) {
   const bool is_write = direction_ == Direction::write;
-  if (is_write && storage::is_remote(*source))
-    std::ignore = storage::local_path(source->name());  // Throws.
-  if (is_write && source->local() != nullptr) source->local()->begin_write();
+  if (is_write) source->begin_write();
   {
     const std::scoped_lock lock{ledger_->mutex_};
     WriteLedger::FileUse& entry = ledger_->entries_[source->identity()];
@@ -42,20 +38,20 @@ SourceSet::~SourceSet() {
     if (direction_ == Direction::write) {
       --entry.writes_in_flight;
       ++entry.writes_ended;
-      if (storage::LocalFile* const file = member.source->local()) file->end_write(is_whole_);
+      member.source->end_write(is_whole_);
     }
     if (--entry.transfers == 0) ledger_->entries_.erase(place);
   }
 }
 
 bool SourceSet::has_sequential() const noexcept {
-  return std::ranges::any_of(members_,
-                             [](const Member& member) { return member.source->is_sequential(); });
+  return std::ranges::any_of(
+      members_, [](const Member& member) { return member.source->traits().is_sequential; });
 }
 
 bool SourceSet::has_remote() const noexcept {
   return std::ranges::any_of(
-      members_, [](const Member& member) { return storage::needs_server(*member.source); });
+      members_, [](const Member& member) { return member.source->traits().needs_server; });
 }
 
 void SourceSet::prepare(const ExtentList& extents, std::span<const Task> tasks,
@@ -70,7 +66,8 @@ void SourceSet::prepare(const ExtentList& extents, std::span<const Task> tasks,
     ends[extent.source] = std::max(ends[extent.source], end);
   }
   for (std::size_t index = 0; index < size(); ++index) {
-    if (auto* const file = (*this)[index].local()) file->writer().require_allowed(ends[index]);
+    const storage::Source& source = (*this)[index];
+    if (!source.traits().is_memory) storage::require_within_size_limit(source.name(), ends[index]);
   }
 
   constexpr std::uint64_t worth_reserving = base::mib;
@@ -80,9 +77,7 @@ void SourceSet::prepare(const ExtentList& extents, std::span<const Task> tasks,
     if (run.range.length >= worth_reserving) ranges[run.source].push_back(run.range);
   }
   for (std::size_t index = 0; index < size(); ++index) {
-    if (auto* const file = (*this)[index].local()) {
-      file->writer().reserve(ranges[index], ends[index]);
-    }
+    (*this)[index].reserve(ranges[index], ends[index]);
   }
 }
 
@@ -90,8 +85,8 @@ void SourceSet::conclude(bool is_durable) {
   for (const Member& member : members_) {
     if (direction_ == Direction::read) {
       require_unchanged(member);
-    } else if (is_durable && member.source->local() != nullptr) {
-      member.source->local()->writer().sync();
+    } else if (is_durable) {
+      member.source->sync();
     }
   }
   is_whole_ = true;

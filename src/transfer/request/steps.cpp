@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "base/size.hpp"
-#include "cuda/crc_batch.hpp"
+#include "cuda/kernels.hpp"
 
 namespace headrace::transfer {
 namespace {

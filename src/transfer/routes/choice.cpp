@@ -61,8 +61,4 @@ bool is_direct(const RouteFacts& facts) noexcept {
   return facts.cache == Cache::automatic && facts.is_durable;
 }
 
-bool fits_in_cache(std::uint64_t bytes, bool is_to_host, std::uint64_t available) noexcept {
-  return bytes <= available / (is_to_host ? 2 : 1);
-}
-
 }  // namespace headrace::transfer

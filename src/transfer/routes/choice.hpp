@@ -54,10 +54,6 @@ struct RouteChoice {
 /// Whether the transfer is sure to bypass the page cache.
 [[nodiscard]] bool is_direct(const RouteFacts& facts) noexcept;
 
-/// Whether a cold read of `bytes` can stay cached. A host destination needs as much again.
-[[nodiscard]] bool fits_in_cache(std::uint64_t bytes, bool is_to_host,
-                                 std::uint64_t available) noexcept;
-
 [[nodiscard]] constexpr bool is_cufile(Route route) noexcept {
   return route == Route::gds || route == Route::cufile_compat;
 }

@@ -9,7 +9,7 @@
 
 #include "base/mapping.hpp"
 #include "base/system_error.hpp"
-#include "cuda/host_registration.hpp"
+#include "cuda/context.hpp"
 #include "cuda/kernels.hpp"
 #include "storage/local/page_cache.hpp"
 #include "transfer/plan/extents.hpp"

@@ -5,7 +5,7 @@
 #include <fmt/core.h>
 
 #include "base/text.hpp"
-#include "cuda/host_registration.hpp"
+#include "cuda/context.hpp"
 #include "platform/limits.hpp"
 #include "storage/local/page_cache.hpp"
 #include "transfer/runtime.hpp"
@@ -90,8 +90,8 @@ bool Router::can_pin(std::span<const Task> tasks) const {
     namespace cache = storage::page_cache;
     const storage::LocalFile* const local = request_->sources()[run.source].local();
     return local != nullptr && run.range.length >= 8 * base::mib &&
-           cache::holds(local->file(), run.range) &&
-           cache::is_on_huge_pages(local->file(), run.range.offset + (run.range.length / 2));
+           cache::holds(*local->open(), run.range) &&
+           cache::is_on_huge_pages(*local->open(), run.range.offset + (run.range.length / 2));
   });
 }
 
@@ -159,13 +159,10 @@ storage::ReadMode Router::cold_read_mode() {
   const std::uint64_t bytes = request_->extents().bytes();
   const std::scoped_lock lock{mutex_};
   if (cold_read_mode_) return *cold_read_mode_;
-  const auto available = platform::available_memory(runtime_->settings.system);
-  if (!available || fits_in_cache(bytes, request_->placement().target().is_host(), *available)) {
-    return cold_read_mode_.emplace(ReadMode::fill_cache);
-  }
-  outcome_->note(
-      fmt::format("the page cache was bypassed: {} would not fit, with {} of memory available",
-                  base::format_size(bytes), base::format_size(*available)));
+  auto note = storage::page_cache::note_if_too_large(runtime_->settings.system, bytes,
+                                                     request_->placement().target().is_host());
+  if (!note) return cold_read_mode_.emplace(ReadMode::fill_cache);
+  outcome_->note(std::move(*note));
   return cold_read_mode_.emplace(ReadMode::direct);
 }
 

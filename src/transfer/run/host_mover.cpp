@@ -2,9 +2,6 @@
 
 #include <cstring>
 
-#include "storage/memory_source.hpp"
-#include "storage/remote/interruption.hpp"
-#include "storage/remote/remote_file.hpp"
 #include "transfer/plan/plan.hpp"
 
 namespace headrace::transfer {
@@ -81,22 +78,15 @@ void HostMover::access(const Claim& claim, std::span<const storage::Segment> seg
   const std::uint32_t number = claim.tasks().front().source;
   storage::Source& source = job.request().sources()[number];
   const TraceRange trace{"storage", storage::total_length(segments)};
-  if (const auto* const remote = dynamic_cast<const storage::RemoteFile*>(&source)) {
-    remote->fetch(segments, io_, [&job] { return job.outcome().has_failed(); });
-  } else if (storage::needs_server(source)) {
-    const storage::remote::Interruption interruption{[&job] {
-      if (job.outcome().has_failed())
-        throw Error{{.code = ErrorCode::cancelled, .operation = "read"}};
-    }};
-    source.read(segments, ReadMode::cached, io_);
-  } else if (job.direction() == Direction::read) {
-    source.read(segments, is_cached ? ReadMode::cached : job.router().cold_read_mode(), io_);
-  } else if (storage::LocalFile* const file = source.local()) {
+  if (job.direction() == Direction::write) {
     const storage::WriteMode mode{.is_direct = job.router().is_direct(),
                                   .fresh_from = job.request().sources().size_of(number)};
-    file->writer().write(segments, mode, io_);
+    source.write(segments, mode, io_);
+  } else if (source.traits().needs_server) {
+    io_.cancel_when([&job] { return job.outcome().has_failed(); });
+    source.read(segments, ReadMode::direct, io_);
   } else {
-    dynamic_cast<const storage::MemorySource&>(source).write(segments);
+    source.read(segments, is_cached ? ReadMode::cached : job.router().cold_read_mode(), io_);
   }
   for (std::string& note : io_.take_notes()) job.outcome().note(std::move(note));
 }

@@ -68,12 +68,12 @@ void Mover::pin(StagingSlot& slot, const Claim& claim) noexcept try {
   Job& job = claim.job();
   finish_all_but(job);
   const Task& first = claim.tasks().front();
-  const storage::OpenFile& file = job.request().sources()[first.source].local()->file();
+  const auto file = job.request().sources()[first.source].local()->open();
   const storage::Range run = file_runs(claim.tasks()).front().range;
   const TraceRange trace{"pin", run.length};
-  slot.is_cached = storage::page_cache::holds(file, run);
+  slot.is_cached = storage::page_cache::holds(*file, run);
   try {
-    slot.window.emplace(file, run, job.target());
+    slot.window.emplace(*file, run, job.target());
   } catch (const Error& error) {
     return job.router().give_up_pinning(error);
   }

@@ -6,7 +6,7 @@
 #include "base/size.hpp"
 #include "base/thread.hpp"
 #include "cuda/context.hpp"
-#include "platform/topology.hpp"
+#include "platform/limits.hpp"
 
 namespace headrace::transfer {
 namespace {
