@@ -53,12 +53,12 @@ void add_samples(Message& message, const StoredMatrix& matrix) {
   }
 }
 
-void sync_file(const File& file) { detail::Access::source(file)->local()->writer().sync(); }
+void sync_file(const File& file) { detail::Access::source(file)->sync(); }
 
 /// NFS widens a write to its whole page, and so would undo what a rank on another machine wrote at
 /// the border, unless the writer has locked a part of the file. The lock ends with the descriptor.
 void lock_range(const File& file, storage::Range range) {
-  const storage::OpenFile& open = detail::Access::source(file)->local()->file();
+  const storage::OpenFile& open = *detail::Access::source(file)->local()->open();
   if (range.length == 0) return;
   struct flock part{};
   part.l_type = F_WRLCK;
