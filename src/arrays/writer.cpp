@@ -110,7 +110,7 @@ class Writer::State {
       throw refusal(path_, "the stream is capturing a graph", "Append before or after the capture");
     }
     const std::uint64_t offset = admit(describe(rows, path_));
-    const Device device = cuda::is_host_memory(location.kind) ? Device::host() : location.device;
+    const Device device = cuda::device_of(rows.memory);
     fail_on_error([&] {
       for (std::uint64_t at = 0; at < rows.memory.size(); at += most_bytes_) {
         const std::span rest = rows.memory.subspan(at);

@@ -20,7 +20,7 @@ constexpr unsigned most_default_threads = 16;
 constexpr std::size_t most_network_threads = 32;
 constexpr std::size_t most_queued_slots = 256;
 
-/// A thread needs 3.25 times a task's size, or 3.5 with alignment and the queue's flags. Only half
+/// A thread needs 3.3 times a task's size, or 3.5 with alignment and the queue's flags. Only half
 /// of the limit is for the threads, of which the caller is one.
 constexpr std::size_t limit_per_task_byte(unsigned threads) {
   return std::size_t{7} * (threads + 1);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 #include <headrace/options.hpp>
 
@@ -31,8 +32,16 @@ struct Budget {
   std::size_t task_size = 0;  ///< The most bytes in a task, and the size of a slot.
   std::size_t queued_slots = 0;
 
+  /// Whether a transfer fills each worker's slots more than once.
+  [[nodiscard]] bool is_long(std::uint64_t bytes) const noexcept {
+    return bytes > 2 * task_size * threads;
+  }
+
   [[nodiscard]] std::size_t task_rows() const noexcept { return task_size / 512; }
   [[nodiscard]] std::size_t bounce_size() const noexcept { return task_size / 2; }
+
+  /// The buffer through which a slot is filled past the CPU's cache. It fits in a core's own cache.
+  [[nodiscard]] std::size_t window_size() const noexcept { return task_size / 16; }
 
   /// The room for the arguments of one task's kernels.
   [[nodiscard]] std::size_t arguments_size() const noexcept { return task_size / 8; }

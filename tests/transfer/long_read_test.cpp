@@ -40,10 +40,18 @@ TEST_F(LongRead, TakesOneCopyForEachTask) {
   EXPECT_EQ(engine().counters()[0].operations, 20);
 }
 
-TEST_F(LongRead, IsNotOneThatOnlyHasManySmallTasks) {
-  Buffer memory{(4 * mib) - 1, gpu};
-  long_file().read(memory, 8192);
-  EXPECT_EQ(engine().counters().at(0).operations, 17);
+TEST_F(LongRead, AShortOneTakesSmallerTasksAndIsExactAtAnyOffsetAndLength) {
+  const File file = long_file();
+  Buffer whole{32 * mib, gpu};
+  file.read(whole);
+  EXPECT_EQ(engine().counters().at(0).operations, 32);
+  for (const std::size_t length : {(256 * kib) + 1, mib + 15, (20 * mib) - 1}) {
+    for (const std::size_t offset : {0UL, 1UL, mib - 7}) {
+      Buffer memory = poisoned(length, gpu);
+      file.read(memory, offset);
+      EXPECT_TRUE(same_bytes(download(memory), part(bytes(), offset, length))) << offset;
+    }
+  }
 }
 
 TEST_F(LongRead, IsExactFromAnyOffsetWarmOrCold) {

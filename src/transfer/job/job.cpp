@@ -15,13 +15,15 @@
 namespace headrace::transfer {
 namespace {
 
-/// Each task of a URL costs a request, so those are never made smaller to occupy more threads.
-std::vector<Task> plan_within(const Request& request, const Budget& budget) {
-  const ExtentList& extents = request.extents();
-  const std::size_t size = request.sources().has_remote()
-                               ? budget.task_size
-                               : task_size_for(extents.bytes(), budget.threads, budget.task_size);
-  return plan(extents, {.size = size, .rows = budget.task_rows()});
+std::size_t task_size_of(const Request& request, const Budget& budget) {
+  // Each task of a URL costs a request, so those are never made smaller to occupy more threads.
+  if (request.sources().has_remote()) return budget.task_size;
+  // PCIe is idle until the first task has been read, which matters in a short read to a GPU.
+  const std::uint64_t bytes = request.extents().bytes();
+  const bool starts_early = request.direction() == Direction::read &&
+                            !request.placement().target().is_host() && !budget.is_long(bytes);
+  return task_size_for(bytes, budget.threads,
+                       starts_early ? std::min(budget.task_size, base::mib) : budget.task_size);
 }
 
 Request with_checksum(Request request, const TransferOptions& options) {
@@ -79,7 +81,8 @@ Job::Job(Request request, StreamView stream, const TransferOptions& options, Cal
       is_durable_{options.durable},
       stream_{stream},
       outcome_{std::move(outcome)},
-      tasks_{plan_within(request, runtime.settings.budget)},
+      tasks_{plan(request.extents(), {.size = task_size_of(request, runtime.settings.budget),
+                                      .rows = runtime.settings.budget.task_rows()})},
       request_{std::make_unique<Request>(with_checksum(std::move(request), options))},
       router_{std::make_unique<Router>(*request_, tasks_, options, caller, runtime, *outcome_)},
       starts_pinned_{router_->pins()},

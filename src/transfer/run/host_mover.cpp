@@ -1,10 +1,37 @@
 #include "transfer/run/host_mover.hpp"
 
-#include <cstring>
+#ifdef __x86_64__
+#include <emmintrin.h>
+#endif
 
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "base/size.hpp"
 #include "transfer/plan/plan.hpp"
 
 namespace headrace::transfer {
+namespace {
+
+/// Copies with non-temporal stores, which write straight to RAM.
+void copy_non_temporal(std::byte* to, const std::byte* from, std::size_t size) noexcept {
+  std::size_t done = 0;
+#ifdef __x86_64__
+  constexpr std::size_t width = sizeof(__m128i);
+  done = std::min(size, -base::address_of(to) % width);
+  std::memcpy(to, from, done);
+#pragma GCC unroll 4
+  for (; done + width <= size; done += width) {
+    _mm_stream_si128(reinterpret_cast<__m128i*>(to + done),
+                     _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done)));
+  }
+  _mm_sfence();
+#endif
+  std::memcpy(to + done, from + done, size - done);
+}
+
+}  // namespace
 
 void HostMover::move(const Claim& claim, std::byte* scratch) noexcept {
   Job& job = claim.job();
@@ -69,6 +96,30 @@ void HostMover::move_segments(const Claim& claim, base::Clock::time_point start)
   const bool is_cached = job.router().is_cached(source, segments_);
   access(claim, segments_, is_cached);
   job.count(Route::host, count_bytes(pieces_), is_cached, start);
+}
+
+void HostMover::read_past_cpu_cache(const Claim& claim,
+                                    std::span<const storage::Segment> segments) {
+  window_.resize(window_size_);
+  std::byte* to = segments.front().memory;
+  std::size_t used = 0;
+  const auto flush = [&] {
+    access(claim, segments_, true);
+    copy_non_temporal(to, window_.data(), used);
+    to += std::exchange(used, 0);
+    segments_.clear();
+  };
+  segments_.clear();
+  for (storage::Segment rest : segments) {
+    while (rest.length > 0) {
+      const std::size_t length = std::min(rest.length, window_.size() - used);
+      segments_.push_back({rest.offset, &window_[used], length});
+      rest = rest.after(length);
+      used += length;
+      if (used == window_.size()) flush();
+    }
+  }
+  if (used > 0) flush();
 }
 
 void HostMover::access(const Claim& claim, std::span<const storage::Segment> segments,

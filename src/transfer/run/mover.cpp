@@ -9,15 +9,6 @@
 #include "transfer/routes/copies.hpp"
 
 namespace headrace::transfer {
-namespace {
-
-/// Whether the job is a plain read of more than two whole tasks for each worker.
-bool suits_shared_stream(const Job& job, const Budget& budget) noexcept {
-  return job.direction() == Direction::read && !job.is_indirect() &&
-         job.total_bytes() > 2 * budget.task_size * budget.threads;
-}
-
-}  // namespace
 
 void Mover::move(Claim claim) noexcept {
   Job& job = claim.job();
@@ -154,7 +145,14 @@ void Mover::stage(StagingSlot& slot, const Claim& claim, std::span<const Piece> 
   slot.bytes = count_bytes(pieces);
   if (job.request().steps_on_copy()) parts_of(pieces, staging, slot.parts);
   if (pieces.empty()) return;
-  if (job.direction() == Direction::read) host_.access(claim, slot.segments, slot.is_cached);
+  // In a long read, a worker's next task pushes this slot out of the core's cache before its DMA.
+  // A short read has no such task, and a lone task is done sooner without the second copy.
+  const bool is_long = settings_->budget.is_long(job.total_bytes());
+  if (slot.is_cached && !is_long && job.tasks().size() > 1) {
+    host_.read_past_cpu_cache(claim, slot.segments);
+  } else if (job.direction() == Direction::read) {
+    host_.access(claim, slot.segments, slot.is_cached);
+  }
 
   WorkerStream& worker = worker_on(job.target());
   if (job.is_indirect()) {
@@ -163,9 +161,7 @@ void Mover::stage(StagingSlot& slot, const Claim& claim, std::span<const Piece> 
   } else if (slot.route == Route::packed && !is_one_run_of_memory(pieces)) {
     copy_packed(job.direction(), pieces, staging, route_arguments(slot, job), worker);
   } else {
-    if (slot.is_cached && suits_shared_stream(job, settings_->budget)) {
-      slot.stream = shared_streams_->to(job.target());
-    }
+    if (slot.is_cached && is_long) slot.stream = shared_streams_->to(job.target());
     copy_staged(job.direction(), pieces, staging, *slot.stream);
   }
 }
