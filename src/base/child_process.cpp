@@ -17,27 +17,27 @@
 namespace headrace::base {
 namespace {
 
-void require(bool is_fine) {
+void require_started(bool is_fine) {
   if (!is_fine) throw system_error(errno, "start a child process");
 }
 
 /// A copy that setting up the child's fixed descriptors cannot overwrite.
-Descriptor out_of_the_way(const Descriptor& descriptor) {
+Descriptor above_child_descriptors(const Descriptor& descriptor) {
   Descriptor copy{::fcntl(descriptor.get(), F_DUPFD_CLOEXEC, child_output + 1)};
-  require(static_cast<bool>(copy));
+  require_started(static_cast<bool>(copy));
   return copy;
 }
 
 Descriptor executable_in_memory(std::span<const std::byte> image) {
   const Descriptor file{::memfd_create("headrace", MFD_CLOEXEC)};
-  require(static_cast<bool>(file));
+  require_started(static_cast<bool>(file));
   while (!image.empty()) {
     const ssize_t written =
         uninterrupted([&] { return ::write(file.get(), image.data(), image.size()); });
-    require(written > 0);
+    require_started(written > 0);
     image = image.subspan(static_cast<std::size_t>(written));
   }
-  return out_of_the_way(file);
+  return above_child_descriptors(file);
 }
 
 pid_t spawn(const Descriptor& program, std::vector<std::string>& arguments, const Descriptor& input,
@@ -60,12 +60,12 @@ pid_t spawn(const Descriptor& program, std::vector<std::string>& arguments, cons
       ::posix_spawn(&child, path.c_str(), &actions, nullptr, pointers.data(), environ);
   ::posix_spawn_file_actions_destroy(&actions);
   errno = error;
-  require(error == 0);
+  require_started(error == 0);
   return child;
 }
 
-std::optional<std::string> read_until_end(const Descriptor& pipe, Clock::time_point deadline) {
-  std::string text;
+/// Returns false if the deadline came first.
+bool read_until_end(const Descriptor& pipe, Clock::time_point deadline, std::string& text) {
   std::array<char, 512> part{};
   for (;;) {
     pollfd readable{.fd = pipe.get(), .events = POLLIN, .revents = 0};
@@ -73,44 +73,54 @@ std::optional<std::string> read_until_end(const Descriptor& pipe, Clock::time_po
       const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now());
       return left.count() > 0 ? ::poll(&readable, 1, static_cast<int>(left.count())) : 0;
     });
-    if (ready <= 0) return std::nullopt;
+    if (ready <= 0) return false;
     const ssize_t count =
         uninterrupted([&] { return ::read(pipe.get(), part.data(), part.size()); });
-    if (count <= 0) return text;
+    if (count <= 0) return true;
     text.append(part.data(), static_cast<std::size_t>(count));
   }
 }
 
 /// A child that is stuck in a driver outlives even SIGKILL, so a thread takes over a long wait.
-void end_child(pid_t child) {
+int kill_and_reap(pid_t child) {
+  int status = 0;
   const auto deadline = Clock::now() + std::chrono::seconds{1};
   // `waitpid` fails in a program that reaps all children itself, and then there is none to kill.
-  while (::waitpid(child, nullptr, WNOHANG) == 0) {
+  while (::waitpid(child, &status, WNOHANG) == 0) {
     ::kill(child, SIGKILL);
     if (Clock::now() > deadline) {
-      return start_thread("headrace-reaper", [child] { ::waitpid(child, nullptr, 0); }).detach();
+      start_thread("headrace-reaper", [child] { ::waitpid(child, nullptr, 0); }).detach();
+      break;
     }
     std::this_thread::sleep_for(std::chrono::milliseconds{2});
   }
+  return status;
 }
 
 }  // namespace
 
+ChildResult supervise_child(const std::function<pid_t(const Descriptor&)>& start,
+                            std::chrono::milliseconds time_limit) {
+  std::array<int, 2> ends{};
+  require_started(::pipe2(ends.data(), O_CLOEXEC) == 0);
+  const Descriptor from_child{ends[0]};
+  const pid_t child = start(Descriptor{ends[1]});
+  require_started(child > 0);
+  ChildResult result;
+  result.is_in_time = read_until_end(from_child, Clock::now() + time_limit, result.output);
+  result.status = kill_and_reap(child);
+  return result;
+}
+
 std::optional<std::string> run_child(std::span<const std::byte> image,
                                      std::vector<std::string> arguments, const Descriptor& input,
                                      std::chrono::milliseconds time_limit) {
-  std::array<int, 2> ends{};
-  require(::pipe2(ends.data(), O_CLOEXEC) == 0);
-  const Descriptor from_child{ends[0]};
-  pid_t child = 0;
-  {
-    const Descriptor to_parent{ends[1]};
-    child = spawn(executable_in_memory(image), arguments, out_of_the_way(input),
-                  out_of_the_way(to_parent));
-  }
-  auto output = read_until_end(from_child, Clock::now() + time_limit);
-  end_child(child);
-  return output;
+  const auto start = [&](const Descriptor& output) {
+    return spawn(executable_in_memory(image), arguments, above_child_descriptors(input),
+                 above_child_descriptors(output));
+  };
+  ChildResult result = supervise_child(start, time_limit);
+  return result.is_in_time ? std::optional{std::move(result.output)} : std::nullopt;
 }
 
 }  // namespace headrace::base

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstddef>
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
@@ -11,14 +12,25 @@
 
 namespace headrace::base {
 
-/// Where a child finds its input and writes its output. Its standard streams lead nowhere, so that
-/// what libraries print there reaches neither the output nor the user.
+struct ChildResult {
+  std::string output{};
+  bool is_in_time = false;  ///< Whether the child closed its output within the time limit.
+  int status = 0;           ///< As `waitpid` gives it.
+};
+
+/// Calls `start`, which starts a child that writes to the given pipe, and collects that output
+/// until the pipe is closed or `time_limit` has passed. The child is then killed, and waited for no
+/// longer than a second.
+[[nodiscard]] ChildResult supervise_child(const std::function<pid_t(const Descriptor&)>& start,
+                                          std::chrono::milliseconds time_limit);
+
+/// The descriptors that `run_child` gives a child. Its standard streams are /dev/null, so that what
+/// libraries print there reaches neither the output nor the user.
 inline constexpr int child_input = 3;
 inline constexpr int child_output = 4;
 
-/// Runs the executable `image` from memory, and gives its output. A child that has not closed
-/// its output within `time_limit` gives nothing. It is killed in either case, and waited for no
-/// longer than a second. Throws if it cannot be started.
+/// Runs the executable `image` from memory under `supervise_child`. Returns its output, or nothing
+/// if it ran out of time. Throws if it cannot be started.
 [[nodiscard]] std::optional<std::string> run_child(std::span<const std::byte> image,
                                                    std::vector<std::string> arguments,
                                                    const Descriptor& input,

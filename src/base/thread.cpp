@@ -15,27 +15,9 @@
 namespace headrace::base {
 namespace {
 
-/// Threads started meanwhile inherit the mask. Faults stay open, so that crash handlers still run.
-class SignalsBlocked {
- public:
-  SignalsBlocked() noexcept {
-    sigset_t blocked;
-    ::sigfillset(&blocked);
-    for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) ::sigdelset(&blocked, fault);
-    ::pthread_sigmask(SIG_BLOCK, &blocked, &previous_);
-  }
-  SignalsBlocked(const SignalsBlocked&) = delete;
-  SignalsBlocked& operator=(const SignalsBlocked&) = delete;
-  ~SignalsBlocked() { ::pthread_sigmask(SIG_SETMASK, &previous_, nullptr); }
-
- private:
-  sigset_t previous_{};
-};
-
-/// In a library that `dlopen` loaded, glibc allocates a thread's variables on first use, and ends
-/// the process if it cannot. That use would be the throw which says that memory has run out. So a
-/// new thread gives up room that was set aside for it, and takes ours and the C++ runtime's at
-/// once.
+/// In a library that `dlopen` loaded, glibc allocates a thread's variables on first use, and aborts
+/// if it cannot. That first use could be the throw that reports the lack of memory. So a new thread
+/// frees memory that was reserved for it, and at once uses our variables and the C++ runtime's.
 void claim_thread_variables(Mapping& room) noexcept {
   room = {};
   [[maybe_unused]] thread_local volatile int claimed = 0;
@@ -43,6 +25,15 @@ void claim_thread_variables(Mapping& room) noexcept {
 }
 
 }  // namespace
+
+SignalsBlocked::SignalsBlocked() noexcept {
+  sigset_t blocked;
+  ::sigfillset(&blocked);
+  for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) ::sigdelset(&blocked, fault);
+  ::pthread_sigmask(SIG_BLOCK, &blocked, &previous_);
+}
+
+SignalsBlocked::~SignalsBlocked() { ::pthread_sigmask(SIG_SETMASK, &previous_, nullptr); }
 
 std::thread start_thread(const char* name, std::function<void()> body) {
   const SignalsBlocked blocked;
