@@ -6,28 +6,28 @@ function(headrace_add_command_library name)
   target_compile_definitions(headrace_${name} PRIVATE HEADRACE_VERSION="${PROJECT_VERSION}")
 endfunction()
 
-set(shared engine_arguments.cpp output.cpp status_line.cpp)
+set(shared command.cpp engine_arguments.cpp output.cpp scratch.cpp test_data.cpp)
 headrace_add_command_library(cli_shared)
 headrace_add_unit(headrace_cli_shared shared FILES ${shared})
 headrace_add_command_library(bench headrace_cli_shared)
 headrace_add_unit(headrace_bench bench FOLDERS bench gdsio)
 headrace_add_command_library(doctor headrace_cli_shared)
-headrace_add_unit(headrace_doctor facts FOLDERS doctor doctor/bundle doctor/facts doctor/live)
+headrace_add_unit(headrace_doctor facts FOLDERS doctor doctor/facts doctor/live)
 headrace_add_unit(headrace_doctor rules FOLDERS doctor/rules)
 headrace_add_command_library(stats headrace_cli_shared)
 headrace_add_unit(headrace_stats stats FOLDERS stats)
 headrace_add_command_library(verify headrace_bench)
 headrace_add_unit(headrace_verify verify FOLDERS verify)
 
-add_executable(headrace_cli command_line.cpp) # It alone includes CLI11, and is slow to compile.
-headrace_add_unit(headrace_cli commands FOLDERS . EXCEPT command_line.cpp ${shared})
+add_executable(headrace_cli main.cpp) # It alone includes CLI11, and is slow to compile.
+headrace_add_unit(headrace_cli commands FOLDERS . EXCEPT main.cpp ${shared})
 set_target_properties(headrace_cli PROPERTIES OUTPUT_NAME headrace)
 target_include_directories(headrace_cli PRIVATE "${CMAKE_CURRENT_BINARY_DIR}")
 target_compile_definitions(headrace_cli PRIVATE HEADRACE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(headrace_cli PRIVATE headrace_doctor headrace_stats headrace_verify CLI11::CLI11)
 
 # Arguments and text need no speed, and this halves their time to compile.
-foreach(part cli cli_shared doctor stats)
+foreach(part cli doctor stats)
   target_compile_options(headrace_${part} PRIVATE $<$<CONFIG:Release>:-O1>)
 endforeach()
 

@@ -1,11 +1,14 @@
 #pragma once
 
+#include <functional>
 #include <memory>
-#include <string_view>
+#include <span>
+#include <string>
+#include <vector>
 
 #include <headrace/error.hpp>
 
-#include "flags.hpp"
+#include "base/size.hpp"
 
 namespace headrace::cli {
 
@@ -13,6 +16,42 @@ namespace headrace::cli {
 inline constexpr int done = 0;
 inline constexpr int failed = 1;
 inline constexpr int wrong_usage = 2;
+
+/// A flag, or a positional argument if its name has no dashes.
+struct Flag {
+  enum class Kind { toggle, optional, required, repeated };
+  /// Receives each value that is given. What it throws is wrong usage.
+  using Take = std::function<void(const std::string&)>;
+
+  Kind kind;
+  const char* name;
+  const char* value;  ///< As the help shows it, such as "SIZE" or "auto|keep|bypass".
+  const char* help;
+  Take take;
+};
+
+/// What a command declares about itself. The parser and the shell completion both read it.
+struct Flags {
+  const char* command = "";
+  const char* summary = "";
+  const char* examples = "";
+  std::vector<Flag> all{};
+  /// Set by a command that parses its own arguments. It receives all of them, "--help" too.
+  std::vector<std::string>* unparsed = nullptr;
+
+  void name(const char* command_name, const char* command_summary, const char* command_examples);
+  void toggle(const char* name, bool& is_given, const char* help);
+  void option(const char* name, const char* value, const char* help, Flag::Take take);
+  void required(const char* name, std::string& value, const char* help);
+  void repeated(const char* name, const char* value, const char* help, Flag::Take take);
+  void number(const char* name, unsigned& value, unsigned least, unsigned most, const char* help);
+  void json(bool& as_json) { toggle("--json", as_json, "Print one JSON document"); }
+
+  template <typename Size>
+  void size(const char* name, Size& size, const char* help) {
+    option(name, "SIZE", help, [&size](const auto& text) { size = base::parse_size(text); });
+  }
+};
 
 /// One command of `headrace`. It holds its own arguments.
 class Command {
@@ -28,20 +67,28 @@ class Command {
   /// Called once the flags are read. What it throws is wrong usage.
   virtual void check() {}
 
-  /// Gives the exit status. What it throws is a failure.
+  /// Returns the exit status. What it throws is a failure.
   [[nodiscard]] virtual int run() const = 0;
 };
 
 [[nodiscard]] Error usage_error(std::string_view cause);
 
+/// These read the value of `flag`, and throw a `usage_error` if it is out of range.
+[[nodiscard]] unsigned parse_number(const char* flag, std::string_view text, unsigned least,
+                                    unsigned most);
+[[nodiscard]] double parse_seconds(const char* flag, std::string_view text, double least);
+
 [[nodiscard]] std::unique_ptr<Command> load_command();
 [[nodiscard]] std::unique_ptr<Command> inspect_command();
-[[nodiscard]] std::unique_ptr<Command> doctor_command();
 [[nodiscard]] std::unique_ptr<Command> matmul_command();
 [[nodiscard]] std::unique_ptr<Command> bench_command();
 [[nodiscard]] std::unique_ptr<Command> gdsio_command();
+[[nodiscard]] std::unique_ptr<Command> doctor_command();
 [[nodiscard]] std::unique_ptr<Command> verify_command();
-[[nodiscard]] std::unique_ptr<Command> stats_command();
 [[nodiscard]] std::unique_ptr<Command> selftest_command();
+[[nodiscard]] std::unique_ptr<Command> stats_command();
+
+/// `commands` must outlive it, and may be filled later.
+[[nodiscard]] std::unique_ptr<Command> completion_command(const std::vector<Flags>& commands);
 
 }  // namespace headrace::cli

@@ -9,13 +9,17 @@
 
 namespace headrace::cli {
 
-void EngineArguments::declare(Flags& flags) {
-  engine = EngineOptions::from_environment();
+void declare_device(Flags& flags, std::optional<Device>& device) {
   flags.option("--device", "auto|host|cuda:N",
                "Where the bytes go. auto is cuda:0, or the host if no GPU can be used",
-               [this](const std::string& text) {
+               [&device](const std::string& text) {
                  if (base::lower_case(text) != "auto") device = Device::parse(text);
                });
+}
+
+void EngineArguments::declare(Flags& flags) {
+  engine = EngineOptions::from_environment();
+  declare_device(flags, device);
   flags.option("--cache", "auto|keep|bypass", "What to do about the page cache",
                [this](const auto& text) { engine.cache = parse_cache(text); });
   flags.option("--route", "auto|host|staged|packed|pinned|gds|cufile-compat", "Force a route",

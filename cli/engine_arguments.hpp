@@ -7,9 +7,12 @@
 #include <headrace/device.hpp>
 #include <headrace/engine.hpp>
 
-#include "flags.hpp"
+#include "command.hpp"
 
 namespace headrace::cli {
+
+/// Declares --device. "auto" leaves `device` empty.
+void declare_device(Flags& flags, std::optional<Device>& device);
 
 /// The flags that all commands which move data share.
 struct EngineArguments {
@@ -27,7 +30,8 @@ struct Target {
   std::vector<std::string> notes;  ///< Why "auto" fell back to the host, if it did.
 };
 
-/// Throws `no_device` if a GPU was named and cannot be used. `instead` is for the note.
+/// Throws `no_device` if a GPU was named and cannot be used. `instead` tells the note what
+/// happens without a GPU.
 [[nodiscard]] Target choose_target(std::optional<Device> device,
                                    const char* instead = "host memory was filled");
 

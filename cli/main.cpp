@@ -1,33 +1,86 @@
-// Runs the command that the command line names, and turns its end into an exit status.
+// Parses the command line, runs the command that it names, and returns the exit status.
 
 #include <algorithm>
 #include <csignal>
 #include <cstdio>
-#include <span>
+
+#include <CLI/CLI.hpp>
 
 #include "base/system_error.hpp"
-#include "command_line.hpp"
-#include "completion.hpp"
+#include "command.hpp"
 #include "output.hpp"
 
 namespace headrace::cli {
 namespace {
 
-int run(std::span<char*> words) {
-  // Looked for here, since an error may come before the parser has reached it.
-  const bool as_json = std::ranges::count(words, std::string_view{"--json"}) > 0;
+void add_flag(CLI::App& command, const Flag& flag) {
+  if (flag.kind == Flag::Kind::toggle) {
+    command.add_flag_callback(flag.name, [&flag] { flag.take(""); }, flag.help);
+    return;
+  }
+  const auto take_each = [&flag](const std::vector<std::string>& texts) {
+    std::ranges::for_each(texts, flag.take);
+    return true;
+  };
+  CLI::Option* const option = command.add_option(flag.name, take_each, flag.help);
+  option->type_name(flag.value)->required(flag.kind == Flag::Kind::required);
+  if (flag.kind != Flag::Kind::repeated) return;
+  // Each use of an option takes one value, so that it does not swallow positional arguments.
+  option->expected(1, -1)->allow_extra_args(flag.name[0] != '-')->take_all();
+}
+
+/// The index of the command that `arguments` name. Nothing if they ask for help or the version,
+/// which this prints. Throws for wrong usage.
+std::optional<std::size_t> parse(std::span<char*> arguments, std::span<const Flags> commands) {
+  CLI::App program{"Moves bytes between storage and GPU memory, and says which way they went.",
+                   "headrace"};
+  program.set_version_flag("--version", "headrace " HEADRACE_VERSION);
+  program.require_subcommand(0, 1);
+  program.footer(
+      "Examples:\n  headrace selftest\n  headrace load llama/\n  headrace bench /mnt/data\n"
+      "  headrace load --help\n\n"
+      "Sizes read like 4096, 4k, 16MiB or 1.5GB. Exit status: 0 done, 1 failed, 2 wrong usage.");
+  const std::string_view first = arguments.size() > 1 ? arguments[1] : "";
+  for (std::size_t i = 0; i < commands.size(); ++i) {
+    const Flags& flags = commands[i];
+    if (flags.unparsed != nullptr && first == flags.command) {
+      flags.unparsed->assign(arguments.begin() + 2, arguments.end());
+      return i;
+    }
+    CLI::App* const command = program.add_subcommand(flags.command, flags.summary);
+    command->footer(std::string{"Examples:\n"} + flags.examples);
+    for (const Flag& flag : flags.all) add_flag(*command, flag);
+  }
+  try {
+    program.parse(static_cast<int>(arguments.size()), arguments.data());
+  } catch (const CLI::Success& request) {
+    program.exit(request);
+    return std::nullopt;
+  } catch (const CLI::ParseError& error) {
+    throw usage_error(error.what());
+  }
+  for (std::size_t i = 0; i < commands.size(); ++i) {
+    if (program.got_subcommand(commands[i].command)) return i;
+  }
+  throw usage_error("a command is needed, such as load or bench");
+}
+
+int run(std::span<char*> arguments) {
+  // An error may come before the parser has reached this flag.
+  const bool as_json = std::ranges::count(arguments, std::string_view{"--json"}) > 0;
   int status_on_error = wrong_usage;
   try {
-    Commands commands;
-    for (const auto make :
-         {load_command, inspect_command, bench_command, gdsio_command, doctor_command,
-          verify_command, stats_command, selftest_command, matmul_command}) {
-      commands.push_back(make());
-    }
-    commands.push_back(completion_command(commands));
-    const Command* const command = parse(words, commands);
+    std::vector<Flags> declared;
+    const std::array commands{load_command(),   inspect_command(),
+                              bench_command(),  gdsio_command(),
+                              doctor_command(), verify_command(),
+                              stats_command(),  selftest_command(),
+                              matmul_command(), completion_command(declared)};
+    for (const auto& command : commands) command->declare(declared.emplace_back());
+    const auto chosen = parse(arguments, declared);
+    if (chosen) commands[*chosen]->check();
     status_on_error = failed;
-    const int status = command != nullptr ? command->run() : done;
+    const int status = chosen ? commands[*chosen]->run() : done;
     if (std::fflush(stdout) != 0) throw base::system_error(errno, "write to standard output");
     return status;
   } catch (const std::exception& error) {
@@ -39,7 +92,6 @@ int run(std::span<char*> words) {
 }  // namespace
 }  // namespace headrace::cli
 
-// Ctrl-C needs no handler: it just ends the process, once any named scratch file is gone.
 int main(int argc, char** argv) try {
   std::signal(SIGXFSZ, SIG_IGN);  // So a write past `ulimit -f` is an error with a message.
   return headrace::cli::run({argv, static_cast<std::size_t>(argc)});

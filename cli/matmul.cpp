@@ -11,7 +11,6 @@
 #include "command.hpp"
 #include "engine_arguments.hpp"
 #include "output.hpp"
-#include "status_line.hpp"
 #include "tensors/formats/entry.hpp"
 
 namespace headrace::cli {

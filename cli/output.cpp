@@ -1,5 +1,8 @@
 #include "output.hpp"
 
+#include <sys/ioctl.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
@@ -10,11 +13,59 @@
 #include <headrace/error.hpp>
 
 #include "base/size.hpp"
+#include "base/system_error.hpp"
 #include "base/text.hpp"
-#include "base/url.hpp"
-#include "command.hpp"
 
 namespace headrace::cli {
+namespace {
+
+/// One less than the terminal's width, since a line that wraps cannot be redrawn.
+std::size_t usable_columns() {
+  winsize size{};
+  return ::ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 1 ? size.ws_col - 1U : 79;
+}
+
+}  // namespace
+
+std::vector<std::string> TextTable::lines(std::size_t gap) const {
+  std::vector<std::string> text(rows.size());
+  for (std::size_t column = 0; column < alignments.size(); ++column) {
+    std::size_t width = 0;
+    for (const auto& row : rows) width = std::max(width, row[column].size());
+    for (std::size_t i = 0; i < rows.size(); ++i) {
+      const std::string& cell = rows[i][column];
+      const std::string padding(width - cell.size(), ' ');
+      text[i].append(column == 0 ? 0 : gap, ' ');
+      text[i] += alignments[column] == '>' ? padding + cell : cell + padding;
+    }
+  }
+  for (std::string& line : text) line.erase(line.find_last_not_of(' ') + 1);
+  return text;
+}
+
+std::string join(std::span<const std::string> parts, std::string_view separator) {
+  std::string text;
+  for (const std::string& part : parts) {
+    if (&part != parts.data()) text += separator;
+    text += part;
+  }
+  return text;
+}
+
+void add_new_notes(std::vector<std::string>& notes, std::span<const std::string> more) {
+  for (const std::string& note : more) {
+    if (std::ranges::count(notes, note) == 0) notes.push_back(note);
+  }
+}
+
+void write_all(int descriptor, std::string_view text, std::string_view name) {
+  while (!text.empty()) {
+    const ssize_t written =
+        base::uninterrupted([&] { return ::write(descriptor, text.data(), text.size()); });
+    if (written <= 0) throw base::system_error(written == 0 ? ENOSPC : errno, "write", name);
+    text.remove_prefix(static_cast<std::size_t>(written));
+  }
+}
 
 void print_json(const Json& document) {
   // All but ASCII is escaped, since JSON lets through some characters that a terminal acts on.
@@ -56,27 +107,37 @@ std::string format_share(std::uint64_t part, std::uint64_t whole) {
 
 std::string format_routes(const Report& report) {
   if (report.routes.size() == 1) return report.routes.begin()->first;
-  std::string text;
+  std::vector<std::string> shares;
   for (const auto& [route, bytes] : report.routes) {
-    text +=
-        fmt::format("{}{} {}", text.empty() ? "" : ", ", route, format_share(bytes, report.bytes));
+    shares.push_back(route + " " + format_share(bytes, report.bytes));
   }
-  return text;
+  return join(shares, ", ");
 }
 
 void warn(const std::optional<std::string>& warning) {
   if (warning) fmt::print(stderr, "headrace: warning: {}\n", *warning);
 }
 
-Error usage_error(std::string_view cause) {
-  std::string shown;  // It may repeat an argument, and that may be a signed URL.
-  for (const std::string_view word : base::split(cause, ' ')) {
-    shown += (shown.empty() ? "" : " ") + base::without_secrets(word);
-  }
-  return Error{{.code = ErrorCode::invalid_argument,
-                .operation = "understand the command line",
-                .cause = base::printable(shown),
-                .hint = "See `headrace --help`"}};
+StatusLine::StatusLine() : is_terminal_{::isatty(STDERR_FILENO) != 0} {}
+
+StatusLine::~StatusLine() {
+  if (is_shown_) std::fputs("\r\033[K", stderr);
+}
+
+void StatusLine::show(std::string_view text) {
+  if (!is_terminal_) return;
+  std::fputs(fmt::format("\r{}\033[K", text.substr(0, usable_columns())).c_str(), stderr);
+  is_shown_ = true;
+}
+
+void StatusLine::show(Progress progress, double seconds) {
+  constexpr std::size_t width = 30;
+  const std::size_t filled =
+      width * progress.bytes / std::max<std::uint64_t>(progress.total_bytes, 1);
+  show(fmt::format("[{:#<{}}{:<{}}] {:>4}  {} of {}  {}", "", filled, "", width - filled,
+                   format_share(progress.bytes, progress.total_bytes),
+                   base::format_size(progress.bytes), base::format_size(progress.total_bytes),
+                   format_speed(static_cast<double>(progress.bytes) / seconds)));
 }
 
 }  // namespace headrace::cli

@@ -9,10 +9,28 @@
 #include <nlohmann/json_fwd.hpp>
 
 #include <headrace/report.hpp>
+#include <headrace/transfer.hpp>
 
 namespace headrace::cli {
 
 using Json = nlohmann::ordered_json;
+
+/// Rows of text, the first of which is the heading.
+struct TextTable {
+  std::string_view alignments;  ///< For each column, '<' for left or '>' for right.
+  std::vector<std::vector<std::string>> rows;
+
+  /// The rows in aligned columns, `gap` spaces apart.
+  [[nodiscard]] std::vector<std::string> lines(std::size_t gap) const;
+};
+
+[[nodiscard]] std::string join(std::span<const std::string> parts, std::string_view separator);
+
+/// Adds those of `more` that `notes` does not have yet.
+void add_new_notes(std::vector<std::string>& notes, std::span<const std::string> more);
+
+/// Writes `text` unbuffered. `name` is for the error.
+void write_all(int descriptor, std::string_view text, std::string_view name);
 
 /// Prints the one JSON document of a run.
 void print_json(const Json& document);
@@ -39,5 +57,21 @@ void print_notes(std::span<const std::string> notes);
 
 /// Prints the warning, if there is one, to standard error.
 void warn(const std::optional<std::string>& warning);
+
+/// One line on standard error that is redrawn in place, and gone at the end. Only on a terminal.
+class StatusLine {
+ public:
+  StatusLine();
+  StatusLine(const StatusLine&) = delete;
+  StatusLine& operator=(const StatusLine&) = delete;
+  ~StatusLine();
+
+  void show(std::string_view text);
+  void show(Progress progress, double seconds);
+
+ private:
+  bool is_terminal_;
+  bool is_shown_ = false;
+};
 
 }  // namespace headrace::cli

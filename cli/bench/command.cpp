@@ -1,21 +1,20 @@
 #include "command.hpp"
 
 #include <algorithm>
-#include <charconv>
 #include <vector>
 
 #include <fmt/core.h>
 
 #include "base/text.hpp"
-#include "bench/results.hpp"
+#include "bench/print.hpp"
 #include "engine_arguments.hpp"
-#include "status_line.hpp"
+#include "output.hpp"
 #include "storage/local/blocks.hpp"
 
-namespace headrace::cli {
+namespace headrace::cli::bench {
 namespace {
 
-constexpr std::size_t max_pairings = bench::ScratchFile::max_named;
+constexpr std::size_t max_pairings = 64;
 
 /// Declares an option that may repeat, and whose values may be lists with commas.
 void declare_list(Flags& flags, const char* name, const char* value, const char* help,
@@ -27,24 +26,10 @@ void declare_list(Flags& flags, const char* name, const char* value, const char*
   });
 }
 
-unsigned parse_threads(std::string_view text) {
-  const auto threads = base::parse_integer<unsigned>(text);
-  if (threads && *threads >= 1 && *threads <= EngineOptions::max_threads) return *threads;
-  throw usage_error(fmt::format("--threads takes 1 to {}, not {}", EngineOptions::max_threads,
-                                base::quote(text)));
-}
-
 std::uint64_t parse_request_size(std::string_view text) {
   const std::uint64_t size = base::parse_size(text);
   if (size > 0 && size % storage::block_size == 0) return size;
   throw usage_error(fmt::format("--request takes multiples of 4KiB, not {}", base::quote(text)));
-}
-
-double parse_seconds(std::string_view text) {
-  double seconds = 0;
-  const auto [stop, error] = std::from_chars(text.begin(), text.end(), seconds);
-  if (error == std::errc{} && stop == text.end() && seconds > 0 && seconds <= 3600) return seconds;
-  throw usage_error(fmt::format("--seconds takes above 0 up to 3600, not {}", base::quote(text)));
 }
 
 class Bench final : public Command {
@@ -64,9 +49,10 @@ class Bench final : public Command {
     declare_sweep(flags);
     flags.toggle("--compare", is_comparison_, "Cold transfers with GDS on and off, side by side");
     flags.size("--size", options_.size, "Of each file; by default up to 1GiB, less on a slow disk");
-    flags.option(
-        "--seconds", "N", "The length of a trial; by default 0.25",
-        [this](const auto& text) { options_.measurement.trial_seconds = parse_seconds(text); });
+    flags.option("--seconds", "N", "The length of a trial; by default 0.25",
+                 [this](const auto& text) {
+                   options_.measurement.trial_seconds = parse_seconds("--seconds", text, 0);
+                 });
     flags.option("--cache", "auto|keep|bypass",
                  "What cold transfers do about the page cache; by default bypass",
                  [this](const auto& text) { options_.measurement.cold_cache = parse_cache(text); });
@@ -76,8 +62,8 @@ class Bench final : public Command {
   }
 
   void check() override {
-    bench::Sweep& sweep = options_.sweep;
-    if (options_.size.value_or(bench::smallest_survey) < bench::smallest_survey) {
+    Sweep& sweep = options_.sweep;
+    if (options_.size.value_or(smallest_file_size) < smallest_file_size) {
       throw usage_error("--size must be at least 1MiB");
     }
     if (int{as_json_} + int{as_csv_} + int{as_html_} > 1) {
@@ -96,35 +82,37 @@ class Bench final : public Command {
       throw usage_error("--compare needs a GPU, and sets --route and --state itself");
     }
     sweep.routes = {Route::gds, Route::staged};
-    sweep.states = {bench::State::cold};
+    sweep.states = {CacheState::cold};
   }
 
   [[nodiscard]] int run() const override {
     const BenchResults results = measure();
     if (as_json_) {
-      print_bench_json(results);
+      print_as_json(results);
     } else if (as_csv_) {
-      print_bench_csv(results);
+      print_as_csv(results);
     } else if (as_html_) {
-      print_bench_page(results);
+      print_as_html(results);
     } else {
-      print_bench_table(results);
+      print_tables(results);
     }
     return done;
   }
 
  private:
   void declare_sweep(Flags& flags) {
-    bench::Sweep& sweep = options_.sweep;
+    Sweep& sweep = options_.sweep;
     declare_list(flags, "--io", "LIST", "read, write, randread, randwrite; by default not the last",
-                 [&](auto text) { sweep.operations.push_back(bench::parse_operation(text)); });
+                 [&](auto text) { sweep.operations.push_back(parse_operation(text)); });
     declare_list(flags, "--state", "LIST", "cold, warm; by default both",
-                 [&](auto text) { sweep.states.push_back(bench::parse_state(text)); });
+                 [&](auto text) { sweep.states.push_back(parse_state(text)); });
     declare_list(flags, "--request", "SIZES", "By default 16MiB, and 4KiB if random",
                  [&](auto text) { sweep.request_sizes.push_back(parse_request_size(text)); });
-    declare_list(flags, "--threads", "LIST",
-                 "For each file; by default 16 if cold, else one per usable CPU, up to 16",
-                 [&](auto text) { sweep.threads.push_back(parse_threads(text)); });
+    declare_list(
+        flags, "--threads", "LIST",
+        "For each file; by default 16 if cold, else one per usable CPU, up to 16", [&](auto text) {
+          sweep.threads.push_back(parse_number("--threads", text, 1, EngineOptions::max_threads));
+        });
     declare_list(flags, "--route", "LIST", "Routes to force, auto or all; by default auto",
                  [&](auto text) {
                    if (base::lower_case(text) == "all") {
@@ -157,14 +145,12 @@ class Bench final : public Command {
 
   [[nodiscard]] BenchResults measure() const {
     const std::vector<Target> targets = choose_targets();
-    BenchResults results{.is_comparison = is_comparison_};
+    BenchOptions options = options_;
     for (std::size_t i = 0; i < std::max(paths_.size(), targets.size()); ++i) {
-      results.pairings.push_back({paths_[i % paths_.size()], targets[i % targets.size()].device});
-      results.targets.push_back(targets[i % targets.size()].description);
+      const Target& target = targets[i % targets.size()];
+      options.pairings.push_back({paths_[i % paths_.size()], target.device, target.description});
     }
     StatusLine status;
-    bench::SurveyOptions options = options_;
-    options.pairings = results.pairings;
     options.on_stage = [&](auto stage) { status.show(fmt::format("Measuring: {}", stage)); };
     if (wants_all_routes_) {
       const auto all = targets.front().device.is_host()
@@ -173,15 +159,16 @@ class Bench final : public Command {
                                          Route::cufile_compat};
       options.sweep.routes.insert(options.sweep.routes.end(), all.begin(), all.end());
     }
-    results.survey = bench::survey(options);
+    BenchResults results = run_benchmark(options);
+    results.is_comparison = is_comparison_;
     const auto& notes = targets.front().notes;
-    results.survey.notes.insert(results.survey.notes.begin(), notes.begin(), notes.end());
+    results.notes.insert(results.notes.begin(), notes.begin(), notes.end());
     return results;
   }
 
   std::vector<std::string> paths_;
   std::vector<Device> devices_;
-  bench::SurveyOptions options_;
+  BenchOptions options_;
   bool wants_all_gpus_ = false;
   bool wants_all_routes_ = false;
   bool is_comparison_ = false;
@@ -192,6 +179,8 @@ class Bench final : public Command {
 
 }  // namespace
 
-std::unique_ptr<Command> bench_command() { return std::make_unique<Bench>(); }
+}  // namespace headrace::cli::bench
 
-}  // namespace headrace::cli
+std::unique_ptr<headrace::cli::Command> headrace::cli::bench_command() {
+  return std::make_unique<bench::Bench>();
+}

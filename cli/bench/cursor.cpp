@@ -5,7 +5,7 @@
 
 #include "base/size.hpp"
 
-namespace headrace::bench {
+namespace headrace::cli::bench {
 namespace {
 
 /// Where a shuffle of `count` places puts `index`, with no table. Each step is one-to-one on the
@@ -70,4 +70,4 @@ std::vector<storage::Range> share_out(storage::Range whole, std::uint64_t unit, 
   return shares;
 }
 
-}  // namespace headrace::bench
+}  // namespace headrace::cli::bench

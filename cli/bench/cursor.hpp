@@ -6,11 +6,11 @@
 
 #include <headrace/counters.hpp>
 
-#include "bench/random_words.hpp"
 #include "storage/local/blocks.hpp"
+#include "test_data.hpp"
 
 // Which requests a workload makes. All pure.
-namespace headrace::bench {
+namespace headrace::cli::bench {
 
 /// Requests grow from `least` to `most` by `step`, and start again.
 struct RequestSizes {
@@ -39,7 +39,7 @@ struct Io {
   std::size_t slot = 0;  ///< Which of its worker's cursors gave it.
 };
 
-/// Walks through a pattern. A pass asks for as many bytes as the region has.
+/// Iterates over the requests of a pattern. A pass asks for as many bytes as the region has.
 class Cursor {
  public:
   explicit Cursor(const Pattern& pattern) noexcept;
@@ -60,9 +60,9 @@ class Cursor {
   std::uint64_t size_ = 0;
 };
 
-/// Cuts `whole` into `parts` neighbours of whole units, as even as can be. A last partial unit is
-/// left out.
+/// Cuts `whole` into `parts` adjacent ranges of whole units, as evenly as possible. A last partial
+/// unit is left out.
 [[nodiscard]] std::vector<storage::Range> share_out(storage::Range whole, std::uint64_t unit,
                                                     unsigned parts);
 
-}  // namespace headrace::bench
+}  // namespace headrace::cli::bench

@@ -11,21 +11,19 @@
 #include "base/clock.hpp"
 #include "base/system_error.hpp"
 #include "base/text.hpp"
-#include "bench/statistics.hpp"
-#include "bench/workload.hpp"
+#include "bench/trial.hpp"
 #include "cuda/context.hpp"
+#include "output.hpp"
 #include "platform/limits.hpp"
 
-namespace headrace::bench {
+namespace headrace::cli::bench {
 namespace {
 
 void add_to(Report& total, const Report& part) {
   total.bytes += part.bytes;
   total.cached_bytes += part.cached_bytes;
   for (const auto& [route, bytes] : part.routes) total.routes[route] += bytes;
-  for (const std::string& note : part.notes) {
-    if (std::ranges::count(total.notes, note) == 0) total.notes.push_back(note);
-  }
+  add_new_notes(total.notes, part.notes);
 }
 
 /// Makes each request a blocking call of the engine, as a user's thread would.
@@ -50,7 +48,7 @@ class EngineChannel final : public Channel {
   Report last_;
 };
 
-/// What this process holds in RAM, but for the page cache's pages that it has mapped.
+/// The RAM that this process uses, without mapped pages of the page cache.
 std::uint64_t private_memory() {
   const std::string status = platform::SystemFiles{}.read("/proc/self/status");
   std::uint64_t kibibytes = 0;
@@ -76,49 +74,52 @@ Error cannot_run(std::string cause) {
 
 class Trials {
  public:
-  Trials(const Workload& workload, std::deque<Rig>& rigs, const MeasurementOptions& options)
+  Trials(const Workload& workload, std::deque<MirroredFile>& mirrors,
+         const MeasurementOptions& options)
       : workload_{workload},
-        rigs_{&rigs},
+        mirrors_{&mirrors},
         is_write_{writes(workload.operation)},
-        is_cold_{workload.state == State::cold},
-        reports_(rigs.size() * workload.threads) {
+        is_cold_{workload.state == CacheState::cold},
+        reports_(mirrors.size() * workload.threads) {
     const Cache warm_cache = is_write_ ? Cache::keep : Cache::automatic;
-    for (Rig& rig : rigs) {
-      add_workers(rig, files_.emplace_back(rig.open(
-                           Engine{{.threads = workload.threads,
-                                   .route = workload.route,
-                                   .cache = is_cold_ ? options.cold_cache : warm_cache}})));
+    for (MirroredFile& mirror : mirrors) {
+      add_workers(mirror, files_.emplace_back(mirror.open(
+                              Engine{{.threads = workload.threads,
+                                      .route = workload.route,
+                                      .cache = is_cold_ ? options.cold_cache : warm_cache}})));
     }
   }
 
   /// Starts threads, pins memory and proves GDS, none of which a later trial should pay for.
   void warm_up(double seconds) {
-    for (std::size_t i = 0; is_cold_ && i < files_.size(); ++i) prove_gds(files_[i], (*rigs_)[i]);
+    for (std::size_t i = 0; is_cold_ && i < files_.size(); ++i)
+      prove_gds(files_[i], (*mirrors_)[i]);
     static_cast<void>(run_trial(workers_, {.seconds = seconds, .loops = !is_cold_}));
     std::ranges::fill(reports_, Report{});
   }
 
-  /// Gives its speed.
+  /// Runs one trial, and returns its throughput.
   double run_one(double seconds) {
-    for (Rig& rig : *rigs_) {
-      if (is_cold_) static_cast<void>(rig.bring_to(State::cold));
-      if (!is_write_) rig.prepare_read();
+    for (MirroredFile& mirror : *mirrors_) {
+      if (is_cold_) static_cast<void>(mirror.set_cache_state(CacheState::cold));
+      if (!is_write_) mirror.prepare_read();
     }
     for (Worker& worker : workers_) worker.patterns.front().seed += workers_.size();
     // A second pass over cold data would find it in some cache.
     last_ = run_trial(workers_, {.seconds = seconds, .loops = !is_cold_});
-    Tally tally = sum(last_.workers);
+    WorkerTotals totals = sum(last_.workers);
     cpu_seconds_ += last_.cpu_seconds;
-    if (is_write_ && is_cold_) tally.seconds += sync();
-    latencies_ += tally.latencies;
-    for (std::size_t i = 0; !is_write_ && i < rigs_->size(); ++i) (*rigs_)[i].check_read(moved(i));
-    return tally.bytes_per_second();
+    if (is_write_ && is_cold_) totals.seconds += sync();
+    latencies_ += totals.latencies;
+    for (std::size_t i = 0; !is_write_ && i < mirrors_->size(); ++i)
+      (*mirrors_)[i].check_read(moved(i));
+    return totals.bytes_per_second();
   }
 
-  /// The different bytes that the last trial moved on a rig.
-  [[nodiscard]] std::uint64_t moved(std::size_t rig) const {
+  /// The bytes of one file that the last trial moved, not counting repeats.
+  [[nodiscard]] std::uint64_t moved(std::size_t mirror) const {
     std::uint64_t bytes = 0;
-    for (std::size_t i = rig * workload_.threads; i < (rig + 1) * workload_.threads; ++i) {
+    for (std::size_t i = mirror * workload_.threads; i < (mirror + 1) * workload_.threads; ++i) {
       bytes += std::min(last_.workers[i].bytes, workers_[i].patterns.front().region.length);
     }
     return bytes;
@@ -145,39 +146,39 @@ class Trials {
   }
 
  private:
-  void add_workers(Rig& rig, const File& file) {
-    const auto cpus = cpus_for(rig.pairing().device, workload_.threads);
+  void add_workers(MirroredFile& mirror, const File& file) {
+    const auto cpus = cpus_for(mirror.pairing().device, workload_.threads);
     for (const storage::Range share :
-         share_out({0, rig.memory().size()}, workload_.request_size, workload_.threads)) {
+         share_out({0, mirror.memory().size()}, workload_.request_size, workload_.threads)) {
       const Pattern pattern{.region = share,
                             .sizes = {workload_.request_size},
                             .read_percent = is_write_ ? 0U : 100U,
                             .is_random = is_random(workload_.operation),
                             .seed = workers_.size()};
-      const auto open = [&file, &rig, &report = reports_[workers_.size()]] {
-        return std::make_unique<EngineChannel>(file, rig.memory(), report);
+      const auto open = [&file, &mirror, &report = reports_[workers_.size()]] {
+        return std::make_unique<EngineChannel>(file, mirror.memory(), report);
       };
       workers_.push_back({.patterns = {pattern}, .open = open, .cpus = cpus});
     }
   }
 
-  /// Left to itself, an engine tries GDS only when it has met a gigabyte.
-  void prove_gds(const File& file, Rig& rig) const try {
-    if (workload_.route != Route::automatic || rig.pairing().device.is_host()) return;
-    const auto block = rig.memory().first(storage::block_size);
+  /// Unless GDS is forced once, an engine tries it only after a gigabyte of transfers.
+  void prove_gds(const File& file, MirroredFile& mirror) const try {
+    if (workload_.route != Route::automatic || mirror.pairing().device.is_host()) return;
+    const auto block = mirror.memory().first(storage::block_size);
     is_write_ ? file.write(block, 0, {.route = Route::gds})
               : file.read(block, 0, {.route = Route::gds});
   } catch (const Error& error) {
     if (error.code() != ErrorCode::unsupported) throw;  // The reports will give the reason.
   }
 
-  /// Gives the seconds until all files are on their disks.
+  /// Returns the seconds until all files are on their disks.
   double sync() {
     const auto start = base::Clock::now();
     const double cpu_before = cpu_seconds();
-    for (const Rig& rig : *rigs_) {
-      if (::fdatasync(rig.raw().buffered().get()) != 0) {
-        throw base::system_error(errno, "sync a scratch file in", rig.pairing().path.native());
+    for (const MirroredFile& mirror : *mirrors_) {
+      if (::fdatasync(mirror.raw().buffered().get()) != 0) {
+        throw base::system_error(errno, "sync a scratch file in", mirror.pairing().path.native());
       }
     }
     cpu_seconds_ += cpu_seconds() - cpu_before;
@@ -185,7 +186,7 @@ class Trials {
   }
 
   Workload workload_;
-  std::deque<Rig>* rigs_;
+  std::deque<MirroredFile>* mirrors_;
   bool is_write_;
   bool is_cold_;
   std::deque<File> files_;
@@ -196,26 +197,27 @@ class Trials {
   double cpu_seconds_ = 0;
 };
 
-void set_up(const Workload& workload, Rig& rig) {
-  if (workload.request_size > rig.memory().size() / workload.threads) {
+void set_up(const Workload& workload, MirroredFile& mirror) {
+  if (workload.request_size > mirror.memory().size() / workload.threads) {
     throw cannot_run(fmt::format("{} bytes are too few for a request by each thread; see --size",
-                                 rig.memory().size()));
+                                 mirror.memory().size()));
   }
-  if (!rig.bring_to(workload.state)) {
-    throw cannot_run(workload.state == State::cold ? "the file lives in memory, or refuses O_DIRECT"
-                                                   : "the file does not stay in the page cache");
+  if (!mirror.set_cache_state(workload.state)) {
+    throw cannot_run(workload.state == CacheState::cold
+                         ? "the file lives in memory, or refuses O_DIRECT"
+                         : "the file does not stay in the page cache");
   }
-  if (writes(workload.operation)) rig.prepare_write();
+  if (writes(workload.operation)) mirror.prepare_write();
 }
 
 }  // namespace
 
-Measurement measure(const Workload& workload, std::deque<Rig>& rigs,
+Measurement measure(const Workload& workload, std::deque<MirroredFile>& mirrors,
                     const MeasurementOptions& options) {
-  for (Rig& rig : rigs) set_up(workload, rig);
+  for (MirroredFile& mirror : mirrors) set_up(workload, mirror);
   const std::uint64_t memory_before = private_memory();
   std::uint64_t most_memory = memory_before;
-  Trials trials{workload, rigs, options};
+  Trials trials{workload, mirrors, options};
   trials.warm_up(options.trial_seconds / 4);
 
   std::vector<double> speeds;
@@ -224,13 +226,13 @@ Measurement measure(const Workload& workload, std::deque<Rig>& rigs,
     speeds.push_back(trials.run_one(options.trial_seconds));
     most_memory = std::max(most_memory, private_memory());
   }
-  // Only once, since reading the file back takes as long as a trial.
-  for (std::size_t i = 0; writes(workload.operation) && i < rigs.size(); ++i) {
-    rigs[i].check_write(trials.moved(i));
+  // Writes are checked only once, since reading the file back takes as long as a trial.
+  for (std::size_t i = 0; writes(workload.operation) && i < mirrors.size(); ++i) {
+    mirrors[i].check_write(trials.moved(i));
   }
   Measurement result = trials.summarise(speeds);
   result.host_memory_bytes = most_memory - memory_before;
   return result;
 }
 
-}  // namespace headrace::bench
+}  // namespace headrace::cli::bench

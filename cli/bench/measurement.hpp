@@ -6,12 +6,12 @@
 #include <headrace/options.hpp>
 #include <headrace/report.hpp>
 
-#include "bench/rig.hpp"
+#include "bench/mirrored_file.hpp"
 #include "bench/sweep.hpp"
 
-namespace headrace::bench {
+namespace headrace::cli::bench {
 
-/// How the engine did on one workload, over all its trials and rigs.
+/// How the engine did on one workload, over all its trials and files.
 struct Measurement {
   double bytes_per_second = 0;  ///< The median of the trials.
   double noise = 0;             ///< Their standard deviation, as a share of their mean.
@@ -21,7 +21,7 @@ struct Measurement {
   double p99_seconds = 0;
   double p999_seconds = 0;
   double cpu_seconds_per_gb = 0;
-  /// What the process grew by, beyond the rigs' own memory. The page cache is not counted.
+  /// How much the process grew beyond the test's buffers. The page cache is not counted.
   std::uint64_t host_memory_bytes = 0;
   /// The sum of the requests' reports: bytes, routes, cached bytes, and each note once.
   Report report{};
@@ -32,9 +32,9 @@ struct MeasurementOptions {
   Cache cold_cache = Cache::bypass;  ///< What cold transfers do about the page cache.
 };
 
-/// Runs the workload on all rigs at once, with a new engine for each, and checks the bytes.
+/// Runs the workload on all files at once, with a new engine for each, and checks the bytes.
 /// Throws `unsupported` if it cannot run here.
-[[nodiscard]] Measurement measure(const Workload& workload, std::deque<Rig>& rigs,
+[[nodiscard]] Measurement measure(const Workload& workload, std::deque<MirroredFile>& mirrors,
                                   const MeasurementOptions& options);
 
-}  // namespace headrace::bench
+}  // namespace headrace::cli::bench

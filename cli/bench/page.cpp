@@ -1,18 +1,187 @@
+// The results as one HTML page.
+
 #include <algorithm>
+#include <cmath>
 #include <map>
+#include <optional>
 #include <set>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
 
 #include <fmt/core.h>
 
-#include "bench/plots.hpp"
-#include "bench/results.hpp"
+#include "bench/print.hpp"
 #include "output.hpp"
 
-namespace headrace::cli {
+namespace headrace::cli::bench {
 namespace {
 
-using bench::Result;
-using bench::Workload;
+// The plots are SVG. They need no script, and take their colours from the page's style.
+
+using FormatValue = std::string (*)(double);
+
+struct Bar {
+  std::string label;
+  double value;
+  std::optional<double> mark{};  ///< Drawn as a tick on the bar's row.
+};
+
+struct Spread {
+  std::string label;
+  std::vector<double> seconds;  ///< Ascending, and at least one.
+};
+
+struct Line {
+  std::string label;
+  std::vector<std::optional<double>> values;  ///< One for each tick.
+};
+
+constexpr double plot_width = 960;
+constexpr double label_width = 290;  // Left of a plot of rows.
+constexpr double row_width = 570;
+constexpr double row_height = 24;
+constexpr std::size_t colours = 8;
+
+/// `svg_text` as it must be written in an element or a quoted attribute.
+std::string escape_html(std::string_view text) {
+  std::string escaped;
+  for (const char letter : text) {
+    if (std::string_view{"&<>\"'"}.find(letter) == std::string_view::npos) {
+      escaped += letter;
+    } else {
+      escaped += fmt::format("&#{};", int{letter});
+    }
+  }
+  return escaped;
+}
+
+std::string svg(double height, const std::string& content) {
+  return fmt::format("<svg viewBox='0 0 {} {}' role='img'>\n{}</svg>\n", plot_width, height,
+                     content);
+}
+
+std::string svg_text(double x, double y, const char* anchor, std::string_view label) {
+  return fmt::format("<text x='{:.1f}' y='{:.1f}' text-anchor='{}'>{}</text>\n", x, y + 4, anchor,
+                     escape_html(label));
+}
+
+std::string svg_line(const char* style, double x1, double y1, double x2, double y2) {
+  return fmt::format("<line class='{}' x1='{:.1f}' y1='{:.1f}' x2='{:.1f}' y2='{:.1f}'/>\n", style,
+                     x1, y1, x2, y2);
+}
+
+std::string svg_dot(std::size_t colour, double x, double y, std::string_view title) {
+  return fmt::format(
+      "<circle class='c{}' cx='{:.1f}' cy='{:.1f}' r='4'><title>{}</title></circle>\n",
+      colour % colours, x, y, escape_html(title));
+}
+
+double row_middle(std::size_t row) { return (static_cast<double>(row) + 0.5) * row_height; }
+
+/// The least of 1, 2 or 5 times a power of ten that is not below `value`.
+double round_up(double value) {
+  const double power = std::pow(10, std::floor(std::log10(value)));
+  for (const double factor : {1, 2, 5}) {
+    if (factor * power >= value) return factor * power;
+  }
+  return 10 * power;
+}
+
+std::string plot_bars(std::span<const Bar> bars, FormatValue format) {
+  double most = 1e-12;
+  for (const Bar& bar : bars) most = std::max({most, bar.value, bar.mark.value_or(0)});
+  std::string content;
+  for (std::size_t row = 0; row < bars.size(); ++row) {
+    const auto& [label, value, mark] = bars[row];
+    const double y = row_middle(row);
+    content += svg_text(label_width - 10, y, "end", label);
+    content += svg_line("grid", label_width, y, label_width + row_width, y);
+    content += fmt::format("<rect class='c0' x='{}' y='{}' width='{:.2f}' height='14'/>\n",
+                           label_width, y - 7, row_width * value / most);
+    if (mark) {
+      const double x = label_width + (row_width * *mark / most);
+      content += svg_line("mark", x, y - 10, x, y + 10);
+    }
+    content += svg_text(plot_width - 4, y, "end", format(value));
+  }
+  return svg(static_cast<double>(bars.size()) * row_height, content);
+}
+
+/// A dot for each duration, on a logarithmic scale.
+std::string plot_spreads(std::span<const Spread> spreads) {
+  const auto decade = [](double seconds) { return std::log10(std::max(seconds, 1e-9)); };
+  int first = 9;
+  int last = -9;
+  for (const Spread& spread : spreads) {
+    first = std::min(first, static_cast<int>(std::floor(decade(spread.seconds.front()))));
+    last = std::max(last, static_cast<int>(std::floor(decade(spread.seconds.back()))) + 1);
+  }
+  const auto x_of = [&](double seconds) {
+    return label_width + (row_width * (decade(seconds) - first) / (last - first));
+  };
+  const double bottom = static_cast<double>(spreads.size()) * row_height;
+  std::string content;
+  for (int power = first; power <= last; ++power) {
+    const double seconds = std::pow(10, power);
+    content += svg_line("grid", x_of(seconds), 0, x_of(seconds), bottom);
+    content +=
+        svg_text(x_of(seconds), row_middle(spreads.size()), "middle", format_duration(seconds));
+  }
+  for (std::size_t row = 0; row < spreads.size(); ++row) {
+    const auto& [label, seconds] = spreads[row];
+    const double y = row_middle(row);
+    content += svg_text(label_width - 10, y, "end", label);
+    content += svg_line("span", x_of(seconds.front()), y, x_of(seconds.back()), y);
+    for (std::size_t i = seconds.size(); i-- > 0;) {
+      content += svg_dot(i, x_of(seconds[i]), y, format_duration(seconds[i]));
+    }
+  }
+  return svg(bottom + row_height, content);
+}
+
+std::string plot_lines(std::span<const Line> lines, std::span<const std::string> ticks,
+                       FormatValue format) {
+  constexpr double left = 90;
+  constexpr double right = 660;
+  constexpr double top = 12;
+  constexpr double bottom = 230;
+  double most = 1;
+  for (const Line& each : lines) {
+    for (const auto& value : each.values) most = std::max(most, value.value_or(0));
+  }
+  const double step = round_up(most / 5);
+  const int steps = static_cast<int>(std::ceil(most / step));
+  const auto y_of = [&](double value) {
+    return bottom - ((bottom - top) * value / (steps * step));
+  };
+  const auto x_of = [&](std::size_t tick) {
+    return left +
+           ((right - left) * (static_cast<double>(tick) + 0.5) / static_cast<double>(ticks.size()));
+  };
+  std::string content;
+  for (int i = 0; i <= steps; ++i) {
+    content += svg_line("grid", left, y_of(i * step), right, y_of(i * step));
+    content += svg_text(left - 8, y_of(i * step), "end", format(i * step));
+  }
+  for (std::size_t tick = 0; tick < ticks.size(); tick += (ticks.size() / 10) + 1) {
+    content += svg_text(x_of(tick), bottom + 16, "middle", ticks[tick]);
+  }
+  for (std::size_t i = 0; i < lines.size(); ++i) {
+    std::string points;
+    for (std::size_t tick = 0; tick < ticks.size(); ++tick) {
+      const auto& value = lines[i].values[tick];
+      if (!value) continue;
+      points += fmt::format("{:.1f},{:.1f} ", x_of(tick), y_of(*value));
+      content += svg_dot(i, x_of(tick), y_of(*value), lines[i].label + ": " + format(*value));
+    }
+    content += fmt::format("<polyline class='c{}' points='{}'/>\n", i % colours, points);
+    content += svg_dot(i, right + 24, row_middle(i), lines[i].label);
+    content += svg_text(right + 36, row_middle(i), "start", lines[i].label);
+  }
+  return svg(std::max(bottom + 30, row_middle(lines.size())), content);
+}
 
 constexpr const char* head = R"(<!doctype html>
 <html lang="en">
@@ -61,8 +230,9 @@ std::string table_of(const TextTable& table) {
   for (const auto& row : table.rows) {
     markup += "<tr>";
     for (std::size_t i = 0; i < row.size(); ++i) {
-      markup += fmt::format("<{0}{1}>{2}</{0}>", &row == &table.rows.front() ? "th" : "td",
-                            table.is_numeric[i] ? " class='number'" : "", escape_html(row[i]));
+      markup +=
+          fmt::format("<{0}{1}>{2}</{0}>", &row == &table.rows.front() ? "th" : "td",
+                      table.alignments[i] == '>' ? " class='number'" : "", escape_html(row[i]));
     }
     markup += "</tr>\n";
   }
@@ -94,12 +264,12 @@ constexpr Axis by_threads{[](const Workload& workload) { return std::uint64_t{wo
 
 /// Speed along one axis, with a line for each value of the other and each route. Empty unless the
 /// results, which are of one kind, differ along it.
-std::string plot_sweep(const std::vector<const Result*>& results, Axis along, Axis other) {
+std::string plot_sweep(const std::vector<const WorkloadResult*>& results, Axis along, Axis other) {
   std::set<std::uint64_t> steps;
-  for (const Result* result : results) steps.insert(along.value_of(result->workload));
+  for (const WorkloadResult* result : results) steps.insert(along.value_of(result->workload));
   if (steps.size() < 2) return {};
   std::vector<Line> lines;
-  for (const Result* result : results) {
+  for (const WorkloadResult* result : results) {
     const Workload& workload = result->workload;
     const std::string label = other.format(other.value_of(workload)) + route_suffix(workload);
     auto line = std::ranges::find(lines, label, &Line::label);
@@ -114,27 +284,26 @@ std::string plot_sweep(const std::vector<const Result*>& results, Axis along, Ax
                      plot_lines(lines, ticks, format_speed));
 }
 
-std::string plot_sweeps(const bench::Survey& survey, Axis along, Axis other) {
-  std::map<std::pair<bench::Operation, bench::State>, std::vector<const Result*>> kinds;
-  for (const Result& result : survey.results) {
+std::string plot_sweeps(const BenchResults& results, Axis along, Axis other) {
+  std::map<std::pair<Operation, CacheState>, std::vector<const WorkloadResult*>> kinds;
+  for (const WorkloadResult& result : results.workloads) {
     if (result.measurement)
       kinds[{result.workload.operation, result.workload.state}].push_back(&result);
   }
   std::string markup;
-  for (const auto& [kind, results] : kinds) markup += plot_sweep(results, along, other);
+  for (const auto& [kind, alike] : kinds) markup += plot_sweep(alike, along, other);
   return markup;
 }
 
 }  // namespace
 
-void print_bench_page(const BenchResults& results) {
-  const bench::Survey& survey = results.survey;
+void print_as_html(const BenchResults& results) {
   std::vector<Bar> speeds;
   std::vector<Spread> latencies;
   std::vector<Bar> costs;
-  for (const Result& result : survey.results) {
+  for (const WorkloadResult& result : results.workloads) {
     if (!result.measurement) continue;
-    const bench::Measurement& measured = *result.measurement;
+    const Measurement& measured = *result.measurement;
     const std::string label = label_of(result.workload);
     speeds.push_back({label, measured.bytes_per_second, result.limit.bytes_per_second});
     latencies.push_back(
@@ -144,12 +313,12 @@ void print_bench_page(const BenchResults& results) {
   fmt::print("{}{}", head, list_of(describe_pairings(results)));
   if (results.is_comparison) {
     print_section("GPUDirect Storage on and off", "Off is the route staged.",
-                  table_of(comparison_table(survey)));
+                  table_of(comparison_table(results)));
   }
   print_section("Speed", "The median of the trials. A tick marks the lowest ceiling on the way.",
                 plot_bars(speeds, format_speed));
-  print_section("Speed by request size", "", plot_sweeps(survey, by_size, by_threads));
-  print_section("Speed by threads", "", plot_sweeps(survey, by_threads, by_size));
+  print_section("Speed by request size", "", plot_sweeps(results, by_size, by_threads));
+  print_section("Speed by threads", "", plot_sweeps(results, by_threads, by_size));
   print_section("Latency",
                 "Of one request: <b class='c0'>p50</b>, <b class='c1'>p99</b> and "
                 "<b class='c2'>p99.9</b>.",
@@ -157,11 +326,11 @@ void print_bench_page(const BenchResults& results) {
   print_section("CPU time per GB", "In user code and in the kernel.",
                 plot_bars(costs, format_duration));
   print_section("Ceilings", "What each link carries with nothing else in the way.",
-                table_of(ceilings_table(survey)));
+                table_of(limits_table(results)));
   print_section("All figures", "Noise is the trials' standard deviation, as a share of their mean.",
-                table_of(results_table(survey)));
-  print_section("Notes", "", list_of(all_notes(survey)));
+                table_of(results_table(results)));
+  print_section("Notes", "", list_of(all_notes(results)));
   fmt::print("</html>\n");
 }
 
-}  // namespace headrace::cli
+}  // namespace headrace::cli::bench

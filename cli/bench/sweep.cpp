@@ -12,7 +12,7 @@
 #include "base/text.hpp"
 #include "storage/local/blocks.hpp"
 
-namespace headrace::bench {
+namespace headrace::cli::bench {
 namespace {
 
 // In the order of the enumerators.
@@ -48,9 +48,9 @@ std::uint64_t default_request_size(Operation operation, std::uint64_t share) {
 
 bool makes_sense(const Workload& workload) {
   if (workload.route == Route::pinned) {
-    return workload.state == State::warm && !writes(workload.operation);
+    return workload.state == CacheState::warm && !writes(workload.operation);
   }
-  return workload.state == State::cold ||
+  return workload.state == CacheState::cold ||
          (workload.route != Route::gds && workload.route != Route::cufile_compat);
 }
 
@@ -69,7 +69,7 @@ std::string_view name_of(Operation operation) noexcept {
   return operation_names[static_cast<std::size_t>(operation)];
 }
 
-std::string_view name_of(State state) noexcept {
+std::string_view name_of(CacheState state) noexcept {
   return state_names[static_cast<std::size_t>(state)];
 }
 
@@ -77,24 +77,24 @@ Operation parse_operation(std::string_view name) {
   return parse<Operation>(name, operation_names, "Use read, write, randread or randwrite");
 }
 
-State parse_state(std::string_view name) {
-  return parse<State>(name, state_names, "Use cold or warm");
+CacheState parse_state(std::string_view name) {
+  return parse<CacheState>(name, state_names, "Use cold or warm");
 }
 
-std::vector<Workload> expand(const Sweep& sweep, const Circumstances& circumstances) {
+std::vector<Workload> expand(const Sweep& sweep, const SweepContext& context) {
   std::vector operations{Operation::read, Operation::random_read};
-  if (circumstances.may_write) operations.push_back(Operation::write);
-  std::vector states{State::cold, State::warm};
-  if (!circumstances.has_disk) states = {State::warm};
+  if (context.may_write) operations.push_back(Operation::write);
+  std::vector states{CacheState::cold, CacheState::warm};
+  if (!context.has_disk) states = {CacheState::warm};
 
   std::vector<Workload> workloads;
   for (const Operation operation : given_or(sweep.operations, operations)) {
-    for (const State state : given_or(sweep.states, states)) {
-      const unsigned usual = state == State::cold
+    for (const CacheState state : given_or(sweep.states, states)) {
+      const unsigned usual = state == CacheState::cold
                                  ? most_default_threads
-                                 : std::min(circumstances.cpus, most_default_threads);
+                                 : std::min(context.cpus, most_default_threads);
       const std::vector thread_counts = given_or(sweep.threads, {usual});
-      const std::uint64_t share = circumstances.file_size / std::ranges::max(thread_counts);
+      const std::uint64_t share = context.file_size / std::ranges::max(thread_counts);
       for (const std::uint64_t size :
            given_or(sweep.request_sizes, {default_request_size(operation, share)})) {
         for (const unsigned threads : thread_counts) {
@@ -111,4 +111,4 @@ std::vector<Workload> expand(const Sweep& sweep, const Circumstances& circumstan
                 "which needs a disk");
 }
 
-}  // namespace headrace::bench
+}  // namespace headrace::cli::bench

@@ -8,12 +8,12 @@
 #include <headrace/options.hpp>
 
 // Which workloads `bench` runs. All pure.
-namespace headrace::bench {
+namespace headrace::cli::bench {
 
 enum class Operation { read, write, random_read, random_write };
 
 /// Cold data starts on the disk, or must end there. Warm data is in the page cache.
-enum class State { cold, warm };
+enum class CacheState { cold, warm };
 
 [[nodiscard]] constexpr bool writes(Operation operation) noexcept {
   return operation == Operation::write || operation == Operation::random_write;
@@ -25,15 +25,15 @@ enum class State { cold, warm };
 
 /// "read", "write", "randread" or "randwrite", as fio and gdsio say; "cold" or "warm".
 [[nodiscard]] std::string_view name_of(Operation operation) noexcept;
-[[nodiscard]] std::string_view name_of(State state) noexcept;
+[[nodiscard]] std::string_view name_of(CacheState state) noexcept;
 
 /// Their inverses. They throw `invalid_argument`, listing the names.
 [[nodiscard]] Operation parse_operation(std::string_view name);
-[[nodiscard]] State parse_state(std::string_view name);
+[[nodiscard]] CacheState parse_state(std::string_view name);
 
 struct Workload {
   Operation operation{};
-  State state{};
+  CacheState state{};
   std::uint64_t request_size = 0;
   unsigned threads = 0;  ///< For each file.
   Route route{};
@@ -44,7 +44,7 @@ struct Workload {
 /// The values to combine. An empty list takes its default.
 struct Sweep {
   std::vector<Operation> operations{};
-  std::vector<State> states{};
+  std::vector<CacheState> states{};
   std::vector<std::uint64_t> request_sizes{};
   std::vector<unsigned> threads{};
   std::vector<Route> routes{};
@@ -54,15 +54,15 @@ struct Sweep {
 };
 
 /// What the defaults depend on.
-struct Circumstances {
+struct SweepContext {
   std::uint64_t file_size = 0;
   unsigned cpus = 1;
   bool may_write = true;
   bool has_disk = true;
 };
 
-/// Each combination once, but for those that contradict themselves, such as a warm read by GDS.
+/// Each combination once, except those that contradict themselves, such as a warm read by GDS.
 /// The route varies fastest. Throws `invalid_argument` if there are none, or too many.
-[[nodiscard]] std::vector<Workload> expand(const Sweep& sweep, const Circumstances& circumstances);
+[[nodiscard]] std::vector<Workload> expand(const Sweep& sweep, const SweepContext& context);
 
-}  // namespace headrace::bench
+}  // namespace headrace::cli::bench

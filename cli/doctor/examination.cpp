@@ -6,12 +6,11 @@
 
 #include "base/size.hpp"
 #include "base/system_error.hpp"
-#include "doctor/bundle/bundle.hpp"
-#include "doctor/facts/gather.hpp"
+#include "doctor/facts/facts.hpp"
 #include "doctor/live/observe.hpp"
 #include "storage/local/open_file.hpp"
 
-namespace headrace::diagnose {
+namespace headrace::cli::doctor {
 namespace {
 
 namespace fs = std::filesystem;
@@ -72,7 +71,7 @@ std::optional<Log> find_log(const Examination& examination) {
 }
 
 Log named_log(const std::string& path) {
-  const storage::OpenFile readable{path, O_RDONLY};  // Else it throws the reason.
+  const storage::OpenFile readable{path, O_RDONLY};  // Throws if it cannot be read.
   return {.path = path, .text = read_regular(path, log_tail).value_or(""), .is_named = true};
 }
 
@@ -96,4 +95,4 @@ Examination examine(const ExaminationOptions& options) {
   return examination;
 }
 
-}  // namespace headrace::diagnose
+}  // namespace headrace::cli::doctor

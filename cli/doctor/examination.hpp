@@ -5,10 +5,9 @@
 #include <string>
 
 #include "doctor/facts/facts.hpp"
-#include "doctor/facts/machine_files.hpp"
-#include "doctor/facts/observations.hpp"
+#include "doctor/facts/sources.hpp"
 
-namespace headrace::diagnose {
+namespace headrace::cli::doctor {
 
 /// Where a saved machine has cuFile's log.
 inline constexpr const char* saved_log = "/cufile.log";
@@ -28,8 +27,15 @@ struct Examination {
   Facts facts{};
 };
 
-/// Throws only if a path, the sysroot or the log that was named is unfit. Without a sysroot it
-/// forks, so the caller must have one thread and must not have started CUDA.
+/// Throws only if a path, the sysroot or the log that was named cannot be used. Without a sysroot
+/// it forks, so the caller must have one thread and must not have started CUDA.
 [[nodiscard]] Examination examine(const ExaminationOptions& options);
 
-}  // namespace headrace::diagnose
+/// The folder that a bundle unpacks to.
+inline constexpr const char* bundle_folder = "headrace-machine";
+
+/// Writes what the examination read and observed as a redacted .tar.gz, which gets the same
+/// findings. `path` is replaced whole or not at all, and only if it is empty or a bundle.
+void write_bundle(const Examination& examination, const std::string& path);
+
+}  // namespace headrace::cli::doctor

@@ -6,15 +6,11 @@
 
 #include <fmt/core.h>
 
-#include "gdsio/flags.hpp"
-#include "gdsio/job_file.hpp"
-#include "gdsio/result_line.hpp"
+#include "gdsio/settings.hpp"
 #include "output.hpp"
 
-namespace headrace::cli {
+namespace headrace::cli::gdsio {
 namespace {
-
-namespace gdsio = bench::gdsio;
 
 // gdsio's exit statuses.
 constexpr int bad_size_or_file = 1;
@@ -60,18 +56,18 @@ Examples:
   headrace gdsio -f /mnt/data/test -d 0 -w 8 -s 1G -x 0 -I 0 -T 10
 )";
 
-void run_and_print(const gdsio::Settings& settings, gdsio::Proof proof) {
-  fmt::print("{}", format_result(settings, proof, run(settings, proof)));
+void run_and_print(const RunSettings& settings, Proof proof) {
+  fmt::print("{}", run(settings, proof));
   std::fflush(stdout);
 }
 
-void run_job(gdsio::Settings settings) {
+void run_job(RunSettings settings) {
   check(settings);
   const auto proof = EngineOptions::from_environment().route == Route::cufile_compat
-                         ? gdsio::Proof::waived
-                         : gdsio::Proof::required;
+                         ? Proof::waived
+                         : Proof::required;
   // Only one whole pass is sure to write what the reads then look for.
-  if (settings.verifies && settings.operation != bench::Operation::read &&
+  if (settings.verifies && settings.operation != Operation::read &&
       std::exchange(settings.seconds, 0) != 0) {
     std::fputs("headrace: -T is ignored, since writes or random reads are verified\n", stderr);
   }
@@ -86,24 +82,26 @@ class Gdsio final : public Command {
   void declare(Flags& flags) override {
     flags.name("gdsio", "Take NVIDIA gdsio's flags or job file, and print its result line",
                "  headrace gdsio -f /mnt/data/test -d 0 -w 8 -s 1G -x 2 -I 1");
-    flags.all_words(words_);
+    flags.unparsed = &arguments_;
   }
 
   [[nodiscard]] int run() const override try {
-    const auto asks_for_help = [](const auto& word) { return word == "-h" || word == "--help"; };
-    if (words_.empty() || std::ranges::any_of(words_, asks_for_help)) {
+    const auto asks_for_help = [](const auto& argument) {
+      return argument == "-h" || argument == "--help";
+    };
+    if (arguments_.empty() || std::ranges::any_of(arguments_, asks_for_help)) {
       fmt::print("{}{}", version, gdsio_help);
-      return words_.empty() ? other_failure : done;
+      return arguments_.empty() ? other_failure : done;
     }
-    if (words_.front() == "-v") {
+    if (arguments_.front() == "-v") {
       fmt::print("{}", version);
-    } else if (words_.size() == 1 && !words_.front().starts_with('-')) {
-      run_job(gdsio::read_job_file(words_.front()));
+    } else if (arguments_.size() == 1 && !arguments_.front().starts_with('-')) {
+      run_job(read_job_file(arguments_.front()));
     } else {
-      run_job(gdsio::parse_flags(words_));
+      run_job(parse_flags(arguments_));
     }
     return done;
-  } catch (const gdsio::BadSizeOrFile& error) {
+  } catch (const BadSizeOrFile& error) {
     print_error(error, false);
     return bad_size_or_file;
   } catch (const std::exception& error) {
@@ -112,11 +110,13 @@ class Gdsio final : public Command {
   }
 
  private:
-  std::vector<std::string> words_;
+  std::vector<std::string> arguments_;
 };
 
 }  // namespace
 
-std::unique_ptr<Command> gdsio_command() { return std::make_unique<Gdsio>(); }
+}  // namespace headrace::cli::gdsio
 
-}  // namespace headrace::cli
+std::unique_ptr<headrace::cli::Command> headrace::cli::gdsio_command() {
+  return std::make_unique<gdsio::Gdsio>();
+}

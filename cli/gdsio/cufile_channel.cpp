@@ -13,17 +13,17 @@
 #include "cuda/context.hpp"
 #include "cuda/cufile.hpp"
 #include "cuda/ordering.hpp"
-#include "gdsio/slot_channel.hpp"
+#include "gdsio/channel.hpp"
 
-namespace headrace::bench::gdsio {
+namespace headrace::cli::gdsio {
 namespace {
 
-class CuFileChannel : public SlotChannel {
+class CuFileChannel : public BufferChannel {
  public:
-  explicit CuFileChannel(Assignment given) : SlotChannel{std::move(given)} {
+  explicit CuFileChannel(ChannelSetup given) : BufferChannel{std::move(given)} {
     const int flags = settings().uses_o_direct() ? O_DIRECT : 0;
-    for (std::size_t i = 0; i < assignment().files.size(); ++i) {
-      const storage::OpenFile* const file = assignment().files[i];
+    for (std::size_t i = 0; i < setup().files.size(); ++i) {
+      const storage::OpenFile* const file = setup().files[i];
       if (!handles_.contains(file)) {
         base::Descriptor own = file->reopen(flags);
         if (!own) throw base::system_error(errno, "open", file->path());
@@ -34,7 +34,7 @@ class CuFileChannel : public SlotChannel {
   }
 
  protected:
-  [[nodiscard]] Device device() const noexcept { return assignment().device; }
+  [[nodiscard]] Device device() const noexcept { return setup().device; }
   [[nodiscard]] const cuda::CuFileTable& api() const noexcept { return *api_; }
   [[nodiscard]] CUfileHandle_t handle_of(const Io& io) const {
     return handles_.at(&file_of(io)).native();
@@ -81,10 +81,8 @@ class Blocking final : public CuFileChannel {
 
 class Batched final : public CuFileChannel {
  public:
-  explicit Batched(Assignment given)
-      : CuFileChannel{std::move(given)},
-        entries_(assignment().files.size()),
-        events_(entries_.size()) {
+  explicit Batched(ChannelSetup given)
+      : CuFileChannel{std::move(given)}, entries_(setup().files.size()), events_(entries_.size()) {
     const cuda::ContextScope scope{device()};
     cuda::check(api().batch_create(&batch_, static_cast<unsigned>(entries_.size())),
                 fmt::format("set up a batch of {}", entries_.size()));
@@ -140,7 +138,7 @@ class Batched final : public CuFileChannel {
 /// Each slot has a stream.
 class OnStreams final : public CuFileChannel {
  public:
-  explicit OnStreams(Assignment given) : CuFileChannel{std::move(given)} {
+  explicit OnStreams(ChannelSetup given) : CuFileChannel{std::move(given)} {
     if (api().read_async == nullptr || api().write_async == nullptr ||
         api().stream_register == nullptr || api().stream_deregister == nullptr) {
       throw Error{{.code = ErrorCode::unsupported,
@@ -148,9 +146,10 @@ class OnStreams final : public CuFileChannel {
                    .cause = "cuFile before 1.7 cannot"}};
     }
     const cuda::ContextScope scope{device()};
-    for (std::size_t i = 0; i < assignment().files.size(); ++i) {
-      const Stream& stream = lanes_.emplace_back(Lane{.stream = Stream{device()}}).stream;
-      // Registering only saves time, so its failure is none.
+    for (std::size_t i = 0; i < setup().files.size(); ++i) {
+      const Stream& stream =
+          requests_.emplace_back(StreamRequest{.stream = Stream{device()}}).stream;
+      // Registering only saves time, so a failure is ignored.
       api().stream_register(cuda::handle(stream), CU_FILE_STREAM_FIXED_BUF_OFFSET |
                                                       CU_FILE_STREAM_FIXED_FILE_OFFSET |
                                                       CU_FILE_STREAM_FIXED_FILE_SIZE);
@@ -158,35 +157,35 @@ class OnStreams final : public CuFileChannel {
   }
 
   ~OnStreams() override {
-    for (const Lane& lane : lanes_) {
-      cuda::quiesce(lane.stream);
+    for (const StreamRequest& request : requests_) {
+      cuda::quiesce(request.stream);
       cuda::release_on(device(),
-                       [&](const auto&) { api().stream_deregister(cuda::handle(lane.stream)); });
+                       [&](const auto&) { api().stream_deregister(cuda::handle(request.stream)); });
     }
   }
 
   void submit(std::span<const Io> batch) override {
     const cuda::ContextScope scope{device()};
     for (const Io& io : batch) {
-      Lane& lane = lanes_[io.slot];
-      lane.size = io.range.length;
-      lane.file_offset = static_cast<off_t>(io.range.offset);
-      lane.result = 0;
+      StreamRequest& request = requests_[io.slot];
+      request.size = io.range.length;
+      request.file_offset = static_cast<off_t>(io.range.offset);
+      request.result = 0;
       cuda::check((io.direction == Direction::read ? api().read_async : api().write_async)(
-                      handle_of(io), slot(io.slot).data(), &lane.size, &lane.file_offset,
-                      &lane.memory_offset, &lane.result, cuda::handle(lane.stream)),
+                      handle_of(io), slot(io.slot).data(), &request.size, &request.file_offset,
+                      &request.memory_offset, &request.result, cuda::handle(request.stream)),
                   "queue a transfer on a stream");
     }
   }
 
   void move(std::span<const Io> batch) override {
-    for (const Io& io : batch) lanes_[io.slot].stream.synchronize();
-    for (const Io& io : batch) require_whole(io, lanes_[io.slot].result);
+    for (const Io& io : batch) requests_[io.slot].stream.synchronize();
+    for (const Io& io : batch) require_whole(io, requests_[io.slot].result);
   }
 
  private:
   /// cuFile may read these numbers, and writes the result, when the stream gets there.
-  struct Lane {
+  struct StreamRequest {
     Stream stream;
     std::size_t size = 0;
     off_t file_offset = 0;
@@ -194,17 +193,17 @@ class OnStreams final : public CuFileChannel {
     ssize_t result = 0;
   };
 
-  std::deque<Lane> lanes_;
+  std::deque<StreamRequest> requests_;
 };
 
 }  // namespace
 
-std::unique_ptr<Channel> open_cufile_channel(Assignment assignment) {
-  switch (assignment.settings->way) {
-    case Way::gds: return std::make_unique<Blocking>(std::move(assignment));
-    case Way::batch: return std::make_unique<Batched>(std::move(assignment));
-    default: return std::make_unique<OnStreams>(std::move(assignment));
+std::unique_ptr<Channel> open_cufile_channel(ChannelSetup setup) {
+  switch (setup.settings->type) {
+    case TransferType::gds: return std::make_unique<Blocking>(std::move(setup));
+    case TransferType::batch: return std::make_unique<Batched>(std::move(setup));
+    default: return std::make_unique<OnStreams>(std::move(setup));
   }
 }
 
-}  // namespace headrace::bench::gdsio
+}  // namespace headrace::cli::gdsio

@@ -1,14 +1,13 @@
-#include "gdsio/gpu_calls.hpp"
-
 #include <headrace/error.hpp>
 
 #include "cuda/context.hpp"
 #include "cuda/ordering.hpp"
+#include "gdsio/channel.hpp"
 
-namespace headrace::bench::gdsio {
+namespace headrace::cli::gdsio {
 namespace {
 
-/// The driver's functions that only gdsio calls. A driver that lacks them serves all else.
+/// The driver's functions that only gdsio calls. The other commands work without them.
 struct MemoryCalls {
   base::SharedLibrary library{"libcuda.so.1"};
 
@@ -106,4 +105,4 @@ void enable_peer_access() {
   }
 }
 
-}  // namespace headrace::bench::gdsio
+}  // namespace headrace::cli::gdsio

@@ -1,9 +1,8 @@
-#include "gdsio/run.hpp"
-
 #include <fcntl.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <deque>
 #include <filesystem>
 #include <set>
@@ -11,17 +10,85 @@
 
 #include <fmt/core.h>
 
+#include "base/size.hpp"
 #include "base/system_error.hpp"
 #include "cuda/context.hpp"
 #include "cuda/cufile.hpp"
-#include "gdsio/gpu_calls.hpp"
-#include "gdsio/slot_channel.hpp"
+#include "gdsio/channel.hpp"
+#include "gdsio/settings.hpp"
 #include "platform/gds_support.hpp"
 #include "platform/limits.hpp"
 #include "transfer/gds/probe.hpp"
 
-namespace headrace::bench::gdsio {
+namespace headrace::cli::gdsio {
 namespace {
+
+using bench::WorkerTotals;
+
+struct Outcome {
+  std::vector<std::vector<WorkerTotals>> jobs;  ///< For each job, the totals of each thread.
+  std::uint64_t requested_bytes = 0;
+};
+
+// In the order of the enumerators.
+constexpr std::array operation_labels{"READ", "WRITE", "RANDREAD", "RANDWRITE"};
+constexpr std::array type_labels{"GPUD",           "CPUONLY", "CPU_GPU",   "CPU_ASYNC_GPU",
+                                 "CPU_CACHED_GPU", "ASYNC",   "GPU_BATCH", "GPU_BATCH_STREAM"};
+
+double gib_per_second(const WorkerTotals& totals) { return totals.bytes_per_second() / base::gib; }
+double microseconds(const WorkerTotals& totals) { return totals.latencies.mean() * 1e6; }
+
+std::string format_sizes(const RequestSizes& sizes) {
+  const auto kib = [](std::uint64_t bytes) { return static_cast<double>(bytes) / base::kib; };
+  if (!sizes.vary()) return fmt::format("{}", kib(sizes.least));
+  return fmt::format("{}-{}-{}", kib(sizes.least), kib(sizes.most), kib(sizes.step));
+}
+
+std::string format_job(std::size_t id, const std::vector<WorkerTotals>& threads, bool is_batch) {
+  const WorkerTotals all = sum(threads);
+  const auto speeds = std::ranges::minmax_element(threads, {}, gib_per_second);
+  const auto latencies = std::ranges::minmax_element(threads, {}, microseconds);
+  const double submitting =
+      all.submission_seconds * 1e6 / static_cast<double>(all.latencies.count());
+  return fmt::format(
+      "- Job ID: {} Threads: {} DataSetSize :{} (KiB) Throughput: {:f} GiB/sec, Avg_Latency: {:f}\n"
+      "-- Per Thread Throughput(Min/Max): {:f}/{:f} GiB/sec, "
+      "Per Thread Latency(Min/Max): {:f}/{:f}\n"
+      "-- Per Thread Submission Latency (Batch mode only): {:f} "
+      "Per Thread Completion Latency (Batch mode only): {:f}\n",
+      id, threads.size(), all.bytes / base::kib, gib_per_second(all), microseconds(all),
+      gib_per_second(*speeds.min), gib_per_second(*speeds.max), microseconds(*latencies.min),
+      microseconds(*latencies.max), is_batch ? submitting : 0,
+      is_batch ? microseconds(all) - submitting : 0);
+}
+
+/// Scripts pick the fields of this line by position, so every space counts.
+std::string format_result(const RunSettings& settings, Proof proof, const Outcome& outcome) {
+  std::vector<WorkerTotals> jobs;
+  std::size_t threads = 0;
+  for (const auto& job : outcome.jobs) {
+    jobs.push_back(sum(job));
+    threads += job.size();
+  }
+  const WorkerTotals all = sum(jobs);
+  const bool is_batch = is_batched(settings.type);
+  std::string text = fmt::format(
+      "IoType: {} XferType: {}{} Threads: {}{} DataSetSize: {}/{}(KiB) IOSize: {}(KiB) "
+      "Throughput: {:f} GiB/sec, Avg_Latency: {:f} usecs ops: {} total_time {:f} secs\n",
+      operation_labels.at(static_cast<std::size_t>(settings.operation)),
+      type_labels.at(static_cast<std::size_t>(settings.type)),
+      uses_cufile(settings.type) && proof == Proof::waived ? "_COMPAT" : "", threads,
+      is_batch ? fmt::format(" IoDepth: {}", settings.threads_of(settings.jobs.front())) : "",
+      all.bytes / base::kib, outcome.requested_bytes / base::kib,
+      format_sizes(settings.request_sizes), gib_per_second(all), microseconds(all), all.requests,
+      all.seconds);
+  if (!settings.prints_jobs) return text;
+  text += "Per Job Statistics:\n";
+  for (std::size_t id = 0; id < outcome.jobs.size(); ++id) {
+    text += format_job(id, outcome.jobs[id], is_batch);
+  }
+  return text;
+}
 
 Error unproved(const std::string& path, std::string_view reason) {
   return Error{{.code = ErrorCode::unsupported,
@@ -57,11 +124,11 @@ void grow(const storage::OpenFile& file, std::uint64_t size) {
 }
 
 /// Opens the jobs' files, and turns the jobs into workers.
-class Plan {
+class JobRunner {
  public:
-  Plan(const Settings& settings, Proof proof)
+  JobRunner(const RunSettings& settings, Proof proof)
       : settings_{&settings},
-        needs_proof_{uses_cufile(settings.way) && proof == Proof::required},
+        needs_proof_{uses_cufile(settings.type) && proof == Proof::required},
         read_percent_{settings.read_percent.value_or(writes(settings.operation) ? 0 : 100)} {
     // All that can be refused without a file comes first, so that it leaves none behind.
     for (const Job& job : settings.jobs) check_job(job);
@@ -69,19 +136,20 @@ class Plan {
   }
 
   [[nodiscard]] Outcome run() const {
-    const Settings& settings = *settings_;
-    if (settings.enables_peers && settings.way != Way::host_only) enable_peer_access();
-    const auto session = uses_cufile(settings.way)
+    const RunSettings& settings = *settings_;
+    if (settings.enables_peers && settings.type != TransferType::host_only) enable_peer_access();
+    const auto session = uses_cufile(settings.type)
                              ? cuda::CuFileSession::open(device_of(settings.jobs.front()))
                              : nullptr;
-    Trial trial = run_trial(workers_, settings.seconds == 0
-                                          ? Duration{}
-                                          : Duration{.seconds = settings.seconds, .loops = true});
+    bench::Trial trial = bench::run_trial(
+        workers_, settings.seconds == 0
+                      ? bench::Duration{}
+                      : bench::Duration{.seconds = settings.seconds, .loops = true});
     Outcome outcome{.jobs = {}, .requested_bytes = requested_bytes_};
     auto next = trial.workers.begin();
     for (const Job& job : settings.jobs) {
       const auto first =
-          std::exchange(next, next + (is_batched(settings.way) ? 1 : threads_of(job)));
+          std::exchange(next, next + (is_batched(settings.type) ? 1 : threads_of(job)));
       outcome.jobs.emplace_back(first, next);
     }
     return outcome;
@@ -94,18 +162,18 @@ class Plan {
   }
 
   [[nodiscard]] Device device_of(const Job& job) const {
-    return settings_->way == Way::host_only ? Device::host() : Device::cuda(*job.gpu);
+    return settings_->type == TransferType::host_only ? Device::host() : Device::cuda(*job.gpu);
   }
 
   [[nodiscard]] std::uint64_t end_of(const Job& job) const {
     constexpr std::uint64_t farthest = std::uint64_t{1} << 62;
     const std::uint64_t offset = std::min(job.offset.value_or(settings_->offset), farthest);
     if (!job.length) return settings_->size.value_or(offset + settings_->request_sizes.most);
-    const unsigned times = is_batched(settings_->way) ? sharers_of(job) : 1;
+    const unsigned times = is_batched(settings_->type) ? sharers_of(job) : 1;
     return offset + (std::min(*job.length, (farthest - 1) / times) * times);
   }
 
-  /// Other reads stop where the file does, but one that verifies must pass over no data.
+  /// Other reads stop at the end of the file, but one that verifies must not skip any data.
   [[nodiscard]] std::uint64_t end_in(const storage::OpenFile& file, const Job& job) const {
     const std::uint64_t stored = file.version().size;
     const std::uint64_t end = end_of(job);
@@ -151,7 +219,8 @@ class Plan {
   void check_job(const Job& job) const {
     require_no_tail(job, range_of(job, end_of(job)));
     static_cast<void>(cpus_of(job.numa_node));
-    if (settings_->way != Way::host_only) const cuda::ContextScope is_usable{device_of(job)};
+    if (settings_->type != TransferType::host_only)
+      const cuda::ContextScope is_usable{device_of(job)};
     if (!needs_proof_) return;
     if (settings_->memory >= Memory::pinned) throw unproved(job.path, "-m names host memory");
     if (settings_->is_buffered) throw unproved(job.path, "-O 1 turns O_DIRECT off");
@@ -177,12 +246,12 @@ class Plan {
     if (!proved_.emplace(file.identity().volume, device, direction).second) return;
     const transfer::Proof proof = transfer::probe_gds(file, device, direction);
     if (!proof.is_direct) throw unproved(file.path(), proof.refusal);
-    if (settings_->way == Way::batch && !proof.are_batches_direct) {
+    if (settings_->type == TransferType::batch && !proof.are_batches_direct) {
       throw unproved(file.path(), "cuFile's batches go through host memory here");
     }
   }
 
-  /// Opens one of the job's files, and gives each of its sharers' regions.
+  /// Opens one of the job's files, and returns each of its sharers' regions.
   std::vector<storage::Range> add_file(const Job& job, const std::string& path) {
     const storage::OpenFile& file = open(path);
     if (needs_proof_ && read_percent_ < 100) prove(file, device_of(job), Direction::write);
@@ -192,13 +261,13 @@ class Plan {
     require_no_tail(job, range);
     if (needs_proof_ && read_percent_ > 0) prove(file, device_of(job), Direction::read);
     requested_bytes_ += job.length ? range.length : end;
-    return share_out(range, settings_->request_sizes.most, sharers_of(job));
+    return bench::share_out(range, settings_->request_sizes.most, sharers_of(job));
   }
 
   void add_job(const Job& job) {
     const auto cpus = cpus_of(job.numa_node);
-    Assignment assignment{.settings = settings_, .device = device_of(job), .files = {}, .seed = 0};
-    std::vector<Pattern> patterns;
+    ChannelSetup setup{.settings = settings_, .device = device_of(job), .files = {}, .seed = 0};
+    std::vector<bench::Pattern> patterns;
     std::vector<storage::Range> shares;
     for (unsigned i = 0; i < threads_of(job); ++i) {
       if (job.is_folder) {
@@ -206,35 +275,37 @@ class Plan {
       } else if (i == 0) {
         shares = add_file(job, job.path);
       }
-      assignment.files.push_back(&files_.back());
-      assignment.seed = (settings_->seed * Settings::max_threads) + slots_++;
+      setup.files.push_back(&files_.back());
+      setup.seed = (settings_->seed * RunSettings::max_threads) + slots_++;
       patterns.push_back({.region = shares[job.is_folder ? 0 : i],
                           .sizes = settings_->request_sizes,
                           .read_percent = read_percent_,
                           .is_random = is_random(settings_->operation),
                           .alignment = settings_->is_unaligned ? 1 : settings_->alignment,
-                          .seed = assignment.seed});
-      if (is_batched(settings_->way) && i + 1 < threads_of(job)) continue;
-      const auto open = uses_cufile(settings_->way) ? open_cufile_channel : open_posix_channel;
+                          .seed = setup.seed});
+      if (is_batched(settings_->type) && i + 1 < threads_of(job)) continue;
+      const auto open = uses_cufile(settings_->type) ? open_cufile_channel : open_posix_channel;
       workers_.push_back({.patterns = std::exchange(patterns, {}),
-                          .open = [=] { return open(assignment); },
+                          .open = [=] { return open(setup); },
                           .cpus = cpus});
-      assignment.files.clear();
+      setup.files.clear();
     }
   }
 
-  const Settings* settings_;
+  const RunSettings* settings_;
   bool needs_proof_;
   unsigned read_percent_;
   std::deque<storage::OpenFile> files_;
   std::set<std::tuple<std::uint64_t, Device, Direction>> proved_;
-  std::vector<Worker> workers_;
+  std::vector<bench::Worker> workers_;
   std::uint64_t requested_bytes_ = 0;
   std::uint64_t slots_ = 0;
 };
 
 }  // namespace
 
-Outcome run(const Settings& settings, Proof proof) { return Plan{settings, proof}.run(); }
+std::string run(const RunSettings& settings, Proof proof) {
+  return format_result(settings, proof, JobRunner{settings, proof}.run());
+}
 
-}  // namespace headrace::bench::gdsio
+}  // namespace headrace::cli::gdsio

@@ -9,7 +9,7 @@
 #include "base/size.hpp"
 #include "base/text.hpp"
 
-namespace headrace::bench::gdsio {
+namespace headrace::cli::gdsio {
 namespace {
 
 constexpr std::uint64_t largest_request = 0x7ffff000;  // The most that one read(2) moves.
@@ -61,7 +61,7 @@ class Value {
 
   [[nodiscard]] Operation operation() const try {
     if (base::parse_integer<int>(text_)) return static_cast<Operation>(number(0, 3));
-    return parse_operation(text_);
+    return bench::parse_operation(text_);
   } catch (const Error&) {
     throw Error{is_not("0 to 3, read, write, randread or randwrite")};
   }
@@ -77,19 +77,19 @@ class Value {
 
 struct Toggle {
   std::string_view key;
-  bool Settings::* member;
+  bool RunSettings::* member;
 };
 
-constexpr std::array toggles{Toggle{"do_verify", &Settings::verifies},
-                             Toggle{"unaligned_random", &Settings::is_unaligned},
-                             Toggle{"fill_random", &Settings::fills_randomly},
-                             Toggle{"refill_buffer", &Settings::refills},
-                             Toggle{"skip_bufregister", &Settings::skips_registration},
-                             Toggle{"enable_nvlinks", &Settings::enables_peers},
-                             Toggle{"no_o_direct", &Settings::is_buffered},
-                             Toggle{"job_statistics", &Settings::prints_jobs}};
+constexpr std::array toggles{Toggle{"do_verify", &RunSettings::verifies},
+                             Toggle{"unaligned_random", &RunSettings::is_unaligned},
+                             Toggle{"fill_random", &RunSettings::fills_randomly},
+                             Toggle{"refill_buffer", &RunSettings::refills},
+                             Toggle{"skip_bufregister", &RunSettings::skips_registration},
+                             Toggle{"enable_nvlinks", &RunSettings::enables_peers},
+                             Toggle{"no_o_direct", &RunSettings::is_buffered},
+                             Toggle{"job_statistics", &RunSettings::prints_jobs}};
 
-void require(bool is_so, const char* cause) {
+void require_valid(bool is_so, const char* cause) {
   if (is_so) return;
   throw Error{{.code = ErrorCode::invalid_argument,
                .operation = "run this job",
@@ -97,7 +97,7 @@ void require(bool is_so, const char* cause) {
                .hint = "See `headrace gdsio -h`"}};
 }
 
-bool is_aligned(const Settings& settings) {
+bool is_aligned(const RunSettings& settings) {
   const RequestSizes& sizes = settings.request_sizes;
   std::uint64_t all = sizes.least | sizes.most | sizes.step;
   for (const Job& job : settings.jobs) all |= job.offset.value_or(settings.offset);
@@ -115,12 +115,12 @@ ErrorDetails Origin::fault(std::string cause, std::string hint) const {
           .hint = std::move(hint)};
 }
 
-bool set(Settings& settings, std::string_view key, std::string_view text, const Origin& origin) {
+bool set(RunSettings& settings, std::string_view key, std::string_view text, const Origin& origin) {
   const Value value{text, origin};
   if (const auto toggle = std::ranges::find(toggles, key, &Toggle::key); toggle != toggles.end()) {
     settings.*toggle->member = value.toggle();
   } else if (key == "xfer_type") {
-    settings.way = static_cast<Way>(value.number(0, 7));
+    settings.type = static_cast<TransferType>(value.number(0, 7));
   } else if (key == "mem_type") {
     settings.memory = static_cast<Memory>(value.number(0, 4));
   } else if (key == "rw") {
@@ -140,7 +140,7 @@ bool set(Settings& settings, std::string_view key, std::string_view text, const 
   } else if (key == "rwmixread") {
     settings.read_percent = value.number(0U, 100U);
   } else if (key == "batch_size") {
-    settings.batch_size = value.number(1U, Settings::max_threads);
+    settings.batch_size = value.number(1U, RunSettings::max_threads);
   } else {
     return key == "name";
   }
@@ -164,7 +164,7 @@ bool set(Job& job, std::string_view key, std::string_view text, const Origin& or
     if (const int node = value.number(-1, 1023); node >= 0)
       job.numa_node = static_cast<unsigned>(node);
   } else if (key == "num_threads") {
-    job.threads = value.number(1U, Settings::max_threads);
+    job.threads = value.number(1U, RunSettings::max_threads);
   } else if (key == "start_offset") {
     job.offset = value.size();
   } else if (key == "size") {
@@ -175,34 +175,36 @@ bool set(Job& job, std::string_view key, std::string_view text, const Origin& or
   return true;
 }
 
-void check(const Settings& settings) {
-  require(!settings.jobs.empty(), "no file (-f) or directory (-D) is named");
+void check(const RunSettings& settings) {
+  require_valid(!settings.jobs.empty(), "no file (-f) or directory (-D) is named");
   std::uint64_t threads = 0;
   for (const Job& job : settings.jobs) {
-    require(job.is_folder == settings.jobs.front().is_folder,
-            "files (-f) and directories (-D) cannot be mixed");
-    require(job.gpu || settings.way == Way::host_only,
-            "a job names no GPU (-d); only -x 1 needs none");
-    require(settings.size || job.length || job.is_folder || settings.threads_of(job) == 1,
-            "a file that threads share (-w) needs a size (-s), such as -s 1G");
+    require_valid(job.is_folder == settings.jobs.front().is_folder,
+                  "files (-f) and directories (-D) cannot be mixed");
+    require_valid(job.gpu || settings.type == TransferType::host_only,
+                  "a job names no GPU (-d); only -x 1 needs none");
+    require_valid(settings.size || job.length || job.is_folder || settings.threads_of(job) == 1,
+                  "a file that threads share (-w) needs a size (-s), such as -s 1G");
     threads += settings.threads_of(job);
   }
-  require(threads <= Settings::max_threads, "there are more than 4096 threads");
-  require(settings.memory < Memory::pinned || uses_cufile(settings.way),
-          "host memory (-m 2, 3 or 4) is for -x 0, 5, 6 and 7");
-  require(settings.memory != Memory::virtual_device ||
-              (settings.way != Way::host_only && settings.way != Way::managed),
-          "-m 1 is not for -x 1 or 3");
-  require(!settings.batch_size || is_batched(settings.way), "-B is for -x 6 and 7");
-  require(!settings.read_percent || settings.way == Way::batch, "a mix (-M) is for -x 6");
-  require(!settings.read_percent || !settings.verifies, "a mix (-M) cannot be verified (-V)");
-  const bool needs_alignment =
-      settings.way == Way::batch || (!uses_cufile(settings.way) && settings.uses_o_direct());
-  require(!needs_alignment || is_aligned(settings),
-          "this transfer type (-x) needs sizes and offsets that are multiples of 4K");
+  require_valid(threads <= RunSettings::max_threads, "there are more than 4096 threads");
+  require_valid(settings.memory < Memory::pinned || uses_cufile(settings.type),
+                "host memory (-m 2, 3 or 4) is for -x 0, 5, 6 and 7");
+  require_valid(
+      settings.memory != Memory::virtual_device ||
+          (settings.type != TransferType::host_only && settings.type != TransferType::managed),
+      "-m 1 is not for -x 1 or 3");
+  require_valid(!settings.batch_size || is_batched(settings.type), "-B is for -x 6 and 7");
+  require_valid(!settings.read_percent || settings.type == TransferType::batch,
+                "a mix (-M) is for -x 6");
+  require_valid(!settings.read_percent || !settings.verifies, "a mix (-M) cannot be verified (-V)");
+  const bool needs_alignment = settings.type == TransferType::batch ||
+                               (!uses_cufile(settings.type) && settings.uses_o_direct());
+  require_valid(!needs_alignment || is_aligned(settings),
+                "this transfer type (-x) needs sizes and offsets that are multiples of 4K");
 }
 
-Settings read_back(Settings writing) {
+RunSettings read_back(RunSettings writing) {
   writing.operation = is_random(writing.operation) ? Operation::random_read : Operation::read;
   for (Job& job : writing.jobs) {
     // With no size, a write makes one request, but a verifying read would take the whole file.
@@ -211,4 +213,4 @@ Settings read_back(Settings writing) {
   return writing;
 }
 
-}  // namespace headrace::bench::gdsio
+}  // namespace headrace::cli::gdsio

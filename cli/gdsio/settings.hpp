@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -12,18 +13,32 @@
 #include "bench/sweep.hpp"
 
 // What NVIDIA's gdsio can be told, by flags or by a job file. All pure.
-namespace headrace::bench::gdsio {
+namespace headrace::cli::gdsio {
+
+using bench::Operation;
+using bench::RequestSizes;
 
 /// -x, in its order.
-enum class Way { gds, host_only, through_host, managed, page_cache, stream, batch, stream_batch };
+enum class TransferType {
+  gds,
+  host_only,
+  through_host,
+  managed,
+  page_cache,
+  stream,
+  batch,
+  stream_batch
+};
 
 /// -m, in its order.
 enum class Memory { device, virtual_device, pinned, heap, anonymous };
 
-[[nodiscard]] constexpr bool is_batched(Way way) noexcept { return way >= Way::batch; }
+[[nodiscard]] constexpr bool is_batched(TransferType type) noexcept {
+  return type >= TransferType::batch;
+}
 
-[[nodiscard]] constexpr bool uses_cufile(Way way) noexcept {
-  return way == Way::gds || way >= Way::stream;
+[[nodiscard]] constexpr bool uses_cufile(TransferType type) noexcept {
+  return type == TransferType::gds || type >= TransferType::stream;
 }
 
 struct Job {
@@ -31,16 +46,16 @@ struct Job {
   bool is_folder = false;  ///< With a file for each thread.
   std::optional<int> gpu{};
   std::optional<unsigned> numa_node{};
-  std::optional<unsigned> threads{};  ///< In a batched way, the entries of a batch.
+  std::optional<unsigned> threads{};  ///< With -x 6 and 7, the entries of a batch.
   std::optional<std::uint64_t> offset{};
-  std::optional<std::uint64_t> length{};  ///< From its offset, unlike `Settings::size`.
+  std::optional<std::uint64_t> length{};  ///< From its offset, unlike `RunSettings::size`.
 };
 
-struct Settings {
+struct RunSettings {
   static constexpr unsigned max_threads = 4096;
 
   std::vector<Job> jobs{};
-  Way way = Way::gds;
+  TransferType type = TransferType::gds;
   Memory memory = Memory::device;
   Operation operation = Operation::read;
   RequestSizes request_sizes{std::uint64_t{1} << 20};
@@ -64,7 +79,9 @@ struct Settings {
     return job.threads.value_or(batch_size.value_or(1));
   }
 
-  [[nodiscard]] bool uses_o_direct() const { return !is_buffered && way != Way::page_cache; }
+  [[nodiscard]] bool uses_o_direct() const {
+    return !is_buffered && type != TransferType::page_cache;
+  }
 };
 
 /// gdsio exits with 1 for a size that it cannot read and a file that it cannot open, and with 255
@@ -82,17 +99,35 @@ struct Origin {
   [[nodiscard]] ErrorDetails fault(std::string cause, std::string hint = {}) const;
 };
 
-/// Set a key of a job file's [global] section, or of a job's. They give false for an unknown key,
+/// Set a key of a job file's [global] section, or of a job's. They return false for an unknown key,
 /// and throw `invalid_argument` for a bad value.
-[[nodiscard]] bool set(Settings& settings, std::string_view key, std::string_view value,
+[[nodiscard]] bool set(RunSettings& settings, std::string_view key, std::string_view value,
                        const Origin& origin);
 [[nodiscard]] bool set(Job& job, std::string_view key, std::string_view value,
                        const Origin& origin);
 
 /// Throws `invalid_argument` if the settings contradict each other.
-void check(const Settings& settings);
+void check(const RunSettings& settings);
 
 /// The settings that read exactly what `writing` wrote.
-[[nodiscard]] Settings read_back(Settings writing);
+[[nodiscard]] RunSettings read_back(RunSettings writing);
 
-}  // namespace headrace::bench::gdsio
+/// Reads gdsio's flags as getopt does, so "-w4" and "-VJ" work. The first -d, -n and -w belong to
+/// the first -f or -D, and so on. Throws `invalid_argument`, naming the flag.
+[[nodiscard]] RunSettings parse_flags(std::span<const std::string> arguments);
+
+/// Reads a job file or a pipe of up to 1 MiB: a [global] section, and one for each job. $NAME and
+/// ${NAME} come from the environment. Throws `invalid_argument`, naming the line.
+[[nodiscard]] RunSettings read_job_file(const std::string& path);
+
+/// The labels of the transfer types that use cuFile claim GPUDirect Storage, which needs proof.
+enum class Proof {
+  required,  ///< They fail unless a probe shows that the data bypasses host memory.
+  waived,    ///< They run however cuFile can, under other labels.
+};
+
+/// Runs settings that have passed `check`. Returns gdsio's result line, and with -J its statistics
+/// for each job. A write creates or grows its files, and never shrinks one.
+[[nodiscard]] std::string run(const RunSettings& settings, Proof proof);
+
+}  // namespace headrace::cli::gdsio

@@ -1,26 +1,25 @@
-#include "stats/prometheus.hpp"
 
 #include <vector>
 
 #include <fmt/core.h>
 
 #include "base/text.hpp"
-#include "stats/activity.hpp"
+#include "stats/counters.hpp"
 #include "transfer/request/request.hpp"
 
-namespace headrace::monitor {
+namespace headrace::cli::stats {
 namespace {
 
 struct Series {
   std::string labels;
-  const Row* row;
+  const CounterRow* row;
 };
 
 struct HistogramFamily {
   const char* name;
   const char* help;
-  Histogram Row::* buckets;
-  std::uint64_t Row::* sum;
+  Histogram CounterRow::* buckets;
+  std::uint64_t CounterRow::* sum;
   double per_unit;  ///< How many of the row's units make one of the metric's.
   // Buckets beyond these are folded in, since each one is a series that a server must store.
   std::size_t first_bucket;
@@ -29,15 +28,15 @@ struct HistogramFamily {
 
 constexpr HistogramFamily sizes{.name = "headrace_operation_size_bytes",
                                 .help = "The size of each chunk that was moved.",
-                                .buckets = &Row::size_bytes,
-                                .sum = &Row::bytes,
+                                .buckets = &CounterRow::size_bytes,
+                                .sum = &CounterRow::bytes,
                                 .per_unit = 1,
                                 .first_bucket = 9,
                                 .last_bucket = 26};
 constexpr HistogramFamily latencies{.name = "headrace_operation_duration_seconds",
                                     .help = "The time that each chunk took.",
-                                    .buckets = &Row::latency_nanoseconds,
-                                    .sum = &Row::nanoseconds,
+                                    .buckets = &CounterRow::latency_nanoseconds,
+                                    .sum = &CounterRow::nanoseconds,
                                     .per_unit = 1e9,
                                     .first_bucket = 10,
                                     .last_bucket = 33};
@@ -52,7 +51,7 @@ std::string label_value(std::string_view text) {
   return value + '"';
 }
 
-std::string labels_of(const Process& process, const Row& row) {
+std::string labels_of(const Process& process, const CounterRow& row) {
   return fmt::format(R"(pid="{}",process={},device="{}",pci_address={},route="{}",direction="{}")",
                      process.id, label_value(process.name), to_string(row.device),
                      label_value(row.pci_address), to_string(row.route),
@@ -63,8 +62,8 @@ std::string heading(std::string_view name, std::string_view type, std::string_vi
   return fmt::format("# HELP {0} {2}\n# TYPE {0} {1}\n", name, type, help);
 }
 
-std::string counter(std::string_view name, std::string_view help, std::uint64_t Row::* number,
-                    std::span<const Series> all) {
+std::string counter(std::string_view name, std::string_view help,
+                    std::uint64_t CounterRow::* number, std::span<const Series> all) {
   std::string text = heading(name, "counter", help);
   for (const auto& [labels, row] : all) {
     text += fmt::format("{}{{{}}} {}\n", name, labels, row->*number);
@@ -115,16 +114,16 @@ std::string prometheus_text(std::span<const Process> processes,
                             const std::optional<NvidiaFs>& nvidia_fs) {
   std::vector<Series> all;
   for (const Process& process : processes) {
-    for (const Row& row : process.rows) all.push_back({labels_of(process, row), &row});
+    for (const CounterRow& row : process.rows) all.push_back({labels_of(process, row), &row});
   }
   std::string text = heading("headrace_processes", "gauge", "Processes whose counters were read.");
   text += fmt::format("headrace_processes {}\n", processes.size());
-  text += counter("headrace_bytes_total", "Bytes moved.", &Row::bytes, all);
-  text += counter("headrace_operations_total", "Chunks moved.", &Row::operations, all);
-  text += counter("headrace_errors_total", "Chunks that failed.", &Row::errors, all);
+  text += counter("headrace_bytes_total", "Bytes moved.", &CounterRow::bytes, all);
+  text += counter("headrace_operations_total", "Chunks moved.", &CounterRow::operations, all);
+  text += counter("headrace_errors_total", "Chunks that failed.", &CounterRow::errors, all);
   text += histogram(sizes, all) + histogram(latencies, all);
   if (nvidia_fs) text += module_counters(*nvidia_fs);
   return text;
 }
 
-}  // namespace headrace::monitor
+}  // namespace headrace::cli::stats

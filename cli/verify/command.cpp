@@ -8,24 +8,21 @@
 #include "base/text.hpp"
 #include "engine_arguments.hpp"
 #include "output.hpp"
-#include "status_line.hpp"
 #include "storage/local/path.hpp"
-#include "verify/checksums.hpp"
-#include "verify/model_search.hpp"
-#include "verify/print.hpp"
+#include "test_data.hpp"
+#include "verify/models.hpp"
+#include "verify/result.hpp"
 #include "verify/routes.hpp"
 
-namespace headrace::cli {
+namespace headrace::cli::verify {
 namespace {
-
-using verify::Status;
 
 constexpr const char* where_checksums_are =
     "Only .npz files have them, and safetensors as Headrace saved them";
 
-std::size_t count_skipped(const Checks& checks) {
+std::size_t count_skipped(const CheckReport& checks) {
   return static_cast<std::size_t>(
-      std::ranges::count(checks.results, Status::skipped, &verify::Result::status));
+      std::ranges::count(checks.results, Status::skipped, &Result::status));
 }
 
 class Verify final : public Command {
@@ -60,20 +57,18 @@ class Verify final : public Command {
     return std::filesystem::is_directory(path_, ignored);
   }
 
-  [[nodiscard]] bool is_model() const {
-    return !raw_ && (!is_folder() || verify::holds_model(path_));
-  }
+  [[nodiscard]] bool is_model() const { return !raw_ && (!is_folder() || holds_model(path_)); }
 
-  [[nodiscard]] Checks check_path() const {
+  [[nodiscard]] CheckReport check_path() const {
     if (!raw_ && !size_ && is_folder()) {
-      const verify::FoundModels found = verify::find_models_below(path_);
+      const FoundModels found = find_models_below(path_);
       const bool is_one_model = found.paths.size() + found.findings.size() == 1 && is_model();
       if (found.count() > 0 && !is_one_model) return check_models(found);
     }
     return is_model() ? check_model() : check_folder();
   }
 
-  /// To have checked nothing is no success.
+  /// A run that could check nothing must not pass.
   [[nodiscard]] Error nothing_checked(std::string cause, std::string hint) const {
     return Error{{.code = ErrorCode::unsupported,
                   .operation = "verify",
@@ -82,18 +77,18 @@ class Verify final : public Command {
                   .hint = std::move(hint)}};
   }
 
-  [[nodiscard]] Checks check_folder() const {
+  [[nodiscard]] CheckReport check_folder() const {
     StatusLine status;
-    Checks checks{.subject = "the routes of " + base::quote(path_),
-                  .kind = "directory",
-                  .target = choose_target(shared_.device),
-                  .results = {}};
-    checks.results = verify::check_routes({.folder = path_,
-                                           .device = checks.target.device,
-                                           .longest = size_.value_or(8 * base::mib),
-                                           .seed = verify::fresh_seed(),
-                                           .announce = [&](auto name) { status.show(name); }},
-                                          Engine{shared_.engine});
+    CheckReport checks{.subject = "the routes of " + base::quote(path_),
+                       .kind = "directory",
+                       .target = choose_target(shared_.device),
+                       .results = {}};
+    checks.results = check_routes({.folder = path_,
+                                   .device = checks.target.device,
+                                   .longest = size_.value_or(8 * base::mib),
+                                   .seed = fresh_seed(),
+                                   .announce = [&](auto name) { status.show(name); }},
+                                  Engine{shared_.engine});
     if (count_skipped(checks) < checks.results.size()) return checks;
     throw nothing_checked(
         fmt::format(
@@ -102,19 +97,20 @@ class Verify final : public Command {
         "Leave the route on auto");
   }
 
-  [[nodiscard]] Checks check_model() const {
+  [[nodiscard]] CheckReport check_model() const {
     const Model model{path_, Engine{shared_.engine}};
     if (std::ranges::none_of(model.tensors(), &TensorInfo::has_checksum)) {
       throw nothing_checked("it has no stored checksums", where_checksums_are);
     }
     StatusLine status;
-    Checks checks{.subject = fmt::format("{} of {}", format_count(model.tensors().size(), "tensor"),
-                                         base::quote(path_)),
-                  .kind = "model",
-                  .target = choose_target(shared_.device),
-                  .results = {},
-                  .lists_only_failures = true};
-    checks.results = verify::check_checksums(
+    CheckReport checks{
+        .subject = fmt::format("{} of {}", format_count(model.tensors().size(), "tensor"),
+                               base::quote(path_)),
+        .kind = "model",
+        .target = choose_target(shared_.device),
+        .results = {},
+        .lists_only_failures = true};
+    checks.results = check_checksums(
         model, {.device = checks.target.device, .announce = [&](auto text) { status.show(text); }});
     if (const auto count = std::ranges::count(model.tensors(), false, &TensorInfo::has_checksum)) {
       checks.target.notes.push_back(
@@ -125,12 +121,12 @@ class Verify final : public Command {
     return checks;
   }
 
-  [[nodiscard]] Checks check_models(const verify::FoundModels& found) const {
-    Checks checks{.subject = fmt::format("{} in {}", format_count(found.count(), "model"),
-                                         base::quote(path_)),
-                  .kind = "models",
-                  .target = choose_target(shared_.device),
-                  .results = found.findings};
+  [[nodiscard]] CheckReport check_models(const FoundModels& found) const {
+    CheckReport checks{.subject = fmt::format("{} in {}", format_count(found.count(), "model"),
+                                              base::quote(path_)),
+                       .kind = "models",
+                       .target = choose_target(shared_.device),
+                       .results = found.findings};
     const Engine engine{shared_.engine};
     StatusLine status;
     for (const std::filesystem::path& path : found.paths) {
@@ -156,6 +152,8 @@ class Verify final : public Command {
 
 }  // namespace
 
-std::unique_ptr<Command> verify_command() { return std::make_unique<Verify>(); }
+}  // namespace headrace::cli::verify
 
-}  // namespace headrace::cli
+std::unique_ptr<headrace::cli::Command> headrace::cli::verify_command() {
+  return std::make_unique<verify::Verify>();
+}

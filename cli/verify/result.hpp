@@ -8,12 +8,14 @@
 #include <string_view>
 #include <vector>
 
-namespace headrace::verify {
+#include "engine_arguments.hpp"
+
+namespace headrace::cli::verify {
 
 enum class Status { passed, failed, skipped };
 
-/// The first byte that is not what it should be. One that lay beside the ranges that were to be
-/// moved has an offset only on the side that was written.
+/// The first byte that is not what it should be. A byte outside the ranges to be moved has an
+/// offset only on the side that was written.
 struct WrongByte {
   std::optional<std::uint64_t> file_offset{};
   std::optional<std::uint64_t> memory_offset{};
@@ -32,7 +34,19 @@ struct Result {
   std::vector<std::string> notes{};
 };
 
-/// Is told what is about to be checked.
+/// Called with the name of each check before it starts.
 using Announce = std::function<void(std::string_view)>;
 
-}  // namespace headrace::verify
+/// What `verify` or `selftest` has found.
+struct CheckReport {
+  std::string subject;  ///< For people: "the routes of 'data'".
+  const char* kind;     ///< For programs: "directory", "model", "models" or "installation".
+  Target target;
+  std::vector<Result> results;
+  bool lists_only_failures = false;  ///< For people.
+};
+
+/// Returns the exit status.
+[[nodiscard]] int print_checks(const CheckReport& checks, bool as_json);
+
+}  // namespace headrace::cli::verify

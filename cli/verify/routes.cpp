@@ -7,7 +7,6 @@
 #include <algorithm>
 #include <array>
 #include <optional>
-#include <random>
 
 #include <fmt/core.h>
 
@@ -17,40 +16,40 @@
 #include "base/size.hpp"
 #include "base/system_error.hpp"
 #include "base/text.hpp"
-#include "bench/scratch_file.hpp"
-#include "platform/limits.hpp"
-#include "storage/local/page_cache.hpp"
+#include "output.hpp"
+#include "platform/system_files.hpp"
+#include "scratch.hpp"
 #include "transfer/request/request.hpp"
 #include "transfer/routes/route_names.hpp"
-#include "verify/trial.hpp"
+#include "verify/transfer_plan.hpp"
 
-namespace headrace::verify {
+namespace headrace::cli::verify {
 namespace {
 
-/// Each of these takes other system calls.
-struct Way {
+/// A direction and a state of the page cache. Each takes different system calls.
+struct AccessMode {
   const char* name;
   Direction direction;
   Cache cache;
   bool starts_cached;
 };
 
-constexpr std::array ways{Way{"cached", Direction::read, Cache::keep, true},
-                          Way{"cold", Direction::read, Cache::keep, false},
-                          Way{"direct", Direction::read, Cache::bypass, false},
-                          Way{"cached", Direction::write, Cache::keep, true},
-                          Way{"direct", Direction::write, Cache::bypass, false}};
+constexpr std::array access_modes{AccessMode{"cached", Direction::read, Cache::keep, true},
+                                  AccessMode{"cold", Direction::read, Cache::keep, false},
+                                  AccessMode{"direct", Direction::read, Cache::bypass, false},
+                                  AccessMode{"cached", Direction::write, Cache::keep, true},
+                                  AccessMode{"direct", Direction::write, Cache::bypass, false}};
 
-// A second, short trial starts just under 4 GiB, where an offset of 32 bits would wrap.
+// A second, short plan starts just under 4 GiB, where an offset of 32 bits would wrap.
 constexpr std::uint64_t far_start = (4 * base::gib) - (32 * base::kib);
 constexpr std::uint64_t far_longest = 64 * base::kib;
 
 bool is_cufile(Route route) { return route == Route::gds || route == Route::cufile_compat; }
 
-/// Whether the route can go this way on any machine.
-bool exists(Route route, const Way& way) {
-  if (is_cufile(route)) return way.cache == Cache::bypass;
-  return route != Route::pinned || (way.direction == Direction::read && way.cache == Cache::keep);
+/// Whether the route has this mode on any machine.
+bool exists(Route route, const AccessMode& mode) {
+  if (is_cufile(route)) return mode.cache == Cache::bypass;
+  return route != Route::pinned || (mode.direction == Direction::read && mode.cache == Cache::keep);
 }
 
 /// Null if the route may be tried.
@@ -61,86 +60,48 @@ const char* reason_to_skip(Route route, Device device) {
   return is_cufile(route) && is_wsl ? "cuFile can abort the process under WSL" : nullptr;
 }
 
-/// One file, open for the engine and for plain calls. It loses its name at once, or if `is_named`
-/// at the end of the scope.
-class ScratchFile {
+/// Checks one route in one access mode.
+class RouteCheck {
  public:
-  ScratchFile(const std::filesystem::path& folder, Mode mode, const Engine& engine, bool is_named)
-      : name_{std::in_place, folder, bench::ScratchFile::Naming::named},
-        plain_{name_->path(), O_RDWR},
-        file_{name_->path(), mode, engine} {
-    if (!is_named) name_.reset();
-  }
-
-  [[nodiscard]] const File& file() const noexcept { return file_; }
-
-  void fill(std::uint64_t start, std::span<std::byte> bytes) const {
-    plain_.write_fully({start, bytes.data(), bytes.size()});
-  }
-
-  void make_cold() const {
-    if (::fdatasync(plain_.buffered().get()) != 0) {
-      throw base::system_error(errno, "write", plain_.path());
-    }
-    storage::page_cache::drop(plain_, {});
-  }
-
-  /// As storage holds them, and not as the page cache does.
-  [[nodiscard]] Bytes stored_bytes(std::uint64_t start, std::size_t size) const {
-    make_cold();
-    Bytes bytes(size);
-    plain_.read_fully({start, bytes.data(), bytes.size()});
-    return bytes;
-  }
-
-  [[nodiscard]] std::uint64_t size() const { return plain_.version().size; }
-
- private:
-  std::optional<bench::ScratchFile> name_;
-  storage::OpenFile plain_;
-  File file_;
-};
-
-/// One route, going one way.
-class Check {
- public:
-  Check(const RouteChecks& checks, const Engine& engine, Route route, const Way& way, Trial trial,
-        std::uint64_t seed)
+  RouteCheck(const RouteChecks& checks, const Engine& engine, Route route, const AccessMode& mode,
+             TransferPlan plan, std::uint64_t seed)
       : engine_{&engine},
-        options_{.route = route, .cache = way.cache},
-        way_{way},
-        trial_{std::move(trial)},
-        images_{draw_images(trial_, way.direction, seed)},
-        memory_{trial_.memory_size, route == Route::host ? Device::host() : checks.device},
-        // cuFile opens a file again by name.
-        scratch_{checks.folder, is_read() ? Mode::read : Mode::update, engine, is_cufile(route)} {
+        options_{.route = route, .cache = mode.cache},
+        mode_{mode},
+        plan_{std::move(plan)},
+        images_{make_images(plan_, mode.direction, seed)},
+        memory_{plan_.memory_size, route == Route::host ? Device::host() : checks.device},
+        scratch_{std::in_place, checks.folder, Scratch::Kind::file},
+        plain_{scratch_->path(), O_RDWR},
+        file_{scratch_->path(), is_read() ? Mode::read : Mode::update, engine} {
+    if (!is_cufile(route)) scratch_.reset();  // Only cuFile opens a file again by name.
     copy(memory_, is_read() ? images_.before : images_.source);
     // The last write must make the file grow.
-    scratch_.fill(trial_.file_start,
-                  is_read() ? std::span{images_.source}
-                            : std::span{images_.before}.first(trial_.cases.back().file.offset));
-    if (!way.starts_cached) scratch_.make_cold();
+    const std::size_t filled = is_read() ? images_.source.size() : plan_.cases.back().file.offset;
+    plain_.write_fully(
+        {plan_.file_start, (is_read() ? images_.source : images_.before).data(), filled});
+    if (!mode.starts_cached) make_cold(plain_);
   }
 
   void run(Result& result) {
-    for (const Case& moved : trial_.cases) {
+    for (const PlannedTransfer& moved : plan_.cases) {
       try {
         add(move(moved), result);
       } catch (const Error& error) {
         if (error.code() == ErrorCode::no_space) throw;
-        return blame(error, moved, result);
+        return record_error(error, moved, result);
       }
     }
     judge(result);
   }
 
  private:
-  [[nodiscard]] bool is_read() const noexcept { return way_.direction == Direction::read; }
+  [[nodiscard]] bool is_read() const noexcept { return mode_.direction == Direction::read; }
 
   template <typename Memory>
-  std::array<BasicExtent<Memory>, 1> extent_of(const Case& moved) {
-    return {{{.file = &scratch_.file(),
-              .offset = trial_.file_start + moved.file.offset,
+  std::array<BasicExtent<Memory>, 1> extent_of(const PlannedTransfer& moved) {
+    return {{{.file = &file_,
+              .offset = plan_.file_start + moved.file.offset,
               .length = moved.length,
               .memory = memory_.data() + moved.memory.offset,
               .count = moved.count,
@@ -148,21 +109,19 @@ class Check {
               .memory_stride = moved.memory.stride}}};
   }
 
-  Report move(const Case& moved) {
+  Report move(const PlannedTransfer& moved) {
     if (!is_read()) return engine_->write(extent_of<const void>(moved), options_);
-    if (!way_.starts_cached) scratch_.make_cold();  // The case before may have read ahead.
+    if (!mode_.starts_cached) make_cold(plain_);  // The case before may have read ahead.
     return engine_->read(extent_of<void>(moved), options_);
   }
 
   static void add(const Report& report, Result& result) {
     for (const auto& [route, bytes] : report.routes) result.routes[route] += bytes;
-    for (const std::string& note : report.notes) {
-      if (std::ranges::count(result.notes, note) == 0) result.notes.push_back(note);
-    }
+    add_new_notes(result.notes, report.notes);
   }
 
   /// Only a route that is refused from the start is skipped. One that gives up later has failed.
-  void blame(const Error& error, const Case& moved, Result& result) const {
+  void record_error(const Error& error, const PlannedTransfer& moved, Result& result) const {
     constexpr std::string_view refusal = "was forced, but ";
     const std::string& cause = error.details().cause;
     const std::size_t at = cause.find(refusal);
@@ -173,24 +132,27 @@ class Check {
     }
     result.status = Status::failed;
     result.detail =
-        fmt::format("a transfer of {} failed: {}", describe(trial_, moved), error.what());
+        fmt::format("a transfer of {} failed: {}", describe(plan_, moved), error.what());
   }
 
   [[nodiscard]] Bytes destination() const {
-    if (!is_read()) return scratch_.stored_bytes(trial_.file_start, trial_.file_size);
+    if (!is_read()) {
+      make_cold(plain_);  // So that the bytes come from storage, and not from the page cache.
+      return read_plainly(plain_, plan_.file_start, plan_.file_size);
+    }
     Bytes bytes(memory_.size());
     copy(bytes, memory_);
     return bytes;
   }
 
   void judge(Result& result) const {
-    const std::uint64_t end = trial_.file_start + trial_.file_size;
+    const std::uint64_t end = plan_.file_start + plan_.file_size;
     const auto taken = result.routes.find(to_string(*options_.route));
     result.status = Status::failed;
-    if (scratch_.size() != end) {
-      result.detail = fmt::format("the file has {} bytes, not {}", scratch_.size(), end);
+    if (plain_.version().size != end) {
+      result.detail = fmt::format("the file has {} bytes, not {}", plain_.version().size, end);
     } else if (const auto mismatch =
-                   find_mismatch(trial_, way_.direction, images_, destination())) {
+                   find_mismatch(plan_, mode_.direction, images_, destination())) {
       result.wrong_byte = mismatch->byte;
       result.detail = mismatch->description;
     } else if (taken == result.routes.end()) {
@@ -204,34 +166,23 @@ class Check {
 
   const Engine* engine_;
   TransferOptions options_;
-  Way way_;
-  Trial trial_;
+  AccessMode mode_;
+  TransferPlan plan_;
   Images images_;
   Buffer memory_;
-  ScratchFile scratch_;
+  std::optional<Scratch> scratch_;
+  storage::OpenFile plain_;
+  File file_;
 };
 
-/// Refuses now what the kernel would answer later by killing the process.
-void require_memory(std::uint64_t longest) {
-  constexpr std::uint64_t copies = 5;  // Three images, the buffer, and what was found.
-  const std::uint64_t needed = copies * awkward_trial(longest, true).memory_size;
-  const auto available = platform::available_memory(platform::SystemFiles{});
-  if (!available || needed <= *available) return;
-  throw Error{{.code = ErrorCode::out_of_memory,
-               .operation = "check the routes",
-               .cause = fmt::format("that takes {} of memory, and only {} are available",
-                                    base::format_size(needed), base::format_size(*available)),
-               .hint = "Give a smaller --size"}};
-}
-
 /// What a folder lets the checks prove.
-struct Reach {
+struct FolderSupport {
   bool passes_4_gib = false;
   std::vector<std::string> notes{};
 };
 
-Reach reach_of(const std::filesystem::path& folder) {
-  const bench::ScratchFile scratch{folder, bench::ScratchFile::Naming::nameless};
+FolderSupport support_of(const std::filesystem::path& folder) {
+  const Scratch scratch{folder, Scratch::Kind::nameless_file};
   const storage::OpenFile file{scratch.path(), O_RDWR};
   const auto takes_hole = [&](std::uint64_t size) {
     struct stat status{};
@@ -240,61 +191,59 @@ Reach reach_of(const std::filesystem::path& folder) {
            static_cast<std::uint64_t>(status.st_blocks) * S_BLKSIZE < size / 2;
   };
   // The small one first, since a file system without holes writes all the zeros.
-  Reach reach{.passes_4_gib = takes_hole(4 * base::mib) &&
-                              takes_hole(far_start + awkward_trial(far_longest, true).file_size)};
-  if (!reach.passes_4_gib) {
-    reach.notes.emplace_back(
+  FolderSupport support{.passes_4_gib =
+                            takes_hole(4 * base::mib) &&
+                            takes_hole(far_start + edge_case_plan(far_longest, true).file_size)};
+  if (!support.passes_4_gib) {
+    support.notes.emplace_back(
         "offsets around 4 GiB were not tried: a file here cannot have so large a hole");
   }
   if (file.file_system() == storage::FileSystem::memory) {
-    reach.notes.emplace_back("this folder is in memory, so no check was cold or reached a drive");
+    support.notes.emplace_back("this folder is in memory, so no check was cold or reached a drive");
   }
-  return reach;
+  return support;
 }
 
-Result check_way(const RouteChecks& checks, const Engine& engine, const Reach& reach, Route route,
-                 const Way& way, std::uint64_t seed) {
-  Result result{
-      .name = fmt::format("{} {}, {}", to_string(route), transfer::verb(way.direction), way.name)};
+Result check_route(const RouteChecks& checks, const Engine& engine, const FolderSupport& support,
+                   Route route, const AccessMode& mode, std::uint64_t seed) {
+  Result result{.name = fmt::format("{} {}, {}", to_string(route), transfer::verb(mode.direction),
+                                    mode.name)};
   if (const char* const reason = reason_to_skip(route, checks.device)) {
     return {result.name, Status::skipped, reason};
   }
   if (checks.announce) checks.announce(result.name);
-  result.notes = reach.notes;
+  result.notes = support.notes;
   const bool with_rows = route != Route::pinned;
-  Check{checks, engine, route, way, awkward_trial(checks.longest, with_rows), seed}.run(result);
-  if (result.status != Status::passed || !reach.passes_4_gib) return result;
+  RouteCheck{checks, engine, route, mode, edge_case_plan(checks.longest, with_rows), seed}.run(
+      result);
+  if (result.status != Status::passed || !support.passes_4_gib) return result;
 
-  Trial far = awkward_trial(far_longest, with_rows);
+  TransferPlan far = edge_case_plan(far_longest, with_rows);
   far.file_start = far_start;
-  Check{checks, engine, route, way, std::move(far), seed + 1}.run(result);
+  RouteCheck{checks, engine, route, mode, std::move(far), seed + 1}.run(result);
   return result;
 }
 
 }  // namespace
 
-std::uint64_t fresh_seed() {
-  std::random_device entropy;
-  return std::uniform_int_distribution<std::uint64_t>{}(entropy);
-}
-
 std::vector<Result> check_routes(const RouteChecks& checks, const Engine& engine) {
-  require_memory(checks.longest);
-  const Reach reach = reach_of(checks.folder);
+  constexpr std::uint64_t copies = 5;  // Three images, the buffer, and what was found.
+  require_host_memory(copies * edge_case_plan(checks.longest, true).memory_size);
+  const FolderSupport support = support_of(checks.folder);
   const EngineOptions& wanted = engine.options();
   std::vector<Result> results;
   for (std::size_t number = 0; number < transfer::route_count; ++number) {
     const auto route = static_cast<Route>(number);
     if (route == Route::automatic) continue;
     if (wanted.route != Route::automatic && wanted.route != route) continue;
-    for (const Way& way : ways) {
-      if (!exists(route, way)) continue;
-      if (wanted.cache != Cache::automatic && wanted.cache != way.cache) continue;
+    for (const AccessMode& mode : access_modes) {
+      if (!exists(route, mode)) continue;
+      if (wanted.cache != Cache::automatic && wanted.cache != mode.cache) continue;
       results.push_back(
-          check_way(checks, engine, reach, route, way, checks.seed + (2 * results.size())));
+          check_route(checks, engine, support, route, mode, checks.seed + (2 * results.size())));
     }
   }
   return results;
 }
 
-}  // namespace headrace::verify
+}  // namespace headrace::cli::verify

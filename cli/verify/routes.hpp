@@ -8,7 +8,7 @@
 
 #include "verify/result.hpp"
 
-namespace headrace::verify {
+namespace headrace::cli::verify {
 
 struct RouteChecks {
   std::filesystem::path folder;
@@ -18,13 +18,10 @@ struct RouteChecks {
   Announce announce;
 };
 
-/// A seed that no other run has had.
-[[nodiscard]] std::uint64_t fresh_seed();
-
-/// Moves awkward ranges by each route, in each direction and state of the page cache, and holds
-/// every byte against plain system calls. An engine whose options force a route or a cache mode
-/// gets only those checks. Leaves no file behind. Throws if the folder takes no scratch file.
-/// Only for programs, since it installs signal handlers.
+/// Moves edge cases by each route, in each direction and state of the page cache, and compares
+/// every byte with plain system calls. An engine whose options force a route or a cache mode gets
+/// only those checks. Leaves no file behind. Throws if the folder takes no scratch file. It
+/// installs signal handlers.
 [[nodiscard]] std::vector<Result> check_routes(const RouteChecks& checks, const Engine& engine);
 
-}  // namespace headrace::verify
+}  // namespace headrace::cli::verify

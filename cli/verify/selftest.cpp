@@ -1,55 +1,89 @@
-#include "verify/selftest.hpp"
+// `headrace selftest`, which checks each feature of an installation.
+
+#include <fcntl.h>
 
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <cstdlib>
 #include <thread>
 
 #include <fmt/core.h>
 
+#include <headrace/headrace.hpp>
+
 #include "base/crc.hpp"
 #include "base/size.hpp"
+#include "base/text.hpp"
+#include "command.hpp"
 #include "cuda/context.hpp"
 #include "cuda/ordering.hpp"
-#include "verify/rig.hpp"
+#include "engine_arguments.hpp"
+#include "output.hpp"
+#include "scratch.hpp"
+#include "test_data.hpp"
+#include "verify/result.hpp"
 #include "verify/routes.hpp"
 
-namespace headrace::verify {
+namespace headrace::cli::verify {
 namespace {
 
-/// More than one chunk, and no multiple of anything.
+/// Larger than one of the engine's tasks, and not aligned to anything.
 constexpr std::size_t odd_size = (2 * base::mib) + 4099;
 
-void memory_kinds(Rig& rig) {
-  const Bytes bytes = rig.random_bytes(odd_size);
-  const File file = rig.file_with(bytes);
-  const Stream stream{rig.device()};
+/// What one check works with.
+struct Fixture {
+  Scratch folder;
+  Engine engine;
+  Device device;
+
+  [[nodiscard]] std::string path(const char* name) const { return folder.path() + "/" + name; }
+
+  /// A copy of `bytes` on the device.
+  [[nodiscard]] Buffer upload(std::span<const std::byte> bytes) const {
+    Buffer buffer{bytes.size(), device};
+    copy(buffer, bytes);
+    return buffer;
+  }
+
+  /// A file that plain calls have filled, open for reading and writing.
+  [[nodiscard]] File file_with(Bytes bytes) const {
+    const storage::OpenFile plain{path("data"), O_RDWR | O_CREAT | O_TRUNC};
+    plain.write_fully({0, bytes.data(), bytes.size()});
+    return File{plain.path(), Mode::update, engine};
+  }
+};
+
+void memory_kinds(const Fixture& fixture) {
+  const Bytes bytes = random_bytes(odd_size);
+  const File file = fixture.file_with(bytes);
+  const Stream stream{fixture.device};
   for (const auto& [kind, name] : {std::pair{MemoryKind::pinned, "pinned memory"},
                                    {MemoryKind::mapped, "mapped memory"},
                                    {MemoryKind::managed, "managed memory"}}) {
-    Buffer memory{bytes.size(), rig.device(), {.kind = kind}};
+    Buffer memory{bytes.size(), fixture.device, {.kind = kind}};
     fill(memory, 0, stream);
     file.read(memory, 0, {.stream = stream});
     require_bytes(name, memory, bytes);
   }
 }
 
-void checksums(Rig& rig) {
+void checksums(const Fixture& fixture) {
   namespace crc = base::crc;
   constexpr std::string_view digits = "123456789";
-  require(crc32c(rig.upload(std::as_bytes(std::span{digits}))) == 0xe3069283,
+  require(crc32c(fixture.upload(std::as_bytes(std::span{digits}))) == 0xe3069283,
           "the CRC-32C of \"123456789\" is not the standard's");
-  const Bytes bytes = rig.random_bytes(odd_size);
+  const Bytes bytes = random_bytes(odd_size);
   const std::uint32_t expected =
       crc::finish(crc::Polynomial::castagnoli, crc::portable_remainder(bytes), bytes.size());
-  Buffer memory{bytes.size(), rig.device()};
-  require(rig.file_with(bytes).read(memory, 0, {.checksum = true}).crc32c == expected,
+  Buffer memory{bytes.size(), fixture.device};
+  require(fixture.file_with(bytes).read(memory, 0, {.checksum = true}).crc32c == expected,
           "the checksum of a read is not that of the file");
 }
 
-void gathers(Rig& rig) {
+void gathers(const Fixture& fixture) {
   constexpr std::uint64_t length = 131;
-  const Bytes bytes = rig.random_bytes(odd_size);
+  const Bytes bytes = random_bytes(odd_size);
   std::vector<std::uint64_t> offsets;
   Bytes expected;
   for (std::uint64_t row = 0; row < 5000; ++row) {
@@ -57,12 +91,12 @@ void gathers(Rig& rig) {
     std::ranges::copy(std::span{bytes}.subspan(offsets.back(), length),
                       std::back_inserter(expected));
   }
-  Buffer memory{expected.size(), rig.device()};
-  rig.file_with(bytes).gather(memory, offsets, length);
+  Buffer memory{expected.size(), fixture.device};
+  fixture.file_with(bytes).gather(memory, offsets, length);
   require_bytes("the rows", memory, expected);
 }
 
-void casts(Rig& rig) {
+void casts(const Fixture& fixture) {
   // By definition, a bfloat16 is the upper half of a float32. These are all the positive normal
   // ones.
   std::vector<std::uint16_t> halves;
@@ -75,11 +109,11 @@ void casts(Rig& rig) {
   const auto wide = std::as_bytes(std::span{wholes});
   const std::array tensors{TensorWrite{"narrow", DType::bfloat16, {halves.size()}, narrow},
                            TensorWrite{"wide", DType::float32, {wholes.size()}, wide}};
-  save(rig.path("model"), tensors, {}, rig.engine());
+  save(fixture.path("model"), tensors, {}, fixture.engine);
 
-  Buffer widened{wide.size(), rig.device()};
-  Buffer narrowed{narrow.size(), rig.device()};
-  Model{rig.path("model"), rig.engine()}.load(
+  Buffer widened{wide.size(), fixture.device};
+  Buffer narrowed{narrow.size(), fixture.device};
+  Model{fixture.path("model"), fixture.engine}.load(
       std::array{TensorRead{"narrow", widened, {}, DType::float32},
                  TensorRead{"wide", narrowed, {}, DType::bfloat16}});
   require_bytes("bfloat16 as float32", widened, wide);
@@ -87,7 +121,7 @@ void casts(Rig& rig) {
 }
 
 /// Holds up a stream's later work for so long that a transfer which did not wait would come first.
-/// It lets go by the clock, so nothing can hang behind it.
+/// A timer releases the stream, so nothing can hang behind it.
 class Delay {
  public:
   explicit Delay(StreamView stream)
@@ -114,11 +148,11 @@ class Delay {
   std::jthread timer_;
 };
 
-void read_follows_stream(Rig& rig) {
-  const Bytes bytes = rig.random_bytes(odd_size);
-  const File file = rig.file_with(bytes);
-  Buffer memory{bytes.size(), rig.device()};
-  const Stream stream{rig.device()};
+void read_follows_stream(const Fixture& fixture) {
+  const Bytes bytes = random_bytes(odd_size);
+  const File file = fixture.file_with(bytes);
+  Buffer memory{bytes.size(), fixture.device};
+  const Stream stream{fixture.device};
   const Delay delay{stream};
   fill(memory, 0, stream);
   file.read(memory, 0, {.stream = stream});
@@ -126,24 +160,25 @@ void read_follows_stream(Rig& rig) {
   require_bytes("what was read", memory, bytes);
 }
 
-void write_follows_stream(Rig& rig) {
-  const File file = rig.file_with({});
-  Buffer memory = rig.upload(rig.random_bytes(odd_size));
-  const Bytes bytes = rig.random_bytes(odd_size);
-  const Buffer later = rig.upload(bytes);
-  const Stream stream{rig.device()};
+void write_follows_stream(const Fixture& fixture) {
+  const File file = fixture.file_with({});
+  Buffer memory = fixture.upload(random_bytes(odd_size));
+  const Bytes bytes = random_bytes(odd_size);
+  const Buffer later = fixture.upload(bytes);
+  const Stream stream{fixture.device};
   const Delay delay{stream};
   copy(memory, later, stream);
   file.write(memory, 0, {.stream = stream});
-  require_bytes("the file", contents_of(file.path()), bytes);
+  const storage::OpenFile plain{file.path(), O_RDONLY};
+  require_bytes("the file", read_plainly(plain, 0, plain.version().size), bytes);
 }
 
-void stream_follows_read(Rig& rig) {
-  const Bytes bytes = rig.random_bytes(odd_size);
-  const File file = rig.file_with(bytes);
-  Buffer memory = rig.upload(rig.random_bytes(odd_size));
-  Buffer result{bytes.size(), rig.device()};
-  const Stream stream{rig.device()};
+void stream_follows_read(const Fixture& fixture) {
+  const Bytes bytes = random_bytes(odd_size);
+  const File file = fixture.file_with(bytes);
+  Buffer memory = fixture.upload(random_bytes(odd_size));
+  Buffer result{bytes.size(), fixture.device};
+  const Stream stream{fixture.device};
   const Delay delay{stream};
   const Transfer read = file.read_async(memory, 0, {.stream = stream, .enqueue = true});
   copy(result, memory, stream);
@@ -152,46 +187,46 @@ void stream_follows_read(Rig& rig) {
   require_bytes("what the stream saw", result, bytes);
 }
 
-void model_round_trip(Rig& rig) {
-  const Bytes bytes = rig.random_bytes(odd_size);
-  const Buffer saved = rig.upload(bytes);
+void model_round_trip(const Fixture& fixture) {
+  const Bytes bytes = random_bytes(odd_size);
+  const Buffer saved = fixture.upload(bytes);
   constexpr std::size_t border = std::size_t{300} * 500 * sizeof(float);
   const std::array tensors{
       TensorWrite{"matrix", DType::float32, {300, 500}, saved.span().first(border)},
       TensorWrite{"rest", DType::uint8, {odd_size - border}, saved.span().subspan(border)}};
-  save(rig.path("model"), tensors, {.max_shard_size = base::mib}, rig.engine());
+  save(fixture.path("model"), tensors, {.max_shard_size = base::mib}, fixture.engine);
 
-  const Model model{rig.path("model"), rig.engine()};
+  const Model model{fixture.path("model"), fixture.engine};
   require(model.files().size() == 2, "the model is not in two shards");
   require(model.at("matrix").shape == tensors[0].shape, "a tensor has another shape");
-  Buffer loaded{bytes.size(), rig.device()};
+  Buffer loaded{bytes.size(), fixture.device};
   const Report report = model.load(std::array{TensorRead{"matrix", loaded.span().first(border)},
                                               TensorRead{"rest", loaded.span().subspan(border)}});
   require_bytes("the model", loaded, bytes);
   require(report.verified_bytes == bytes.size(), "its stored checksums were not checked");
 }
 
-void background_save(Rig& rig) {
-  const Bytes bytes = rig.random_bytes(odd_size);
-  Buffer memory = rig.upload(bytes);
+void background_save(const Fixture& fixture) {
+  const Bytes bytes = random_bytes(odd_size);
+  Buffer memory = fixture.upload(bytes);
   const std::array tensors{TensorWrite{"bytes", DType::uint8, {odd_size}, memory}};
-  const PendingSave pending = save_async(rig.path("model"), tensors, {}, rig.engine());
+  const PendingSave pending = save_async(fixture.path("model"), tensors, {}, fixture.engine);
   fill(memory, 0);
   pending.wait();
-  Model{rig.path("model"), rig.engine()}.load(std::array{TensorRead{"bytes", memory}});
+  Model{fixture.path("model"), fixture.engine}.load(std::array{TensorRead{"bytes", memory}});
   require_bytes("the model", memory, bytes);
 }
 
-void damage_is_caught(Rig& rig) {
-  const Bytes bytes = rig.random_bytes(odd_size);
-  const std::filesystem::path path = rig.path("model.safetensors");
-  save(path, std::array{TensorWrite{"bytes", DType::uint8, {odd_size}, bytes}}, {}, rig.engine());
-  const File file{path, Mode::update, rig.engine()};
+void damage_is_caught(const Fixture& fixture) {
+  const Bytes bytes = random_bytes(odd_size);
+  const std::filesystem::path path = fixture.path("model.safetensors");
+  save(path, std::array{TensorWrite{"bytes", DType::uint8, {odd_size}, bytes}}, {}, fixture.engine);
+  const File file{path, Mode::update, fixture.engine};
   file.write(std::array{bytes.back() ^ std::byte{1}}, file.size() - 1);
 
-  Buffer memory{bytes.size(), rig.device()};
+  Buffer memory{bytes.size(), fixture.device};
   try {
-    Model{path, rig.engine()}.load(std::array{TensorRead{"bytes", memory}});
+    Model{path, fixture.engine}.load(std::array{TensorRead{"bytes", memory}});
   } catch (const Error& error) {
     if (error.code() == ErrorCode::bad_checksum) return;
     throw;
@@ -206,7 +241,7 @@ struct Feature {
   const char* name;
   const char* proof;
   Needs needs;
-  void (*check)(Rig&);
+  void (*check)(const Fixture&);
 };
 
 // The kernel that packs rows is proved by the route `packed`.
@@ -229,15 +264,14 @@ constexpr std::array features{
     Feature{"damaged model", "one flipped bit is caught", Needs::nothing, damage_is_caught},
 };
 
-Result check_feature(const Feature& feature, Rig& rig) try {
-  feature.check(rig);
+Result check_feature(const Feature& feature, const Fixture& fixture) try {
+  feature.check(fixture);
   return {feature.name, Status::passed, feature.proof};
 } catch (const std::exception& failure) {
   return {feature.name, Status::failed, failure.what()};
 }
 
-}  // namespace
-
+/// Checks the routes and then each feature. On the host, what needs a GPU is skipped.
 std::vector<Result> selftest(const std::filesystem::path& folder, Device device,
                              const Announce& announce) {
   const Engine engine;  // With no setting from the environment, which could rule out a check.
@@ -253,10 +287,53 @@ std::vector<Result> selftest(const std::filesystem::path& folder, Device device,
       continue;
     }
     if (announce) announce(feature.name);
-    Rig rig{folder, engine, device, fresh_seed()};
-    results.push_back(check_feature(feature, rig));
+    const Fixture fixture{{folder, Scratch::Kind::folder}, engine, device};
+    results.push_back(check_feature(feature, fixture));
   }
   return results;
 }
 
-}  // namespace headrace::verify
+std::string temporary_folder() {
+  const char* const folder = std::getenv("TMPDIR");
+  return folder != nullptr && *folder != '\0' ? folder : "/tmp";
+}
+
+class Selftest final : public Command {
+ public:
+  void declare(Flags& flags) override {
+    flags.name("selftest", "Check this installation on this machine's GPU",
+               "  headrace selftest\n  headrace selftest --device cuda:1 --json");
+    flags.option("PATH", "", "A folder for scratch files; by default $TMPDIR or /tmp",
+                 [this](const std::string& text) { folder_ = text; });
+    declare_device(flags, device_);
+    flags.json(json_);
+  }
+
+  void check() override {
+    if (folder_.empty()) throw usage_error("PATH is empty");
+  }
+
+  [[nodiscard]] int run() const override { return print_checks(test(), json_); }
+
+ private:
+  [[nodiscard]] CheckReport test() const {
+    StatusLine status;
+    const Target target = choose_target(device_);
+    return {.subject = "Headrace " HEADRACE_VERSION,
+            .kind = "installation",
+            .target = target,
+            .results = selftest(folder_, target.device, [&](auto name) { status.show(name); })};
+  }
+
+  std::string folder_ = temporary_folder();
+  std::optional<Device> device_;
+  bool json_ = false;
+};
+
+}  // namespace
+
+}  // namespace headrace::cli::verify
+
+std::unique_ptr<headrace::cli::Command> headrace::cli::selftest_command() {
+  return std::make_unique<verify::Selftest>();
+}

@@ -8,31 +8,30 @@
 #include <future>
 #include <thread>
 
-#include "stats/activity.hpp"
-#include "stats/prometheus.hpp"
+#include "stats/counters.hpp"
 #include "support/test.hpp"
 #include "transfer/counters/table.hpp"
 
-namespace headrace {
+namespace headrace::cli {
 namespace {
 
-using monitor::NvidiaFs;
+using stats::NvidiaFs;
 
 class Published : public TargetTest {
  protected:
   /// What this process has read to the target since the test began.
-  [[nodiscard]] monitor::Row gain() const {
-    for (const monitor::Row& row : monitor::read_process(::getpid()).rows) {
+  [[nodiscard]] stats::CounterRow gain() const {
+    for (const stats::CounterRow& row : stats::read_process(::getpid()).rows) {
       if (row.device == target() && row.direction == Direction::read &&
           to_string(row.route) == route_or_host("staged")) {
-        return monitor::gain_since(before_, ::getpid(), row);
+        return stats::gain_since(before_, ::getpid(), row);
       }
     }
     return {};
   }
 
  private:
-  monitor::Census before_ = monitor::take_census();
+  stats::ProcessList before_ = stats::read_all_processes();
 };
 
 INSTANTIATE_TEST_SUITE_P(On, Published, TargetTest::targets(), TargetTest::name);
@@ -43,7 +42,7 @@ TEST_P(Published, CountersAddUpAllEnginesAndOutliveThem) {
   File{path, Mode::read, engine()}.read(memory);
   File{path, Mode::read, Engine{}}.read(memory.span().first(100));
 
-  const monitor::Row row = gain();
+  const stats::CounterRow row = gain();
   EXPECT_EQ(row.bytes, 5100);
   EXPECT_EQ(row.operations, 2);
   EXPECT_EQ(row.size_bytes[12], 1);
@@ -70,7 +69,7 @@ TEST_P(Published, CountersMoveWhileATransferRuns) {
 
 TEST(SharedCounters, LoseNothingWhenThreadsOfTwoEnginesCountAtOnce) {
   constexpr std::uint64_t counts = 200'000;
-  const monitor::Census before = monitor::take_census();
+  const stats::ProcessList before = stats::read_all_processes();
   transfer::CounterTable first;
   transfer::CounterTable second;
   std::vector<std::jthread> threads;
@@ -86,12 +85,12 @@ TEST(SharedCounters, LoseNothingWhenThreadsOfTwoEnginesCountAtOnce) {
 
   EXPECT_EQ(first.snapshot().at(0).operations, 2 * counts);
   EXPECT_EQ(second.snapshot().at(0).bytes, 6 * counts);
-  const monitor::Process process = monitor::read_process(::getpid());
-  const auto row = std::ranges::find_if(process.rows, [](const monitor::Row& each) {
+  const stats::Process process = stats::read_process(::getpid());
+  const auto row = std::ranges::find_if(process.rows, [](const stats::CounterRow& each) {
     return each.device.is_host() && each.route == Route::gds;
   });
   ASSERT_NE(row, process.rows.end());
-  const monitor::Row gain = monitor::gain_since(before, process.id, *row);
+  const stats::CounterRow gain = stats::gain_since(before, process.id, *row);
   EXPECT_EQ(gain.operations, 4 * counts);
   EXPECT_EQ(gain.bytes, 12 * counts);
   EXPECT_EQ(gain.errors, 4);
@@ -121,12 +120,12 @@ class ForkedCounters : public EngineTest {
 
   static bool publishes_nothing() {
     return fails_with(ErrorCode::not_found, "publishes none",
-                      [] { (void)monitor::read_process(::getpid()); });
+                      [] { (void)stats::read_process(::getpid()); });
   }
 
   static std::uint64_t published_bytes() {
     std::uint64_t bytes = 0;
-    for (const monitor::Row& row : monitor::read_process(::getpid()).rows) bytes += row.bytes;
+    for (const stats::CounterRow& row : stats::read_process(::getpid()).rows) bytes += row.bytes;
     return bytes;
   }
 
@@ -176,25 +175,25 @@ TEST_F(ForkedCounters, ALimitOnFileSizesRaisesNoSignal) {
 
 TEST(Activity, AQuantileIsTheLimitOfItsBucket) {
   Histogram histogram{};
-  EXPECT_EQ(monitor::quantile_limit(histogram, 0.5), std::nullopt);
+  EXPECT_EQ(stats::quantile_limit(histogram, 0.5), std::nullopt);
   histogram[3] = 98;
   histogram[10] = 2;
-  EXPECT_EQ(monitor::quantile_limit(histogram, 0.5), 15);
-  EXPECT_EQ(monitor::quantile_limit(histogram, 0.99), 2047);
+  EXPECT_EQ(stats::quantile_limit(histogram, 0.5), 15);
+  EXPECT_EQ(stats::quantile_limit(histogram, 0.99), 2047);
 }
 
 TEST(Activity, AProcessThatTookOverAnIdHasGainedAllThatItHas) {
-  const auto with_bytes = [](std::uint64_t bytes) { return monitor::Row{{.bytes = bytes}}; };
-  const monitor::Census earlier{.processes = {{.id = 7, .rows = {with_bytes(100)}}}};
-  EXPECT_EQ(monitor::gain_since(earlier, 7, with_bytes(130)).bytes, 30);
-  EXPECT_EQ(monitor::gain_since(earlier, 7, with_bytes(40)).bytes, 40);
-  EXPECT_EQ(monitor::gain_since(earlier, 8, with_bytes(130)).bytes, 130);
+  const auto with_bytes = [](std::uint64_t bytes) { return stats::CounterRow{{.bytes = bytes}}; };
+  const stats::ProcessList earlier{.processes = {{.id = 7, .rows = {with_bytes(100)}}}};
+  EXPECT_EQ(stats::gain_since(earlier, 7, with_bytes(130)).bytes, 30);
+  EXPECT_EQ(stats::gain_since(earlier, 7, with_bytes(40)).bytes, 40);
+  EXPECT_EQ(stats::gain_since(earlier, 8, with_bytes(130)).bytes, 130);
 }
 
 std::optional<NvidiaFs> module_with(std::string_view stats) {
   const Folder machine;
   machine.write("proc/driver/nvidia-fs/stats", stats);
-  return monitor::read_nvidia_fs(platform::SystemFiles{machine.path()});
+  return stats::read_nvidia_fs(platform::SystemFiles{machine.path()});
 }
 
 TEST(NvidiaFsCounters, AreReadUnderTheirOwnNames) {
@@ -216,7 +215,7 @@ TEST(NvidiaFsCounters, AreReadUnderTheirOwnNames) {
             (NvidiaFs::Numbers{{"registered_mib", 64}, {"cross_root_port", 25}}));
   EXPECT_TRUE(found->notes.empty());
 
-  const std::string text = monitor::prometheus_text({}, found);
+  const std::string text = stats::prometheus_text({}, found);
   EXPECT_NE(text.find("\nheadrace_nvidia_fs{counter=\"reads_readmib\"} 720\n"), text.npos);
   EXPECT_NE(text.find("{pci_address=\"0000:3b:00.0\",counter=\"registered_mib\"} 64\n"), text.npos);
 }
@@ -228,7 +227,7 @@ TEST(NvidiaFsCounters, ThatAreOffAreMissingAndNotZero) {
 }
 
 TEST(NvidiaFsCounters, ThatAreGarbledAreUnknown) {
-  EXPECT_FALSE(monitor::read_nvidia_fs(platform::SystemFiles{Folder{}.path()}));
+  EXPECT_FALSE(stats::read_nvidia_fs(platform::SystemFiles{Folder{}.path()}));
   for (const char* text :
        {"", ":", "GPU :", "\xff\xfe=:=", "Reads: n=-1 ok=99999999999999999999"}) {
     const auto found = module_with(text);
@@ -238,4 +237,4 @@ TEST(NvidiaFsCounters, ThatAreGarbledAreUnknown) {
 }
 
 }  // namespace
-}  // namespace headrace
+}  // namespace headrace::cli

@@ -1,30 +1,31 @@
 #include "support/test.hpp"
-#include "verify/checksums.hpp"
+#include "verify/models.hpp"
 #include "verify/routes.hpp"
-#include "verify/trial.hpp"
+#include "verify/transfer_plan.hpp"
 
-namespace headrace {
+namespace headrace::cli {
 namespace {
 
 using verify::Result;
 using verify::Status;
 
 /// Three rows of 10 bytes: in the file at 5000, 5020 and 5040; in memory at 4100, 4130 and 4160.
-verify::Trial three_rows() {
+verify::TransferPlan three_rows() {
   return {.cases = {{.length = 10, .count = 3, .file = {5000, 20}, .memory = {4100, 30}}},
           .file_size = 5050,
           .memory_size = 9000};
 }
 
-TEST(Trial, AWrongByteIsLocatedOnBothSides) {
-  const verify::Images images = draw_images(three_rows(), Direction::read, 1);
+TEST(TransferPlan, AWrongByteIsLocatedOnBothSides) {
+  const verify::Images images = make_images(three_rows(), Direction::read, 1);
   EXPECT_TRUE(same_bytes(part(images.after, 4160, 10), part(images.source, 5040, 10)));
   EXPECT_FALSE(find_mismatch(three_rows(), Direction::read, images, images.after));
 
   Bytes found = images.after;
   found[4134] ^= std::byte{4};
   found[4169] ^= std::byte{4};
-  const auto [byte, words] = find_mismatch(three_rows(), Direction::read, images, found).value();
+  const auto [byte, description] =
+      find_mismatch(three_rows(), Direction::read, images, found).value();
   EXPECT_EQ(byte.file_offset, 5024);
   EXPECT_EQ(byte.memory_offset, 4134);
   EXPECT_EQ(std::byte{byte.expected}, images.source[5024]);
@@ -32,28 +33,29 @@ TEST(Trial, AWrongByteIsLocatedOnBothSides) {
   EXPECT_EQ(byte.count, 2);
 }
 
-TEST(Trial, AByteBetweenRowsMustStay) {
-  const verify::Images images = draw_images(three_rows(), Direction::write, 1);
+TEST(TransferPlan, AByteBetweenRowsMustStay) {
+  const verify::Images images = make_images(three_rows(), Direction::write, 1);
   Bytes found = images.after;
   found[5010] ^= std::byte{1};
-  const auto [byte, words] = find_mismatch(three_rows(), Direction::write, images, found).value();
+  const auto [byte, description] =
+      find_mismatch(three_rows(), Direction::write, images, found).value();
   EXPECT_EQ(byte.file_offset, 5010);
   EXPECT_EQ(byte.memory_offset, std::nullopt);
-  EXPECT_NE(words.find("overwritten"), words.npos);
+  EXPECT_NE(description.find("overwritten"), description.npos);
 }
 
-TEST(Trial, NoByteIsRightWithoutBeingMoved) {
-  const verify::Trial trial = verify::awkward_trial(100'000, true);
+TEST(TransferPlan, NoByteIsRightWithoutBeingMoved) {
+  const verify::TransferPlan plan = verify::edge_case_plan(100'000, true);
   std::uint64_t moved = 0;
-  for (const verify::Case& each : trial.cases) moved += each.length * each.count;
+  for (const verify::PlannedTransfer& each : plan.cases) moved += each.length * each.count;
   for (const Direction direction : {Direction::read, Direction::write}) {
-    const verify::Images images = draw_images(trial, direction, 1);
-    EXPECT_EQ(find_mismatch(trial, direction, images, images.before).value().byte.count, moved);
+    const verify::Images images = make_images(plan, direction, 1);
+    EXPECT_EQ(find_mismatch(plan, direction, images, images.before).value().byte.count, moved);
   }
 }
 
-TEST(Trial, TheBytesOfAnotherRunDoNotPass) {
-  const auto draw = [] { return draw_images(three_rows(), Direction::read, verify::fresh_seed()); };
+TEST(TransferPlan, TheBytesOfAnotherRunDoNotPass) {
+  const auto draw = [] { return make_images(three_rows(), Direction::read, fresh_seed()); };
   const verify::Images ours = draw();
   Bytes found = ours.after;
   put(part(draw().source, 5000, 10), &found[4100]);
@@ -101,4 +103,4 @@ TEST_P(StoredChecksums, NameEveryDamagedTensorOfEveryBatch) {
 }
 
 }  // namespace
-}  // namespace headrace
+}  // namespace headrace::cli

@@ -1,24 +1,74 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
+#include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
-#include "doctor/facts/mounts.hpp"
-#include "doctor/facts/settings.hpp"
-#include "doctor/words.hpp"
+#include "doctor/facts/sources.hpp"
+#include "doctor/text.hpp"
 
-// What is known of a machine, with no judgement. An empty optional or text is "cannot be seen".
-namespace headrace::diagnose {
+// What is known of a machine, with no judgement. An empty optional or string means unknown.
+namespace headrace::cli::doctor {
+
+inline constexpr const char* mount_table = "/proc/self/mountinfo";
+
+struct Mount {
+  std::string id{};
+  std::string device{};  ///< "259:1".
+  std::string point{};
+  std::string type{};
+  std::string source{};
+  Names options{};  ///< The file system's own.
+
+  /// The value of `name=value`, or empty.
+  [[nodiscard]] std::string option(std::string_view name) const;
+};
+
+/// Skips lines that it cannot read.
+[[nodiscard]] std::vector<Mount> parse_mounts(std::string_view table);
+
+/// The line of the table that `parse_mounts` would make `mount` of.
+[[nodiscard]] std::string format_mount(const Mount& mount);
+
+/// The mount with this `id`, or else the innermost and latest that holds `path`.
+[[nodiscard]] std::optional<Mount> mount_of(std::span<const Mount> mounts, std::string_view path,
+                                            std::string_view id);
+
+/// A cufile.json, by dotted key: "properties.allow_compat_mode".
+struct CuFileSettings {
+  static constexpr std::size_t largest = std::size_t{1} << 20;
+
+  struct Value {
+    std::size_t line = 0;
+    Names items{};  ///< One, or an array's. None for an object.
+  };
+
+  std::string path{};
+  std::optional<std::string> text{};  ///< Without comments. Empty if there is no file.
+  std::string problem{};              ///< Why it cannot be parsed, and on which line.
+  std::map<std::string, Value, std::less<>> values{};
+
+  [[nodiscard]] Names items(std::string_view key) const;
+  [[nodiscard]] bool is_on(std::string_view key) const { return has(items(key), "true"); }
+
+  /// "/etc/cufile.json line 12: key is true", or that it is not set.
+  [[nodiscard]] std::string cite(std::string_view key) const;
+};
+
+[[nodiscard]] CuFileSettings parse_settings(std::string path,
+                                            const std::optional<std::string>& text);
 
 struct Kernel {
   std::string release{};
   bool is_x86 = true;
-  std::string container{};         ///< The sign of one.
-  std::optional<Names> modules{};  ///< Those loaded, of the ones that matter.
-  std::optional<Names> symbols{};  ///< Likewise.
+  std::string container{};         ///< The evidence of a container, if there is one.
+  std::optional<Names> modules{};  ///< The loaded modules that bear on GDS.
+  std::optional<Names> symbols{};  ///< The kernel's symbols that bear on GDS.
   std::string nvme_multipath{};    ///< "Y" or "N".
   std::string ofed_version{};
   std::map<std::string, std::string> rdma_ports{};  ///< "mlx5_0/1" is "ACTIVE".
@@ -31,7 +81,7 @@ struct Driver {
   std::optional<std::string> registry{};
   std::string library_version{};
   std::optional<int> cuda_version{};  ///< 12080.
-  std::optional<int> start_error{};   ///< What cuInit gave.
+  std::optional<int> start_error{};   ///< The result of cuInit.
   std::string problem{};              ///< Why Headrace could not start it.
   bool has_started = false;
 };
@@ -50,13 +100,13 @@ struct CuFile {
   std::string version{};
   std::string problem{};  ///< Why it does not load.
   std::optional<bool> has_statistics{};
-  Settings settings{};
+  CuFileSettings settings{};
 };
 
 struct Log {
   std::string path{};
   std::string text{};
-  bool is_named = false;  ///< By the user, who may have it from another machine.
+  bool is_named = false;  ///< Given with --log, so it may be from another machine.
 };
 
 struct Link {
@@ -121,13 +171,14 @@ struct Volume {
   }
 };
 
-/// A real transfer in one direction.
-struct Trial {
+/// The outcome of a test transfer in one direction.
+struct TransferResult {
   std::string route{};
-  std::string refusal{};  ///< Of the route gds.
+  std::string refusal{};  ///< Why the route gds was refused.
   std::string error{};
 };
 
+/// A path that the doctor examines, and what it is stored on.
 struct Place {
   std::string path{};
   bool is_file = false;
@@ -136,9 +187,9 @@ struct Place {
   std::optional<Volume> volume{};
   std::optional<bool> opens_direct{};
   std::optional<unsigned> alignment{};
-  std::string untried{};                  ///< Why no transfer could be tried.
-  std::map<std::string, Trial> reads{};   ///< By device: "cuda:0", "host".
-  std::map<std::string, Trial> writes{};  ///< Only where a read was direct.
+  std::string untried{};                           ///< Why no transfer could be tried.
+  std::map<std::string, TransferResult> reads{};   ///< By device: "cuda:0", "host".
+  std::map<std::string, TransferResult> writes{};  ///< Only where a read was direct.
 };
 
 struct Facts {
@@ -163,4 +214,16 @@ struct Facts {
   [[nodiscard]] std::string variable(const std::string& name) const;
 };
 
-}  // namespace headrace::diagnose
+/// Gathers all facts but the log. It never fails: what cannot be read stays unknown.
+/// `paths` are absolute; none means those that were observed, or else the root.
+[[nodiscard]] Facts gather(MachineFiles& files, const Observations& observed, Names paths);
+
+/// The parts of `gather`.
+
+void gather_places(MachineFiles& files, const Observations& observed, Names paths, Facts& facts);
+void gather_devices(MachineFiles& files, const Observations& observed, Facts& facts);
+
+/// The PCI addresses in a path under /sys/devices, from the top down.
+[[nodiscard]] Names pci_chain(std::string_view path);
+
+}  // namespace headrace::cli::doctor

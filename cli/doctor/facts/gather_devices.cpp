@@ -4,9 +4,9 @@
 
 #include <fmt/core.h>
 
-#include "doctor/facts/gather.hpp"
+#include "doctor/facts/facts.hpp"
 
-namespace headrace::diagnose {
+namespace headrace::cli::doctor {
 namespace {
 
 constexpr const char* pci_devices = "/sys/bus/pci/devices/";
@@ -22,7 +22,7 @@ bool is_pci_address(std::string_view name) {
 double parse_speed(std::string_view text) {
   double speed = 0;
   std::from_chars(text.begin(), text.end(), speed);
-  return holds(text, "GT/s") && speed > 0 && speed < 1000 ? speed : 0;
+  return contains(text, "GT/s") && speed > 0 && speed < 1000 ? speed : 0;
 }
 
 Link read_link(MachineFiles& files, const std::string& prefix) {
@@ -46,7 +46,7 @@ std::string iommu_of(MachineFiles& files, const std::string& folder) {
   return is_one_of(type, {"identity", "DMA", "DMA-FQ"}) ? type : "";
 }
 
-/// With the bridges above it.
+/// Adds a device and the bridges above it.
 void add_device(MachineFiles& files, const std::string& address, Facts& facts) {
   if (!is_pci_address(address) || facts.pci.contains(address)) return;
   const auto folder = files.resolve(pci_devices + address);
@@ -61,7 +61,7 @@ void add_device(MachineFiles& files, const std::string& address, Facts& facts) {
   if (device.chain.empty() || device.chain.back() != address) device.chain = {address};
   if (device.cpus.find_first_not_of("0123456789,-") != std::string::npos) device.cpus.clear();
   for (const std::string_view name : base::split(*folder, '/')) {
-    if (device.root.empty() && name.starts_with("pci") && holds(name, ":")) device.root = name;
+    if (device.root.empty() && name.starts_with("pci") && contains(name, ":")) device.root = name;
   }
   const Names chain = device.chain;
   facts.pci[address] = std::move(device);
@@ -146,4 +146,4 @@ void gather_devices(MachineFiles& files, const Observations& observed, Facts& fa
   }
 }
 
-}  // namespace headrace::diagnose
+}  // namespace headrace::cli::doctor

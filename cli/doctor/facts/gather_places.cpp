@@ -1,10 +1,12 @@
-// From a path down to its mount, its volume and its drives.
+// The mount table, and the way from a path down to its mount, its volume and its drives.
+
+#include <algorithm>
 
 #include <fmt/core.h>
 
-#include "doctor/facts/gather.hpp"
+#include "doctor/facts/facts.hpp"
 
-namespace headrace::diagnose {
+namespace headrace::cli::doctor {
 namespace {
 
 constexpr std::size_t most_layers = 256;  // A saved machine's links may run in a circle.
@@ -15,7 +17,7 @@ std::string whole_disk(MachineFiles& files, const std::string& device) {
   return files.exists(device + "/partition") ? device.substr(0, device.rfind('/')) : device;
 }
 
-/// With multipath, a namespace hangs under its subsystem, beside links to the controllers.
+/// With multipath, a namespace is listed under its subsystem, beside links to the controllers.
 std::string nvme_controller(MachineFiles& files, const std::string& disk) {
   std::string parent = disk.substr(0, disk.rfind('/'));
   if (files.exists(parent + "/transport")) return parent;
@@ -36,13 +38,13 @@ Drive gather_drive(MachineFiles& files, const std::string& disk) {
   if (!is_one_of(drive.transport, {"pcie", "rdma", "tcp", "fc", "loop"})) drive.transport.clear();
   drive.metadata_bytes = files.number<unsigned>(disk + "/metadata_bytes");
   std::string format = files.line(disk + "/integrity/format");
-  if (is_one_of(format, {"none", "nop"}) || holds(format, "-DIF-")) {
+  if (is_one_of(format, {"none", "nop"}) || contains(format, "-DIF-")) {
     drive.integrity = std::move(format);
   }
   return drive;
 }
 
-/// The rest of a device-mapper volume's UUID identifies it.
+/// The prefix of a device-mapper UUID, such as "LVM-". The rest is private.
 std::string mapper_kind(std::string_view uuid) {
   const std::size_t dash = uuid.find('-');
   return dash == std::string_view::npos ? "" : std::string{uuid.substr(0, dash + 1)};
@@ -95,12 +97,13 @@ void add_observations(const Observations& observed, const std::string& key, Plac
     devices.push_back(fmt::format("cuda:{}", i));
   }
   for (const std::string& device : devices) {
-    const auto add = [&](std::map<std::string, Trial>& trials, std::string_view direction) {
+    const auto add = [&](std::map<std::string, TransferResult>& results,
+                         std::string_view direction) {
       const std::string prefix = fmt::format("{}.{}.{}.", key, device, direction);
-      const Trial trial{.route = observed.text(prefix + "route"),
-                        .refusal = observed.text(prefix + "refusal"),
-                        .error = observed.text(prefix + "error")};
-      if (!trial.route.empty() || !trial.error.empty()) trials[device] = trial;
+      const TransferResult trial{.route = observed.text(prefix + "route"),
+                                 .refusal = observed.text(prefix + "refusal"),
+                                 .error = observed.text(prefix + "error")};
+      if (!trial.route.empty() || !trial.error.empty()) results[device] = trial;
     };
     add(place.reads, "read");
     add(place.writes, "write");
@@ -108,6 +111,48 @@ void add_observations(const Observations& observed, const std::string& key, Plac
 }
 
 }  // namespace
+
+std::string Mount::option(std::string_view name) const {
+  return field(join(options, "\n"), fmt::format("{}=", name)).value_or("");
+}
+
+std::vector<Mount> parse_mounts(std::string_view table) {
+  std::vector<Mount> mounts;
+  for (const std::string_view line : base::split(table, '\n')) {
+    // ID PARENT DEVICE ROOT POINT OPTIONS [TAG...] - TYPE [SOURCE] OPTIONS
+    const std::size_t dash = line.find(" - ");
+    if (dash == std::string_view::npos) continue;
+    const Names head = split_names(line.substr(0, dash), ' ');
+    const Names tail = split_names(base::trim(line.substr(dash + 3)), ' ');
+    if (head.size() < 6 || tail.size() < 2 || !head[4].starts_with('/')) continue;
+    mounts.push_back({.id = head[0],
+                      .device = head[2],
+                      .point = unescape(head[4]),
+                      .type = tail[0],
+                      .source = tail.size() > 2 ? unescape(tail[1]) : "none",
+                      .options = split_names(tail.back(), ',')});
+  }
+  return mounts;
+}
+
+std::string format_mount(const Mount& mount) {
+  return fmt::format("{} 1 {} / {} rw - {} {} {}\n", mount.id, mount.device, escape(mount.point),
+                     mount.type, escape(mount.source),
+                     mount.options.empty() ? "rw" : join(mount.options, ","));
+}
+
+std::optional<Mount> mount_of(std::span<const Mount> mounts, std::string_view path,
+                              std::string_view id) {
+  const auto known = std::ranges::find(mounts, id, &Mount::id);
+  if (known != mounts.end()) return *known;
+  std::optional<Mount> best;
+  for (const Mount& mount : mounts) {
+    const bool is_inside =
+        mount.point == "/" || path == mount.point || path.starts_with(mount.point + "/");
+    if (is_inside && (!best || mount.point.size() >= best->point.size())) best = mount;
+  }
+  return best;
+}
 
 void gather_places(MachineFiles& files, const Observations& observed, Names paths, Facts& facts) {
   const std::vector<Mount> mounts = parse_mounts(files.read(mount_table).value_or(""));
@@ -138,4 +183,4 @@ void gather_places(MachineFiles& files, const Observations& observed, Names path
   }
 }
 
-}  // namespace headrace::diagnose
+}  // namespace headrace::cli::doctor

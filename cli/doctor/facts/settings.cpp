@@ -1,5 +1,3 @@
-#include "doctor/facts/settings.hpp"
-
 #include <algorithm>
 #include <sstream>
 #include <stdexcept>
@@ -8,16 +6,15 @@
 #include <fmt/core.h>
 #include <nlohmann/json.hpp>
 
+#include "doctor/facts/facts.hpp"
 #include "platform/gds_support.hpp"
 
-namespace headrace::diagnose {
+namespace headrace::cli::doctor {
 namespace {
-
-using Json = nlohmann::json;
 
 constexpr int deepest = 16;
 
-void flatten(Settings& settings) {
+void flatten(CuFileSettings& settings) {
   const std::string& text = *settings.text;
   std::istringstream stream{text};
   std::size_t line = 1;
@@ -44,8 +41,8 @@ void flatten(Settings& settings) {
     if (!Json::parse(stream, take).is_object()) settings.problem = "line 1: it is not an object";
   } catch (const Json::exception& error) {
     // The parser's own message quotes the file, which may hold a secret.
-    const bool lacks_comma = holds(error.what(), "unexpected string literal; expected '}'") ||
-                             holds(error.what(), "unexpected string literal; expected ']'");
+    const bool lacks_comma = contains(error.what(), "unexpected string literal; expected '}'") ||
+                             contains(error.what(), "unexpected string literal; expected ']'");
     settings.problem = fmt::format(
         "line {}: {}", line_now(),
         lacks_comma ? "a comma is missing here, or after the entry above" : "this is not JSON");
@@ -56,22 +53,22 @@ void flatten(Settings& settings) {
 
 }  // namespace
 
-Names Settings::items(std::string_view key) const {
+Names CuFileSettings::items(std::string_view key) const {
   const auto found = values.find(key);
   return found == values.end() ? Names{} : found->second.items;
 }
 
-std::string Settings::cite(std::string_view key) const {
+std::string CuFileSettings::cite(std::string_view key) const {
   const auto found = values.find(key);
   if (found == values.end()) return fmt::format("{} does not set {}", path, key);
   return fmt::format("{} line {}: {} is {}", path, found->second.line, key,
                      found->second.items.empty() ? "empty" : join(found->second.items, ", "));
 }
 
-Settings parse_settings(std::string path, const std::optional<std::string>& text) {
-  Settings settings{.path = std::move(path)};
+CuFileSettings parse_settings(std::string path, const std::optional<std::string>& text) {
+  CuFileSettings settings{.path = std::move(path)};
   if (!text) return settings;
-  if (text->size() > Settings::largest) {
+  if (text->size() > CuFileSettings::largest) {
     settings.text = "";
     settings.problem = "is larger than 1 MiB";
     return settings;
@@ -82,4 +79,4 @@ Settings parse_settings(std::string path, const std::optional<std::string>& text
   return settings;
 }
 
-}  // namespace headrace::diagnose
+}  // namespace headrace::cli::doctor

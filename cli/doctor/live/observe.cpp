@@ -2,48 +2,80 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/utsname.h>
 
+#include <csignal>
 #include <cstdlib>
 #include <deque>
 #include <filesystem>
 
 #include <fmt/core.h>
 
+#include "base/child_process.hpp"
 #include "base/size.hpp"
 #include "base/system_error.hpp"
-#include "doctor/facts/machine_files.hpp"
-#include "doctor/live/trials.hpp"
+#include "doctor/facts/sources.hpp"
+#include "scratch.hpp"
 #include "storage/local/open_file.hpp"
 
-namespace headrace::diagnose {
+namespace headrace::cli::doctor {
 namespace {
 
 namespace fs = std::filesystem;
 
-/// A new hidden folder that goes, with all it holds, at the end of the scope. cuFile opens files
-/// again by name, so nameless ones will not do.
-class ScratchFolder {
- public:
-  explicit ScratchFolder(const fs::path& parent) : path_{parent / ".headrace-XXXXXX"} {
-    if (::mkdtemp(path_.data()) == nullptr) path_.clear();
+constexpr std::string_view last_line = "end\n";
+
+[[noreturn]] void run_as_child(const std::function<void(const Recorder&)>& work, int pipe) {
+  ::setpgid(0, 0);
+  ::prctl(PR_SET_PDEATHSIG, SIGKILL);
+  const rlimit no_core_file{};
+  ::setrlimit(RLIMIT_CORE, &no_core_file);
+  const int output = ::fcntl(pipe, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+  ::close(pipe);
+  const int nowhere = ::open("/dev/null", O_RDWR);
+  for (const int standard : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) ::dup2(nowhere, standard);
+
+  // A pipe keeps short writes whole, so threads need no lock.
+  const auto send = [output](std::string_view text) {
+    if (::write(output, text.data(), text.size()) < 0) ::_exit(1);
+  };
+  const Recorder record = [&](auto key, auto value) { send(Observations::line(key, value)); };
+  try {
+    work(record);
+  } catch (const std::exception& error) {
+    record("child.failure", fmt::format("failed: {}", error.what()));
   }
-  ScratchFolder(const ScratchFolder&) = delete;
-  ScratchFolder& operator=(const ScratchFolder&) = delete;
-  ~ScratchFolder() {
-    std::error_code ignored;
-    if (!path_.empty()) fs::remove_all(path_, ignored);
-  }
+  send(last_line);
+  ::close(output);  // The parent need not wait for the driver to shut down.
+  ::_exit(0);
+}
 
-  /// Empty if it could not be made.
-  [[nodiscard]] const std::string& path() const noexcept { return path_; }
+/// Runs `work` in a forked child, since drivers hang and crash on the very machines that need a
+/// doctor. What it records is kept however it ends, and a bad end becomes `child.failure`.
+void run_in_child(const std::function<void(const Recorder&)>& work, std::chrono::seconds time_limit,
+                  Observations& observed) {
+  std::optional<Cleanup> kill_descendants;
+  const auto start = [&](const base::Descriptor& output) {
+    const pid_t child = ::fork();
+    if (child < 0) return child;
+    if (child == 0) run_as_child(work, output.get());
+    ::setpgid(child, child);  // Both processes do this, since either may run first.
+    kill_descendants.emplace([child] { ::kill(-child, SIGKILL); });
+    return child;
+  };
+  const auto [output, is_in_time, status] = base::supervise_child(start, time_limit);
+  observed.add_lines(output);
+  if (output.ends_with(last_line)) return;
+  observed.values["child.failure"] = !is_in_time ? fmt::format("hung for {} s", time_limit.count())
+                                     : WIFSIGNALED(status)
+                                         ? fmt::format("crashed with signal {}", WTERMSIG(status))
+                                         : "crashed";
+}
 
- private:
-  std::string path_;
-};
-
-/// For a folder that cannot be written. The shallowest come first, and none from another mount.
+/// Finds a file to read in a folder that cannot be written: the shallowest on the same mount.
 std::string some_file_in(const fs::path& top) {
   struct stat home{};
   if (::stat(top.c_str(), &home) != 0) return "";
@@ -99,44 +131,46 @@ Observations observe(const Names& paths, std::chrono::seconds time_limit) {
   observe_process(observed);
   const Names real = real_paths(paths);
 
-  const SignalHold hold;
-  std::deque<ScratchFolder> scratch;
-  std::vector<Sample> samples;
+  std::deque<Scratch> scratch;
+  std::vector<TestPath> test_paths;
   for (std::size_t i = 0; i < real.size(); ++i) {
-    Sample sample{.key = fmt::format("path.{}", i)};
-    observed.values[sample.key] = real[i];
+    TestPath test_path{.key = fmt::format("path.{}", i)};
+    observed.values[test_path.key] = real[i];
     if (struct statx status{}; ::statx(AT_FDCWD, real[i].c_str(), 0, STATX_MNT_ID, &status) == 0 &&
                                (status.stx_mask & STATX_MNT_ID) != 0) {
-      observed.values[sample.key + ".mount"] = std::to_string(status.stx_mnt_id);
+      observed.values[test_path.key + ".mount"] = std::to_string(status.stx_mnt_id);
     }
     std::error_code ignored;
     const bool is_folder = fs::is_directory(real[i], ignored);
-    observed.values[sample.key + ".file"] = is_folder ? "0" : "1";
+    observed.values[test_path.key + ".file"] = is_folder ? "0" : "1";
     if (is_folder) {
-      sample.scratch = scratch.emplace_back(real[i]).path();
-      if (sample.scratch.empty()) sample.file = some_file_in(real[i]);
+      try {
+        test_path.scratch = scratch.emplace_back(real[i], Scratch::Kind::folder).path();
+      } catch (const Error&) {
+        test_path.file = some_file_in(real[i]);
+      }
     } else if (fs::file_size(real[i], ignored) > 0) {
-      sample.file = real[i];
+      test_path.file = real[i];
     }
-    if (sample.scratch.empty() && sample.file.empty()) {
-      observed.values[sample.key + ".untried"] =
+    if (test_path.scratch.empty() && test_path.file.empty()) {
+      observed.values[test_path.key + ".untried"] =
           is_folder ? "the folder cannot be written, and has no file to read" : "the file is empty";
     } else {
-      samples.push_back(std::move(sample));
+      test_paths.push_back(std::move(test_path));
     }
   }
 
   // cuFile's log says why it fell back. It goes to memory, and the user's own is left alone.
   const base::Descriptor log{::memfd_create("cufile.log", MFD_CLOEXEC)};
   const std::string log_path = fmt::format("/proc/{}/fd/{}", ::getpid(), log.get());
-  const auto work = [&](const Tell& tell) {
+  const auto work = [&](const Recorder& record) {
     const bool can_log = ::access(log_path.c_str(), W_OK) == 0;
     ::setenv("CUFILE_LOGFILE_PATH", can_log ? log_path.c_str() : "/dev/null", 1);
-    run_trials(samples, tell);
+    run_test_transfers(test_paths, record);
   };
-  run_isolated(work, time_limit, hold, observed);
+  run_in_child(work, time_limit, observed);
   observed.values["child.log"] = read_regular(log_path, 64 * base::kib).value_or("");
   return observed;
 }
 
-}  // namespace headrace::diagnose
+}  // namespace headrace::cli::doctor

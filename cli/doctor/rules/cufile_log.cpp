@@ -2,14 +2,10 @@
 
 #include <algorithm>
 
-#include <fmt/core.h>
-
-#include "base/text.hpp"
-#include "doctor/rules/fixes.hpp"
+#include "doctor/redaction.hpp"
 #include "doctor/rules/rules.hpp"
-#include "doctor/secrets.hpp"
 
-namespace headrace::diagnose {
+namespace headrace::cli::doctor {
 namespace {
 
 struct Explanation {
@@ -99,10 +95,10 @@ const Explanation* explanation_of(std::string_view line) {
   const std::string lower = base::lower_case(base::trim(line)) + " ";
   for (const Explanation& explanation : explanations) {
     for (const std::string_view sign : explanation.signs) {
-      if (!sign.empty() && holds(lower, sign)) return &explanation;
+      if (!sign.empty() && contains(lower, sign)) return &explanation;
     }
   }
-  return holds(line, "ERROR ") ? &unexplained : nullptr;
+  return contains(line, "ERROR ") ? &unexplained : nullptr;
 }
 
 }  // namespace
@@ -115,7 +111,8 @@ Findings explain_log(const Log& log) {
   };
   std::map<const Explanation*, Hits> hits;
   for (const std::string_view line : base::split(log.text, '\n')) {
-    if (holds(line, " INFO ") || holds(line, " DEBUG ") || holds(line, " TRACE ")) continue;
+    if (contains(line, " INFO ") || contains(line, " DEBUG ") || contains(line, " TRACE "))
+      continue;
     if (const Explanation* explanation = explanation_of(line)) {
       hits[explanation] = {hits[explanation].count + 1, base::trim(line)};
     }
@@ -135,4 +132,4 @@ Findings explain_log(const Log& log) {
   return findings;
 }
 
-}  // namespace headrace::diagnose
+}  // namespace headrace::cli::doctor

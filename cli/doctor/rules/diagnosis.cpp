@@ -3,13 +3,56 @@
 #include <algorithm>
 #include <utility>
 
-#include <fmt/core.h>
-
-#include "doctor/rules/fixes.hpp"
 #include "doctor/rules/rules.hpp"
 
-namespace headrace::diagnose {
+namespace headrace::cli::doctor {
 namespace {
+
+const char* proof_of_gds(const CuFile& cufile) {
+  return cufile.has_statistics == false ? "cuFile moved data with compat mode forbidden"
+                                        : "cuFile's statistics show that it was direct";
+}
+
+/// `read` is null if no read finished. With `is_explained`, a rule already says why GDS is missing.
+Finding check_read(const PathAndGpu& pair, const TransferResult* read, bool is_explained) {
+  const Check check{"transfer", pair.subject()};
+  const std::string& failure = pair.facts.child_failure;
+  if (read == nullptr && pair.place.untried.empty() && !failure.empty()) {
+    return check.fault("A trial transfer did not finish", "its process " + failure,
+                       fixes::kernel_log);
+  }
+  if (read == nullptr) {
+    return check.unknown(
+        "No transfer was tried",
+        pair.place.untried.empty() ? "the machine is a saved one" : pair.place.untried,
+        "# On that machine, name a file with data, or a folder you can write:\n"
+        "headrace doctor " +
+            shell_quote(pair.place.path));
+  }
+  if (!read->error.empty())
+    return check.fault("A trial transfer failed", read->error, fixes::trace(pair.place));
+  const std::string summary =
+      fmt::format("A trial read arrived intact, by the route {}", read->route);
+  if (read->route == "gds") return check.ok(summary, proof_of_gds(pair.facts.cufile));
+  if (read->refusal.empty()) return check.ok(summary, "its bytes equal those of a plain read");
+  const std::string evidence = "the engine refused gds: " + read->refusal;
+  if (is_explained) return check.ok(summary, evidence);
+  return check.fail("No check fails, and yet a trial read was not direct", evidence,
+                    fixes::trace(pair.place));
+}
+
+Finding check_write(const PathAndGpu& pair, const TransferResult& write) {
+  const Check check{"write", pair.subject()};
+  if (!write.error.empty()) {
+    return check.fault("A trial write failed", write.error, fixes::trace(pair.place));
+  }
+  if (write.route == "gds") {
+    return check.ok("A trial write arrived intact, by the route gds",
+                    proof_of_gds(pair.facts.cufile));
+  }
+  return check.warn("Reads are direct, but writes are not; with an I/O error, suspect the IOMMU",
+                    write.refusal, fixes::trace(pair.place));
+}
 
 void append(Findings& findings, const Findings& more) {
   findings.insert(findings.end(), more.begin(), more.end());
@@ -20,10 +63,12 @@ const Finding* first_with(const Findings& findings, Status status) {
   return found == findings.end() ? nullptr : &*found;
 }
 
-bool is_open(const Way& way) { return first_with(way.notes.required, Status::fail) == nullptr; }
+bool is_usable(const GdsMethod& method) {
+  return first_with(method.groups.required, Status::fail) == nullptr;
+}
 
 /// Turns each `fail` into a `warn`, since GDS works all the same.
-Findings softened(Findings findings, std::string_view reason) {
+Findings as_warnings(Findings findings, std::string_view reason) {
   for (Finding& finding : findings) {
     if (finding.status != Status::fail) continue;
     finding.status = Status::warn;
@@ -32,46 +77,47 @@ Findings softened(Findings findings, std::string_view reason) {
   return findings;
 }
 
-/// The other way, in one finding.
-Finding summarise(const Way& way, const Pair& pair) {
+/// Sums up in one finding why a method is not usable.
+Finding summarise(const GdsMethod& method, const PathAndGpu& pair) {
   Names obstacles;
-  for (const Finding& finding : way.notes.required) {
+  for (const Finding& finding : method.groups.required) {
     if (finding.status == Status::fail) obstacles.push_back(finding.summary);
   }
   return Check{"other-way", pair.subject()}.warn(
-      fmt::format("GDS by {} is not set up either", way.name), join(obstacles, ". "),
-      first_with(way.notes.required, Status::fail)->fix);
+      fmt::format("GDS by {} is not set up either", method.name), join(obstacles, ". "),
+      first_with(method.groups.required, Status::fail)->fix);
 }
 
-/// Adds the findings of the way that works, or else of the one that was tried. Gives its name.
-std::string choose_way(const Pair& pair, Notes& notes) {
-  const std::vector<Way> ways = check_ways(pair);
-  auto chosen = std::ranges::find_if(ways, is_open);
-  if (chosen == ways.end()) chosen = std::ranges::find(ways, true, &Way::is_set_up);
-  if (chosen == ways.end()) --chosen;
-  append(notes.required, chosen->notes.required);
-  append(notes.advice, chosen->notes.advice);
-  for (auto way = ways.begin(); way != ways.end(); ++way) {
-    if (way == chosen) continue;
-    if (!is_open(*chosen)) {
-      notes.advice.push_back(summarise(*way, pair));
-    } else if (way < chosen && way->is_set_up) {
-      append(notes.advice, softened(way->notes.required, chosen->name + " serves instead"));
+/// Adds the findings of the method that works, or else of the one that was tried. Returns its name.
+std::string choose_method(const PathAndGpu& pair, GroupedFindings& groups) {
+  const std::vector<GdsMethod> methods = check_methods(pair);
+  auto chosen = std::ranges::find_if(methods, is_usable);
+  if (chosen == methods.end()) chosen = std::ranges::find(methods, true, &GdsMethod::is_set_up);
+  if (chosen == methods.end()) --chosen;
+  append(groups.required, chosen->groups.required);
+  append(groups.advice, chosen->groups.advice);
+  for (auto method = methods.begin(); method != methods.end(); ++method) {
+    if (method == chosen) continue;
+    if (!is_usable(*chosen)) {
+      groups.advice.push_back(summarise(*method, pair));
+    } else if (method < chosen && method->is_set_up) {
+      append(groups.advice, as_warnings(method->groups.required, chosen->name + " serves instead"));
     }
   }
   return chosen->name;
 }
 
-const Trial* trial_of(const std::map<std::string, Trial>& trials, const std::string& device) {
-  const auto found = trials.find(device);
-  return found == trials.end() ? nullptr : &found->second;
+const TransferResult* result_for(const std::map<std::string, TransferResult>& results,
+                                 const std::string& device) {
+  const auto found = results.find(device);
+  return found == results.end() ? nullptr : &found->second;
 }
 
-std::string predicted_route(const Notes& notes, const Finding& driver) {
+std::string predicted_route(const GroupedFindings& groups, const Finding& driver) {
   if (driver.status == Status::fail) return "host";
   if (driver.status == Status::unknown) return "unknown";
-  if (first_with(notes.required, Status::fail) != nullptr) return "staged";
-  return first_with(notes.required, Status::unknown) != nullptr ? "unknown" : "gds";
+  if (first_with(groups.required, Status::fail) != nullptr) return "staged";
+  return first_with(groups.required, Status::unknown) != nullptr ? "unknown" : "gds";
 }
 
 void place_fixes(const Facts& facts, Findings& findings) {
@@ -101,81 +147,82 @@ Findings explain_logs(const Facts& facts, const Diagnosis& diagnosis) {
 }
 
 /// Whether there is a GPU that could do GDS at all, and what affects the other routes too.
-Notes check_machine(const Pair& pair, const Finding& driver) {
+GroupedFindings check_machine(const PathAndGpu& pair, const Finding& driver) {
   const Facts& facts = pair.facts;
-  Notes notes{.required = {check_platform(facts), driver},
-              .advice = {check_locked_memory(facts.kernel)}};
-  check_forced_route(facts, notes.advice);
+  GroupedFindings groups{.required = {check_platform(facts), driver},
+                         .advice = {check_locked_memory(facts.kernel)}};
+  check_forced_route(facts, groups.advice);
   const auto has_no_gds = [](const Gpu& gpu) { return check_gpu(gpu).is_final; };
   if (pair.gpu != nullptr) {
-    notes.required.push_back(check_gpu(*pair.gpu));
-    check_slots(pair, notes.advice);
+    groups.required.push_back(check_gpu(*pair.gpu));
+    check_pcie_links(pair, groups.advice);
   } else if (driver.status == Status::ok) {
-    notes.required.push_back(Check{"gpu"}.unseen("any GPU", "/proc/driver/nvidia/gpus"));
+    groups.required.push_back(Check{"gpu"}.unseen("any GPU", "/proc/driver/nvidia/gpus"));
   } else if (!facts.gpus.empty() && std::ranges::all_of(facts.gpus, has_no_gds)) {
-    // CUDA does not start, but the kernel shows that mending that would not bring GDS.
-    notes.required.push_back(check_gpu(facts.gpus.front()));
+    // CUDA does not start, but the kernel shows that the GPUs could not do GDS even if it did.
+    groups.required.push_back(check_gpu(facts.gpus.front()));
   }
-  return notes;
+  return groups;
 }
 
-/// Adds what only GDS needs, and gives the name of its way.
-std::string check_gds(const Pair& pair, Notes& notes) {
+/// Adds what only GDS needs, and returns the name of the method.
+std::string check_gds(const PathAndGpu& pair, GroupedFindings& groups) {
   // The checks that follow read the settings, so a flaw in that file must be named before them.
-  notes.required.push_back(check_settings_file(pair.facts));
-  check_storage(pair.facts, pair.place, notes);
-  check_software(pair.facts, notes.required);
-  std::string way = choose_way(pair, notes);
-  check_mount(pair.place, notes);
-  check_settings(pair.facts, pair.place, notes);
+  groups.required.push_back(check_settings_file(pair.facts));
+  check_storage(pair.facts, pair.place, groups);
+  append(groups.required, {check_open_module(pair.facts), check_cufile(pair.facts)});
+  std::string method = choose_method(pair, groups);
+  check_mount(pair.place, groups);
+  check_settings(pair.facts, pair.place, groups);
   if (pair.gpu != nullptr) {
-    notes.advice.push_back(check_bar1(*pair.gpu));
-    check_peer_traffic(pair, notes.advice);
+    groups.advice.push_back(check_bar1(*pair.gpu));
+    check_peer_traffic(pair, groups.advice);
   }
-  return way;
+  return method;
 }
 
-/// What is broken comes before what merely bars GDS.
+/// What is broken comes before what only prevents GDS.
 const Finding* first_to_fix(const Findings& required) {
   const auto fault = std::ranges::find_if(required, &Finding::is_fault);
   return fault != required.end() ? &*fault : first_with(required, Status::fail);
 }
 
-Verdict judge(const Pair& pair, const Finding& driver, Findings& findings) {
+Verdict judge(const PathAndGpu& pair, const Finding& driver, Findings& findings) {
   const Facts& facts = pair.facts;
   Verdict verdict{.path = pair.place.path, .device = pair.gpu != nullptr ? pair.gpu->id : "host"};
-  const Trial* const read = trial_of(pair.place.reads, verdict.device);
-  Notes notes = check_machine(pair, driver);
-  verdict.is_gds_possible = std::ranges::none_of(notes.required, &Finding::is_final) ||
+  const TransferResult* const read = result_for(pair.place.reads, verdict.device);
+  GroupedFindings groups = check_machine(pair, driver);
+  verdict.is_gds_possible = std::ranges::none_of(groups.required, &Finding::is_final) ||
                             (read != nullptr && read->route == "gds");
-  const std::string way = verdict.is_gds_possible ? check_gds(pair, notes) : "";
-  verdict.route = predicted_route(notes, driver);
+  const std::string method = verdict.is_gds_possible ? check_gds(pair, groups) : "";
+  verdict.route = predicted_route(groups, driver);
 
   const Finding transfer =
-      check_read(pair, read, first_with(notes.required, Status::fail) != nullptr);
+      check_read(pair, read, first_with(groups.required, Status::fail) != nullptr);
   verdict.is_confirmed = read != nullptr && read->error.empty();
   if (verdict.is_confirmed) verdict.route = read->route;
   if (transfer.is_fault && driver.status != Status::fail) verdict.route = "unknown";
   if (verdict.route == "gds") {
-    // Where the rules were wrong, so may their idea of the way be.
-    if (first_with(notes.required, Status::fail) == nullptr) verdict.way = way;
-    notes.required = softened(std::move(notes.required), "a direct transfer worked all the same");
+    // If the rules wrongly ruled out GDS, they may be wrong about the method too.
+    if (first_with(groups.required, Status::fail) == nullptr) verdict.method = method;
+    groups.required =
+        as_warnings(std::move(groups.required), "a direct transfer worked all the same");
   }
   // A broken transfer matters more than any lack of GDS, and less than a broken driver.
-  notes.required.insert(transfer.is_fault ? notes.required.begin() + 2 : notes.required.end(),
-                        transfer);
-  if (const Trial* write = trial_of(pair.place.writes, verdict.device)) {
-    notes.required.push_back(check_write(pair, *write));
+  groups.required.insert(transfer.is_fault ? groups.required.begin() + 2 : groups.required.end(),
+                         transfer);
+  if (const TransferResult* write = result_for(pair.place.writes, verdict.device)) {
+    groups.required.push_back(check_write(pair, *write));
   }
-  if (verdict.route == "staged") check_fall_back(facts, notes.advice);
-  for (Findings* some : {&notes.required, &notes.advice}) place_fixes(facts, *some);
-  if (const Finding* first = first_to_fix(notes.required)) {
+  if (verdict.route == "staged") check_fallback(facts, groups.advice);
+  for (Findings* some : {&groups.required, &groups.advice}) place_fixes(facts, *some);
+  if (const Finding* first = first_to_fix(groups.required)) {
     verdict.first_fix = *first;
-  } else if (const Finding* unseen = first_with(notes.required, Status::unknown)) {
-    verdict.doubt = unseen->summary;
+  } else if (const Finding* unseen = first_with(groups.required, Status::unknown)) {
+    verdict.first_unknown = unseen->summary;
   }
-  append(findings, notes.required);
-  append(findings, notes.advice);
+  append(findings, groups.required);
+  append(findings, groups.advice);
   return verdict;
 }
 
@@ -225,4 +272,4 @@ Diagnosis diagnose(const Facts& facts) {
   return diagnosis;
 }
 
-}  // namespace headrace::diagnose
+}  // namespace headrace::cli::doctor

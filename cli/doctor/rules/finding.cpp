@@ -1,12 +1,10 @@
-#include "doctor/rules/finding.hpp"
-
 #include <fmt/core.h>
 
-#include "base/text.hpp"
+#include "doctor/rules/diagnosis.hpp"
 #include "doctor/rules/fixes.hpp"
-#include "doctor/words.hpp"
+#include "doctor/text.hpp"
 
-namespace headrace::diagnose {
+namespace headrace::cli::doctor {
 namespace {
 
 Finding make(const Check& check, Status status, Check::Text summary, Check::Text evidence,
@@ -64,7 +62,7 @@ Finding Check::unseen(Text what, Text file) const {
                  fmt::format("{} is missing, unreadable or garbled", file),
                  fmt::format("# Look on the host, outside any container or sandbox:\n"
                              "ls -lL {0} && grep -s -m 20 . {0}",
-                             shell_word(file)));
+                             shell_quote(file)));
 }
 
-}  // namespace headrace::diagnose
+}  // namespace headrace::cli::doctor

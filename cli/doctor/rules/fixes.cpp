@@ -4,7 +4,7 @@
 
 #include <fmt/core.h>
 
-namespace headrace::diagnose::fixes {
+namespace headrace::cli::doctor::fixes {
 
 std::string install_cufile(const Facts& facts) {
   const bool needs_cuda_12 = facts.driver.cuda_version.value_or(13000) < 13000 ||
@@ -22,14 +22,14 @@ std::string module_option(std::string_view line, std::string_view file) {
       "# Reboot afterwards.\n"
       "echo {} |\n"
       "  sudo tee -a /etc/modprobe.d/{} && sudo update-initramfs -u",
-      shell_word(line), file);
+      shell_quote(line), file);
 }
 
-std::string edit_settings(const Settings& settings, std::string_view what) {
+std::string edit_settings(const CuFileSettings& settings, std::string_view what) {
   // sudoedit refuses a file in a folder that its caller can write.
   return fmt::format("{}{} {}", what.empty() ? "" : fmt::format("# {}\n", what),
                      settings.path.starts_with("/etc/") ? "sudoedit" : "${EDITOR:-vi}",
-                     shell_word(settings.path));
+                     shell_quote(settings.path));
 }
 
 std::string trace(const Place& place) {
@@ -37,7 +37,7 @@ std::string trace(const Place& place) {
   return fmt::format(
       "# Try every route there, then read cufile.log, or give it to the doctor with --log:\n"
       "CUFILE_LOGGING_LEVEL=DEBUG CUFILE_LOGFILE_PATH=cufile.log headrace verify --raw {}",
-      shell_word(end == 0 ? "/" : place.path.substr(0, end)));
+      shell_quote(end == 0 ? "/" : place.path.substr(0, end)));
 }
 
 std::string from_a_container(const std::string& fix) {
@@ -46,4 +46,4 @@ std::string from_a_container(const std::string& fix) {
   return for_the_host.empty() ? fix : "# On the host, not in this container:\n" + fix;
 }
 
-}  // namespace headrace::diagnose::fixes
+}  // namespace headrace::cli::doctor::fixes

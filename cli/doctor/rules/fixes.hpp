@@ -6,7 +6,7 @@
 
 // Fixes that more than one rule gives. Package names are those of NVIDIA's Ubuntu repositories.
 // People paste them on shared machines, so none reboots, unmounts or overwrites a file.
-namespace headrace::diagnose::fixes {
+namespace headrace::cli::doctor::fixes {
 
 inline constexpr const char* open_driver =
     "# This module drives Turing and later GPUs, and no V100. Reboot afterwards.\n"
@@ -67,12 +67,12 @@ inline constexpr const char* kernel_log =
 [[nodiscard]] std::string module_option(std::string_view line, std::string_view file);
 
 /// Opens cuFile's settings in an editor, after the comment `what` if there is one.
-[[nodiscard]] std::string edit_settings(const Settings& settings, std::string_view what = {});
+[[nodiscard]] std::string edit_settings(const CuFileSettings& settings, std::string_view what = {});
 
-/// Tries every route at `place`, with cuFile's log at its most talkative.
+/// Tries every route at `place`, with cuFile's log at its most detailed.
 [[nodiscard]] std::string trace(const Place& place);
 
 /// `fix`, with a warning if it changes what only a container's host can change.
 [[nodiscard]] std::string from_a_container(const std::string& fix);
 
-}  // namespace headrace::diagnose::fixes
+}  // namespace headrace::cli::doctor::fixes

@@ -1,16 +1,12 @@
-// The direct way through the kernel's P2PDMA.
+// GDS through the kernel's P2PDMA.
 
 #include <algorithm>
 #include <cstdlib>
 
-#include <fmt/core.h>
-
 #include "base/size.hpp"
-#include "base/text.hpp"
-#include "doctor/rules/fixes.hpp"
 #include "doctor/rules/rules.hpp"
 
-namespace headrace::diagnose {
+namespace headrace::cli::doctor {
 namespace {
 
 /// The key that must be on beside properties.use_pci_p2pdma.
@@ -24,9 +20,9 @@ std::string p2pdma_key(const Place& place, const std::string& driver) {
   return driver == "nvme_rdma" ? "block.nvmeof.use_pci_p2pdma" : "block.nvme.use_pci_p2pdma";
 }
 
-Finding check_p2pdma_setting(const Pair& pair, const std::string& driver) {
+Finding check_p2pdma_setting(const PathAndGpu& pair, const std::string& driver) {
   const Check check{"p2pdma-setting", pair.place.path};
-  const Settings& settings = pair.facts.cufile.settings;
+  const CuFileSettings& settings = pair.facts.cufile.settings;
   if (!settings.problem.empty()) return check.unseen("whether P2PDMA is turned on", settings.path);
   if (const std::string& version = pair.facts.cufile.version; is_before(version, {1, 13, 0})) {
     return check.fail("P2PDMA needs cuFile 1.13 or later", "libcufile is " + version,
@@ -49,17 +45,18 @@ Finding check_p2pdma_setting(const Pair& pair, const std::string& driver) {
               settings, fmt::format("Set both properties.use_pci_p2pdma and {} to true.", key)));
 }
 
-/// Red Hat took P2PDMA back into the kernel of RHEL 9.4, which is 5.14.0-427.
+/// Red Hat backported P2PDMA to the kernel of RHEL 9.4, which is 5.14.0-427.
 bool has_backported_p2pdma(const std::string& release) {
   const std::string build = field(release, "5.14.0-").value_or("");
-  return holds(build, ".el9") && base::parse_integer<int>(build.substr(0, build.find('.'))) >= 427;
+  return contains(build, ".el9") &&
+         base::parse_integer<int>(build.substr(0, build.find('.'))) >= 427;
 }
 
-Finding check_p2pdma_kernel(const Pair& pair) {
+Finding check_p2pdma_kernel(const PathAndGpu& pair) {
   const Check check{"p2pdma-kernel", pair.place.path};
   const Kernel& kernel = pair.facts.kernel;
   const char* const newer =
-      holds(kernel.release, ".el")
+      contains(kernel.release, ".el")
           ? "# Move to RHEL 9.4 or later. Reboot afterwards.\nsudo dnf upgrade kernel"
           : "# Reboot afterwards.\nsudo apt-get install \"linux-generic-hwe-$(lsb_release -rs)\"";
   const std::string evidence = "the kernel is " + kernel.release;
@@ -116,7 +113,7 @@ Finding check_registry(const Check& check, const std::string& registry, bool is_
               "nvidia-p2pdma.conf"));
 }
 
-Finding check_p2pdma_driver(const Pair& pair) {
+Finding check_p2pdma_driver(const PathAndGpu& pair) {
   const Check check{"p2pdma-driver", pair.gpu != nullptr ? pair.gpu->id : ""};
   const Driver& driver = pair.facts.driver;
   const int generation = pair.gpu != nullptr ? pair.gpu->generation.value_or(9) : 9;
@@ -178,16 +175,16 @@ bool asks_for_p2pdma(const Facts& facts) {
                           : variable == "true";
 }
 
-Way by_p2pdma(const Pair& pair, const std::string& driver) {
-  Way way{.name = "p2pdma", .is_set_up = asks_for_p2pdma(pair.facts)};
-  Findings& required = way.notes.required;
+GdsMethod by_p2pdma(const PathAndGpu& pair, const std::string& driver) {
+  GdsMethod method{.name = "p2pdma", .is_set_up = asks_for_p2pdma(pair.facts)};
+  Findings& required = method.groups.required;
   required = {check_p2pdma_kernel(pair), check_p2pdma_driver(pair)};
   if (pair.facts.kernel.is_x86) {
     if (!driver.empty()) required.push_back(check_multipath(pair.facts.kernel));
     if (pair.gpu != nullptr) required.push_back(check_p2p_memory(*pair.gpu));
   }
   required.push_back(check_p2pdma_setting(pair, driver));
-  return way;
+  return method;
 }
 
-}  // namespace headrace::diagnose
+}  // namespace headrace::cli::doctor

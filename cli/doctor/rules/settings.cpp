@@ -2,14 +2,10 @@
 
 #include <algorithm>
 
-#include <fmt/core.h>
-
 #include "base/size.hpp"
-#include "base/text.hpp"
-#include "doctor/rules/fixes.hpp"
 #include "doctor/rules/rules.hpp"
 
-namespace headrace::diagnose {
+namespace headrace::cli::doctor {
 namespace {
 
 /// By section, as of cuFile 1.20.
@@ -42,14 +38,14 @@ std::string_view known_keys(std::string_view section) {
          "compat_odirect_unaligned_read_split compat_odirect_unaligned_read_split_min_size_kb ";
 }
 
-void check_keys(const Settings& settings, Findings& advice) {
+void check_keys(const CuFileSettings& settings, Findings& advice) {
   constexpr std::size_t most_named = 10;
   Names unknown;
   for (const auto& [key, value] : settings.values) {
     const std::size_t dot = key.rfind('.');
     const std::string name = dot == std::string::npos ? key : key.substr(dot + 1);
     const std::string_view known = known_keys(dot == std::string::npos ? "" : key.substr(0, dot));
-    if (known.empty() || holds(known, " " + name + " ") || name.starts_with("rdma_")) continue;
+    if (known.empty() || contains(known, " " + name + " ") || name.starts_with("rdma_")) continue;
     if (unknown.size() < most_named) unknown.push_back(fmt::format("line {}: {}", value.line, key));
   }
   if (unknown.empty()) return;
@@ -58,7 +54,7 @@ void check_keys(const Settings& settings, Findings& advice) {
       fmt::format("{} {}", settings.path, join(unknown, "; ")), fixes::edit_settings(settings)));
 }
 
-void check_denylist(const Settings& settings, const Place& place, Findings& required) {
+void check_denylist(const CuFileSettings& settings, const Place& place, Findings& required) {
   if (!place.mount) return;
   Names devices{place.mount->source};
   if (place.volume) {
@@ -80,11 +76,11 @@ void check_denylist(const Settings& settings, const Place& place, Findings& requ
   }
 }
 
-std::optional<std::uint64_t> number(const Settings& settings, std::string_view key) {
+std::optional<std::uint64_t> number(const CuFileSettings& settings, std::string_view key) {
   return base::parse_integer<std::uint64_t>(join(settings.items(key), " "));
 }
 
-void check_limits(const Settings& settings, const Place& place, Findings& advice) {
+void check_limits(const CuFileSettings& settings, const Place& place, Findings& advice) {
   const auto warn = [&](const char* id, const char* summary, const std::string& key) {
     advice.push_back(Check{id}.warn(summary, settings.cite(key), fixes::edit_settings(settings)));
   };
@@ -118,7 +114,7 @@ void check_limits(const Settings& settings, const Place& place, Findings& advice
 
 Finding check_settings_file(const Facts& facts) {
   const Check check{"settings"};
-  const Settings& settings = facts.cufile.settings;
+  const CuFileSettings& settings = facts.cufile.settings;
   if (facts.variable("CUFILE_FORCE_COMPAT_MODE") == "true") {
     return check.fail("Compat mode is forced", "CUFILE_FORCE_COMPAT_MODE is true",
                       "unset CUFILE_FORCE_COMPAT_MODE");
@@ -141,9 +137,9 @@ Finding check_settings_file(const Facts& facts) {
   return check.warn("CUFILE_ENV_PATH_JSON names no file", evidence, "unset CUFILE_ENV_PATH_JSON");
 }
 
-void check_fall_back(const Facts& facts, Findings& advice) {
+void check_fallback(const Facts& facts, Findings& advice) {
   const Check check{"compat-mode"};
-  const Settings& settings = facts.cufile.settings;
+  const CuFileSettings& settings = facts.cufile.settings;
   constexpr const char* summary =
       "Compat mode is forbidden, so other programs that use cuFile fail where there is no GDS";
   constexpr const char* key = "properties.allow_compat_mode";
@@ -158,11 +154,11 @@ void check_fall_back(const Facts& facts, Findings& advice) {
   }
 }
 
-void check_settings(const Facts& facts, const Place& place, Notes& notes) {
-  const Settings& settings = facts.cufile.settings;
-  check_denylist(settings, place, notes.required);
-  check_keys(settings, notes.advice);
-  check_limits(settings, place, notes.advice);
+void check_settings(const Facts& facts, const Place& place, GroupedFindings& groups) {
+  const CuFileSettings& settings = facts.cufile.settings;
+  check_denylist(settings, place, groups.required);
+  check_keys(settings, groups.advice);
+  check_limits(settings, place, groups.advice);
 }
 
 void check_forced_route(const Facts& facts, Findings& advice) {
@@ -174,4 +170,4 @@ void check_forced_route(const Facts& facts, Findings& advice) {
   }
 }
 
-}  // namespace headrace::diagnose
+}  // namespace headrace::cli::doctor

@@ -2,17 +2,13 @@
 
 #include <algorithm>
 
-#include <fmt/core.h>
-
 #include "base/size.hpp"
-#include "base/text.hpp"
-#include "doctor/rules/fixes.hpp"
 #include "doctor/rules/rules.hpp"
 
-namespace headrace::diagnose {
+namespace headrace::cli::doctor {
 namespace {
 
-// What cuInit gives.
+// Errors of cuInit.
 constexpr int driver_too_old = 35;
 constexpr int no_device = 100;
 constexpr int system_not_ready = 802;
@@ -20,7 +16,7 @@ constexpr int driver_mismatch = 803;
 
 constexpr const char* driver_file = "/proc/driver/nvidia/version";
 
-/// Any other version than the driver's refuses to start.
+/// The fabric manager starts only if its version is the driver's.
 std::string install_fabric_manager(const std::string& driver_version) {
   const auto version = parse_version(driver_version);
   std::string package = "nvidia-fabricmanager";
@@ -30,7 +26,7 @@ std::string install_fabric_manager(const std::string& driver_version) {
       "# Its version must be the driver's, to the last digit.\n"
       "sudo apt-get install {} &&\n"
       "  sudo systemctl enable --now nvidia-fabricmanager",
-      shell_word(package));
+      shell_quote(package));
 }
 
 bool has_card(const Facts& facts) {
@@ -77,6 +73,8 @@ Finding explain_no_start(const Facts& facts, const Check& check) {
                         : "# Start the container with --gpus all, and look inside it:\nnvidia-smi");
 }
 
+}  // namespace
+
 Finding check_open_module(const Facts& facts) {
   const Check check{"open-module"};
   const Driver& driver = facts.driver;
@@ -117,8 +115,6 @@ Finding check_cufile(const Facts& facts) {
   return check.ok("cuFile is installed", "libcufile " + (version ? cufile.version : "loads"));
 }
 
-}  // namespace
-
 Finding check_gpu(const Gpu& gpu) {
   const Check check{"gpu", gpu.id};
   if (gpu.name.empty()) {
@@ -130,7 +126,7 @@ Finding check_gpu(const Gpu& gpu) {
   const std::string evidence = fmt::format("{} at {}; GPUDirect RDMA: {}; dma-buf: {}", gpu.name,
                                            gpu.address, word(gpu.has_rdma), word(gpu.has_dmabuf));
   constexpr const char* other_gpu = "# Only data-centre and workstation GPUs have GDS.";
-  if (holds(gpu.name, "GeForce")) {
+  if (contains(gpu.name, "GeForce")) {
     return check.impossible("GeForce cards have no GDS: pinning their memory fails with -22",
                             evidence, other_gpu);
   }
@@ -177,7 +173,7 @@ Finding check_platform(const Facts& facts) {
   const Kernel& kernel = facts.kernel;
   if (kernel.release.empty()) return check.unseen("the kernel", "/proc/sys/kernel/osrelease");
   const std::string evidence = fmt::format("the kernel is {}", kernel.release);
-  if (holds(base::lower_case(kernel.release), "microsoft")) {
+  if (contains(base::lower_case(kernel.release), "microsoft")) {
     return check.impossible(
         "WSL has no GDS, and cuFile can abort the process there", evidence,
         "# Only native Linux has GDS. KVIKIO_COMPAT_MODE=ON keeps kvikIO out of cuFile.");
@@ -220,8 +216,4 @@ Finding check_driver(const Facts& facts) {
   return check.unseen("the NVIDIA driver", driver_file);
 }
 
-void check_software(const Facts& facts, Findings& required) {
-  required.insert(required.end(), {check_open_module(facts), check_cufile(facts)});
-}
-
-}  // namespace headrace::diagnose
+}  // namespace headrace::cli::doctor

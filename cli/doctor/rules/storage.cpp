@@ -2,27 +2,23 @@
 
 #include <algorithm>
 
-#include <fmt/core.h>
-
-#include "base/text.hpp"
-#include "doctor/rules/fixes.hpp"
 #include "doctor/rules/rules.hpp"
 
-namespace headrace::diagnose {
+namespace headrace::cli::doctor {
 namespace {
 
 constexpr unsigned gds_block = 4096;
 
 bool is_on_blocks(const Mount& mount) { return is_one_of(mount.type, {"ext4", "xfs"}); }
 
-/// For the drives of ScaleFlux and NVMesh, which bring their own.
+/// The kernel driver of a ScaleFlux or NVMesh drive. Empty for other drives.
 std::string vendor_driver(const Drive& drive) {
   if (drive.name.starts_with("sfd")) return "sfxvdriver";
   return drive.name.starts_with("nvmesh") ? "nvmeib_common" : "";
 }
 
 /// What cuFile does with a file system that it cannot serve directly.
-std::string fate_of(const std::string& type, const std::string& cufile_version) {
+std::string cufile_behaviour_on(const std::string& type, const std::string& cufile_version) {
   const bool is_layer = is_one_of(type, {"tmpfs", "ramfs", "overlay", "squashfs"});
   if (!is_layer && !is_one_of(type, {"zfs", "btrfs"})) return "";
   const Version first{1, is_layer ? 16U : 17U, 0};
@@ -44,7 +40,7 @@ Finding check_file_system(const Facts& facts, const Place& place) {
         fmt::format("# If the server offers RDMA, add proto=rdma,port=20049 to this mount's\n"
                     "# options, and mount it again.\n"
                     "findmnt --mountpoint {}; sudoedit /etc/fstab",
-                    shell_word(mount.point)));
+                    shell_quote(mount.point)));
   }
   if (mount.type == "panfs" && is_before(facts.cufile.version, {1, 19, 0})) {
     return check.fail("PanFS needs cuFile 1.19.1 or later",
@@ -55,7 +51,8 @@ Finding check_file_system(const Facts& facts, const Place& place) {
     return check.ok(fmt::format("{} can do GDS", mount.type), evidence);
   }
   return check.fail(
-      fmt::format("{} cannot do GDS{}", mount.type, fate_of(mount.type, facts.cufile.version)),
+      fmt::format("{} cannot do GDS{}", mount.type,
+                  cufile_behaviour_on(mount.type, facts.cufile.version)),
       evidence,
       fmt::format("{}{}",
                   facts.kernel.container.empty()
@@ -127,7 +124,7 @@ Finding check_block_stack(const CuFile& cufile, const Place& place) {
   return check_drives(volume, check);
 }
 
-void check_metadata(const Place& place, Notes& notes) {
+void check_metadata(const Place& place, GroupedFindings& groups) {
   const Check check{"nvme-metadata", place.path};
   Names clean;
   std::string unseen;
@@ -139,7 +136,7 @@ void check_metadata(const Place& place, Notes& notes) {
     } else if (drive.metadata_bytes ? drive.metadata_bytes == 0U : drive.integrity == "none") {
       clean.push_back(drive.name);
     } else {
-      return notes.required.push_back(
+      return groups.required.push_back(
           check.fail(fmt::format("{} is formatted with protection metadata", drive.name),
                      drive.metadata_bytes
                          ? fmt::format("{}/metadata_bytes is {}", folder, *drive.metadata_bytes)
@@ -147,13 +144,13 @@ void check_metadata(const Place& place, Notes& notes) {
                      fmt::format("# Find a format with no metadata. Then nvme format --lbaf=N\n"
                                  "# ERASES THE DRIVE, so move the data off first.\n"
                                  "sudo nvme id-ns -H {}",
-                                 shell_word("/dev/" + drive.name))));
+                                 shell_quote("/dev/" + drive.name))));
     }
   }
   if (!unseen.empty()) {
-    notes.advice.push_back(check.unseen("the drive's format", unseen));
+    groups.advice.push_back(check.unseen("the drive's format", unseen));
   } else if (!clean.empty()) {
-    notes.required.push_back(
+    groups.required.push_back(
         check.ok("No drive has protection metadata", "there is none on " + join(clean, ", ")));
   }
 }
@@ -196,11 +193,11 @@ Finding check_udev(const Place& place) {
   return check.ok("udev knows the device", file + " names its file system");
 }
 
-void check_direct_io(const Place& place, Notes& notes) {
+void check_direct_io(const Place& place, GroupedFindings& groups) {
   const Check check{"direct-io", place.path};
   if (place.opens_direct == false) {
-    return notes.required.push_back(check.fail("Files here cannot be opened with O_DIRECT",
-                                               "a trial open was refused", fixes::bare_nvme));
+    return groups.required.push_back(check.fail("Files here cannot be opened with O_DIRECT",
+                                                "a trial open was refused", fixes::bare_nvme));
   }
   const auto alignment =
       place.alignment || !place.volume ? place.alignment : place.volume->block_size;
@@ -209,13 +206,13 @@ void check_direct_io(const Place& place, Notes& notes) {
   const std::string evidence =
       (place.opens_direct ? "a trial open succeeded" : "no file was opened") + needs;
   if (alignment > gds_block) {
-    notes.advice.push_back(check.warn("Direct I/O here needs more than the 4 KiB alignment of GDS",
-                                      evidence, "lsblk -o NAME,LOG-SEC,MOUNTPOINT"));
+    groups.advice.push_back(check.warn("Direct I/O here needs more than the 4 KiB alignment of GDS",
+                                       evidence, "lsblk -o NAME,LOG-SEC,MOUNTPOINT"));
   } else if (place.opens_direct) {
-    notes.advice.push_back(check.ok("O_DIRECT works", evidence));
+    groups.advice.push_back(check.ok("O_DIRECT works", evidence));
   } else {
-    notes.advice.push_back(check.unknown("Cannot see whether O_DIRECT works", evidence,
-                                         "headrace doctor " + shell_word(place.path)));
+    groups.advice.push_back(check.unknown("Cannot see whether O_DIRECT works", evidence,
+                                          "headrace doctor " + shell_quote(place.path)));
   }
 }
 
@@ -236,19 +233,19 @@ std::string storage_driver(const Place& place) {
   return drive.transport == "rdma" ? "nvme_rdma" : "nvme";
 }
 
-void check_storage(const Facts& facts, const Place& place, Notes& notes) {
-  notes.required.push_back(check_file_system(facts, place));
+void check_storage(const Facts& facts, const Place& place, GroupedFindings& groups) {
+  groups.required.push_back(check_file_system(facts, place));
   if (place.mount && is_on_blocks(*place.mount)) {
-    notes.required.push_back(check_block_stack(facts.cufile, place));
-    if (place.volume) check_metadata(place, notes);
+    groups.required.push_back(check_block_stack(facts.cufile, place));
+    if (place.volume) check_metadata(place, groups);
   }
-  check_direct_io(place, notes);
+  check_direct_io(place, groups);
 }
 
-void check_mount(const Place& place, Notes& notes) {
+void check_mount(const Place& place, GroupedFindings& groups) {
   if (!place.mount || !is_on_blocks(*place.mount)) return;
-  if (place.mount->type == "ext4") notes.required.push_back(check_ext4_mode(place));
-  if (place.volume) notes.required.push_back(check_udev(place));
+  if (place.mount->type == "ext4") groups.required.push_back(check_ext4_mode(place));
+  if (place.volume) groups.required.push_back(check_udev(place));
 }
 
-}  // namespace headrace::diagnose
+}  // namespace headrace::cli::doctor

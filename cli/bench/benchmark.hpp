@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "bench/measurement.hpp"
+
+namespace headrace::cli::bench {
+
+struct HardwareLimit {
+  std::string name{};  ///< "link", "page-cache", "disk-read", "disk-randread-4k-x16" and so on.
+  double bytes_per_second = 0;
+  double noise = 0;
+};
+
+struct WorkloadResult {
+  Workload workload{};
+  std::optional<Measurement> measurement{};
+  HardwareLimit limit{};  ///< With a measurement: the lowest limit that applies.
+  std::string refusal{};  ///< Without one: why not.
+
+  [[nodiscard]] double share_of_limit() const {
+    return measurement->bytes_per_second / limit.bytes_per_second;
+  }
+};
+
+/// A machine's hardware limits and the engine's results. Throughputs are sums over all pairings.
+struct BenchResults {
+  std::uint64_t bytes = 0;  ///< Of each file.
+  std::vector<HardwareLimit> limits{};
+  std::vector<WorkloadResult> workloads{};
+  std::vector<std::string> notes{};
+  std::vector<Pairing> pairings{};
+  bool is_comparison = false;  ///< The workloads come in pairs: GDS on, then off.
+};
+
+struct BenchOptions {
+  /// All run at once. Their devices are all GPUs, or all the host.
+  std::vector<Pairing> pairings{};
+  /// The size of a scratch file, or the most to read of a given one. The default suits the drive.
+  std::optional<std::uint64_t> size{};
+  Sweep sweep{};
+  MeasurementOptions measurement{};
+  /// Called with the name of each stage.
+  std::function<void(std::string_view)> on_stage = [](std::string_view) {};
+};
+
+/// A warning, if some of the figures cannot be relied on.
+[[nodiscard]] std::optional<std::string> noise_warning(std::span<const WorkloadResult> results);
+
+inline constexpr std::uint64_t smallest_file_size = std::uint64_t{1} << 20;
+
+/// A workload that cannot run here gets a refusal. If none can, that is an `unsupported` error.
+[[nodiscard]] BenchResults run_benchmark(const BenchOptions& options);
+
+}  // namespace headrace::cli::bench

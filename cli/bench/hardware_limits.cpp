@@ -1,0 +1,140 @@
+#include "bench/hardware_limits.hpp"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+
+#include <headrace/buffer.hpp>
+
+#include "base/clock.hpp"
+#include "base/mapping.hpp"
+#include "base/system_error.hpp"
+#include "bench/trial.hpp"
+#include "test_data.hpp"
+#include "transfer/access.hpp"
+
+namespace headrace::cli::bench {
+namespace {
+
+Buffer random_buffer(std::size_t size, Device device, MemoryKind kind) {
+  Buffer buffer{size, device, {.kind = kind}};
+  fill_random(buffer, size);
+  return buffer;
+}
+
+Buffer on_huge_pages(std::size_t size) {
+  return random_buffer(base::align_up(size, base::huge_page_size), Device::host(),
+                       MemoryKind::pageable);
+}
+
+template <typename Call>
+void move_direct(const Call& call, const storage::OpenFile& file, storage::Range range,
+                 std::byte* memory) {
+  const ssize_t moved = base::uninterrupted([&] {
+    return call(file.direct().get(), memory, range.length, static_cast<off_t>(range.offset));
+  });
+  if (moved != static_cast<ssize_t>(range.length)) {
+    throw base::system_error(moved < 0 ? errno : EIO, "use O_DIRECT on", file.path(), range.offset);
+  }
+}
+
+template <typename Call>
+double direct_seconds(const storage::OpenFile& file, std::uint64_t size, const Call& call) {
+  constexpr unsigned threads = 16;
+  // In a small file too, every thread must have a request in flight.
+  const std::size_t step =
+      std::clamp<std::uint64_t>(std::bit_floor(size / threads), storage::block_size, 4 * base::mib);
+  Buffer memory = on_huge_pages(threads * step);
+  return time_in_parallel(threads, size, step, [&](unsigned thread, storage::Range range) {
+    move_direct(call, file, range, &memory.span()[thread * step]);
+  });
+}
+
+class PlainReads final : public Channel {
+ public:
+  PlainReads(const storage::OpenFile& file, std::byte* memory, bool is_direct)
+      : file_{&file}, memory_{memory}, is_direct_{is_direct} {}
+
+  void move(std::span<const Io> batch) override {
+    const storage::Range range = batch.front().range;
+    is_direct_ ? move_direct(::pread, *file_, range, memory_)
+               : file_->read_fully({range.offset, memory_, range.length});
+  }
+
+ private:
+  const storage::OpenFile* file_;
+  std::byte* memory_;
+  bool is_direct_;
+};
+
+}  // namespace
+
+const storage::OpenFile& open_file_of(const File& file) {
+  return *detail::Access::source(file)->local()->open();
+}
+
+double link_speed(Device device, std::uint64_t size) {
+  // Two streams of large copies keep PCIe busy. A larger source would be read from main memory,
+  // while the engine's staging buffers are read from the CPU's cache.
+  constexpr std::size_t piece = 16 * base::mib;
+  const Buffer source = random_buffer(piece, device, MemoryKind::pinned);
+  Buffer destination{2 * piece, device};
+  const std::array streams{Stream{device}, Stream{device}};
+  const auto seconds_for = [&](std::uint64_t copies) {
+    const auto start = base::Clock::now();
+    for (std::uint64_t i = 0; i < copies; ++i) {
+      copy(destination.span().subspan(i % 2 * piece), source, streams[i % 2]);
+    }
+    for (const Stream& stream : streams) stream.synchronize();
+    return base::seconds_since(start);
+  };
+  seconds_for(4);
+  const std::uint64_t copies = std::max<std::uint64_t>(size / piece, 16);
+  return static_cast<double>(copies * piece) / seconds_for(copies);
+}
+
+double page_cache_speed(const storage::OpenFile& file, std::uint64_t size, unsigned threads) {
+  constexpr std::size_t step = 256 * base::kib;
+  Buffer memory = random_buffer(threads * step, Device::host(), MemoryKind::pageable);
+  return static_cast<double>(size) /
+         time_in_parallel(threads, size, step, [&](unsigned thread, storage::Range range) {
+           file.read_fully({range.offset, &memory.span()[thread * step], range.length});
+         });
+}
+
+double disk_read_speed(const storage::OpenFile& file, std::uint64_t size) {
+  size = base::align_down(size, storage::block_size);
+  return static_cast<double>(size) / direct_seconds(file, size, ::pread);
+}
+
+double disk_write_speed(const storage::OpenFile& file, std::uint64_t size) {
+  size = base::align_down(size, storage::block_size);
+  ::fallocate(file.buffered().get(), 0, 0, static_cast<off_t>(size));
+  const double writing = direct_seconds(file, size, ::pwrite);
+  const auto start = base::Clock::now();
+  if (::fdatasync(file.buffered().get()) != 0) throw base::system_error(errno, "sync", file.path());
+  return static_cast<double>(size) / (writing + base::seconds_since(start));
+}
+
+double random_read_speed(const storage::OpenFile& file, std::uint64_t size, RandomReads reads) {
+  Buffer memory = on_huge_pages(reads.threads * reads.request_size);
+  // Other offsets each time, since the drive may have cached the last ones.
+  const auto seed = static_cast<std::uint64_t>(base::Clock::now().time_since_epoch().count());
+  std::vector<Worker> workers;
+  for (const storage::Range share : share_out({0, size}, reads.request_size, reads.threads)) {
+    std::byte* const own = &memory.span()[workers.size() * reads.request_size];
+    const Pattern pattern{.region = share,
+                          .sizes = {reads.request_size},
+                          .is_random = true,
+                          .seed = seed + workers.size()};
+    const auto open = [&, own] { return std::make_unique<PlainReads>(file, own, reads.is_direct); };
+    workers.push_back({.patterns = {pattern}, .open = open});
+  }
+  const Duration duration{.seconds = reads.seconds, .loops = !reads.is_direct};
+  return sum(run_trial(workers, duration).workers).bytes_per_second();
+}
+
+}  // namespace headrace::cli::bench

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+
+#include <headrace/device.hpp>
+#include <headrace/file.hpp>
+
+#include "storage/local/open_file.hpp"
+
+// The hardware limits, in bytes per second. They are measured with plain calls and not with the
+// engine, since the engine is compared with them.
+namespace headrace::cli::bench {
+
+/// The descriptors behind a local file.
+[[nodiscard]] const storage::OpenFile& open_file_of(const File& file);
+
+/// DMA of `size` bytes from pinned memory to the GPU.
+[[nodiscard]] double link_speed(Device device, std::uint64_t size);
+
+/// Reading the first `size` bytes, which are cached, into buffers that stay in the CPUs' caches.
+[[nodiscard]] double page_cache_speed(const storage::OpenFile& file, std::uint64_t size,
+                                      unsigned threads);
+
+/// O_DIRECT on the whole blocks of the first `size` bytes. Writing overwrites them, and syncs.
+[[nodiscard]] double disk_read_speed(const storage::OpenFile& file, std::uint64_t size);
+[[nodiscard]] double disk_write_speed(const storage::OpenFile& file, std::uint64_t size);
+
+struct RandomReads {
+  std::uint64_t request_size;
+  unsigned threads;
+  double seconds;
+  bool is_direct;
+};
+
+/// Reads at random places in the first `size` bytes for that long. Direct ones make one pass at
+/// most.
+[[nodiscard]] double random_read_speed(const storage::OpenFile& file, std::uint64_t size,
+                                       RandomReads reads);
+
+}  // namespace headrace::cli::bench
