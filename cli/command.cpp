@@ -38,7 +38,7 @@ void Flags::number(const char* name, unsigned& value, unsigned least, unsigned m
          [=, &value](auto& text) { value = parse_number(name, text, least, most); });
 }
 
-Error usage_error(std::string_view cause) {
+Error usage_error(std::string_view cause, std::string hint) {
   std::string shown;  // It may repeat an argument, and that may be a signed URL.
   for (const std::string_view word : base::split(cause, ' ')) {
     shown += (shown.empty() ? "" : " ") + base::without_secrets(word);
@@ -46,7 +46,7 @@ Error usage_error(std::string_view cause) {
   return Error{{.code = ErrorCode::invalid_argument,
                 .operation = "understand the command line",
                 .cause = base::printable(shown),
-                .hint = "See `headrace --help`"}};
+                .hint = std::move(hint)}};
 }
 
 unsigned parse_number(const char* flag, std::string_view text, unsigned least, unsigned most) {

@@ -3,10 +3,14 @@
 #include <algorithm>
 #include <csignal>
 #include <cstdio>
+#include <numeric>
+#include <utility>
 
 #include <CLI/CLI.hpp>
 
 #include "base/system_error.hpp"
+#include "base/text.hpp"
+#include "base/url.hpp"
 #include "command.hpp"
 #include "output.hpp"
 
@@ -29,8 +33,38 @@ void add_flag(CLI::App& command, const Flag& flag) {
   option->expected(1, -1)->allow_extra_args(flag.name[0] != '-')->take_all();
 }
 
-/// The index of the command that `arguments` name. Nothing if they ask for help or the version,
-/// which this prints. Throws for wrong usage.
+/// The fewest letters to add, remove or replace that turn `from` into `to`.
+std::size_t edit_distance(std::string_view from, std::string_view to) {
+  std::vector<std::size_t> row(to.size() + 1);
+  std::iota(row.begin(), row.end(), 0U);
+  for (const char letter : from) {
+    std::size_t diagonal = row[0]++;
+    for (std::size_t i = 1; i < row.size(); ++i) {
+      const std::size_t replacing = diagonal + (letter == to[i - 1] ? 0 : 1);
+      diagonal = std::exchange(row[i], std::min({replacing, row[i] + 1, row[i - 1] + 1}));
+    }
+  }
+  return row.back();
+}
+
+Error unknown_command(std::string_view typed, std::span<const Flags> commands) {
+  const std::string lower = base::lower_case(typed);
+  const auto distance = [&](const Flags& flags) -> std::size_t {
+    const std::string_view name = flags.command;
+    const bool shares_start =
+        lower.starts_with(name) || (lower.size() > 2 && name.starts_with(lower));
+    return shares_start ? 0 : edit_distance(lower, name);
+  };
+  const Flags& nearest = *std::ranges::min_element(commands, {}, distance);
+  // What was typed in place of a command may be a signed URL.
+  const std::string cause = "there is no command " + base::quote(base::without_secrets(typed));
+  if (distance(nearest) > 2) return usage_error(cause);
+  return usage_error(cause,
+                     std::string{"The most similar command is `headrace "} + nearest.command + "`");
+}
+
+/// The index of the command that `arguments` name. Nothing if there are none, or they ask for help
+/// or the version, which this prints. Throws for wrong usage.
 std::optional<std::size_t> parse(std::span<char*> arguments, std::span<const Flags> commands) {
   CLI::App program{"Moves bytes between storage and GPU memory, and says which way they went.",
                    "headrace"};
@@ -51,13 +85,21 @@ std::optional<std::size_t> parse(std::span<char*> arguments, std::span<const Fla
     command->footer(std::string{"Examples:\n"} + flags.examples);
     for (const Flag& flag : flags.all) add_flag(*command, flag);
   }
+  if (arguments.size() < 2) {
+    std::fputs(program.help().c_str(), stdout);
+    return std::nullopt;
+  }
+  if (!first.starts_with('-') && std::ranges::count(commands, first, &Flags::command) == 0) {
+    throw unknown_command(first, commands);
+  }
   try {
     program.parse(static_cast<int>(arguments.size()), arguments.data());
   } catch (const CLI::Success& request) {
     program.exit(request);
     return std::nullopt;
   } catch (const CLI::ParseError& error) {
-    throw usage_error(error.what());
+    if (first.starts_with('-')) throw usage_error(error.what());
+    throw usage_error(error.what(), "See `headrace " + std::string{first} + " --help`");
   }
   for (std::size_t i = 0; i < commands.size(); ++i) {
     if (program.got_subcommand(commands[i].command)) return i;
@@ -80,7 +122,8 @@ int run(std::span<char*> arguments) {
     const auto chosen = parse(arguments, declared);
     if (chosen) commands[*chosen]->check();
     status_on_error = failed;
-    const int status = chosen ? commands[*chosen]->run() : done;
+    const int status_of_help = arguments.size() < 2 ? wrong_usage : done;
+    const int status = chosen ? commands[*chosen]->run() : status_of_help;
     if (std::fflush(stdout) != 0) throw base::system_error(errno, "write to standard output");
     return status;
   } catch (const std::exception& error) {

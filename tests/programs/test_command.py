@@ -105,9 +105,9 @@ def test_more_than_the_host_has_is_refused(no_gpu, data):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ([], "a command is needed"),
         (["load"], "PATH"),
         (["load", "x", "--frob"], "--frob"),
+        (["load", "x", "--frob"], "`headrace load --help`"),
         (["load", "x", "--device", "gpu"], "'gpu'"),
         (["load", "x", "--route", "fast"], "staged"),
         (["load", "x", "--threads", "-1"], "--threads"),
@@ -117,6 +117,36 @@ def test_more_than_the_host_has_is_refused(no_gpu, data):
 )
 def test_wrong_usage_exits_with_2(no_gpu, arguments, words):
     assert_fails(no_gpu.headrace(*arguments), 2, words)
+
+
+def test_no_arguments_print_the_help(no_gpu):
+    result = no_gpu.headrace()
+    assert (result.returncode, result.stderr) == (2, "")
+    assert result.stdout == no_gpu.headrace("--help").stdout
+    assert "Examples:" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("laod", "load"),
+        ("docter", "doctor"),
+        ("self-test", "selftest"),
+        ("benchmark", "bench"),
+        ("insp", "inspect"),
+        ("VERIFY", "verify"),
+        ("frobnicate", "--help"),
+        ("", "--help"),
+    ],
+)
+def test_a_mistyped_command_gets_a_suggestion(no_gpu, typed, meant):
+    assert_fails(no_gpu.headrace(typed, "x"), 2, f"no command '{typed}'", f"`headrace {meant}`")
+
+
+def test_a_signed_url_in_place_of_a_command_is_not_repeated(no_gpu):
+    result = no_gpu.headrace("https://example.invalid/model?signature=PRIVATE")
+    assert_fails(result, 2, "no command")
+    assert "PRIVATE" not in result.stderr
 
 
 def test_an_error_is_one_json_document_too(no_gpu, tmp_path):
