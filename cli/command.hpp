@@ -45,7 +45,7 @@ struct Flags {
   void required(const char* name, std::string& value, const char* help);
   void repeated(const char* name, const char* value, const char* help, Flag::Take take);
   void number(const char* name, unsigned& value, unsigned least, unsigned most, const char* help);
-  void json(bool& as_json) { toggle("--json", as_json, "Print one JSON document"); }
+  void json(bool& as_json) { toggle("--json", as_json, "Print the result as JSON"); }
 
   template <typename Size>
   void size(const char* name, Size& size, const char* help) {

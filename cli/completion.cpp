@@ -14,7 +14,7 @@ using Arguments = std::vector<std::string>;
 
 constexpr const char* completion_help = R"(Usage: headrace completion bash|fish|zsh
 
-Prints the script that completes commands, flags and their values in that shell.
+Prints a script that lets that shell complete commands, flags and their values with Tab.
 
 Examples:
   source <(headrace completion bash)
@@ -72,7 +72,7 @@ class Completion final : public Command {
   explicit Completion(const std::vector<Flags>& commands) : commands_{&commands} {}
 
   void declare(Flags& flags) override {
-    flags.name("completion", "Print the script that completes headrace in bash, fish or zsh",
+    flags.name("completion", "Print a tab-completion script for bash, fish or zsh",
                "  source <(headrace completion bash)");
     flags.unparsed = &arguments_;
   }

@@ -11,7 +11,7 @@ namespace headrace::cli {
 
 void declare_device(Flags& flags, std::optional<Device>& device) {
   flags.option("--device", "auto|host|cuda:N",
-               "Where the bytes go. auto is cuda:0, or the host if no GPU can be used",
+               "The GPU to use, or host for CPU memory (default: cuda:0 if it works, else host)",
                [&device](const std::string& text) {
                  if (base::lower_case(text) != "auto") device = Device::parse(text);
                });
@@ -20,12 +20,14 @@ void declare_device(Flags& flags, std::optional<Device>& device) {
 void EngineArguments::declare(Flags& flags) {
   engine = EngineOptions::from_environment();
   declare_device(flags, device);
-  flags.option("--cache", "auto|keep|bypass", "What to do about the page cache",
+  flags.option("--cache", "auto|keep|bypass",
+               "Whether to use the page cache (keep) or direct I/O (bypass)",
                [this](const auto& text) { engine.cache = parse_cache(text); });
-  flags.option("--route", "auto|host|staged|packed|pinned|gds|cufile-compat", "Force a route",
+  flags.option("--route", "auto|host|staged|packed|pinned|gds|cufile-compat",
+               "Force the route that the data takes (default: auto)",
                [this](const auto& text) { engine.route = parse_route(text); });
   flags.number("--threads", engine.threads, 0, EngineOptions::max_threads,
-               "By default one per usable CPU, up to 16");
+               "The number of I/O threads (default: one per CPU, up to 16)");
   flags.json(json);
 }
 

@@ -33,6 +33,6 @@ struct Target {
 /// Throws `no_device` if a GPU was named and cannot be used. `instead` tells the note what
 /// happens without a GPU.
 [[nodiscard]] Target choose_target(std::optional<Device> device,
-                                   const char* instead = "host memory was filled");
+                                   const char* instead = "host memory was used");
 
 }  // namespace headrace::cli

@@ -66,14 +66,15 @@ Error unknown_command(std::string_view typed, std::span<const Flags> commands) {
 /// The index of the command that `arguments` name. Nothing if there are none, or they ask for help
 /// or the version, which this prints. Throws for wrong usage.
 std::optional<std::size_t> parse(std::span<char*> arguments, std::span<const Flags> commands) {
-  CLI::App program{"Moves bytes between storage and GPU memory, and says which way they went.",
+  CLI::App program{"Moves data between storage and GPU memory, and reports the route that it took.",
                    "headrace"};
   program.set_version_flag("--version", "headrace " HEADRACE_VERSION);
   program.require_subcommand(0, 1);
   program.footer(
       "Examples:\n  headrace selftest\n  headrace load llama/\n  headrace bench /mnt/data\n"
       "  headrace load --help\n\n"
-      "Sizes read like 4096, 4k, 16MiB or 1.5GB. Exit status: 0 done, 1 failed, 2 wrong usage.");
+      "Write sizes like 4096, 4k, 16MiB or 1.5GB.\nExit status: 0 success, 1 failure, 2 wrong "
+      "usage.");
   const std::string_view first = arguments.size() > 1 ? arguments[1] : "";
   for (std::size_t i = 0; i < commands.size(); ++i) {
     const Flags& flags = commands[i];

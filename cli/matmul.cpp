@@ -73,21 +73,22 @@ void print_for_programs(const MatmulReport& report) {
 class Matmul final : public Command {
  public:
   void declare(Flags& flags) override {
-    flags.name("matmul", "Multiply .npy matrices of any size, and report what limited the speed",
+    flags.name("matmul", "Multiply two .npy matrices, which may be larger than GPU memory",
                "  headrace matmul a.npy b.npy -o c.npy\n"
                "  headrace matmul a.npy x.npy -o y.npy --memory-limit 2GiB");
-    flags.required("A", a_, "A matrix or a vector");
-    flags.required("B", b_, "A matrix or a vector");
-    flags.required("-o,--output", out_, "The .npy file to make or replace");
+    flags.required("A", a_, "The .npy file of the left matrix or vector");
+    flags.required("B", b_, "The .npy file of the right matrix or vector");
+    flags.required("-o,--output", out_, "The .npy file for the result; replaced if it exists");
     flags.size("--memory-limit", options_.memory_limit,
-               "The most to take for tiles: by default 4GiB of a GPU, or 1GiB of the host");
-    flags.toggle("--tf32", options_.tf32, "Let tensor cores round float32 inputs to 11 bits");
+               "The most memory to use (default: 4GiB on a GPU, 1GiB on the host)");
+    flags.toggle("--tf32", options_.tf32,
+                 "Use TF32 tensor cores, which are faster but round float32 inputs to 11 bits");
     flags.toggle("--no-verify", no_verify_, "Do not check the inputs' stored checksums");
     shared_.declare(flags);
   }
 
   [[nodiscard]] int run() const override {
-    const Target target = choose_target(shared_.device, "the host did the arithmetic");
+    const Target target = choose_target(shared_.device, "the CPU did the matmul");
     MatmulReport report = multiply(target.device);
     report.notes.insert(report.notes.begin(), target.notes.begin(), target.notes.end());
     shared_.json ? print_for_programs(report) : print_for_people(report, target, out_);

@@ -94,17 +94,18 @@ class Benchmark {
         {.code = ErrorCode::invalid_argument,
          .operation = "measure writes to",
          .path = std::ranges::find_if_not(mirrors_, &MirroredFile::is_scratch)->pairing().path,
-         .cause = "only scratch files are ever written",
-         .hint = "Name a folder"}};
+         .cause = "bench writes only scratch files, never yours",
+         .hint = "Give a folder instead of a file"}};
   }
 
   void note_what_is_left_out() {
     if (options_->sweep.operations.empty() && !all(&MirroredFile::is_scratch)) {
-      results_.notes.emplace_back("no writes were measured: they need a folder for a scratch file");
+      results_.notes.emplace_back(
+          "no writes were measured: give a folder instead of a file for that");
     }
     if (options_->sweep.states.empty() && !all(&MirroredFile::has_disk)) {
       results_.notes.emplace_back(
-          "no disk was measured: the file lives in memory, or refuses O_DIRECT");
+          "the drive was not measured: the file system is in RAM, or does not support O_DIRECT");
     }
   }
 
@@ -112,9 +113,10 @@ class Benchmark {
     for (const MirroredFile& mirror : mirrors_) {
       if (mirror.is_scratch() || !mirror.has_disk() || !has_hole(mirror.raw(), results_.bytes))
         continue;
-      results_.notes.push_back(fmt::format(
-          "{} has parts that were never written, which no disk reads, so cold figures are too high",
-          base::quote(mirror.pairing().path.native())));
+      results_.notes.push_back(
+          fmt::format("{} has holes that were never written. Reading those skips the drive, so the "
+                      "cold results are too high",
+                      base::quote(mirror.pairing().path.native())));
     }
   }
 
@@ -139,11 +141,12 @@ class Benchmark {
     for (const MirroredFile& mirror : mirrors_) {
       if (!mirror.is_scratch()) size = std::min(size, mirror.raw().version().size);
       if (size >= smallest_file_size) continue;
-      throw Error{{.code = ErrorCode::invalid_argument,
-                   .operation = "measure",
-                   .path = mirror.pairing().path,
-                   .cause = fmt::format("{} bytes are too few to time", size),
-                   .hint = "Use at least 1 MiB"}};
+      throw Error{
+          {.code = ErrorCode::invalid_argument,
+           .operation = "measure",
+           .path = mirror.pairing().path,
+           .cause = fmt::format("the file has only {} bytes, which is too small to measure", size),
+           .hint = "Use at least 1 MiB"}};
     }
     return base::align_down(options_->size ? size : default_size(size), storage::block_size);
   }
@@ -159,7 +162,7 @@ class Benchmark {
   HardwareLimit measure_limit(const std::string& name, const Speed& speed) {
     const auto known = std::ranges::find(results_.limits, name, &HardwareLimit::name);
     if (known != results_.limits.end()) return *known;
-    options_->on_stage(fmt::format("the ceiling {}", name));
+    options_->on_stage(fmt::format("the hardware limit {}", name));
     std::vector<double> speeds;
     const auto start = base::Clock::now();
     const double seconds = 4 * options_->measurement.trial_seconds;
@@ -249,8 +252,8 @@ std::optional<std::string> noise_warning(std::span<const WorkloadResult> results
   });
   if (count == 0) return std::nullopt;
   return fmt::format(
-      "{} of {} workloads had over 20% of noise, or beat their ceiling by as much: the machine may "
-      "be busy, or --size or --seconds too small",
+      "{} of {} workloads varied by over 20%, or exceeded their hardware limit by over 20%. The "
+      "machine may be busy, or --size or --seconds too small",
       count, results.size());
 }
 

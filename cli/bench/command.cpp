@@ -36,29 +36,31 @@ class Bench final : public Command {
  public:
   void declare(Flags& flags) override {
     flags.name(
-        "bench", "Measure the link, the page cache and the disk, and the engine against them",
+        "bench", "Measure the drive, the page cache and PCIe, and how close Headrace gets",
         "  headrace bench /mnt/data\n"
         "  headrace bench /mnt/data --request 64k,1M,16M --threads 1,4,16 --html > out.html\n"
         "  headrace bench /mnt/nvme0 /mnt/nvme1 --device cuda:0,cuda:1 --compare");
-    flags.repeated(
-        "PATH", "",
-        "Files to read, or folders for scratch files, all at once; by default this folder",
-        [this](const std::string& path) { paths_.push_back(path); });
-    declare_list(flags, "--device", "LIST", "auto, host, all GPUs, or cuda:N for each path in turn",
+    flags.repeated("PATH", "",
+                   "Files to read, or folders for a temporary file, measured together (default: .)",
+                   [this](const std::string& path) { paths_.push_back(path); });
+    declare_list(flags, "--device", "LIST",
+                 "auto, host, all (every GPU), or one cuda:N for each path",
                  [this](std::string_view text) { add_device(text); });
     declare_sweep(flags);
-    flags.toggle("--compare", is_comparison_, "Cold transfers with GDS on and off, side by side");
-    flags.size("--size", options_.size, "Of each file; by default up to 1GiB, less on a slow disk");
-    flags.option("--seconds", "N", "The length of a trial; by default 0.25",
+    flags.toggle("--compare", is_comparison_,
+                 "Compare cold transfers with and without GPUDirect Storage");
+    flags.size("--size", options_.size,
+               "The bytes to use of each file (default: 1GiB, less on a slow drive)");
+    flags.option("--seconds", "N", "The length of each timed trial (default: 0.25)",
                  [this](const auto& text) {
                    options_.measurement.trial_seconds = parse_seconds("--seconds", text, 0);
                  });
     flags.option("--cache", "auto|keep|bypass",
-                 "What cold transfers do about the page cache; by default bypass",
+                 "Whether cold transfers use the page cache (default: bypass)",
                  [this](const auto& text) { options_.measurement.cold_cache = parse_cache(text); });
     flags.json(as_json_);
-    flags.toggle("--csv", as_csv_, "Print a row for each workload");
-    flags.toggle("--html", as_html_, "Print one self-contained page with plots");
+    flags.toggle("--csv", as_csv_, "Print the result as CSV, with a row for each workload");
+    flags.toggle("--html", as_html_, "Print the result as an HTML page with plots");
   }
 
   void check() override {
@@ -70,16 +72,17 @@ class Bench final : public Command {
       throw usage_error("give only one of --json, --csv and --html");
     }
     if (std::max(paths_.size(), devices_.size()) > max_pairings) {
-      throw usage_error(fmt::format("at most {} paths and devices run at once", max_pairings));
+      throw usage_error(
+          fmt::format("at most {} paths or devices can be measured at once", max_pairings));
     }
     const bool has_host = std::ranges::count(devices_, Device::host()) > 0;
     if (has_host && (devices_.size() > 1 || wants_all_gpus_)) {
-      throw usage_error("--device takes the host alone, or GPUs");
+      throw usage_error("--device takes either the host alone or a list of GPUs");
     }
     if (paths_.empty()) paths_.emplace_back(".");
     if (!is_comparison_) return;
     if (has_host || wants_all_routes_ || !sweep.routes.empty() || !sweep.states.empty()) {
-      throw usage_error("--compare needs a GPU, and sets --route and --state itself");
+      throw usage_error("--compare needs a GPU, and cannot be combined with --route or --state");
     }
     sweep.routes = {Route::gds, Route::staged};
     sweep.states = {CacheState::cold};
@@ -102,18 +105,21 @@ class Bench final : public Command {
  private:
   void declare_sweep(Flags& flags) {
     Sweep& sweep = options_.sweep;
-    declare_list(flags, "--io", "LIST", "read, write, randread, randwrite; by default not the last",
+    declare_list(flags, "--io", "LIST",
+                 "Any of read, write, randread and randwrite (default: the first three)",
                  [&](auto text) { sweep.operations.push_back(parse_operation(text)); });
-    declare_list(flags, "--state", "LIST", "cold, warm; by default both",
+    declare_list(flags, "--state", "LIST",
+                 "cold (data on the drive), warm (in the page cache), or both (the default)",
                  [&](auto text) { sweep.states.push_back(parse_state(text)); });
-    declare_list(flags, "--request", "SIZES", "By default 16MiB, and 4KiB if random",
+    declare_list(flags, "--request", "SIZES",
+                 "The sizes of a request (default: 16MiB, or 4KiB for random I/O)",
                  [&](auto text) { sweep.request_sizes.push_back(parse_request_size(text)); });
     declare_list(
         flags, "--threads", "LIST",
-        "For each file; by default 16 if cold, else one per usable CPU, up to 16", [&](auto text) {
+        "Threads for each file (default: 16 if cold, else one per CPU, up to 16)", [&](auto text) {
           sweep.threads.push_back(parse_number("--threads", text, 1, EngineOptions::max_threads));
         });
-    declare_list(flags, "--route", "LIST", "Routes to force, auto or all; by default auto",
+    declare_list(flags, "--route", "LIST", "The routes to force, or all (default: auto)",
                  [&](auto text) {
                    if (base::lower_case(text) == "all") {
                      wants_all_routes_ = true;

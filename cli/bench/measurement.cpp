@@ -129,10 +129,10 @@ class Trials {
     Report total;
     for (const Report& report : reports_) add_to(total, report);
     if (is_cold_ && total.cached_bytes > total.bytes / 100) {
-      total.notes.emplace_back("it was partly warm: some requests found their bytes cached");
+      total.notes.emplace_back("some of the data was already in the page cache");
     }
     if (!is_cold_ && !is_write_ && total.bytes - total.cached_bytes > total.bytes / 100) {
-      total.notes.emplace_back("it was partly cold: the kernel dropped some of the file");
+      total.notes.emplace_back("the kernel dropped part of the file from the page cache");
     }
     return {.bytes_per_second = median(speeds),
             .noise = noise(speeds),
@@ -199,12 +199,12 @@ class Trials {
 
 void set_up(const Workload& workload, MirroredFile& mirror) {
   if (workload.request_size > mirror.memory().size() / workload.threads) {
-    throw cannot_run(fmt::format("{} bytes are too few for a request by each thread; see --size",
+    throw cannot_run(fmt::format("{} bytes are not enough for one request per thread; raise --size",
                                  mirror.memory().size()));
   }
   if (!mirror.set_cache_state(workload.state)) {
     throw cannot_run(workload.state == CacheState::cold
-                         ? "the file lives in memory, or refuses O_DIRECT"
+                         ? "the file system is in RAM, or does not support O_DIRECT"
                          : "the file does not stay in the page cache");
   }
   if (writes(workload.operation)) mirror.prepare_write();

@@ -312,20 +312,21 @@ void print_as_html(const BenchResults& results) {
   }
   fmt::print("{}{}", head, list_of(describe_pairings(results)));
   if (results.is_comparison) {
-    print_section("GPUDirect Storage on and off", "Off is the route staged.",
+    print_section("GPUDirect Storage on and off",
+                  "Without GDS, the data is copied through host memory (the route staged).",
                   table_of(comparison_table(results)));
   }
-  print_section("Speed", "The median of the trials. A tick marks the lowest ceiling on the way.",
+  print_section("Throughput", "The median of the trials. A tick marks the hardware limit.",
                 plot_bars(speeds, format_speed));
-  print_section("Speed by request size", "", plot_sweeps(results, by_size, by_threads));
-  print_section("Speed by threads", "", plot_sweeps(results, by_threads, by_size));
+  print_section("Throughput by request size", "", plot_sweeps(results, by_size, by_threads));
+  print_section("Throughput by threads", "", plot_sweeps(results, by_threads, by_size));
   print_section("Latency",
-                "Of one request: <b class='c0'>p50</b>, <b class='c1'>p99</b> and "
+                "The time that one request takes: <b class='c0'>p50</b>, <b class='c1'>p99</b> and "
                 "<b class='c2'>p99.9</b>.",
                 plot_spreads(latencies));
   print_section("CPU time per GB", "In user code and in the kernel.",
                 plot_bars(costs, format_duration));
-  print_section("Ceilings", "What each link carries with nothing else in the way.",
+  print_section("Hardware limits", "Each is measured alone, with plain calls and without Headrace.",
                 table_of(limits_table(results)));
   print_section("All figures", "Noise is the trials' standard deviation, as a share of their mean.",
                 table_of(results_table(results)));

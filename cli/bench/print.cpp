@@ -17,6 +17,7 @@ namespace {
 using Row = std::vector<std::string>;
 
 std::string in_words(std::string name) {
+  if (name == "link") return "PCIe";
   std::ranges::replace(name, '-', ' ');
   return name;
 }
@@ -109,7 +110,7 @@ std::vector<std::string> describe_pairings(const BenchResults& results) {
 }
 
 TextTable limits_table(const BenchResults& results) {
-  TextTable table{"<>>", {{"Ceiling", "Speed", "Noise"}}};
+  TextTable table{"<>>", {{"Hardware limit", "Throughput", "Noise"}}};
   for (const auto& [name, speed, noise] : results.limits) {
     table.rows.push_back({in_words(name), format_speed(speed), format_noise(noise)});
   }
@@ -118,8 +119,8 @@ TextTable limits_table(const BenchResults& results) {
 
 TextTable results_table(const BenchResults& results) {
   TextTable table{"<>>>>>>>>>><<",
-                  {{"Workload", "Request", "Threads", "Speed", "Noise", "p50", "p99", "p99.9",
-                    "CPU/GB", "Memory", "Share", "Limit", "Route"}}};
+                  {{"Workload", "Request", "Threads", "Throughput", "Noise", "p50", "p99", "p99.9",
+                    "CPU/GB", "Memory", "Of limit", "Limit", "Route"}}};
   for (const WorkloadResult& result : results.workloads) {
     if (!result.measurement) continue;
     const Measurement& measured = *result.measurement;

@@ -33,7 +33,7 @@ template <typename Enum>
 Enum parse(std::string_view text, std::span<const std::string_view> names, const char* hint) {
   const auto found = std::ranges::find(names, base::lower_case(base::trim(text)));
   if (found != names.end()) return static_cast<Enum>(found - names.begin());
-  throw refusal(fmt::format("use {}", base::quote(text)), "it is not understood", hint);
+  throw refusal(fmt::format("use {}", base::quote(text)), "there is no such value", hint);
 }
 
 template <typename Value>
@@ -57,7 +57,8 @@ bool makes_sense(const Workload& workload) {
 void add_new(const Workload& workload, std::vector<Workload>& workloads) {
   if (!makes_sense(workload) || std::ranges::count(workloads, workload) > 0) return;
   if (workloads.size() == Sweep::limit) {
-    throw refusal("run this sweep", fmt::format("it has more than {} workloads", Sweep::limit),
+    throw refusal("run this benchmark",
+                  fmt::format("the lists combine to more than {} workloads", Sweep::limit),
                   "Give shorter lists");
   }
   workloads.push_back(workload);
@@ -106,7 +107,7 @@ std::vector<Workload> expand(const Sweep& sweep, const SweepContext& context) {
     }
   }
   if (!workloads.empty()) return workloads;
-  throw refusal("run this sweep", "its routes serve none of its workloads",
+  throw refusal("run this benchmark", "the chosen routes apply to none of the chosen workloads",
                 "The route pinned is for warm reads. gds and cufile-compat are for cold data, "
                 "which needs a disk");
 }

@@ -23,7 +23,7 @@ std::string describe(const Verdict& verdict) {
            (verdict.first_unknown.empty() ? "" : ". " + verdict.first_unknown);
   }
   const char* const basis =
-      verdict.is_confirmed ? "confirmed by a transfer" : "by the checks alone";
+      verdict.is_confirmed ? "confirmed by a transfer" : "predicted, not tested";
   if (verdict.route != "gds")
     return fmt::format("route {}, without GDS ({})", verdict.route, basis);
   return fmt::format("route gds{}{} ({})", verdict.method.empty() ? "" : ", through ",
@@ -134,7 +134,7 @@ void print_diagnosis(const Facts& facts, const Diagnosis& diagnosis) {
   print_findings(diagnosis.findings);
   const Names topology = draw_topology(facts);
   fmt::print("\nTopology{}\n",
-             topology.empty() ? ": no GPU, NVMe drive or network card shows" : "");
+             topology.empty() ? ": no GPU, NVMe drive or network card was found" : "");
   for (const std::string& line : topology) fmt::print("  {}\n", line);
 }
 
@@ -158,27 +158,29 @@ void print_diagnosis_json(const Facts& facts, const Diagnosis& diagnosis) {
 class Doctor final : public Command {
  public:
   void declare(Flags& flags) override {
-    flags.name("doctor", "Say whether GPUDirect Storage works here, why not, and the fix",
+    flags.name("doctor", "Check whether GPUDirect Storage (GDS) works, and how to fix it if not",
                "  headrace doctor /mnt/nvme\n  headrace doctor /data --require gds\n"
                "  headrace doctor --bundle support.tar.gz");
-    flags.repeated("PATH", "", "Files or folders to judge; by default the working folder",
+    flags.repeated("PATH", "", "The files or folders to check (default: .)",
                    [this](const std::string& path) { options_.paths.push_back(path); });
     flags.option(
-        "--require", "gds", "Fail unless every path gets GDS to every GPU",
+        "--require", "gds", "Exit with status 1 unless GDS works for every path and GPU",
         [this](const std::string& route) {
           if (route != "gds") {
             throw usage_error(fmt::format("--require takes gds, not {}", base::quote(route)));
           }
           requires_gds_ = true;
         });
-    flags.option("--sysroot", "DIR", "Judge a saved machine, such as an unpacked bundle",
+    flags.option("--sysroot", "DIR",
+                 "Check an unpacked bundle, or another copy of a machine's system files",
                  [this](const std::string& folder) { options_.sysroot = folder; });
-    flags.option("--bundle", "FILE", "Write a .tar.gz for support, without names or secrets",
+    flags.option("--bundle", "FILE",
+                 "Write a .tar.gz for a bug report, without host names, user names or secrets",
                  [this](const std::string& file) { bundle_ = file; });
-    flags.option("--log", "FILE", "Explain this cufile.log",
+    flags.option("--log", "FILE", "Explain the errors in this cufile.log",
                  [this](const std::string& file) { options_.log = file; });
     flags.number("--timeout", timeout_seconds_, 1, 3600,
-                 "Seconds to allow the driver and the trial transfers; 30 by default");
+                 "The seconds to wait for the driver and the test transfers (default: 30)");
     flags.json(as_json_);
   }
 
@@ -189,7 +191,7 @@ class Doctor final : public Command {
     const Diagnosis diagnosis = diagnose(examination.facts);
     if (bundle_) write_bundle(examination, *bundle_);
     (as_json_ ? print_diagnosis_json : print_diagnosis)(examination.facts, diagnosis);
-    if (bundle_ && !as_json_) fmt::print("\nThe bundle is {}\n", base::quote(*bundle_));
+    if (bundle_ && !as_json_) fmt::print("\nWrote the bundle to {}\n", base::quote(*bundle_));
     return diagnosis.has_fault() || (requires_gds_ && !diagnosis.is_all_gds()) ? failed : done;
   }
 

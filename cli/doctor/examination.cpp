@@ -25,7 +25,7 @@ std::string root_of(const std::string& sysroot) {
     throw Error{{.code = ErrorCode::invalid_argument,
                  .operation = "examine",
                  .path = sysroot,
-                 .cause = "a saved machine is a folder",
+                 .cause = "--sysroot takes a folder",
                  .hint = "Unpack a bundle first, with `tar -xf`"}};
   }
   return fs::is_directory(root / bundle_folder, error) ? root / bundle_folder : root;

@@ -213,7 +213,7 @@ void BufferChannel::inspect(std::span<const Io> batch) {
                  .path = file_of(io).path(),
                  .offset = wrong,
                  .cause = "this byte is not the one that -V writes",
-                 .hint = "Unless the file was written with -V, that is to be expected"}};
+                 .hint = "Only a file that was written with -V can be verified"}};
   }
 }
 

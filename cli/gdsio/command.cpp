@@ -21,35 +21,35 @@ constexpr const char* version = "gdsio version :1.12 (headrace " HEADRACE_VERSIO
 constexpr const char* gdsio_help = R"(Usage: headrace gdsio FLAG...
        headrace gdsio JOB_FILE
 
-A job; repeat these for more:
+Flags of one job (repeat them for more jobs):
   -f FILE      One file, shared by the job's threads
-  -D DIR       Or a file for each thread: gdsio.0, gdsio.1 and so on
-  -d N         The GPU. -x 1 needs none
+  -D DIR       A folder, with a file for each thread: gdsio.0, gdsio.1 and so on
+  -d N         The GPU's index (not needed with -x 1)
   -n N         The NUMA node of the threads, or -1 for any
-  -w N         Threads; with -x 6 and 7, the entries of a batch
+  -w N         The number of threads; with -x 6 and 7, the requests in a batch
 
-All jobs:
+Flags for all jobs:
   -x N         0 GDS, 1 host only, 2 through the host, 3 managed memory, 4 the page cache,
                5 GDS on streams, 6 GDS in batches, 7 GDS in batches on streams
   -I N         0 read, 1 write, 2 random read, 3 random write. Writes overwrite the file
   -o, -s SIZE  Where the data starts and ends in each file. Threads that share a file need -s.
                Without it, a read with -V takes the whole file, and others make one request
   -i SIZE      The size of a request, or MIN:MAX:STEP; by default 1M
-  -T SECONDS   Loop for this long
+  -T SECONDS   Repeat for this many seconds
   -V           Write a pattern and read it back, or check it while reading
-  -R, -F       Write random bytes, made once or for each write
-  -k N         The seed
-  -a SIZE, -U  Random offsets are multiples of SIZE, or of nothing
+  -R, -F       Write random bytes, generated once (-R) or for each write (-F)
+  -k N         The random seed
+  -a SIZE, -U  Align random offsets to SIZE (-a), or leave them unaligned (-U)
   -m N         0 cudaMalloc, 1 cuMem, 2 pinned, 3 malloc, 4 mmap
   -b           Do not register buffers with cuFile
   -p           Enable peer access between GPUs
-  -B N         The entries of a batch, where -w is not given
+  -B N         The requests in a batch, if -w is not given
   -M PERCENT   With -x 6: read this share of the requests, and write the others
-  -O 1         No O_DIRECT
+  -O 1         Do not use O_DIRECT
   -J           Print statistics for each job
 
--x 0, 5, 6 and 7 fail unless GDS is proved. With HEADRACE_ROUTE=cufile-compat they run without
-proof, and their labels end in _COMPAT.
+-x 0, 5, 6 and 7 fail unless GDS really works. With HEADRACE_ROUTE=cufile-compat they run without
+that check, and their labels end in _COMPAT.
 
 Examples:
   headrace gdsio -f /mnt/data/test -d 0 -w 8 -s 1G -x 2 -I 1
@@ -69,7 +69,8 @@ void run_job(RunSettings settings) {
   // Only one whole pass is sure to write what the reads then look for.
   if (settings.verifies && settings.operation != Operation::read &&
       std::exchange(settings.seconds, 0) != 0) {
-    std::fputs("headrace: -T is ignored, since writes or random reads are verified\n", stderr);
+    std::fputs("headrace: -T is ignored, since -V makes one pass for writes and random reads\n",
+               stderr);
   }
   run_and_print(settings, proof);
   if (!settings.verifies || !writes(settings.operation)) return;
@@ -80,7 +81,7 @@ void run_job(RunSettings settings) {
 class Gdsio final : public Command {
  public:
   void declare(Flags& flags) override {
-    flags.name("gdsio", "Take NVIDIA gdsio's flags or job file, and print its result line",
+    flags.name("gdsio", "Run a benchmark with the flags, job files and output of NVIDIA's gdsio",
                "  headrace gdsio -f /mnt/data/test -d 0 -w 8 -s 1G -x 2 -I 1");
     flags.unparsed = &arguments_;
   }

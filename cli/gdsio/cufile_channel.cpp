@@ -143,7 +143,7 @@ class OnStreams final : public CuFileChannel {
         api().stream_register == nullptr || api().stream_deregister == nullptr) {
       throw Error{{.code = ErrorCode::unsupported,
                    .operation = "queue a transfer on a stream",
-                   .cause = "cuFile before 1.7 cannot"}};
+                   .cause = "that needs cuFile 1.7 or later"}};
     }
     const cuda::ContextScope scope{device()};
     for (std::size_t i = 0; i < setup().files.size(); ++i) {

@@ -72,7 +72,7 @@ class FlagParser {
       if (uses_[letter] == 0 || uses_[letter] == uses_['f']) continue;
       throw Error{Origin{fmt::format("-{}", letter)}.fault(
           fmt::format("it comes {} times, but -f or -D {} times", uses_[letter], uses_['f']),
-          "Give it once for each")};
+          "Give it once for each -f or -D")};
     }
     return std::move(settings_);
   }

@@ -96,7 +96,7 @@ Error unproved(const std::string& path, std::string_view reason) {
                 .path = path,
                 .cause = std::string{reason},
                 .hint = "See `headrace doctor`. Use -x 2, or set HEADRACE_ROUTE=cufile-compat to "
-                        "measure cuFile's fall-back"}};
+                        "measure cuFile's compat mode"}};
 }
 
 std::vector<unsigned> cpus_of(std::optional<unsigned> node) {

@@ -115,9 +115,9 @@ std::string redrawn(std::span<const std::string> lines, std::size_t& lines_shown
 
 /// The lines of the table. With an `earlier` sample, speeds and latencies are of the time between.
 std::vector<std::string> stats_table(const Sample& now, const std::optional<Sample>& earlier) {
-  TextTable table{
-      "<<<<<>>>>>",
-      {{"PID", "PROCESS", "DEVICE", "ROUTE", "WAY", "SPEED", "TOTAL", "ERRORS", "P50", "P99"}}};
+  TextTable table{"<<<<<>>>>>",
+                  {{"PID", "PROCESS", "DEVICE", "ROUTE", "I/O", "THROUGHPUT", "TOTAL", "ERRORS",
+                    "P50", "P99"}}};
   for (const Process& process : now.visible.processes) {
     if (process.rows.empty()) {
       table.rows.push_back({std::to_string(process.id), base::printable(process.name), "-", "-",
@@ -128,7 +128,7 @@ std::vector<std::string> stats_table(const Sample& now, const std::optional<Samp
     }
   }
   std::vector<std::string> lines = table.lines(1);
-  if (now.visible.processes.empty()) lines = {"No process in sight is using Headrace"};
+  if (now.visible.processes.empty()) lines = {"No process that you may read is using Headrace"};
   if (now.nvidia_fs) add_module_lines(*now.nvidia_fs, lines);
   for (const std::string& note : now.notes()) lines.push_back("note: " + base::printable(note));
   return lines;
@@ -181,26 +181,26 @@ Json json_of(const Sample& sample) {
 class Stats final : public Command {
  public:
   void declare(Flags& flags) override {
-    flags.name("stats", "Show live counters of the processes that use Headrace",
+    flags.name("stats", "Show live throughput and latency of processes that use Headrace",
                "  headrace stats\n  headrace stats 4242 --json\n"
                "  headrace stats --prometheus > headrace.prom");
-    flags.option("PID", "", "One process. By default all that may be read",
+    flags.option("PID", "", "The process to watch (default: all that you may read)",
                  [this](const std::string& text) { process_ = parse_process(text); });
-    flags.option("--interval", "SECONDS", "The time between two tables; by default 1",
+    flags.option("--interval", "SECONDS", "The time between updates (default: 1)",
                  [this](const std::string& text) {
                    interval_ = Seconds{parse_seconds("--interval", text, 0.01)};
                  });
-    flags.number(
-        "--count", count_, 1, endless,
-        "Stop after so many tables. By default 1, but never on a terminal or with --interval");
-    flags.toggle("--prometheus", prometheus_, "Print Prometheus's text format");
+    flags.number("--count", count_, 1, endless,
+                 "Stop after N tables (default: never on a terminal or with --interval, else 1)");
+    flags.toggle("--prometheus", prometheus_, "Print the counters in Prometheus's text format");
     flags.json(json_);
   }
 
   void check() override {
     if (json_ && prometheus_) throw usage_error("--json and --prometheus exclude each other");
     if ((json_ || prometheus_) && (interval_ || count_ > 0)) {
-      throw usage_error("--json and --prometheus print once, so take no --interval or --count");
+      throw usage_error(
+          "--json and --prometheus print once, so they take no --interval or --count");
     }
   }
 

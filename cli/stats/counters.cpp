@@ -73,7 +73,7 @@ std::vector<fs::path> candidates_in(pid_t id) {
   }
   if (error == std::errc::permission_denied &&
       platform::SystemFiles{}.exists(fmt::format("/proc/{}", id))) {
-    throw refusal(id, ErrorCode::permission_denied, "only its owner and root may",
+    throw refusal(id, ErrorCode::permission_denied, "only its owner and root may read them",
                   "Run this as that user, or with sudo. In a container, root needs CAP_SYS_PTRACE");
   }
   if (error) throw refusal(id, ErrorCode::not_found, "there is no such process");
@@ -136,7 +136,7 @@ bool add_table(const base::Descriptor& file, Process& process) {
     throw refusal(process.id, ErrorCode::bad_format,
                   fmt::format("their layout is version {}, and this program reads version {}",
                               header.version, layout::version),
-                  "Use the headrace command of the release that it runs");
+                  "Use the headrace command of the same release as that process");
   }
   const auto table = std::make_unique<layout::Table>();
   if (!copy_out(file, *table)) throw damaged();
@@ -201,7 +201,7 @@ Process read_process(pid_t id) {
   if (auto process = find_counters(id)) return std::move(*process);
   throw refusal(
       id, ErrorCode::not_found, "it publishes none",
-      "A process does so from its first Headrace transfer, unless memfd_create is blocked");
+      "Counters appear with a process's first Headrace transfer, unless memfd_create is blocked");
 }
 
 ProcessList read_all_processes() {
@@ -222,7 +222,7 @@ ProcessList read_all_processes() {
   if (error) throw base::system_error(error.value(), "list the processes in", "/proc");
   if (hidden > 0) {
     visible.notes.push_back(
-        fmt::format("this user may not look into {} of this machine's processes", hidden));
+        fmt::format("{} processes could not be checked, for lack of permission", hidden));
   }
   std::ranges::sort(visible.processes, {}, &Process::id);
   return visible;

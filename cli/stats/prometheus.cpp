@@ -27,14 +27,14 @@ struct HistogramFamily {
 };
 
 constexpr HistogramFamily sizes{.name = "headrace_operation_size_bytes",
-                                .help = "The size of each chunk that was moved.",
+                                .help = "The size of each I/O operation.",
                                 .buckets = &CounterRow::size_bytes,
                                 .sum = &CounterRow::bytes,
                                 .per_unit = 1,
                                 .first_bucket = 9,
                                 .last_bucket = 26};
 constexpr HistogramFamily latencies{.name = "headrace_operation_duration_seconds",
-                                    .help = "The time that each chunk took.",
+                                    .help = "The time that each I/O operation took.",
                                     .buckets = &CounterRow::latency_nanoseconds,
                                     .sum = &CounterRow::nanoseconds,
                                     .per_unit = 1e9,
@@ -119,8 +119,9 @@ std::string prometheus_text(std::span<const Process> processes,
   std::string text = heading("headrace_processes", "gauge", "Processes whose counters were read.");
   text += fmt::format("headrace_processes {}\n", processes.size());
   text += counter("headrace_bytes_total", "Bytes moved.", &CounterRow::bytes, all);
-  text += counter("headrace_operations_total", "Chunks moved.", &CounterRow::operations, all);
-  text += counter("headrace_errors_total", "Chunks that failed.", &CounterRow::errors, all);
+  text += counter("headrace_operations_total", "I/O operations completed.", &CounterRow::operations,
+                  all);
+  text += counter("headrace_errors_total", "I/O operations that failed.", &CounterRow::errors, all);
   text += histogram(sizes, all) + histogram(latencies, all);
   if (nvidia_fs) text += module_counters(*nvidia_fs);
   return text;

@@ -18,7 +18,7 @@ namespace headrace::cli::verify {
 namespace {
 
 constexpr const char* where_checksums_are =
-    "Only .npz files have them, and safetensors as Headrace saved them";
+    "Only .npz files and safetensors files that Headrace saved have checksums";
 
 std::size_t count_skipped(const CheckReport& checks) {
   return static_cast<std::size_t>(
@@ -28,12 +28,13 @@ std::size_t count_skipped(const CheckReport& checks) {
 class Verify final : public Command {
  public:
   void declare(Flags& flags) override {
-    flags.name("verify", "Prove every route in and out of a folder, or check a model's checksums",
+    flags.name("verify", "Check a model's checksums, or test reads and writes in a folder",
                "  headrace verify /mnt/nvme\n  headrace verify /mnt/nvme --route gds\n"
                "  headrace verify llama/ --cache bypass");
-    flags.required("PATH", path_, "A folder, a folder of models, or a model's folder, file or URL");
-    flags.toggle("--raw", raw_, "Check a folder's routes even if it holds models");
-    flags.size("--size", size_, "The longest transfer in a folder; by default 8MiB");
+    flags.required("PATH", path_,
+                   "A model (file, folder or URL), a folder of models, or a folder to test");
+    flags.toggle("--raw", raw_, "Test reads and writes in the folder, even if it holds models");
+    flags.size("--size", size_, "The largest test transfer (default: 8MiB)");
     shared_.declare(flags);
   }
 
@@ -45,7 +46,8 @@ class Verify final : public Command {
     path_ = storage::without_file_scheme(path_);
     std::error_code ignored;
     if (size_ && is_model() && std::filesystem::exists(path_, ignored)) {
-      throw usage_error("--size is for a folder's routes, and this is a model; see --raw");
+      throw usage_error(
+          "--size is for testing a folder, but this is a model; add --raw to test its folder");
     }
   }
 
@@ -91,10 +93,10 @@ class Verify final : public Command {
                                   Engine{shared_.engine});
     if (count_skipped(checks) < checks.results.size()) return checks;
     throw nothing_checked(
-        fmt::format(
-            "the route {} cannot be used: {}", to_string(shared_.engine.route),
-            checks.results.empty() ? "it has no such cache mode" : checks.results.front().detail),
-        "Leave the route on auto");
+        fmt::format("the route {} cannot be used: {}", to_string(shared_.engine.route),
+                    checks.results.empty() ? "it does not work with this --cache"
+                                           : checks.results.front().detail),
+        "Leave out --route");
   }
 
   [[nodiscard]] CheckReport check_model() const {
@@ -141,7 +143,7 @@ class Verify final : public Command {
     if (count_skipped(checks) < checks.results.size()) return checks;
     throw nothing_checked(
         "no model in it has stored checksums",
-        fmt::format("{}. To check the folder's routes, give --raw", where_checksums_are));
+        fmt::format("{}. To test reads and writes in the folder, add --raw", where_checksums_are));
   }
 
   std::string path_;

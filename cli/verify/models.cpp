@@ -185,7 +185,7 @@ std::vector<Result> check_checksums(const Model& model, const ChecksumChecks& ch
       results.push_back({tensor.name, Status::skipped, "it has no stored checksum"});
       continue;
     }
-    results.push_back({tensor.name, Status::passed, "it agrees with its stored checksum"});
+    results.push_back({tensor.name, Status::passed, "it matches its stored checksum"});
     pending.push_back({&tensor, &results.back()});
     total += tensor.bytes;
     largest = std::max(largest, tensor.bytes);
@@ -228,7 +228,7 @@ Result check_model(const std::filesystem::path& path, const Engine& engine,
   const auto passed = std::ranges::count(results, Status::passed, &Result::status);
   if (passed == 0) return {path, Status::skipped, "it has no stored checksums"};
   std::string detail =
-      fmt::format("{} of {} tensors agree with stored checksums", passed, results.size());
+      fmt::format("{} of {} tensors match their stored checksums", passed, results.size());
   if (const auto warning = model.warning()) detail += ", but " + *warning;
   return {path, Status::passed, detail};
 } catch (const Error& error) {

@@ -159,7 +159,7 @@ class RouteCheck {
       result.detail = "no byte took this route, though it was forced";
     } else {
       result.status = Status::passed;
-      result.detail = fmt::format("{} by this route, at offsets up to {}",
+      result.detail = fmt::format("{} arrived intact, at offsets up to {}",
                                   base::format_size(taken->second), base::format_size(end));
     }
   }
@@ -196,7 +196,7 @@ FolderSupport support_of(const std::filesystem::path& folder) {
                             takes_hole(far_start + edge_case_plan(far_longest, true).file_size)};
   if (!support.passes_4_gib) {
     support.notes.emplace_back(
-        "offsets around 4 GiB were not tried: a file here cannot have so large a hole");
+        "offsets around 4 GiB were not tried: a sparse file of that size cannot be made here");
   }
   if (file.file_system() == storage::FileSystem::memory) {
     support.notes.emplace_back("this folder is in memory, so no check was cold or reached a drive");

@@ -246,22 +246,22 @@ struct Feature {
 
 // The kernel that packs rows is proved by the route `packed`.
 constexpr std::array features{
-    Feature{"memory kinds", "pinned, mapped and managed memory are filled", Needs::gpu,
-            memory_kinds},
-    Feature{"checksums", "CRC-32C agrees with the standard and with a table", Needs::nothing,
+    Feature{"memory kinds", "reads into pinned, mapped and managed memory arrive intact",
+            Needs::gpu, memory_kinds},
+    Feature{"checksums", "CRC-32C matches the standard and a CPU reference", Needs::nothing,
             checksums},
     Feature{"gathers", "scattered rows arrive in order", Needs::nothing, gathers},
-    Feature{"casts", "bfloat16 and float32 become each other", Needs::nothing, casts},
+    Feature{"casts", "bfloat16 converts to float32 and back", Needs::nothing, casts},
     Feature{"stream, then read", "a read waits for earlier work", Needs::gpu, read_follows_stream},
     Feature{"stream, then write", "a write waits for earlier work", Needs::gpu,
             write_follows_stream},
     Feature{"read, then stream", "later work waits for a queued read", Needs::gpu,
             stream_follows_read},
-    Feature{"save and load", "a sharded model comes back as it was", Needs::nothing,
+    Feature{"save and load", "a sharded model is unchanged by saving and loading", Needs::nothing,
             model_round_trip},
-    Feature{"background save", "it keeps the tensors as they were at the call", Needs::nothing,
-            background_save},
-    Feature{"damaged model", "one flipped bit is caught", Needs::nothing, damage_is_caught},
+    Feature{"background save", "changing a tensor during the save does not affect the file",
+            Needs::nothing, background_save},
+    Feature{"damaged model", "one flipped bit is detected", Needs::nothing, damage_is_caught},
 };
 
 Result check_feature(const Feature& feature, const Fixture& fixture) try {
@@ -301,9 +301,9 @@ std::string temporary_folder() {
 class Selftest final : public Command {
  public:
   void declare(Flags& flags) override {
-    flags.name("selftest", "Check this installation on this machine's GPU",
+    flags.name("selftest", "Check that Headrace works on this machine",
                "  headrace selftest\n  headrace selftest --device cuda:1 --json");
-    flags.option("PATH", "", "A folder for scratch files; by default $TMPDIR or /tmp",
+    flags.option("PATH", "", "A folder for temporary files (default: $TMPDIR or /tmp)",
                  [this](const std::string& text) { folder_ = text; });
     declare_device(flags, device_);
     flags.json(json_);

@@ -164,11 +164,11 @@ OBSTACLES = {
     ),
     "denied device": (
         setting({"denylist": {"devices": ["/dev/nvme0n1"]}}),
-        ("denylist", "bars", "devices"),
+        ("denylist", "denies", "devices"),
     ),
     "denied file system": (
         setting({"denylist": {"filesystems": ["ext4"]}}),
-        ("denylist", "bars", "filesystems"),
+        ("denylist", "denies", "filesystems"),
     ),
     "empty settings": (file("etc/cufile.json", ""), ("settings", "parsed", "sudoedit /etc/cuf")),
     "nvme without hooks": (
@@ -325,11 +325,11 @@ OBSTACLES = {
     ),
     "denied mount": (
         setting({"denylist": {"mounts": ["/x", "/data"]}}),
-        ("denylist", "bars", "mou"),
+        ("denylist", "denies", "mou"),
     ),
     "denied driver": (
         setting({"denylist": {"drivers": ["nvme"]}}),
-        ("denylist", "bars", "drivers"),
+        ("denylist", "denies", "drivers"),
     ),
     "port down": (
         after(MadeUp.use_weka, file("sys/class/infiniband/mlx5_0/ports/1/state", "1: DOWN\n")),

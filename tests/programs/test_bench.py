@@ -190,9 +190,9 @@ function observe(frame) {
     sections: Object.keys(sections),
     first: page.querySelector("li").innerText,
     foreign: all("script, img, link, iframe, [src], [href]").length,
-    bars: all("rect", sections["Speed"]).map(bar => box(bar).width),
+    bars: all("rect", sections["Throughput"]).map(bar => box(bar).width),
     speeds: all("tr", sections["All figures"]).slice(1).map(row => row.cells[3].innerText),
-    points: all("polyline", sections["Speed by threads"]).map(line => line.points.length),
+    points: all("polyline", sections["Throughput by threads"]).map(line => line.points.length),
     clipped: all("svg > *").filter(e => leaves(box(e), box(e.parentNode))).map(e => e.outerHTML),
     scrolls: page.documentElement.scrollWidth > frame.contentWindow.innerWidth,
   });
@@ -218,7 +218,7 @@ def test_the_page_draws_its_figures_in_a_browser(no_gpu, tmp_path):
     flags = ("--io", "randread", "--state", "warm", "--request", "4k,64k", "--threads", "1,2,4")
     page = no_gpu.headrace("bench", ODD_NAME, *QUICK, *flags, "--html", cwd=tmp_path).stdout
     seen = in_browser(page, tmp_path)
-    assert {"Speed by request size", "Latency", "CPU time per GB"} < set(seen["sections"])
+    assert {"Throughput by request size", "Latency", "CPU time per GB"} < set(seen["sections"])
     assert f"'{ODD_NAME}'" in seen["first"]
     assert (seen["foreign"], seen["clipped"], seen["scrolls"]) == (0, [], False)
     assert seen["points"] == [3, 3]

@@ -30,8 +30,8 @@ def test_people_get_the_verdict_first_and_the_topology_last(m):
     m.mount("ext4")
     seen({"gpu.0.nvlinks": "NVSwitch NVSwitch"})(m)
     lines = Machine().headrace("doctor", "--sysroot", m.root).stdout.splitlines()
-    assert lines[0] == "'/data' to cuda:0: route staged, without GDS (by the checks alone)"
-    assert lines[1].startswith("Fix first: data=ordered is not spelled out")
+    assert lines[0] == "'/data' to cuda:0: route staged, without GDS (predicted, not tested)"
+    assert lines[1].startswith("Fix first: data=ordered is not given explicitly")
     assert lines[lines.index("Topology") + 1 :] == [
         "  pci0000:16  NUMA node 0, CPUs 0-31",
         "    0000:16:01.0  bridge, 32 GT/s x16",
@@ -46,7 +46,7 @@ def test_people_get_the_verdict_first_and_the_topology_last(m):
 def test_people_are_sent_to_a_wrong_byte_before_a_lack_of_gds(m):
     seen({"path.0": "/", "path.1": "/data", "path.1.cuda:0.read.error": "byte 7 arrived wrong"})(m)
     lines = Machine().headrace("doctor", "--sysroot", m.root).stdout.splitlines()
-    assert lines[2] == "Fix first, for /data, cuda:0: A trial transfer failed"
+    assert lines[2] == "Fix first, for /data, cuda:0: A test transfer failed"
 
 
 def test_people_are_sent_to_what_can_be_mended_before_a_geforce(m):

@@ -194,7 +194,7 @@ def test_where_gds_is_impossible_nothing_is_prescribed(m, name):
     report = doctor(m.root, "/data")
     assert [verdict["gds_possible"] for verdict in report["verdicts"]] == [False]
     complaints = [each for each in report["findings"] if each["status"] in ("warn", "fail")]
-    assert ["Nothing need be done" in each["fix"] for each in complaints] == [True, True]
+    assert ["No fix is needed" in each["fix"] for each in complaints] == [True, True]
     text = Machine().headrace("doctor", "/data", "--sysroot", m.root).stdout
     assert text.splitlines()[1].startswith("GDS is impossible: ")
     assert "sudo" not in text
@@ -224,9 +224,9 @@ def test_the_proof_that_is_named_is_the_one_that_cufile_can_give(m, has_statisti
     assert proof in finding(report, "transfer")["evidence"]
 
 
-def test_the_drive_is_shown_to_be_the_ceiling(m):
+def test_the_drive_is_shown_to_be_the_bottleneck(m):
     ceiling = finding(doctor(m.root, "/data"), "ceiling")
-    assert "drive is the ceiling" in ceiling["summary"]
+    assert "drive is the bottleneck" in ceiling["summary"]
     assert re.findall(r"[\d.]+ GB/s", ceiling["evidence"]) == ["15.8 GB/s", "63.0 GB/s"]  # PCIe 5.
 
 

@@ -18,40 +18,41 @@ Finding check_read(const PathAndGpu& pair, const TransferResult* read, bool is_e
   const Check check{"transfer", pair.subject()};
   const std::string& failure = pair.facts.child_failure;
   if (read == nullptr && pair.place.untried.empty() && !failure.empty()) {
-    return check.fault("A trial transfer did not finish", "its process " + failure,
+    return check.fault("A test transfer did not finish", "its process " + failure,
                        fixes::kernel_log);
   }
   if (read == nullptr) {
     return check.unknown(
         "No transfer was tried",
-        pair.place.untried.empty() ? "the machine is a saved one" : pair.place.untried,
+        pair.place.untried.empty() ? "this is a saved copy of a machine" : pair.place.untried,
         "# On that machine, name a file with data, or a folder you can write:\n"
         "headrace doctor " +
             shell_quote(pair.place.path));
   }
   if (!read->error.empty())
-    return check.fault("A trial transfer failed", read->error, fixes::trace(pair.place));
+    return check.fault("A test transfer failed", read->error, fixes::trace(pair.place));
   const std::string summary =
-      fmt::format("A trial read arrived intact, by the route {}", read->route);
+      fmt::format("A test read arrived intact, by the route {}", read->route);
   if (read->route == "gds") return check.ok(summary, proof_of_gds(pair.facts.cufile));
   if (read->refusal.empty()) return check.ok(summary, "its bytes equal those of a plain read");
-  const std::string evidence = "the engine refused gds: " + read->refusal;
+  const std::string evidence = "GDS was not used: " + read->refusal;
   if (is_explained) return check.ok(summary, evidence);
-  return check.fail("No check fails, and yet a trial read was not direct", evidence,
+  return check.fail("Every check passed, but a test read was not direct", evidence,
                     fixes::trace(pair.place));
 }
 
 Finding check_write(const PathAndGpu& pair, const TransferResult& write) {
   const Check check{"write", pair.subject()};
   if (!write.error.empty()) {
-    return check.fault("A trial write failed", write.error, fixes::trace(pair.place));
+    return check.fault("A test write failed", write.error, fixes::trace(pair.place));
   }
   if (write.route == "gds") {
-    return check.ok("A trial write arrived intact, by the route gds",
+    return check.ok("A test write arrived intact, by the route gds",
                     proof_of_gds(pair.facts.cufile));
   }
-  return check.warn("Reads are direct, but writes are not; with an I/O error, suspect the IOMMU",
-                    write.refusal, fixes::trace(pair.place));
+  return check.warn(
+      "Reads use GDS, but writes do not; if they get an I/O error, the IOMMU is the likely cause",
+      write.refusal, fixes::trace(pair.place));
 }
 
 void append(Findings& findings, const Findings& more) {
@@ -84,7 +85,7 @@ Finding summarise(const GdsMethod& method, const PathAndGpu& pair) {
     if (finding.status == Status::fail) obstacles.push_back(finding.summary);
   }
   return Check{"other-way", pair.subject()}.warn(
-      fmt::format("GDS by {} is not set up either", method.name), join(obstacles, ". "),
+      fmt::format("GDS through {} is not set up either", method.name), join(obstacles, ". "),
       first_with(method.groups.required, Status::fail)->fix);
 }
 
@@ -101,7 +102,8 @@ std::string choose_method(const PathAndGpu& pair, GroupedFindings& groups) {
     if (!is_usable(*chosen)) {
       groups.advice.push_back(summarise(*method, pair));
     } else if (method < chosen && method->is_set_up) {
-      append(groups.advice, as_warnings(method->groups.required, chosen->name + " serves instead"));
+      append(groups.advice,
+             as_warnings(method->groups.required, chosen->name + " is used instead"));
     }
   }
   return chosen->name;
@@ -129,7 +131,7 @@ Findings explain_logs(const Facts& facts, const Diagnosis& diagnosis) {
   const bool could_have_gds = std::ranges::any_of(diagnosis.verdicts, &Verdict::is_gds_possible);
   Findings findings;
   if (could_have_gds && !diagnosis.is_all_gds()) {
-    findings = explain_log({"the trial's log", facts.child_log});
+    findings = explain_log({"the test's log", facts.child_log});
   }
   if (facts.log) {
     Findings explained = explain_log(*facts.log);
@@ -138,8 +140,8 @@ Findings explain_logs(const Facts& facts, const Diagnosis& diagnosis) {
     }
     append(findings, explained);
     if (explained.empty()) {
-      findings.push_back(Check{"log", facts.log->path}.ok("cuFile's log has no errors",
-                                                          "no line is an error or a fall-back"));
+      findings.push_back(Check{"log", facts.log->path}.ok(
+          "cuFile's log has no errors", "no line reports an error or compat mode"));
     }
   }
   place_fixes(facts, findings);
@@ -205,8 +207,7 @@ Verdict judge(const PathAndGpu& pair, const Finding& driver, Findings& findings)
   if (verdict.route == "gds") {
     // If the rules wrongly ruled out GDS, they may be wrong about the method too.
     if (first_with(groups.required, Status::fail) == nullptr) verdict.method = method;
-    groups.required =
-        as_warnings(std::move(groups.required), "a direct transfer worked all the same");
+    groups.required = as_warnings(std::move(groups.required), "a direct transfer worked anyway");
   }
   // A broken transfer matters more than any lack of GDS, and less than a broken driver.
   groups.required.insert(transfer.is_fault ? groups.required.begin() + 2 : groups.required.end(),
@@ -262,7 +263,7 @@ Diagnosis diagnose(const Facts& facts) {
     }
   }
   if (!facts.child_failure.empty() && std::ranges::none_of(findings, &Finding::is_fault)) {
-    findings.push_back(Check{"trial"}.fault("The trial did not get to its end",
+    findings.push_back(Check{"trial"}.fault("The test transfers did not finish",
                                             "after the reads, its process " + facts.child_failure,
                                             fixes::kernel_log));
     for (Verdict& verdict : diagnosis.verdicts) verdict.first_fix = findings.back();

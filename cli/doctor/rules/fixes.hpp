@@ -9,7 +9,7 @@
 namespace headrace::cli::doctor::fixes {
 
 inline constexpr const char* open_driver =
-    "# This module drives Turing and later GPUs, and no V100. Reboot afterwards.\n"
+    "# This driver supports Turing and later GPUs, but not the V100. Reboot afterwards.\n"
     "sudo apt-get install nvidia-open";
 
 inline constexpr const char* nvidia_fs =
@@ -22,11 +22,11 @@ inline constexpr const char* storage_hooks =
     "  sudo update-initramfs -u -k all";
 
 inline constexpr const char* newest_cufile =
-    "# Into the environment that has Headrace. It needs driver 580 or later.\n"
+    "# Run this where Headrace is installed. It needs driver 580 or later.\n"
     "pip install --upgrade nvidia-cufile";
 
 inline constexpr const char* nothing_to_do =
-    "# Nothing need be done: Headrace works without GDS. This shows how fast:\n"
+    "# No fix is needed: Headrace works without GDS. This shows how fast:\n"
     "headrace bench";
 
 inline constexpr const char* ordered_mode =
@@ -40,7 +40,7 @@ inline constexpr const char* udev =
     "sudo udevadm trigger --subsystem-match=block --action=change";
 
 inline constexpr const char* bare_nvme =
-    "# Keep the data on ext4 or XFS that lies directly on an NVMe drive, or on an md RAID0 of "
+    "# Keep the data on ext4 or XFS directly on an NVMe drive, or on an md RAID0 of "
     "them.\n"
     "# This lists the NVMe drives:\n"
     "lsblk -I 259 -o NAME,SIZE,FSTYPE,MOUNTPOINT";

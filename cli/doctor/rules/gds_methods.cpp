@@ -69,10 +69,10 @@ void check_device_nodes(const NvidiaFs& module, Findings& required) {
   if (!module.is_loaded) return;
   const Check check{"device-nodes"};
   if (module.missing_devices.empty()) {
-    return required.push_back(check.ok("The devices of nvidia-fs are there", "/dev/nvidia-fs*"));
+    return required.push_back(check.ok("The device nodes of nvidia-fs exist", "/dev/nvidia-fs*"));
   }
   required.push_back(check.fail(
-      "nvidia-fs is loaded, but its devices are missing; cuFile then closes standard input",
+      "nvidia-fs is loaded, but its device nodes are missing; cuFile then closes standard input",
       fmt::format("{} and {} more do not exist", module.missing_devices.front(),
                   module.missing_devices.size() - 1),
       "# On the host, this prints the flags to start the container with:\n"
@@ -104,9 +104,8 @@ Finding check_hooks(const PathAndGpu& pair, const std::string& driver) {
   const auto& hooked = pair.facts.nvidia_fs.hooked_drivers;
   const bool is_ofeds = is_one_of(driver, {"nvme", "nvme_rdma", "rpcrdma"});
   if (is_ofeds && kernel.ofed_version.starts_with("26.01")) {
-    return check.fail(
-        "With DOCA-OFED 26.01, transfers use compat mode in silence; 26.04 mends that",
-        "the OFED modules are " + kernel.ofed_version, fixes::storage_hooks);
+    return check.fail("With DOCA-OFED 26.01, transfers silently use compat mode; 26.04 fixes that",
+                      "the OFED modules are " + kernel.ofed_version, fixes::storage_hooks);
   }
   const std::string summary = fmt::format("The driver {} has the hooks for nvidia-fs", driver);
   if (hooked && has(*hooked, driver)) {

@@ -102,9 +102,9 @@ Finding check_registry(const Check& check, const std::string& registry, bool is_
     missing.push_back(key);
   }
   const std::string evidence = "RegistryDwords is " + registry;
-  if (missing.empty()) return check.ok("The driver has the keys for P2PDMA", evidence);
+  if (missing.empty()) return check.ok("The driver has the registry keys for P2PDMA", evidence);
   return check.fail(
-      fmt::format("The driver lacks the registry keys {}, so P2PDMA fails with 801",
+      fmt::format("The driver lacks the registry keys {}, so P2PDMA fails with error 801",
                   join(missing, " and ")),
       evidence,
       (plain.empty() ? "" : "# First take the old NVreg_RegistryDwords out of /etc/modprobe.d.\n") +
@@ -130,8 +130,9 @@ Finding check_p2pdma_driver(const PathAndGpu& pair) {
                       fixes::open_driver);
   }
   if (!pair.facts.kernel.is_x86)
-    return check.ok("The driver can do P2PDMA", "it needs no keys here");
-  if (!driver.registry) return check.unseen("the driver's keys", "/proc/driver/nvidia/params");
+    return check.ok("The driver can do P2PDMA", "this CPU architecture needs no registry keys");
+  if (!driver.registry)
+    return check.unseen("the driver's registry keys", "/proc/driver/nvidia/params");
   return check_registry(check, *driver.registry, generation < 9);
 }
 
@@ -162,7 +163,7 @@ Finding check_multipath(const Kernel& kernel) {
   if (kernel.nvme_multipath == "N") return check.ok("NVMe multipath is off", evidence);
   if (kernel.nvme_multipath != "Y") return check.unseen("whether NVMe multipath is off", file);
   return check.fail(
-      "NVMe multipath is on, and P2PDMA cannot pass it", evidence,
+      "NVMe multipath is on, and P2PDMA does not work with it", evidence,
       "# A drive with several paths, as over fabrics, then shows as several drives.\n" +
           fixes::module_option("options nvme_core multipath=N", "nvme.conf"));
 }

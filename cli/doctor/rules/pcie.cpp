@@ -57,13 +57,14 @@ Finding check_iommu(const PathAndGpu& pair, const Devices& ends) {
     if (device->iommu.empty()) return check.unseen("the IOMMU's mode", file);
     if (device->iommu.starts_with("DMA") && pair.facts.kernel.is_x86) {
       return check.warn(
-          "The IOMMU translates, which slows GDS and can make writes across the root complex fail "
+          "The IOMMU translates addresses, which slows GDS and can make writes across the root "
+          "complex fail "
           "with -5",
           fmt::format("{} is {}", file, device->iommu), fixes::iommu);
     }
     states.push_back(fmt::format("{} for {}", device->iommu, address_of(*device)));
   }
-  return check.ok("The IOMMU is not in the way", "it is " + join(states, ", "));
+  return check.ok("The IOMMU does not hinder GDS", "it is " + join(states, ", "));
 }
 
 Finding check_acs(const PathAndGpu& pair, const Devices& ends) {
@@ -81,7 +82,7 @@ Finding check_acs(const PathAndGpu& pair, const Devices& ends) {
     }
   }
   if (bridges.empty()) {
-    return check.ok("ACS is off on the way",
+    return check.ok("ACS is off between the drive and the GPU",
                     "/proc/driver/nvidia-fs/bridges lists none of its bridges");
   }
   return check.warn(
@@ -143,14 +144,15 @@ Finding check_links(const Facts& facts, const PciDevice& end, const Gpu* gpu) {
     seen.push_back(fmt::format("{} runs at {}{}", address_of(*lower), describe(link),
                                is_idle ? " when idle" : ""));
     if (link.width < best.width || (link.speed < best.speed && !is_idle)) {
-      return check.warn("A PCIe link runs below its best",
-                        fmt::format("{}, and could at {}", seen.back(), describe(best)),
+      return check.warn("A PCIe link is slower than it could be",
+                        fmt::format("{}, but supports {}", seen.back(), describe(best)),
                         fmt::format("# Reseat the card, or move it to a better slot.\n"
                                     "sudo lspci -vv -s {} | grep Lnk",
                                     address_of(*lower)));
     }
   }
-  if (!seen.empty()) return check.ok("The PCIe links run at their best", join(seen, "; "));
+  if (!seen.empty())
+    return check.ok("The PCIe links run at full speed and width", join(seen, "; "));
   return check.unseen("the PCIe link",
                       "/sys/bus/pci/devices/" + address_of(end) + "/current_link_speed");
 }
@@ -178,8 +180,9 @@ void check_drive_bandwidth(const PathAndGpu& pair, const PciDevice& gpu, const D
   const double to_gpu = bytes_per_second(gpu.best_link);
   advice.push_back(Check{"ceiling", pair.subject()}.ok(
       from_drives < to_gpu / 2
-          ? "The drive is the ceiling: GDS saves CPU time here, but will be no faster than staging"
-          : "The drives can fill much of the GPU's link, which is where GDS pays",
+          ? "The drive is the bottleneck: GDS saves CPU time here, but will be no faster than "
+            "staging"
+          : "The drives can use much of the GPU's PCIe bandwidth, so GDS can raise throughput",
       fmt::format("the drives' links carry {:.1f} GB/s at most, and the GPU's {:.1f} GB/s",
                   from_drives / 1e9, to_gpu / 1e9),
       "headrace bench " + shell_quote(pair.place.path)));

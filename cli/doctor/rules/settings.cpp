@@ -70,7 +70,7 @@ void check_denylist(const CuFileSettings& settings, const Place& place, Findings
       const Names denied = settings.items(key);
       if (std::ranges::find_first_of(denied, names) == denied.end()) continue;
       return required.push_back(Check{"denylist", place.path}.fail(
-          "cufile.json bars GDS for this path", settings.cite(key),
+          "cufile.json denies GDS for this path", settings.cite(key),
           fixes::edit_settings(settings, fmt::format("Take it out of {}.", key))));
     }
   }
@@ -88,7 +88,7 @@ void check_limits(const CuFileSettings& settings, const Place& place, Findings& 
     return number(settings, key).value_or(least) < least;
   };
   if (const char* key = "properties.max_device_pinned_mem_size_kb"; is_below(key, base::mib)) {
-    warn("pinned-limit", "Under 1 GiB may be pinned, so large registrations fail", key);
+    warn("pinned-limit", "cuFile may pin less than 1 GiB, so large registrations fail", key);
   }
   if (const char* key = "properties.max_direct_io_size_kb"; is_below(key, 1024)) {
     warn("io-size", "Transfers are cut into pieces of under 1 MiB", key);
@@ -165,7 +165,7 @@ void check_forced_route(const Facts& facts, Findings& advice) {
   if (const std::string route = facts.variable("HEADRACE_ROUTE");
       !is_one_of(route, {"", "auto", "gds"})) {
     advice.push_back(Check{"forced-route"}.warn(
-        "Programs started from here take a forced route, whatever the verdict",
+        "Programs started from this shell take a forced route, even where GDS works",
         "HEADRACE_ROUTE is " + route, "unset HEADRACE_ROUTE"));
   }
 }

@@ -38,7 +38,7 @@ Finding explain_no_card(const Facts& facts, const Check& check) {
   const std::string& problem = facts.driver.problem;
   return check.impossible(
       "This machine has no NVIDIA GPU",
-      fmt::format("none shows on the PCI bus{}{}", problem.empty() ? "" : "; ", problem),
+      fmt::format("none was found on the PCI bus{}{}", problem.empty() ? "" : "; ", problem),
       facts.kernel.container.empty()
           ? "# Data goes to host memory."
           : "# Data goes to host memory. If the host has a GPU, pass it in with --gpus all.");
@@ -89,7 +89,7 @@ Finding check_open_module(const Facts& facts) {
                     evidence);
   }
   if (std::ranges::any_of(facts.gpus, &Gpu::is_before_turing)) {
-    return check.fail("GDS needs the open kernel module, which cannot drive a GPU before Turing",
+    return check.fail("GDS needs the open kernel module, which supports no GPU before Turing",
                       evidence,
                       "# Keep this driver. Use an nvidia-fs before 2.17.5, or stay with staging:\n"
                       "headrace bench");
@@ -127,7 +127,7 @@ Finding check_gpu(const Gpu& gpu) {
                                            gpu.address, word(gpu.has_rdma), word(gpu.has_dmabuf));
   constexpr const char* other_gpu = "# Only data-centre and workstation GPUs have GDS.";
   if (contains(gpu.name, "GeForce")) {
-    return check.impossible("GeForce cards have no GDS: pinning their memory fails with -22",
+    return check.impossible("GeForce cards have no GDS: pinning their memory fails with error -22",
                             evidence, other_gpu);
   }
   if (gpu.has_rdma == false && gpu.has_dmabuf != true) {
@@ -162,7 +162,8 @@ Finding check_locked_memory(const Kernel& kernel) {
   const std::uint64_t limit = *kernel.locked_memory_limit;
   const std::string evidence =
       limit == UINT64_MAX ? "it is unlimited" : fmt::format("it is {} KiB", limit / base::kib);
-  if (limit >= base::mib) return check.ok("The limit on locked memory suits io_uring", evidence);
+  if (limit >= base::mib)
+    return check.ok("The limit on locked memory is high enough for io_uring", evidence);
   return check.warn("The limit on locked memory is too low for io_uring on older kernels", evidence,
                     "# In a container, start it with: --ulimit memlock=-1\n"
                     "sudo prlimit --pid $$ --memlock=unlimited");
@@ -197,7 +198,7 @@ Finding check_driver(const Facts& facts) {
   if (error == driver_mismatch || (differ && error != no_device && error != system_not_ready)) {
     return check.fault("The driver and its libraries differ: packages were upgraded with no reboot",
                        evidence,
-                       "# Reboot with sudo reboot, once these users of the GPUs can spare them:\n"
+                       "# Reboot with sudo reboot, once these processes are done with the GPUs:\n"
                        "sudo fuser -v /dev/nvidia*");
   }
   if (!driver.problem.empty()) return explain_no_start(facts, check);

@@ -69,7 +69,7 @@ Finding check_drives(const Volume& volume, const Check& check) {
                                : drive.name.starts_with("sd") ? "a SATA or SCSI disk"
                                                               : "not an NVMe drive";
       return check.fail(
-          fmt::format("The data lies on {}, which is {} and has no GDS", drive.name, kind),
+          fmt::format("The data is on {}, which is {} and has no GDS", drive.name, kind),
           fmt::format("/sys/block/{} has no NVMe controller", drive.name), fixes::bare_nvme);
     }
     if (drive.is_nvme && drive.transport.empty()) {
@@ -86,9 +86,9 @@ Finding check_drives(const Volume& volume, const Check& check) {
         fmt::format("{} ({})", drive.name, drive.is_nvme ? drive.transport : vendor_driver(drive)));
   }
   if (names.empty()) return check.unseen("the drives", "/sys/block/" + volume.name + "/slaves");
-  return check.ok(volume.is_raid() ? "The data lies on a RAID of NVMe drives"
-                                   : "The data lies directly on NVMe",
-                  fmt::format("{} is on {}", volume.name, join(names, ", ")));
+  return check.ok(
+      volume.is_raid() ? "The data is on a RAID of NVMe drives" : "The data is directly on NVMe",
+      fmt::format("{} is on {}", volume.name, join(names, ", ")));
 }
 
 Finding check_block_stack(const CuFile& cufile, const Place& place) {
@@ -101,11 +101,11 @@ Finding check_block_stack(const CuFile& cufile, const Place& place) {
     const char* const kind = volume.mapper == "LVM"     ? "an LVM volume"
                              : volume.mapper == "CRYPT" ? "an encrypted volume"
                                                         : "a mapped volume";
-    return check.fail(
-        fmt::format("The data lies on {}, and cuFile refuses device-mapper devices as "
-                    "\"Unsupported block device\"",
-                    kind),
-        fmt::format("{} is, or lies on, a device-mapper device", volume.name), fixes::bare_nvme);
+    return check.fail(fmt::format("The data is on {}, and cuFile refuses device-mapper devices as "
+                                  "\"Unsupported block device\"",
+                                  kind),
+                      fmt::format("{} is, or is on top of, a device-mapper device", volume.name),
+                      fixes::bare_nvme);
   }
   if (has(volume.raid_levels, "")) {
     return check.unseen("the RAID's level", "/sys/block/" + volume.name + "/md/level");
@@ -162,12 +162,12 @@ Finding check_ext4_mode(const Place& place) {
   const std::string evidence = fmt::format("the mount's options are {}", join(mount.options, ","));
   if (listed == "ordered") return check.ok("ext4 is mounted with data=ordered", evidence);
   const std::string mode = listed.empty() ? place.ext4_mode : listed;
-  return check.fail(
-      is_one_of(mode, {"", "ordered"})
-          ? "data=ordered is not spelled out for this ext4 mount, so cuFile says \"mount option "
-            "not found in mount table\""
-          : fmt::format("ext4 runs with data={}, and GDS needs data=ordered", mode),
-      evidence, fixes::ordered_mode);
+  return check.fail(is_one_of(mode, {"", "ordered"})
+                        ? "data=ordered is not given explicitly for this ext4 mount, so cuFile "
+                          "says \"mount option "
+                          "not found in mount table\""
+                        : fmt::format("ext4 runs with data={}, and GDS needs data=ordered", mode),
+                    evidence, fixes::ordered_mode);
 }
 
 Finding check_udev(const Place& place) {
@@ -197,14 +197,14 @@ void check_direct_io(const Place& place, GroupedFindings& groups) {
   const Check check{"direct-io", place.path};
   if (place.opens_direct == false) {
     return groups.required.push_back(check.fail("Files here cannot be opened with O_DIRECT",
-                                                "a trial open was refused", fixes::bare_nvme));
+                                                "a test open was refused", fixes::bare_nvme));
   }
   const auto alignment =
       place.alignment || !place.volume ? place.alignment : place.volume->block_size;
   const std::string needs =
       alignment ? fmt::format("; it needs {}-byte alignment", *alignment) : "";
   const std::string evidence =
-      (place.opens_direct ? "a trial open succeeded" : "no file was opened") + needs;
+      (place.opens_direct ? "a test open succeeded" : "no file was opened") + needs;
   if (alignment > gds_block) {
     groups.advice.push_back(check.warn("Direct I/O here needs more than the 4 KiB alignment of GDS",
                                        evidence, "lsblk -o NAME,LOG-SEC,MOUNTPOINT"));
