@@ -153,7 +153,8 @@ void Redaction::add(std::string_view name, const char* kind) {
 }
 
 void Redaction::add_host(std::string_view name) {
-  if (name.find_first_not_of("0123456789.") == std::string_view::npos) return;
+  const bool is_numeric = name.find_first_not_of("0123456789.") == std::string_view::npos;
+  if (is_numeric && contains(name, ".")) return;  // An address is removed by its shape.
   add(name, "host");
   add(name.substr(0, name.find('.')), "host");
 }

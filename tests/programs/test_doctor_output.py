@@ -119,6 +119,14 @@ def bundle_of(m):
     return report, gzip.decompress((m.root.parent / "bundle.tar.gz").read_bytes()).decode()
 
 
+@pytest.mark.parametrize("host", ["gannet-7", "402719583316"])
+def test_the_hosts_name_stays_out_of_a_bundle(m, host):
+    m.write("proc/sys/kernel/hostname", f"{host}\n")
+    m.write("cufile.log", f" ERROR  cufio:1 Host {host} with 16 CPUs\n")
+    _, bundle = bundle_of(m)
+    assert ("cufio:1 Host" in bundle, host in bundle) == (True, False)
+
+
 @pytest.mark.parametrize(
     "line",
     [
