@@ -1,9 +1,12 @@
 #include "bench/benchmark.hpp"
 
+#include <sys/utsname.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
+#include <ctime>
 
 #include <fmt/core.h>
 
@@ -50,12 +53,12 @@ class Benchmark {
   }
 
   BenchResults run() && {
-    results_.pairings = options_->pairings;
+    describe_machine();
     refuse_writes_to_users_files();
     options_->on_stage("setting up");
     results_.bytes = choose_size();
     const auto workloads = expand(options_->sweep, {.file_size = results_.bytes,
-                                                    .cpus = cpus_,
+                                                    .cpus = results_.cpus,
                                                     .may_write = all(&MirroredFile::is_scratch),
                                                     .has_disk = all(&MirroredFile::has_disk)});
     for (MirroredFile& mirror : mirrors_) mirror.reserve(results_.bytes);
@@ -87,6 +90,18 @@ class Benchmark {
     return std::ranges::all_of(mirrors_, property);
   }
 
+  void describe_machine() {
+    results_.pairings = options_->pairings;
+    for (Pairing& pairing : results_.pairings) identify_storage(pairing);
+    utsname system{};
+    results_.host = ::uname(&system) == 0 ? system.nodename : "unknown";
+    const std::time_t now = std::time(nullptr);
+    std::array<char, 32> date{};
+    results_.date.assign(date.data(),
+                         std::strftime(date.data(), date.size(), "%FT%TZ", std::gmtime(&now)));
+    results_.cpus = platform::usable_cpus(platform::SystemFiles{});
+  }
+
   void refuse_writes_to_users_files() const {
     if (all(&MirroredFile::is_scratch) || std::ranges::none_of(options_->sweep.operations, writes))
       return;
@@ -113,6 +128,7 @@ class Benchmark {
     for (const MirroredFile& mirror : mirrors_) {
       if (mirror.is_scratch() || !mirror.has_disk() || !has_hole(mirror.raw(), results_.bytes))
         continue;
+      results_.has_holes = true;
       results_.notes.push_back(
           fmt::format("{} has holes that were never written. Reading those skips the drive, so the "
                       "cold results are too high",
@@ -207,7 +223,8 @@ class Benchmark {
         return on_all_files(disk_read_speed);
       });
     }
-    const unsigned threads = std::clamp(cpus_ / static_cast<unsigned>(mirrors_.size()), 1U, 16U);
+    const unsigned threads =
+        std::clamp(results_.cpus / static_cast<unsigned>(mirrors_.size()), 1U, 16U);
     return measure_limit("page-cache", [&] {
       for (MirroredFile& mirror : mirrors_)
         static_cast<void>(mirror.set_cache_state(CacheState::warm));
@@ -238,7 +255,7 @@ class Benchmark {
   }
 
   const BenchOptions* options_;
-  unsigned cpus_ = platform::usable_cpus(platform::SystemFiles{});
+
   std::deque<MirroredFile> mirrors_;
   BenchResults results_;
 };
@@ -247,8 +264,9 @@ class Benchmark {
 
 std::optional<std::string> noise_warning(std::span<const WorkloadResult> results) {
   const auto count = std::ranges::count_if(results, [](const WorkloadResult& result) {
-    return result.measurement && (std::max(result.measurement->noise, result.limit.noise) > 0.2 ||
-                                  result.share_of_limit() > 1.2);
+    return result.measurement &&
+           (std::max(result.measurement->noise, result.limit.noise) > tolerated_error ||
+            result.share_of_limit() > 1 + tolerated_error);
   });
   if (count == 0) return std::nullopt;
   return fmt::format(

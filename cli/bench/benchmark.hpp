@@ -36,6 +36,10 @@ struct BenchResults {
   std::vector<WorkloadResult> workloads{};
   std::vector<std::string> notes{};
   std::vector<Pairing> pairings{};
+  std::string host{};
+  std::string date{};          ///< In UTC, as ISO 8601.
+  unsigned cpus = 1;           ///< Those that this process may use.
+  bool has_holes = false;      ///< If so, cold reads of a file partly skipped the drive.
   bool is_comparison = false;  ///< The workloads come in pairs: GDS on, then off.
 };
 
@@ -50,8 +54,19 @@ struct BenchOptions {
   std::function<void(std::string_view)> on_stage = [](std::string_view) {};
 };
 
+/// Results with more noise than this, or this far above their limit, cannot be relied on.
+inline constexpr double tolerated_error = 0.2;
+
 /// A warning, if some of the figures cannot be relied on.
 [[nodiscard]] std::optional<std::string> noise_warning(std::span<const WorkloadResult> results);
+
+/// One sentence that says what limits this machine's throughput, and what was not measured. At
+/// least one workload must have a measurement.
+[[nodiscard]] std::string describe_bottleneck(const BenchResults& results);
+
+/// Fills in the file system and drive of a pairing, on the machine whose files are under `root`.
+/// What cannot be found out is "unknown".
+void identify_storage(Pairing& pairing, const std::string& root = "");
 
 inline constexpr std::uint64_t smallest_file_size = std::uint64_t{1} << 20;
 

@@ -20,6 +20,8 @@ struct Pairing {
   std::filesystem::path path;
   Device device;
   std::string target;  ///< The device, for people.
+  std::string file_system{};
+  std::string drive{};
 };
 
 /// A file under test, and memory that mirrors it: each byte has the same offset in both. So

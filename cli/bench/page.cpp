@@ -310,7 +310,7 @@ void print_as_html(const BenchResults& results) {
         {label, {measured.p50_seconds, measured.p99_seconds, measured.p999_seconds}});
     costs.push_back({label, measured.cpu_seconds_per_gb});
   }
-  fmt::print("{}{}", head, list_of(describe_pairings(results)));
+  fmt::print("{}{}", head, list_of(describe_setup(results)));
   if (results.is_comparison) {
     print_section("GPUDirect Storage on and off",
                   "Without GDS, the data is copied through host memory (the route staged).",
@@ -331,7 +331,8 @@ void print_as_html(const BenchResults& results) {
   print_section("All figures", "Noise is the trials' standard deviation, as a share of their mean.",
                 table_of(results_table(results)));
   print_section("Notes", "", list_of(all_notes(results)));
-  fmt::print("</html>\n");
+  fmt::print("<h2>Bottleneck</h2>\n<p>{}</p>\n</html>\n",
+             escape_html(describe_bottleneck(results)));
 }
 
 }  // namespace headrace::cli::bench

@@ -100,12 +100,17 @@ std::string format_duration(double seconds) {
   return seconds < 999.5e-3 ? with_unit(seconds * 1e3, "ms") : with_unit(seconds, "s");
 }
 
-std::vector<std::string> describe_pairings(const BenchResults& results) {
+std::vector<std::string> describe_setup(const BenchResults& results) {
   std::vector<std::string> lines;
-  for (const auto& [path, device, target] : results.pairings) {
-    lines.push_back(fmt::format("{} between {} and {}", base::format_size(results.bytes),
-                                base::quote(path.native()), target));
+  for (const Pairing& pairing : results.pairings) {
+    lines.push_back(fmt::format("Measured {} between {} and {}", base::format_size(results.bytes),
+                                base::quote(pairing.path.native()), pairing.target));
+    lines.push_back(base::printable(
+        fmt::format("File system {}, drive {}", pairing.file_system, pairing.drive)));
   }
+  lines.push_back(fmt::format("Host {} with {}, Headrace " HEADRACE_VERSION ", {}",
+                              base::printable(results.host), format_count(results.cpus, "CPU"),
+                              results.date));
   return lines;
 }
 
@@ -170,19 +175,23 @@ std::vector<std::string> all_notes(const BenchResults& results) {
 }
 
 void print_tables(const BenchResults& results) {
-  for (const std::string& line : describe_pairings(results)) fmt::print("Measured {}\n", line);
+  for (const std::string& line : describe_setup(results)) fmt::print("{}\n", line);
   print_table(limits_table(results));
   print_table(results_table(results));
   if (results.is_comparison) print_table(comparison_table(results));
   const auto notes = all_notes(results);
   if (!notes.empty()) fmt::print("\n");
   print_notes(notes);
+  fmt::print("\n{}\n", describe_bottleneck(results));
 }
 
 void print_as_json(const BenchResults& results) {
   Json pairings = Json::array();
-  for (const auto& [path, device, target] : results.pairings) {
-    pairings.push_back({{"path", path.native()}, {"target", to_string(device)}});
+  for (const Pairing& pairing : results.pairings) {
+    pairings.push_back({{"path", pairing.path.native()},
+                        {"target", to_string(pairing.device)},
+                        {"file_system", pairing.file_system},
+                        {"drive", pairing.drive}});
   }
   Json limits = Json::object();
   for (const auto& [name, speed, noise] : results.limits) {
@@ -190,11 +199,16 @@ void print_as_json(const BenchResults& results) {
   }
   Json workloads = Json::array();
   for (const WorkloadResult& result : results.workloads) workloads.push_back(record_of(result));
-  print_json({{"bytes", results.bytes},
+  print_json({{"host", results.host},
+              {"date", results.date},
+              {"version", HEADRACE_VERSION},
+              {"cpus", results.cpus},
+              {"bytes", results.bytes},
               {"files", pairings},
               {"ceilings", limits},
               {"workloads", workloads},
-              {"notes", results.notes}});
+              {"notes", results.notes},
+              {"bottleneck", describe_bottleneck(results)}});
 }
 
 void print_as_csv(const BenchResults& results) {
@@ -205,9 +219,9 @@ void print_as_csv(const BenchResults& results) {
   fmt::print("{}\n", heading);
   for (const WorkloadResult& result : results.workloads) {
     Json record = record_of(result);
-    for (const auto& [path, device, target] : results.pairings) {
-      record["paths"].push_back(path.native());
-      record["targets"].push_back(to_string(device));
+    for (const Pairing& pairing : results.pairings) {
+      record["paths"].push_back(pairing.path.native());
+      record["targets"].push_back(to_string(pairing.device));
     }
     Row cells;
     for (const auto column : base::split(heading, ','))

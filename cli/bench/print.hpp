@@ -15,7 +15,7 @@ void print_as_csv(const BenchResults& results);
 void print_as_html(const BenchResults& results);
 
 // What the terminal and the page both show.
-[[nodiscard]] std::vector<std::string> describe_pairings(const BenchResults& results);
+[[nodiscard]] std::vector<std::string> describe_setup(const BenchResults& results);
 [[nodiscard]] TextTable limits_table(const BenchResults& results);
 [[nodiscard]] TextTable results_table(const BenchResults& results);
 [[nodiscard]] TextTable comparison_table(const BenchResults& results);

@@ -222,7 +222,7 @@ ProcessList read_all_processes() {
   if (error) throw base::system_error(error.value(), "list the processes in", "/proc");
   if (hidden > 0) {
     visible.notes.push_back(
-        fmt::format("{} processes could not be checked, for lack of permission", hidden));
+        fmt::format("you lack the permission to check {} of this machine's processes", hidden));
   }
   std::ranges::sort(visible.processes, {}, &Process::id);
   return visible;

@@ -10,6 +10,7 @@
 #include "bench/checksums.hpp"
 #include "bench/sweep.hpp"
 #include "bench/trial.hpp"
+#include "support/test.hpp"
 
 namespace headrace::cli::bench {
 namespace {
@@ -136,6 +137,83 @@ TEST(Trial, OneFailureStopsAllWorkers) {
   EXPECT_THROW(std::ignore = run_trial(workers, endless), std::range_error);
   workers[1].open = []() -> std::unique_ptr<Channel> { throw std::length_error{"opening"}; };
   EXPECT_THROW(std::ignore = run_trial(workers, endless), std::length_error);
+}
+
+/// Throughputs are in GB/s.
+WorkloadResult measured(CacheState state, double throughput, const char* limit, double at_most,
+                        double cpu_seconds_per_gb = 0, Operation operation = Operation::read) {
+  return {.workload = {.operation = operation, .state = state},
+          .measurement = Measurement{.bytes_per_second = throughput * 1e9,
+                                     .cpu_seconds_per_gb = cpu_seconds_per_gb},
+          .limit = {limit, at_most * 1e9}};
+}
+
+BenchResults on_a_gpu(std::vector<WorkloadResult> workloads) {
+  return {.limits = {{"link", 50e9}}, .workloads = std::move(workloads), .cpus = 4};
+}
+
+TEST(Bottleneck, IsTheLimitThatTheFastestSequentialReadReaches) {
+  EXPECT_EQ(
+      describe_bottleneck(on_a_gpu({measured(CacheState::cold, 1, "disk-read", 3),
+                                    measured(CacheState::cold, 2.9, "disk-read", 3),
+                                    measured(CacheState::warm, 49, "link", 50, 0, Operation::write),
+                                    measured(CacheState::warm, 48, "link", 50)})),
+      "On this machine, cold reads (2.90 GB/s) are limited by the drive, and warm reads (48.0 "
+      "GB/s) are limited by PCIe.");
+}
+
+TEST(Bottleneck, IsTheCpusOnlyIfTheyAreBusy) {
+  // At 20 GB/s, 0.19 seconds for each GB keep 3.8 of the 4 CPUs busy, and 0.05 keep one busy.
+  EXPECT_EQ(describe_bottleneck(on_a_gpu({measured(CacheState::warm, 20, "link", 50, 0.19)})),
+            "On this machine, warm reads (20.0 GB/s) are limited by the CPUs; the drive was not "
+            "measured.");
+  EXPECT_EQ(describe_bottleneck(on_a_gpu({measured(CacheState::warm, 20, "link", 50, 0.05)})),
+            "On this machine, warm reads (20.0 GB/s) reach no hardware limit (40% of what PCIe "
+            "allows); the drive was not measured.");
+}
+
+TEST(Bottleneck, NamesWhatWasNotMeasured) {
+  const WorkloadResult skipped{.workload = {.state = CacheState::cold}, .refusal = "no GDS"};
+  EXPECT_EQ(describe_bottleneck(
+                {.workloads = {skipped, measured(CacheState::warm, 9, "page-cache", 10)}}),
+            "On this machine, warm reads (9.00 GB/s) are limited by the page cache; the drive and "
+            "PCIe were not measured.");
+  EXPECT_EQ(describe_bottleneck(on_a_gpu(
+                {measured(CacheState::cold, 2, "disk-write", 2, 0, Operation::random_write)})),
+            "On this machine, cold random writes (2.00 GB/s) are limited by the drive; the page "
+            "cache was not measured.");
+}
+
+TEST(Bottleneck, IsNotClaimedFromDoubtfulResults) {
+  BenchResults results = on_a_gpu({measured(CacheState::cold, 6, "disk-read", 3)});
+  EXPECT_EQ(describe_bottleneck(results),
+            "On this machine, cold reads (6.00 GB/s) exceed what was measured for the drive, so "
+            "their limit is unclear; the page cache was not measured.");
+  results.has_holes = true;
+  EXPECT_EQ(describe_bottleneck(results),
+            "A file with holes cannot show what limits this machine.");
+}
+
+TEST(Storage, IsNamedByTheMountAndTheDriveBelowIt) {
+  const Folder machine;
+  const auto put = [&](const std::string& name, const char* text) {
+    std::filesystem::create_directories((machine / name).parent_path());
+    std::ignore = machine.write(name, text);
+  };
+  put("proc/self/mountinfo",
+      "1 0 0:9 / / rw - tmpfs none rw\n2 1 8:1 / /data rw - xfs /dev/sda1 rw\n");
+  put("sys/block/sda/device/model", "Quick Drive 9   \n");
+  put("sys/block/sda/sda1/partition", "1\n");
+  put("sys/dev/block/other", "");
+  put("data/file", "");
+  std::filesystem::create_symlink("../../block/sda/sda1", machine / "sys/dev/block/8:1");
+  const auto storage_of = [&](const char* path) {
+    Pairing pairing{path, Device::host(), ""};
+    identify_storage(pairing, machine.path());
+    return pairing.file_system + " on " + pairing.drive;
+  };
+  EXPECT_EQ(storage_of("/data/file"), "xfs on sda Quick Drive 9");
+  EXPECT_EQ(storage_of("/proc"), "tmpfs on unknown");
 }
 
 }  // namespace

@@ -1,4 +1,5 @@
 import csv
+import datetime
 import html
 import io
 import json
@@ -6,6 +7,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import time
 
@@ -32,7 +34,7 @@ def kinds(survey):
 
 def test_each_workload_is_held_against_its_lowest_ceiling(machine, target, disk):
     survey = machine.json("bench", disk, *QUICK)
-    assert survey["files"] == [{"path": str(disk), "target": target}]
+    assert [(each["path"], each["target"]) for each in survey["files"]] == [(str(disk), target)]
     assert kinds(survey) == [
         f"{state} {io}" for io in ("read", "randread", "write") for state in ("cold", "warm")
     ]
@@ -54,6 +56,26 @@ def test_each_workload_is_held_against_its_lowest_ceiling(machine, target, disk)
         assert each["trials"] >= 3
         assert min(each["noise"], each["cpu_seconds_per_gb"]) > 0
     assert list(disk.iterdir()) == []
+
+
+def test_it_names_the_machine_and_ends_with_the_bottleneck(machine, target):
+    flags = ("bench", "/dev/shm", *ONE_READ)
+    before = datetime.datetime.now(datetime.timezone.utc).replace(microsecond=0)
+    report = machine.json(*flags)
+    date = datetime.datetime.strptime(report["date"], "%Y-%m-%dT%H:%M:%S%z")
+    assert before <= date <= datetime.datetime.now(datetime.timezone.utc)
+    version = machine.headrace("--version").stdout.split()[1]
+    assert (report["host"], report["version"]) == (socket.gethostname(), version)
+    assert [(each["file_system"], each["drive"]) for each in report["files"]] == [("tmpfs", "unknown")]
+    missing = "the drive and PCIe were" if target == "host" else "the drive was"
+    sentence = rf"On this machine, warm reads \([^\n]*; {missing} not measured\."
+    assert re.fullmatch(sentence, report["bottleneck"])
+
+    for form, end in (([], "\n"), (["--html"], "</p>\n</html>\n")):
+        text = machine.headrace(*flags, *form).stdout
+        assert "File system tmpfs, drive unknown" in text
+        assert re.search(rf"Host {report['host']} with .*, Headrace {version}, \d{{4}}-", text)
+        assert re.search(rf"{sentence}{end}\Z", text)
 
 
 def test_staging_counts_as_host_memory(fake, tmp_path):
@@ -123,7 +145,9 @@ def test_a_file_with_holes_is_not_passed_off_as_the_disk(no_gpu, disk):
     with path.open("rb") as file:
         if os.lseek(file.fileno(), 0, os.SEEK_HOLE) == 2**21:
             pytest.skip("this file system shows no holes")
-    assert "never written" in no_gpu.headrace(*flags).stdout
+    text = no_gpu.headrace(*flags).stdout
+    assert "never written" in text
+    assert text.endswith("A file with holes cannot show what limits this machine.\n")
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
