@@ -6,7 +6,7 @@ function(headrace_add_command_library name)
   target_compile_definitions(headrace_${name} PRIVATE HEADRACE_VERSION="${PROJECT_VERSION}")
 endfunction()
 
-set(shared command.cpp engine_arguments.cpp output.cpp scratch.cpp test_data.cpp)
+set(shared command.cpp output.cpp scratch.cpp test_data.cpp)
 headrace_add_command_library(cli_shared)
 headrace_add_unit(headrace_cli_shared shared FILES ${shared})
 headrace_add_command_library(bench headrace_doctor)

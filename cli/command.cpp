@@ -4,33 +4,13 @@
 
 #include <fmt/core.h>
 
+#include <headrace/error.hpp>
+
 #include "base/text.hpp"
 #include "base/url.hpp"
+#include "cuda/context.hpp"
 
 namespace headrace::cli {
-
-void Flags::name(const char* command_name, const char* command_summary,
-                 const char* command_examples) {
-  command = command_name;
-  summary = command_summary;
-  examples = command_examples;
-}
-
-void Flags::toggle(const char* name, bool& is_given, const char* help) {
-  all.push_back({Flag::Kind::toggle, name, "", help, [&is_given](auto&) { is_given = true; }});
-}
-
-void Flags::option(const char* name, const char* value, const char* help, Flag::Take take) {
-  all.push_back({Flag::Kind::optional, name, value, help, std::move(take)});
-}
-
-void Flags::required(const char* name, std::string& value, const char* help) {
-  all.push_back({Flag::Kind::required, name, "", help, [&value](auto& text) { value = text; }});
-}
-
-void Flags::repeated(const char* name, const char* value, const char* help, Flag::Take take) {
-  all.push_back({Flag::Kind::repeated, name, value, help, std::move(take)});
-}
 
 void Flags::number(const char* name, unsigned& value, unsigned least, unsigned most,
                    const char* help) {
@@ -62,6 +42,44 @@ double parse_seconds(const char* flag, std::string_view text, double least) {
   if (error == std::errc{} && stop == text.end() && is_in_range) return seconds;
   throw usage_error(fmt::format("{} takes a positive time from {} to 3600 seconds, not {}", flag,
                                 least, base::quote(text)));
+}
+
+void declare_device(Flags& flags, std::optional<Device>& device) {
+  flags.option("--device", "auto|host|cuda:N",
+               "The GPU to use, or host for CPU memory (default: cuda:0 if it works, else host)",
+               [&device](const std::string& text) {
+                 if (base::lower_case(text) != "auto") device = Device::parse(text);
+               });
+}
+
+void EngineArguments::declare(Flags& flags) {
+  engine = EngineOptions::from_environment();
+  declare_device(flags, device);
+  flags.option("--cache", "auto|keep|bypass",
+               "Whether to use the page cache (keep) or direct I/O (bypass)",
+               [this](const auto& text) { engine.cache = parse_cache(text); });
+  flags.option("--route", "auto|host|staged|packed|pinned|gds|cufile-compat",
+               "Force the route that the data takes (default: auto)",
+               [this](const auto& text) { engine.route = parse_route(text); });
+  flags.number("--threads", engine.threads, 0, EngineOptions::max_threads,
+               "The number of I/O threads (default: one per CPU, up to 16)");
+  flags.json(json);
+}
+
+Target choose_target(std::optional<Device> device, const char* instead) {
+  Target host{.device = Device::host(), .description = "host memory", .notes = {}};
+  if (device && device->is_host()) return host;
+  try {
+    const Device gpu = device.value_or(Device::cuda(0));
+    return {.device = gpu,
+            .description = fmt::format("{} ({})", to_string(gpu), base::printable(cuda::name(gpu))),
+            .notes = {}};
+  } catch (const Error& error) {
+    if (device || error.code() != ErrorCode::no_device) throw;
+    host.notes.push_back(
+        fmt::format("no GPU can be used, so {}: {}", instead, error.details().cause));
+    return host;
+  }
 }
 
 }  // namespace headrace::cli

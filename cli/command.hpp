@@ -2,10 +2,13 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
+#include <headrace/device.hpp>
+#include <headrace/engine.hpp>
 #include <headrace/error.hpp>
 
 #include "base/size.hpp"
@@ -39,11 +42,23 @@ struct Flags {
   /// Set by a command that parses its own arguments. It receives all of them, "--help" too.
   std::vector<std::string>* unparsed = nullptr;
 
-  void name(const char* command_name, const char* command_summary, const char* command_examples);
-  void toggle(const char* name, bool& is_given, const char* help);
-  void option(const char* name, const char* value, const char* help, Flag::Take take);
-  void required(const char* name, std::string& value, const char* help);
-  void repeated(const char* name, const char* value, const char* help, Flag::Take take);
+  void name(const char* command_name, const char* command_summary, const char* command_examples) {
+    command = command_name;
+    summary = command_summary;
+    examples = command_examples;
+  }
+  void toggle(const char* name, bool& is_given, const char* help) {
+    all.push_back({Flag::Kind::toggle, name, "", help, [&is_given](auto&) { is_given = true; }});
+  }
+  void option(const char* name, const char* value, const char* help, Flag::Take take) {
+    all.push_back({Flag::Kind::optional, name, value, help, std::move(take)});
+  }
+  void required(const char* name, std::string& value, const char* help) {
+    all.push_back({Flag::Kind::required, name, "", help, [&value](auto& text) { value = text; }});
+  }
+  void repeated(const char* name, const char* value, const char* help, Flag::Take take) {
+    all.push_back({Flag::Kind::repeated, name, value, help, std::move(take)});
+  }
   void number(const char* name, unsigned& value, unsigned least, unsigned most, const char* help);
   void json(bool& as_json) { toggle("--json", as_json, "Print the result as JSON"); }
 
@@ -90,5 +105,29 @@ class Command {
 
 /// `commands` must outlive it, and may be filled later.
 [[nodiscard]] std::unique_ptr<Command> completion_command(const std::vector<Flags>& commands);
+
+/// Declares --device. "auto" leaves `device` empty.
+void declare_device(Flags& flags, std::optional<Device>& device);
+
+/// The flags that all commands which move data share.
+struct EngineArguments {
+  std::optional<Device> device;  ///< Empty for "auto".
+  EngineOptions engine;
+  bool json = false;
+
+  /// Starts from the environment's settings, which the flags then change.
+  void declare(Flags& flags);
+};
+
+struct Target {
+  Device device;
+  std::string description;         ///< "cuda:0 (its name)" or "host memory".
+  std::vector<std::string> notes;  ///< Why "auto" fell back to the host, if it did.
+};
+
+/// Throws `no_device` if a GPU was named and cannot be used. `instead` tells the note what
+/// happens without a GPU.
+[[nodiscard]] Target choose_target(std::optional<Device> device,
+                                   const char* instead = "host memory was used");
 
 }  // namespace headrace::cli

@@ -9,7 +9,6 @@
 #include "base/size.hpp"
 #include "base/text.hpp"
 #include "command.hpp"
-#include "engine_arguments.hpp"
 #include "output.hpp"
 #include "tensors/formats/entry.hpp"
 

@@ -7,7 +7,6 @@
 
 #include "base/text.hpp"
 #include "bench/print.hpp"
-#include "engine_arguments.hpp"
 #include "output.hpp"
 #include "storage/local/blocks.hpp"
 

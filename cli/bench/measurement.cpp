@@ -1,5 +1,3 @@
-#include "bench/measurement.hpp"
-
 #include <unistd.h>
 
 #include <algorithm>
@@ -10,9 +8,10 @@
 
 #include "base/clock.hpp"
 #include "base/system_error.hpp"
-#include "base/text.hpp"
+#include "bench/benchmark.hpp"
 #include "bench/trial.hpp"
 #include "cuda/context.hpp"
+#include "doctor/text.hpp"
 #include "output.hpp"
 #include "platform/limits.hpp"
 
@@ -51,13 +50,8 @@ class EngineChannel final : public Channel {
 /// The RAM that this process uses, without mapped pages of the page cache.
 std::uint64_t private_memory() {
   const std::string status = platform::SystemFiles{}.read("/proc/self/status");
-  std::uint64_t kibibytes = 0;
-  for (const std::string_view line : base::split(status, '\n')) {
-    if (!line.starts_with("RssAnon:")) continue;
-    const std::string_view value = line.substr(line.find(':') + 1);
-    kibibytes = base::parse_integer<std::uint64_t>(value.substr(0, value.find('k'))).value_or(0);
-  }
-  return kibibytes * base::kib;
+  const std::string size = doctor::field(status, "RssAnon:").value_or("");
+  return base::parse_integer<std::uint64_t>(size.substr(0, size.find('k'))).value_or(0) * base::kib;
 }
 
 std::vector<unsigned> cpus_for(Device device, unsigned threads) {

@@ -9,8 +9,8 @@
 
 #include <headrace/error.hpp>
 
-#include "bench/cursor.hpp"
 #include "bench/sweep.hpp"
+#include "bench/trial.hpp"
 
 // What NVIDIA's gdsio can be told, by flags or by a job file. All pure.
 namespace headrace::cli::gdsio {

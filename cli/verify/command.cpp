@@ -6,7 +6,6 @@
 #include <fmt/core.h>
 
 #include "base/text.hpp"
-#include "engine_arguments.hpp"
 #include "output.hpp"
 #include "storage/local/path.hpp"
 #include "test_data.hpp"
@@ -19,11 +18,6 @@ namespace {
 
 constexpr const char* where_checksums_are =
     "Only .npz files and safetensors files that Headrace saved have checksums";
-
-std::size_t count_skipped(const CheckReport& checks) {
-  return static_cast<std::size_t>(
-      std::ranges::count(checks.results, Status::skipped, &Result::status));
-}
 
 class Verify final : public Command {
  public:
@@ -91,7 +85,7 @@ class Verify final : public Command {
                                    .seed = fresh_seed(),
                                    .announce = [&](auto name) { status.show(name); }},
                                   Engine{shared_.engine});
-    if (count_skipped(checks) < checks.results.size()) return checks;
+    if (checks.count(Status::skipped) < checks.results.size()) return checks;
     throw nothing_checked(
         fmt::format("the route {} cannot be used: {}", to_string(shared_.engine.route),
                     checks.results.empty() ? "it does not work with this --cache"
@@ -140,7 +134,7 @@ class Verify final : public Command {
           path, engine, {.device = checks.target.device, .announce = announce}));
       checks.results.back().name = name;
     }
-    if (count_skipped(checks) < checks.results.size()) return checks;
+    if (checks.count(Status::skipped) < checks.results.size()) return checks;
     throw nothing_checked(
         "no model in it has stored checksums",
         fmt::format("{}. To test reads and writes in the folder, add --raw", where_checksums_are));

@@ -1,6 +1,5 @@
 #include "verify/result.hpp"
 
-#include <algorithm>
 #include <array>
 
 #include <fmt/core.h>
@@ -15,10 +14,6 @@ namespace {
 
 const char* name_of(Status status) {
   return std::array{"passed", "failed", "skipped"}[static_cast<std::size_t>(status)];
-}
-
-std::ptrdiff_t count(const CheckReport& checks, Status status) {
-  return std::ranges::count(checks.results, status, &Result::status);
 }
 
 std::vector<std::string> notes_of(const CheckReport& checks) {
@@ -44,7 +39,7 @@ Json json_of(const Result& result) {
 void print_for_programs(const CheckReport& checks) {
   Json document{{"kind", checks.kind}, {"target", to_string(checks.target.device)}};
   for (const Status status : {Status::passed, Status::failed, Status::skipped}) {
-    document[name_of(status)] = count(checks, status);
+    document[name_of(status)] = checks.count(status);
   }
   document["checks"] = Json::array();
   for (const Result& result : checks.results) document["checks"].push_back(json_of(result));
@@ -61,15 +56,15 @@ void print_for_people(const CheckReport& checks) {
                base::printable(result.name), base::printable(result.detail));
   }
   print_notes(notes_of(checks));
-  fmt::print("{} passed, {} failed, {} skipped\n", count(checks, Status::passed),
-             count(checks, Status::failed), count(checks, Status::skipped));
+  fmt::print("{} passed, {} failed, {} skipped\n", checks.count(Status::passed),
+             checks.count(Status::failed), checks.count(Status::skipped));
 }
 
 }  // namespace
 
 int print_checks(const CheckReport& checks, bool as_json) {
   as_json ? print_for_programs(checks) : print_for_people(checks);
-  return count(checks, Status::failed) == 0 ? done : failed;
+  return checks.count(Status::failed) == 0 ? done : failed;
 }
 
 }  // namespace headrace::cli::verify

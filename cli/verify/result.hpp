@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -8,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include "engine_arguments.hpp"
+#include "command.hpp"
 
 namespace headrace::cli::verify {
 
@@ -44,6 +45,10 @@ struct CheckReport {
   Target target;
   std::vector<Result> results;
   bool lists_only_failures = false;  ///< For people.
+
+  [[nodiscard]] std::size_t count(Status status) const {
+    return static_cast<std::size_t>(std::ranges::count(results, status, &Result::status));
+  }
 };
 
 /// Returns the exit status.

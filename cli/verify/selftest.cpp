@@ -18,7 +18,6 @@
 #include "command.hpp"
 #include "cuda/context.hpp"
 #include "cuda/ordering.hpp"
-#include "engine_arguments.hpp"
 #include "output.hpp"
 #include "scratch.hpp"
 #include "test_data.hpp"

@@ -1,7 +1,6 @@
 #include "support/test.hpp"
 #include "verify/models.hpp"
 #include "verify/routes.hpp"
-#include "verify/transfer_plan.hpp"
 
 namespace headrace::cli {
 namespace {

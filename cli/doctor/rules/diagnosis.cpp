@@ -1,12 +1,28 @@
+// Applies the rules, and turns their findings and the test transfers into verdicts.
+
 #include "doctor/rules/diagnosis.hpp"
 
 #include <algorithm>
 #include <utility>
 
+#include <fmt/core.h>
+
+#include "doctor/rules/fixes.hpp"
 #include "doctor/rules/rules.hpp"
+#include "doctor/text.hpp"
 
 namespace headrace::cli::doctor {
 namespace {
+
+Finding make_finding(const Check& check, Status status, Check::Text summary, Check::Text evidence,
+                     Check::Text fix) {
+  return {.id = check.id,
+          .status = status,
+          .subject = base::printable(check.subject),
+          .summary = base::printable(summary),
+          .evidence = base::printable(evidence),
+          .fix = std::string{fix}};
+}
 
 const char* proof_of_gds(const CuFile& cufile) {
   return cufile.has_statistics == false ? "cuFile moved data with compat mode forbidden"
@@ -242,6 +258,46 @@ Findings in_order(const Findings& findings) {
 }
 
 }  // namespace
+
+std::string_view to_string(Status status) noexcept {
+  return std::array{"ok", "unknown", "warn", "fail"}[static_cast<std::size_t>(status)];
+}
+
+Finding Check::ok(Text summary, Text evidence, Text fix) const {
+  return make_finding(*this, Status::ok, summary, evidence, fix);
+}
+
+Finding Check::unknown(Text summary, Text evidence, Text fix) const {
+  return make_finding(*this, Status::unknown, summary, evidence, fix);
+}
+
+Finding Check::warn(Text summary, Text evidence, Text fix) const {
+  return make_finding(*this, Status::warn, summary, evidence, fix);
+}
+
+Finding Check::fail(Text summary, Text evidence, Text fix) const {
+  return make_finding(*this, Status::fail, summary, evidence, fix);
+}
+
+Finding Check::fault(Text summary, Text evidence, Text fix) const {
+  Finding finding = fail(summary, evidence, fix);
+  finding.is_fault = true;
+  return finding;
+}
+
+Finding Check::impossible(Text summary, Text evidence, Text remark) const {
+  Finding finding = fail(summary, evidence, fmt::format("{}\n{}", remark, fixes::nothing_to_do));
+  finding.is_final = true;
+  return finding;
+}
+
+Finding Check::unseen(Text what, Text file) const {
+  return unknown(fmt::format("Cannot see {}", what),
+                 fmt::format("{} is missing, unreadable or garbled", file),
+                 fmt::format("# Look on the host, outside any container or sandbox:\n"
+                             "ls -lL {0} && grep -s -m 20 . {0}",
+                             shell_quote(file)));
+}
 
 bool Diagnosis::has_fault() const { return std::ranges::any_of(findings, &Finding::is_fault); }
 
