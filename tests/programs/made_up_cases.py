@@ -383,9 +383,9 @@ WARNINGS = {
     "acs": (file(f"{NVIDIA_FS}/bridges", "0000:18:01.0\n"), ("acs", "slower", "0000:18:01.0")),
     "narrow uplink": (
         file(f"sys/bus/pci/devices/{SWITCH[2]}/current_link_width", "8\n"),
-        ("link", "below its best", SWITCH[2]),
+        ("link", "slower than", SWITCH[2]),
     ),
-    "slow under load": (seen({"gpu.0.link_speed": "8.0 GT/s PCIe"}), ("link", "below", GPU)),
+    "slow under load": (seen({"gpu.0.link_speed": "8.0 GT/s PCIe"}), ("link", "slower", GPU)),
     "other socket": (
         lambda m: m.put_data_on(m.add_drive("nvme1", ("pci0000:97", "0000:98:00.0"), node=1)),
         ("distance", "different NUMA nodes", "socket"),

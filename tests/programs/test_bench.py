@@ -66,7 +66,9 @@ def test_it_names_the_machine_and_ends_with_the_bottleneck(machine, target):
     assert before <= date <= datetime.datetime.now(datetime.timezone.utc)
     version = machine.headrace("--version").stdout.split()[1]
     assert (report["host"], report["version"]) == (socket.gethostname(), version)
-    assert [(each["file_system"], each["drive"]) for each in report["files"]] == [("tmpfs", "unknown")]
+    assert [(each["file_system"], each["drive"]) for each in report["files"]] == [
+        ("tmpfs", "unknown")
+    ]
     missing = "the drive and PCIe were" if target == "host" else "the drive was"
     sentence = rf"On this machine, warm reads \([^\n]*; {missing} not measured\."
     assert re.fullmatch(sentence, report["bottleneck"])

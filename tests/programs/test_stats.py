@@ -13,7 +13,7 @@ import pytest
 from conftest import BUILD
 from prometheus_client.parser import text_string_to_metric_families
 
-TABLE_SIZE = 1_285_504
+TABLE_SIZE = 644_864
 PID = str(os.getpid())
 PLAIN_USER = os.getuid() or 65534
 
@@ -51,7 +51,7 @@ def table(content, seals=fcntl.F_SEAL_SHRINK):
         yield file.fileno()
 
 
-def header(version=2):
+def header(version=3):
     return struct.pack("8sIi48x", b"headrace", version, os.getpid())
 
 
@@ -127,7 +127,7 @@ def test_a_terminal_is_redrawn_until_the_process_ends(no_gpu, data):
 
 
 def test_the_speed_is_of_the_last_interval(no_gpu):
-    host_read = 128 + 2 * 1408
+    host_read = 128 + 2 * 704
     command = [BUILD / "bin/headrace", "stats", PID, "--count", "2", "--interval", "1"]
     with table(header().ljust(TABLE_SIZE, b"\0")) as memfd:
         os.pwrite(memfd, struct.pack("Q", 7 * 10**12), host_read)
@@ -200,7 +200,7 @@ def test_the_table_tells_gpus_apart_by_address(no_gpu, address, shown):
     first_gpu = 64 + (TABLE_SIZE - 64) // 65
     with table(header().ljust(TABLE_SIZE, b"\0")) as memfd:
         os.pwrite(memfd, address, first_gpu)
-        os.pwrite(memfd, b"\1", first_gpu + 64 + 4 * 1408)
+        os.pwrite(memfd, b"\1", first_gpu + 64 + 4 * 704)
         assert no_gpu.headrace("stats", PID).stdout.splitlines()[1].split()[2] == shown
 
 
