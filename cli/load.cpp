@@ -10,14 +10,12 @@
 #include "base/clock.hpp"
 #include "base/size.hpp"
 #include "base/text.hpp"
-#include "bench/destination.hpp"
 #include "command.hpp"
-#include "engine_arguments.hpp"
 #include "output.hpp"
-#include "status_line.hpp"
 #include "storage/local/path.hpp"
 #include "tensors/catalog/listing.hpp"
 #include "tensors/catalog/model_folder.hpp"
+#include "test_data.hpp"
 #include "transfer/access.hpp"
 
 namespace headrace::cli {
@@ -98,7 +96,7 @@ Loaded load_bytes(const File& file, const LoadArguments& arguments, const Engine
   const Target target = choose_target(shared.device);
   const std::uint64_t size = file.size();
   const std::uint64_t offset = arguments.offset.value_or(0);
-  Buffer memory = bench::allocate_within_means(
+  Buffer memory = allocate_within_means(
       std::min(arguments.size.value_or(size), size - std::min(offset, size)), target.device);
 
   Report report = watch(file.read_async(memory, offset, {.checksum = arguments.checksum}));
@@ -131,7 +129,7 @@ Loaded load_model(const Model& model, const LoadArguments& arguments,
     return std::tie(model.files()[tensor->file].native(), tensor->offset);
   });
 
-  Buffer memory = bench::allocate_within_means(bytes, target.device);
+  Buffer memory = allocate_within_means(bytes, target.device);
   std::vector<TensorRead> reads;
   std::span rest = memory.span();
   for (const TensorInfo* tensor : tensors) {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "bench/parallel.hpp"
-#include "bench/reference_checksum.hpp"
+#include "bench/checksums.hpp"
+#include "bench/trial.hpp"
 #include "cuda/context.hpp"
 #include "cuda/ordering.hpp"
 
@@ -58,7 +58,7 @@ PreadGather::PreadGather(Device device, unsigned threads) : threads_{threads} {
 void PreadGather::run(const storage::OpenFile& file, std::span<const std::uint64_t> offsets,
                       std::size_t length, std::span<std::byte> memory) {
   std::vector<std::size_t> turns(threads_);
-  bench::time_in_parallel(
+  cli::bench::time_in_parallel(
       threads_, memory.size(), slot_size, [&](unsigned thread, storage::Range range) {
         Slot& slot = slots_[(std::size_t{2} * thread) + (turns[thread]++ % 2)];
         slot.stream.synchronize();
@@ -74,7 +74,7 @@ std::uint32_t checksum_of_rows(const storage::OpenFile& file,
   const auto fetch = [&](storage::Range range, std::span<std::byte> buffer) {
     read_rows(file, offsets, length, range, buffer);
   };
-  return bench::reference_checksum(fetch, offsets.size() * length, slot_size, threads);
+  return cli::bench::reference_checksum(fetch, offsets.size() * length, slot_size, threads);
 }
 
 }  // namespace headrace::benchmarks

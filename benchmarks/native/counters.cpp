@@ -18,12 +18,11 @@
 
 #include "base/clock.hpp"
 #include "base/size.hpp"
-#include "bench/random_data.hpp"
-#include "bench/statistics.hpp"
+#include "bench/trial.hpp"
 #include "storage/local/temporary_files.hpp"
+#include "test_data.hpp"
 #include "transfer/counters/published.hpp"
 #include "transfer/counters/table.hpp"
-#include "verify/rig.hpp"
 
 namespace {
 
@@ -71,7 +70,7 @@ File file_with(std::span<const std::byte> bytes, const std::filesystem::path& fo
 bool measure(const std::filesystem::path& folder, Device device, std::size_t size) {
   const Engine engine;
   std::vector<std::byte> bytes(size);
-  bench::fill_random(bytes, size);
+  cli::fill_random(bytes, size);
   const File file = file_with(bytes, folder, engine);
   Buffer memory{size, device};
   file.read(memory);
@@ -87,15 +86,15 @@ bool measure(const std::filesystem::path& folder, Device device, std::size_t siz
     for (std::size_t i = 0; i < reads; ++i) file.read(memory);
     read_seconds.push_back(base::seconds_since(start) / static_cast<double>(reads));
     operations = (operations_of(engine) - before) / reads;
-    verify::require(operations > 0, "the reads were not counted");
+    cli::require(operations > 0, "the reads were not counted");
     const auto threads = std::min<std::uint64_t>(operations, engine.options().threads);
     counting_seconds.push_back(seconds_per_count(static_cast<unsigned>(threads), device) *
                                static_cast<double>(base::divide_up(operations, threads)));
   }
-  verify::require_bytes("what was read", memory, bytes);
+  cli::require_bytes("what was read", memory, bytes);
 
-  const double read = bench::median(read_seconds);
-  const double counting = bench::median(counting_seconds);
+  const double read = cli::bench::median(read_seconds);
+  const double counting = cli::bench::median(counting_seconds);
   const bool is_met = counting < target_share * read;
   fmt::print("{:>10} {:>11} {:>10.2f} {:>14.3f} {:>7.3f}%  {}\n", size, operations, read * 1e6,
              counting * 1e6, 100 * counting / read, is_met ? "met" : "MISSED");
@@ -106,19 +105,19 @@ bool measure(const std::filesystem::path& folder, Device device, std::size_t siz
 
 int main(int argc, char** argv) try {
   const std::vector<std::string> words(argv + 1, argv + argc);
-  verify::require(!words.empty(), "usage: headrace_benchmark_counters FOLDER [DEVICE [SIZE...]]");
+  cli::require(!words.empty(), "usage: headrace_benchmark_counters FOLDER [DEVICE [SIZE...]]");
   const Device device = Device::parse(words.size() > 1 ? words[1] : "cuda");
   std::vector<std::string> sizes{"256MiB", "1MiB", "4KiB"};
   if (words.size() > 2) sizes.assign(words.begin() + 2, words.end());
-  verify::require(transfer::published_counters(device) != nullptr,
-                  "counters cannot be published here, so half of their cost would go unmeasured");
+  cli::require(transfer::published_counters(device) != nullptr,
+               "counters cannot be published here, so half of their cost would go unmeasured");
 
   fmt::print("Warm reads into {}; medians of {} rounds\n", to_string(device), rounds);
   fmt::print("     bytes  operations  read (us)  counting (us)    share  under 1%\n");
   bool are_all_met = true;
   for (const std::string& text : sizes) {
     const std::uint64_t size = base::parse_size(text);
-    verify::require(size > 0, "a size must not be 0");
+    cli::require(size > 0, "a size must not be 0");
     are_all_met &= measure(words[0], device, size);
   }
   return are_all_met ? 0 : 1;

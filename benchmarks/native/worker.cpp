@@ -20,11 +20,11 @@
 #include "base/clock.hpp"
 #include "base/text.hpp"
 #include "baselines.hpp"
-#include "bench/ceilings.hpp"
-#include "bench/random_data.hpp"
-#include "bench/reference_checksum.hpp"
+#include "bench/checksums.hpp"
+#include "bench/hardware_limits.hpp"
 #include "cuda/context.hpp"
 #include "platform/limits.hpp"
+#include "test_data.hpp"
 
 namespace headrace::benchmarks {
 namespace {
@@ -80,12 +80,13 @@ class Worker {
     const std::string& name = request.name();
     if (name == "create") return create(request.number("size"));
     if (!file_) open();
-    if (request.has("cold")) bench::make_cold(raw());
-    if (name == "link") return {{"speed", bench::link_speed(device_, size())}};
-    if (name == "page-cache") return {{"speed", bench::page_cache_speed(raw(), size(), cpus_)}};
-    if (name == "disk-read") return {{"speed", bench::disk_read_speed(raw(), size())}};
+    if (request.has("cold")) cli::make_cold(raw());
+    if (name == "link") return {{"speed", cli::bench::link_speed(device_, size())}};
+    if (name == "page-cache")
+      return {{"speed", cli::bench::page_cache_speed(raw(), size(), cpus_)}};
+    if (name == "disk-read") return {{"speed", cli::bench::disk_read_speed(raw(), size())}};
     if (name == "disk-write")
-      return {{"speed", bench::disk_write_speed(bench::open_file_of(output()), size())}};
+      return {{"speed", cli::bench::disk_write_speed(cli::bench::open_file_of(output()), size())}};
     if (name == "read") return read(request);
     if (name == "queued-read") return queued_read();
     if (name == "read-plus-copy") return checked([&] { read_plus_copy(raw(), memory_); });
@@ -105,13 +106,13 @@ class Worker {
   };
 
   [[nodiscard]] std::uint64_t size() const { return memory_.size(); }
-  [[nodiscard]] const storage::OpenFile& raw() const { return bench::open_file_of(*file_); }
+  [[nodiscard]] const storage::OpenFile& raw() const { return cli::bench::open_file_of(*file_); }
 
   /// Nameless, so that it goes away before the kernel spends the disk's time on it.
   [[nodiscard]] File output() const { return File{path_ + ".out", Mode::replace}; }
 
   [[nodiscard]] Values create(std::uint64_t bytes) const {
-    return timed(bytes, [&] { bench::write_random(File{path_, Mode::write}, bytes); });
+    return timed(bytes, [&] { cli::write_random(File{path_, Mode::write}, bytes); });
   }
 
   /// Starts the CUDA context, but no part of an engine.
@@ -122,7 +123,7 @@ class Worker {
   }
 
   std::uint32_t expected() {
-    if (!expected_) expected_ = bench::reference_checksum(raw(), size(), cpus_);
+    if (!expected_) expected_ = cli::bench::reference_checksum(raw(), size(), cpus_);
     return *expected_;
   }
 
@@ -186,7 +187,7 @@ class Worker {
     const Rows& wanted = rows(length, request.number("rows"));
     const auto memory = memory_.span().first(wanted.offsets.size() * length);
     if (request.has("pread") && !pread_gather_) pread_gather_.emplace(device_, cpus_);
-    if (request.has("cold")) bench::make_cold(raw());
+    if (request.has("cold")) cli::make_cold(raw());
     fill(memory, 0);
     Values values = timed(memory.size(), [&] {
       if (request.has("pread")) return pread_gather_->run(raw(), wanted.offsets, length, memory);
@@ -221,7 +222,8 @@ class Worker {
     file_->read(memory_);
     const File out = output();
     Values values = timed(size(), [&] { out.write(memory_, 0, {.durable = is_durable}); });
-    require_equal(bench::reference_checksum(bench::open_file_of(out), size(), cpus_), expected());
+    require_equal(cli::bench::reference_checksum(cli::bench::open_file_of(out), size(), cpus_),
+                  expected());
     return values;
   }
 

@@ -21,6 +21,7 @@ QUANTITY = re.compile(r"\d[\d.,]* ?(?:[nuµm]?s\b|[kKMGT]?i?(?:B|FLOP)(?:/s)?\b)
 MACHINE_FACTS = [
     r"^ *note\b.*\n",  # Notes say what this machine lacks, or that it was busy.
     r"/var/tmp/\w+",
+    r"^(?:File system|Host|On this machine,) .*",  # What bench says about the machine.
     r"^GDS is impossible(?s:.*)",  # The rest of the doctor's report describes the machine.
 ]
 
