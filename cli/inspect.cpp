@@ -60,6 +60,10 @@ void print_for_people(const std::string& path, const Model& model) {
                type(tensor), type_width, shape(tensor), shape_width,
                base::format_size(tensor.bytes));
   }
+  for (const Tie& tie : model.ties()) {
+    fmt::print("{:{}}  tied to {}\n", base::printable(tie.name),
+               std::max<std::size_t>(name_width, 1), base::printable(tie.to));
+  }
 }
 
 void print_for_programs(const Model& model) {
@@ -75,13 +79,16 @@ void print_for_programs(const Model& model) {
                        {"offset", tensor.offset},
                        {"has_checksum", tensor.has_checksum}});
   }
-  // Inserting into an ordered object searches all of it, so the metadata is given as a range.
+  // Inserting into an ordered object searches all of it, so these are given as ranges.
   const Json::object_t metadata{model.metadata().begin(), model.metadata().end()};
+  std::vector<std::pair<std::string, std::string>> ties;
+  for (const Tie& tie : model.ties()) ties.emplace_back(tie.name, tie.to);
   print_json({{"format", to_string(model.format())},
               {"bytes", total_bytes(model)},
               {"files", std::move(files)},
               {"metadata", metadata},
-              {"tensors", std::move(tensors)}});
+              {"tensors", std::move(tensors)},
+              {"ties", Json::object_t{ties.begin(), ties.end()}}});
 }
 
 class Inspect final : public Command {

@@ -167,7 +167,7 @@ Loaded load_path(const LoadArguments& arguments, const EngineArguments& shared) 
 class Load final : public Command {
  public:
   void declare(Flags& flags) override {
-    flags.name("load", "Load a file or a model into GPU memory, and report speed and routes",
+    flags.name("load", "Load a file or a model into GPU memory, and report throughput and routes",
                "  headrace load llama/\n  headrace load data.bin --cache bypass --checksum");
     flags.required("PATH", arguments_.path, "A file, or a model's folder, here or at a URL");
     flags.toggle("--checksum", arguments_.checksum,

@@ -138,7 +138,7 @@ headrace_status headrace_crc32c(const void* memory, size_t size, const headrace_
 enum {
   /// A write is done only when its bytes would survive a power cut.
   HEADRACE_TRANSFER_DURABLE = 1,
-  /// Computes the report's `crc32c` as the chunks pass. Not for models.
+  /// Computes the report's `crc32c` as the bytes pass. Not for models.
   HEADRACE_TRANSFER_CHECKSUM = 2,
   /// Later work on the stream waits for the transfer, so that the host need not. A failure lets the
   /// stream go on, so wait for the transfer before trusting what that work produced.
@@ -173,7 +173,7 @@ typedef struct headrace_report {
   uint64_t verified_bytes;  ///< Those of a model that agreed with their stored checksums.
   const headrace_route_bytes* routes;  ///< They add up to `bytes`.
   size_t route_count;
-  const char* const* notes;  ///< Why a faster way was passed over, in words for people.
+  const char* const* notes;  ///< Why a faster route was passed over, in words for people.
   size_t note_count;
   const uint32_t* crc32c;  ///< Of the caller's memory. Null without HEADRACE_TRANSFER_CHECKSUM.
   int target;              ///< The device of the caller's memory.
@@ -188,7 +188,8 @@ headrace_status headrace_transfer_wait(const headrace_transfer* transfer, headra
 /// Whether it has ended, well or badly.
 headrace_status headrace_transfer_done(const headrace_transfer* transfer, bool* done);
 
-/// Starts no more chunks. The wait then gives HEADRACE_ERROR_CANCELLED, unless it had ended.
+/// Starts no more reads or writes. The wait then gives HEADRACE_ERROR_CANCELLED, unless it had
+/// ended.
 headrace_status headrace_transfer_cancel(const headrace_transfer* transfer);
 
 /// Waits for the transfer. If no wait has given a write's error, closing its file will.
@@ -260,6 +261,12 @@ typedef struct headrace_tensor_info {
   uint64_t bytes;
 } headrace_tensor_info;
 
+/// A further name for the stored tensor `to`. It serves wherever a stored name does.
+typedef struct headrace_tie {
+  const char* name;
+  const char* to;
+} headrace_tie;
+
 /// Python's `start:stop:step`. INT64_MAX and INT64_MIN pass either end. A step of 0 means 1.
 typedef struct headrace_range {
   int64_t start, stop, step;
@@ -287,6 +294,17 @@ headrace_status headrace_model_tensor(const headrace_model* model, size_t index,
                                       const headrace_tensor_info** tensor);
 headrace_status headrace_model_find(const headrace_model* model, const char* name,
                                     const headrace_tensor_info** tensor);
+
+/// The ties that a save has recorded, and the names that the model lists but cannot load. The model
+/// owns both lists.
+headrace_status headrace_model_ties(const headrace_model* model, const headrace_tie** ties,
+                                    size_t* count);
+headrace_status headrace_model_omitted(const headrace_model* model, const char* const** names,
+                                       size_t* count);
+
+/// A sentence for whoever loads the whole model, as when a name is omitted, or else null. The model
+/// owns it.
+headrace_status headrace_model_warning(const headrace_model* model, const char** warning);
 
 /// The memory that the read needs, with its slice and its cast. Its own memory is ignored.
 headrace_status headrace_model_bytes_of(const headrace_model* model,

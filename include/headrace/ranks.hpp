@@ -63,8 +63,8 @@ struct RankLoadOptions {
 
 /// Takes a model from `open_model`. Each rank names what it wants, into memory that is all on one
 /// GPU or all on the host. What all ranks ask for alike is read by one of them, and shared while
-/// the next part is read. The rest, such as its own slices, each rank reads itself. Bytes from
-/// other ranks have the route "ranks".
+/// the next part is read. The rest, such as its own slices and reads with strides, each rank reads
+/// itself. Bytes from other ranks have the route "ranks".
 // NOLINTNEXTLINE(modernize-use-nodiscard): the report is optional reading.
 HEADRACE_API Report load(Ranks& ranks, const Model& model, std::span<const TensorRead> reads,
                          const RankLoadOptions& options = {});

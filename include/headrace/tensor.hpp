@@ -1,5 +1,6 @@
 #pragma once
 
+#include <compare>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -15,6 +16,7 @@
 namespace headrace {
 
 using Shape = std::vector<std::uint64_t>;
+using Strides = std::vector<std::int64_t>;  ///< In elements, one for each axis.
 using Metadata = std::map<std::string, std::string, std::less<>>;
 
 /// What a header says of a tensor.
@@ -30,15 +32,30 @@ struct TensorInfo {
   bool has_checksum = false;  ///< Whether a load can check it.
 };
 
+/// A further name for a stored tensor, as a model's output layer may be for its embedding.
+struct Tie {
+  std::string name{};
+  std::string to{};  ///< The name of the stored tensor.
+};
+
 /// Python's `start:stop:step`.
 struct Range {
   std::optional<std::int64_t> start{};
   std::optional<std::int64_t> stop{};
   std::int64_t step = 1;
+
+  friend auto operator<=>(const Range&, const Range&) = default;
 };
 
-struct Ellipsis {};  ///< Python's `...`.
-struct NewAxis {};   ///< Python's `None`.
+/// Python's `...`.
+struct Ellipsis {
+  friend auto operator<=>(Ellipsis, Ellipsis) = default;
+};
+
+/// Python's `None`.
+struct NewAxis {
+  friend auto operator<=>(NewAxis, NewAxis) = default;
+};
 
 /// Part of a tensor, by NumPy's basic indexing. Empty means all of it.
 using Slice = std::vector<std::variant<std::int64_t, Range, Ellipsis, NewAxis>>;

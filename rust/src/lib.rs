@@ -1,4 +1,4 @@
-//! Moves bytes and tensors between storage and GPU memory at the speed of the slowest link.
+//! Moves bytes and tensors between storage and GPU memory as fast as the hardware allows.
 //!
 //! ```no_run
 //! use headrace::{Buffer, Device, File, TransferOptions};

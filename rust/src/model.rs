@@ -129,6 +129,38 @@ impl Model {
         })
     }
 
+    /// Each further name that a save has recorded, with that of the stored tensor which it stands
+    /// for. It serves wherever a stored name does.
+    pub fn ties(&self) -> Result<Vec<(String, String)>> {
+        let (mut ties, mut count) = (ptr::null(), 0);
+        // SAFETY: the handle is live, the places are valid, and the model owns the list.
+        unsafe {
+            check(sys::headrace_model_ties(self.0.get(), &mut ties, &mut count))?;
+            let owned = |text| string_at(text).into_owned();
+            Ok(list_at(ties, count).iter().map(|tie| (owned(tie.name), owned(tie.to))).collect())
+        }
+    }
+
+    /// The names that the model lists but cannot load, such as an index's that no shard holds.
+    pub fn omitted(&self) -> Result<Vec<String>> {
+        let (mut names, mut count) = (ptr::null(), 0);
+        // SAFETY: the handle is live, the places are valid, and the model owns the list.
+        unsafe {
+            check(sys::headrace_model_omitted(self.0.get(), &mut names, &mut count))?;
+            Ok(list_at(names, count).iter().map(|&name| string_at(name).into_owned()).collect())
+        }
+    }
+
+    /// A sentence for whoever loads the whole model, as when a name is omitted.
+    pub fn warning(&self) -> Result<Option<String>> {
+        let mut warning = ptr::null();
+        // SAFETY: the handle is live, the place is valid, and the model owns the text.
+        unsafe {
+            check(sys::headrace_model_warning(self.0.get(), &mut warning))?;
+            Ok((!warning.is_null()).then(|| string_at(warning).into_owned()))
+        }
+    }
+
     /// Moves them all as one transfer, and only the bytes that are wanted.
     pub fn load<'a>(
         &self,

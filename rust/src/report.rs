@@ -62,7 +62,7 @@ impl Report {
         }
     }
 
-    /// Why a faster way was passed over, in words for people.
+    /// Why a faster route was passed over, in words for people.
     pub fn notes(&self) -> Vec<String> {
         let fields = self.fields();
         // SAFETY: the report owns the list and its strings.

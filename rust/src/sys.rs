@@ -61,6 +61,12 @@ pub struct headrace_report {
 }
 
 #[repr(C)]
+pub struct headrace_tie {
+    pub name: *const c_char,
+    pub to: *const c_char,
+}
+
+#[repr(C)]
 pub struct headrace_tensor_info {
     pub name: *const c_char,
     pub dtype: *const c_char,
@@ -232,6 +238,20 @@ extern "C" {
         model: *const headrace_model,
         name: *const c_char,
         tensor: *mut *const headrace_tensor_info,
+    ) -> Status;
+    pub fn headrace_model_ties(
+        model: *const headrace_model,
+        ties: *mut *const headrace_tie,
+        count: *mut usize,
+    ) -> Status;
+    pub fn headrace_model_omitted(
+        model: *const headrace_model,
+        names: *mut *const *const c_char,
+        count: *mut usize,
+    ) -> Status;
+    pub fn headrace_model_warning(
+        model: *const headrace_model,
+        warning: *mut *const c_char,
     ) -> Status;
     pub fn headrace_model_load(
         model: *const headrace_model,

@@ -96,7 +96,7 @@ impl<M: OwnedMemory> Transfer<M> {
         done
     }
 
-    /// Starts no more chunks. The wait then fails with `Cancelled`, unless it had ended already.
+    /// Starts no more reads or writes. The wait then fails with `Cancelled`, unless it had ended.
     pub fn cancel(&self) {
         if let Ok(handle) = &self.started {
             // SAFETY: the handle is live. If this fails, so does the wait.

@@ -286,6 +286,25 @@ fn a_model_is_listed_sliced_and_cast() -> Result<()> {
 }
 
 #[test]
+fn a_model_tells_its_ties_and_what_it_omits() -> Result<()> {
+    let header = r#"{"__metadata__":{"headrace.checkpoint":"{\"version\":1,\"ties\":{\"head\":\"w\"}}"},
+        "w":{"dtype":"U8","shape":[],"data_offsets":[0,1]}}"#;
+    let length = (header.len() as u64).to_le_bytes();
+    let shard = Scratch::new("shard", &[&length, header.as_bytes(), &[7]].concat());
+    assert_eq!(Model::open(&shard.0)?.warning()?, None);
+    let name = shard.0.file_name().unwrap();
+    let map = format!(r#"{{"weight_map":{{"w":{name:?},"lost":{name:?}}}}}"#);
+    let model = Model::open(&Scratch::new("json", map.as_bytes()).0)?;
+    assert_eq!(model.ties()?, [("head".to_owned(), "w".to_owned())]);
+    assert_eq!(model.omitted()?, ["lost"]);
+    assert!(model.warning()?.unwrap().contains("without 'lost'"));
+    let mut value = [0u8];
+    model.load([TensorRead::new("head", &mut value)], TransferOptions::new())?;
+    assert_eq!(value, [7]);
+    Ok(())
+}
+
+#[test]
 fn a_cast_loses_a_value_only_if_it_is_unsafe() -> Result<()> {
     let header = r#"{"w":{"dtype":"F64","shape":[],"data_offsets":[0,8]}}"#;
     let length = (header.len() as u64).to_le_bytes();

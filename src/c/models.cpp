@@ -12,7 +12,12 @@ using namespace headrace::c;
 
 struct headrace_model {
   Model model;
-  std::vector<headrace_tensor_info> tensors{};  // They point into the model's own.
+  std::optional<std::string> warning = model.warning();
+  std::vector<std::string> omitted = model.omitted();
+  // These point into the members above.
+  std::vector<headrace_tensor_info> tensors{};
+  std::vector<headrace_tie> ties{};
+  std::vector<const char*> omitted_names{};
 };
 
 namespace {
@@ -25,6 +30,16 @@ headrace_tensor_info describe(const TensorInfo& tensor) {
           .shape = tensor.shape.data(),
           .rank = tensor.shape.size(),
           .bytes = tensor.bytes};
+}
+
+/// Gives the caller one of the model's lists.
+template <typename Item>
+void lend(std::vector<Item> headrace_model::* member, const headrace_model* model,
+          const Item*& first, size_t* count) {
+  auto& size = output(count, "count");
+  const std::vector<Item>& items = required(model, "model").*member;
+  first = items.data();
+  size = items.size();
 }
 
 /// All but the memory.
@@ -62,6 +77,10 @@ headrace_status headrace_model_open(const char* path, headrace_model** model) {
     for (const TensorInfo& tensor : owner->model.tensors()) {
       owner->tensors.push_back(describe(tensor));
     }
+    for (const Tie& tie : owner->model.ties()) {
+      owner->ties.push_back({tie.name.c_str(), tie.to.c_str()});
+    }
+    for (const std::string& name : owner->omitted) owner->omitted_names.push_back(name.c_str());
     made = owner.release();
   });
 }
@@ -92,6 +111,23 @@ headrace_status headrace_model_find(const headrace_model* model, const char* nam
     auto& result = output(tensor, "tensor");
     const TensorInfo& found = opened(model).at(text(name, "name"));
     result = model->tensors.data() + (&found - model->model.tensors().data());
+  });
+}
+
+headrace_status headrace_model_ties(const headrace_model* model, const headrace_tie** ties,
+                                    size_t* count) {
+  return guard([&] { lend(&headrace_model::ties, model, output(ties, "ties"), count); });
+}
+
+headrace_status headrace_model_omitted(const headrace_model* model, const char* const** names,
+                                       size_t* count) {
+  return guard([&] { lend(&headrace_model::omitted_names, model, output(names, "names"), count); });
+}
+
+headrace_status headrace_model_warning(const headrace_model* model, const char** warning) {
+  return guard([&] {
+    auto& result = output(warning, "warning");
+    if (required(model, "model").warning) result = model->warning->c_str();
   });
 }
 

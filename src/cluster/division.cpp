@@ -110,12 +110,12 @@ std::vector<Assignment> choose_writers(std::span<const std::vector<Offer>> offer
 }
 
 std::uint64_t least_memory(const ProductSizes& sizes) noexcept {
-  // The last is for the tiles of the product of a band and a panel.
+  // The last term is for the tiles that the matmul of a band and a panel needs.
   return std::max({2 * sizes.depth * sizes.a_size, 16 * sizes.depth * sizes.b_size, base::mib});
 }
 
 ProductCuts cut_product(const ProductSizes& sizes, std::uint64_t limit) noexcept {
-  // Below this width BLAS loses speed, and the result is written in scraps.
+  // Below this width BLAS loses speed, and the result is written in small pieces.
   const std::uint64_t wide_enough = std::min<std::uint64_t>(sizes.columns, 512);
   const std::uint64_t room = std::min(limit / 16, 256 * base::mib);
   const std::uint64_t most_rows =

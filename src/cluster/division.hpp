@@ -63,7 +63,7 @@ struct Assignment {
 [[nodiscard]] std::vector<Assignment> choose_writers(std::span<const std::vector<Offer>> offers,
                                                      std::string_view path);
 
-/// A product with no size of 0. The sizes of elements are in bytes.
+/// The sizes of a matmul, none of which is 0. The sizes of elements are in bytes.
 struct ProductSizes {
   std::uint64_t rows = 0;  ///< Of the rank with most.
   std::uint64_t columns = 0;

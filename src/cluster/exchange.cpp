@@ -15,7 +15,7 @@
 namespace headrace::cluster {
 namespace {
 
-/// Of all ranks together.
+/// The most bytes that all ranks together send in a round.
 constexpr std::uint64_t most_per_round = 64 * base::mib;
 
 /// A place in one rank's runs.
@@ -44,23 +44,23 @@ class Cursor {
 };
 
 /// Memory for one round, and the stream that packs and unpacks it.
-class Slot {
+class RoundBuffer {
  public:
-  Slot(std::uint64_t size, Device transport, Device gpu)
+  RoundBuffer(std::uint64_t size, Device transport, Device gpu)
       : stream_{gpu.is_host() ? transport : gpu},
         memory_{transport.is_host() && !gpu.is_host()
                     ? Buffer{size, gpu, {.kind = MemoryKind::pinned}}
                     : Buffer{size, transport}} {}
-  Slot(const Slot&) = delete;
-  Slot& operator=(const Slot&) = delete;
-  ~Slot() {
+  RoundBuffer(const RoundBuffer&) = delete;
+  RoundBuffer& operator=(const RoundBuffer&) = delete;
+  ~RoundBuffer() {
     if (!stream_.device().is_host()) cuda::quiesce(stream_);
   }
 
   [[nodiscard]] std::span<std::byte> memory() noexcept { return memory_; }
   void synchronize() const { stream_.synchronize(); }
 
-  /// Waits for it, and so also for the slot's last unpacking.
+  /// Waits for the copies, and so also for the buffer's last unpacking.
   void pack(Cursor& cursor, std::span<std::byte> part) const {
     cursor.advance(part,
                    [&](auto run, auto staged) { headrace::copy(staged, run, stream_.view()); });
@@ -94,7 +94,7 @@ void exchange(Agreement& agreement, std::span<const Runs> by_rank, Device gpu,
   const std::uint64_t longest = std::ranges::max(totals);
   const std::uint64_t step = step_for(longest, base::divide_up(most_per_round, ranks.size()));
 
-  std::array<std::optional<Slot>, 2> slots;
+  std::array<std::optional<RoundBuffer>, 2> buffers;
   std::vector<std::uint64_t> sizes(ranks.size());
   std::vector<std::uint64_t> starts(ranks.size());
   for (std::uint64_t done = 0; done < longest; done += step) {
@@ -103,23 +103,23 @@ void exchange(Agreement& agreement, std::span<const Runs> by_rank, Device gpu,
     });
     std::exclusive_scan(sizes.begin(), sizes.end(), starts.begin(), std::uint64_t{0});
     const std::uint64_t size = starts.back() + sizes.back();  // No later round is larger.
-    std::optional<Slot>& slot = slots[done / step % 2];
-    const auto part = [&](std::size_t r) { return slot->memory().subspan(starts[r], sizes[r]); };
+    std::optional<RoundBuffer>& buffer = buffers[done / step % 2];
+    const auto part = [&](std::size_t r) { return buffer->memory().subspan(starts[r], sizes[r]); };
     agreement.try_local([&] {
-      if (!slot) slot.emplace(size, ranks.device(), gpu);
+      if (!buffer) buffer.emplace(size, ranks.device(), gpu);
       prepare(std::min(totals[self], done + step));
-      slot->pack(cursors[self], part(self));
+      buffer->pack(cursors[self], part(self));
     });
     agreement.barrier();
-    ranks.share(slot->memory().first(size), sizes);
+    ranks.share(buffer->memory().first(size), sizes);
     agreement.try_local([&] {
       for (std::size_t rank = 0; rank < ranks.size(); ++rank) {
-        if (rank != self) slot->unpack(cursors[rank], part(rank));
+        if (rank != self) buffer->unpack(cursors[rank], part(rank));
       }
     });
   }
-  for (const std::optional<Slot>& slot : slots) {
-    if (slot) agreement.try_local([&] { slot->synchronize(); });
+  for (const std::optional<RoundBuffer>& buffer : buffers) {
+    if (buffer) agreement.try_local([&] { buffer->synchronize(); });
   }
   agreement.barrier();
 }

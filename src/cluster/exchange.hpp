@@ -19,8 +19,9 @@ struct Run {
 
 using Runs = std::vector<Run>;
 
-/// Sends each rank's runs to the others, in rounds, through two slots of bounded size. One round is
-/// unpacked while the next is shared. It ends with a barrier, and then nothing touches the memory.
+/// Sends each rank's runs to the others, in rounds, through two buffers of bounded size. One round
+/// is unpacked while the next is shared. It ends with a barrier, and then nothing touches the
+/// memory.
 ///
 /// `gpu` is one that holds some of the memory, if any does. `prepare` runs before each
 /// round, with the number of this rank's bytes that must be ready.

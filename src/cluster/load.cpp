@@ -1,20 +1,19 @@
 // Loads on all ranks: what they all want is read once and shared, and the rest is each rank's own.
 
 #include <algorithm>
-#include <deque>
 #include <numeric>
 #include <optional>
 #include <unordered_map>
 #include <utility>
 
-#include <fmt/core.h>
-
 #include <headrace/ranks.hpp>
 
+#include "arrays/read_ahead.hpp"
 #include "base/clock.hpp"
 #include "base/size.hpp"
 #include "cluster/division.hpp"
 #include "cluster/exchange.hpp"
+#include "tensors/load/layout.hpp"
 #include "tensors/save/new_files.hpp"
 #include "transfer/request/placement.hpp"
 
@@ -31,10 +30,10 @@ Range range_of(Interval part) {
 }
 
 /// Reads some tensors in batches, a few ahead of the one that is waited for.
-class Reader {
+class BatchReader {
  public:
-  Reader(const Model& model, std::span<const TensorRead> reads, std::uint64_t batch_size,
-         const RankLoadOptions& options)
+  BatchReader(const Model& model, std::span<const TensorRead> reads, std::uint64_t batch_size,
+              const RankLoadOptions& options)
       : model_{&model},
         rest_{reads},
         batch_size_{batch_size},
@@ -43,35 +42,32 @@ class Reader {
                  .cache = options.cache,
                  .verify = options.verify,
                  .casting = options.casting} {}
-  Reader(const Reader&) = delete;
-  Reader& operator=(const Reader&) = delete;
-  ~Reader() {
-    for (const Transfer& transfer : started_) transfer.cancel();
-  }
 
   /// Returns when the first `bytes` are in place and checked, or all if there are fewer.
   void await(std::uint64_t bytes, Report& report) {
     for (top_up(); ready_ < bytes && !started_.empty(); top_up()) {
-      const Report part = started_.front().wait();
+      const auto [size, part] = started_.take();
       tensors::add_report(report, part);
       report.cached_bytes += part.cached_bytes;
       report.verified_bytes += part.verified_bytes;
-      ready_ += sizes_.front();
-      started_.pop_front();
-      sizes_.pop_front();
+      ready_ += size;
     }
   }
 
  private:
+  /// Each has the size of its memory, which a cast makes differ from its report's.
+  using Batches = arrays::ReadAhead<std::uint64_t>;
+
   void top_up() {
-    constexpr std::size_t batches_ahead = 3;
-    while (started_.size() < batches_ahead && !rest_.empty()) {
+    const auto start = [&] {
       std::size_t count = 0;
       std::uint64_t size = 0;
       while (count < rest_.size() && size < batch_size_) size += rest_[count++].memory.size();
-      started_.push_back(model_->load_async(rest_.first(count), options_));
-      sizes_.push_back(size);
+      Batches::Read batch{size, model_->load_async(rest_.first(count), options_)};
       rest_ = rest_.subspan(count);
+      return batch;
+    };
+    while (!rest_.empty() && started_.try_start(start)) {
     }
   }
 
@@ -79,8 +75,7 @@ class Reader {
   std::span<const TensorRead> rest_;
   std::uint64_t batch_size_;
   TransferOptions options_;
-  std::deque<Transfer> started_;
-  std::deque<std::uint64_t> sizes_;  // Of their memory, which a cast makes differ from a report's.
+  Batches started_{3};
   std::uint64_t ready_ = 0;
 };
 
@@ -98,8 +93,8 @@ class Load {
     agreement_.try_local([&] { shared = divide(common, runs); });
     agreement_.barrier();
 
-    Reader own{*model_, own_, UINT64_MAX, *options_};
-    Reader for_all{*model_, shared, batch_size_, *options_};
+    BatchReader own{*model_, own_, UINT64_MAX, *options_};
+    BatchReader for_all{*model_, shared, batch_size_, *options_};
     exchange(agreement_, runs, report_.target, [&](std::uint64_t bytes) {
       own.await(0, report_);
       for_all.await(bytes, report_);
@@ -113,40 +108,17 @@ class Load {
  private:
   /// Makes the checks of a transfer, since other ranks' bytes arrive by none.
   void accept(std::span<const TensorRead> reads) {
+    tensors::require_apart(*model_, reads);
     for (TensorRead read : reads) {
-      const std::uint64_t size = bytes_of(model_->at(read.name), read.slice, read.dtype);
-      const auto refuse = [&](ErrorCode code, std::string cause) {
-        return Error{{.code = code,
-                      .operation = "load the tensor " + tensors::quote_name(read.name),
-                      .cause = std::move(cause)}};
-      };
-      if (read.memory.size() < size) {
-        throw refuse(ErrorCode::out_of_range,
-                     fmt::format("it takes {} bytes, but its memory is too small, with {}", size,
-                                 read.memory.size()));
-      }
+      const std::uint64_t size =
+          tensors::ReadLayout{model_->at(read.name), {}, read}.memory_bytes();
       if (size == 0) continue;
       read.memory = read.memory.first(size);
       placement_.add(read.memory.data(), size, Direction::read);
       own_.push_back(std::move(read));
     }
-    require_apart();
     report_.target = placement_.target();
     follow(options_->stream, placement_.user());
-  }
-
-  void require_apart() const {
-    std::vector<const TensorRead*> order;
-    for (const TensorRead& read : own_) order.push_back(&read);
-    const auto start = [](const TensorRead* read) { return base::address_of(read->memory.data()); };
-    std::ranges::sort(order, {}, start);
-    const auto found = std::ranges::adjacent_find(order, [&](const auto* low, const auto* high) {
-      return start(low) + low->memory.size() > start(high);
-    });
-    if (found == order.end()) return;
-    throw Error{{.code = ErrorCode::invalid_argument,
-                 .operation = "load the tensor " + tensors::quote_name(found[0]->name),
-                 .cause = "its memory overlaps that of " + tensors::quote_name(found[1]->name)}};
   }
 
   /// Equal on two ranks if they want the same bytes, checked alike.
@@ -184,7 +156,10 @@ class Load {
     std::vector<TensorRead*> matches;
     const auto answers = agreement_.all_gather([&](Message& answer) {
       std::unordered_map<std::string, TensorRead*> by_key;
-      for (TensorRead& read : own_) by_key.emplace(key_of(read), &read);
+      for (TensorRead& read : own_) {
+        // The ranks exchange only memory without gaps, so all read a tensor that one wants strided.
+        if (read.strides.empty()) by_key.emplace(key_of(read), &read);
+      }
       std::string marks;
       for (Fields keys{lists.front()}; keys.has_more();) {
         const auto match = by_key.extract(std::string{keys.text()});

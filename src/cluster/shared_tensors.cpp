@@ -20,7 +20,7 @@ namespace {
 
 using Holder = Assignment::Holder;
 
-/// Unlike `crc32c`, it pins one arguments for all tensors.
+/// Unlike `crc32c`, it pins memory for the kernel arguments once for all tensors.
 class Checksums {
  public:
   std::uint32_t remainder_of(std::span<const std::byte> memory) {
@@ -28,7 +28,7 @@ class Checksums {
     const Device device = cuda::device_of(memory);
     if (device.is_host()) return base::crc::remainder(polynomial, memory);
     Buffer& arguments =
-        mailboxes_
+        arguments_
             .try_emplace(device, 16 * base::kib, device, BufferOptions{.kind = MemoryKind::mapped})
             .first->second;
     const StreamView stream = cuda::default_stream(device);
@@ -38,7 +38,7 @@ class Checksums {
   }
 
  private:
-  std::map<Device, Buffer> mailboxes_;
+  std::map<Device, Buffer> arguments_;
 };
 
 /// From the parts, one after another, to the whole in C order.

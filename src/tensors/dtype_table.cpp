@@ -50,6 +50,17 @@ std::span<const DTypeTraits> all_dtypes() noexcept { return table; }
 
 const DTypeTraits& traits_of(DType type) noexcept { return table[static_cast<std::size_t>(type)]; }
 
+Family family_of(DType type) noexcept {
+  const DTypeTraits& traits = traits_of(type);
+  if (!traits.number || type == DType::boolean) return Family::none;
+  if (traits.name.starts_with("complex")) return Family::complex;
+  return traits.name.find("float") == std::string_view::npos ? Family::integer : Family::floating;
+}
+
+bool is_quantized(DType type) noexcept {
+  return traits_of(type).name.starts_with("float") && traits_of(type).bits <= 8;
+}
+
 std::optional<DType> find_dtype(std::string_view DTypeTraits::* column,
                                 std::string_view name) noexcept {
   const auto* const row = std::ranges::find(table, name, column);

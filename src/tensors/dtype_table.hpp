@@ -24,6 +24,15 @@ struct DTypeTraits {
 [[nodiscard]] std::span<const DTypeTraits> all_dtypes() noexcept;
 [[nodiscard]] const DTypeTraits& traits_of(DType type) noexcept;
 
+/// A cast of a whole model applies within one family, so that it leaves indices and masks alone.
+enum class Family { none, integer, floating, complex };
+
+/// `none` for booleans, and for packed and opaque types.
+[[nodiscard]] Family family_of(DType type) noexcept;
+
+/// Whether it is a float so narrow that its values usually come with scales.
+[[nodiscard]] bool is_quantized(DType type) noexcept;
+
 /// The type that has `name` in that column.
 [[nodiscard]] std::optional<DType> find_dtype(std::string_view DTypeTraits::* column,
                                               std::string_view name) noexcept;

@@ -6,7 +6,8 @@
 
 #include "base/text.hpp"
 #include "tensors/catalog/catalog.hpp"
-#include "tensors/load/spread.hpp"
+#include "tensors/catalog/listing.hpp"
+#include "tensors/load/plan.hpp"
 
 namespace headrace {
 namespace {
@@ -21,7 +22,7 @@ std::string describe_omissions(std::span<const tensors::Omission> omissions) {
   if (omissions.size() > most_names) {
     names += fmt::format(" and {} more", omissions.size() - most_names);
   }
-  return fmt::format("without {}: {}", names, omissions.front().reason.cause);
+  return fmt::format("{}: {}", names, omissions.front().reason.cause);
 }
 
 }  // namespace
@@ -31,13 +32,15 @@ struct Model::State {
   std::shared_ptr<const tensors::Catalog> catalog;
 };
 
-std::string_view to_string(Format format) noexcept {
-  return format == Format::safetensors ? "safetensors" : format == Format::npy ? "npy" : "npz";
-}
+std::string_view to_string(Format format) noexcept { return tensors::file_format(format).name; }
 
 Model::Model(const std::filesystem::path& path, const Engine& engine)
     : state_{std::make_shared<State>(
           State{engine, std::make_shared<tensors::Catalog>(tensors::open_catalog(path))})} {}
+
+Model::Model(std::span<const std::filesystem::path> files, const Engine& engine)
+    : state_{std::make_shared<State>(
+          State{engine, std::make_shared<tensors::Catalog>(tensors::open_catalog(files))})} {}
 
 Format Model::format() const noexcept { return state_->catalog->format; }
 
@@ -49,6 +52,8 @@ const Metadata& Model::metadata() const noexcept { return state_->catalog->metad
 
 std::span<const TensorInfo> Model::tensors() const noexcept { return state_->catalog->tensors; }
 
+std::span<const Tie> Model::ties() const noexcept { return state_->catalog->ties; }
+
 std::vector<std::string> Model::omitted() const {
   std::vector<std::string> names;
   for (const tensors::Omission& each : state_->catalog->omissions) names.push_back(each.name);
@@ -58,12 +63,12 @@ std::vector<std::string> Model::omitted() const {
 std::optional<std::string> Model::warning() const {
   const tensors::Catalog& catalog = *state_->catalog;
   std::string losses = describe_omissions(catalog.omissions);
-  if (catalog.unnamed_shards) {
-    losses += fmt::format("{}without some shards: {}", losses.empty() ? "" : "; and ",
-                          *catalog.unnamed_shards);
+  for (const std::string& loss : catalog.losses) {
+    losses.append(losses.empty() ? "" : "; and without ").append(loss);
   }
-  if (!losses.empty())
-    return fmt::format("{} loads {}", base::quote(catalog.path.native()), losses);
+  if (!losses.empty()) {
+    return fmt::format("{} loads without {}", base::quote(catalog.path.native()), losses);
+  }
   for (const auto& source : catalog.sources) {
     if (auto doubt = source->warning()) return doubt;
   }
@@ -80,14 +85,14 @@ const TensorInfo& Model::at(std::string_view name) const {
 }
 
 Report Model::load(std::span<const TensorRead> reads, const TransferOptions& options) const {
-  return tensors::start_load(state_->catalog, reads, state_->engine, options,
+  return tensors::start_load(*this, state_->catalog, reads, state_->engine, options,
                              transfer::Caller::waits)
       .wait();
 }
 
 Transfer Model::load_async(std::span<const TensorRead> reads,
                            const TransferOptions& options) const {
-  return tensors::start_load(state_->catalog, reads, state_->engine, options,
+  return tensors::start_load(*this, state_->catalog, reads, state_->engine, options,
                              transfer::Caller::goes_on);
 }
 

@@ -144,6 +144,37 @@ TEST_F(CApi, AModelListsItsTensors) {
   EXPECT_EQ(named, nullptr);
 }
 
+TEST_F(CApi, AModelTellsItsTiesAndWhatItOmits) {
+  const char* warning = "";
+  ASSERT_TRUE(is_ok(headrace_model_warning(model, &warning)));
+  EXPECT_EQ(warning, nullptr);
+  folder.write("shard", safetensors_file(R"({"__metadata__":{"headrace.checkpoint":)"
+                                         R"("{\"version\":1,\"ties\":{\"head\":\"n\"}}"},)"
+                                         R"("n":{"dtype":"U8","shape":[],"data_offsets":[0,1]}})",
+                                         "x"));
+  const auto index = folder.write("index", R"({"weight_map":{"n":"shard","lost":"shard"}})");
+  model.reset();
+  ASSERT_TRUE(is_ok(headrace_model_open(index.c_str(), model.out())));
+
+  std::size_t count = 0;
+  const headrace_tie* ties = nullptr;
+  ASSERT_TRUE(is_ok(headrace_model_ties(model, &ties, &count)));
+  ASSERT_EQ(count, 1);
+  EXPECT_STREQ(ties->name, "head");
+  EXPECT_STREQ(ties->to, "n");
+  char value = 0;
+  const headrace_tensor_read read{sizeof read, "head", &value, 1, nullptr, nullptr, 0};
+  ASSERT_TRUE(is_ok(headrace_model_load(model, &read, 1, nullptr, nullptr)));
+  EXPECT_EQ(value, 'x');
+
+  const char* const* omitted = nullptr;
+  ASSERT_TRUE(is_ok(headrace_model_omitted(model, &omitted, &count)));
+  ASSERT_EQ(count, 1);
+  EXPECT_STREQ(*omitted, "lost");
+  ASSERT_TRUE(is_ok(headrace_model_warning(model, &warning)));
+  EXPECT_NE(std::string_view{warning}.find("without 'lost'"), std::string_view::npos);
+}
+
 TEST_F(CApiOnGpu, ATransferWaitsForANativeStreamAndCanBeCancelled) {
   const Stream native{gpu};
   CStream stream;

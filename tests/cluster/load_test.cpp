@@ -115,6 +115,19 @@ TEST_P(LoadOnRanks, AReplicatedLoadReadsAndChecksEachByteOnce) {
   EXPECT_EQ(report.target, target());
 }
 
+TEST_P(LoadOnRanks, ATensorThatOneRankWantsTransposedIsReadByAll) {
+  const Model model = open(saved());
+  Wishes wishes;
+  wishes.add(model, {.name = "w1", .strides = is_first() ? Strides{1, 3} : Strides{}}, target());
+  load(world(), model, wishes.reads);
+  Bytes expected = weights.values.at("w1");
+  for (std::size_t i = 0; is_first() && i < expected.size(); ++i) {
+    expected[(i % 5 * 3) + (i / 5)] = weights.values.at("w1")[i];
+  }
+  EXPECT_TRUE(same_bytes(download(wishes.memory.front()), expected));
+  EXPECT_EQ(bytes_read(engine()), expected.size());
+}
+
 TEST_P(LoadOnRanks, TensorsWithoutChecksumsAreCutToEvenTheRanksOut) {
   const Model model = open(write_shared("plain.safetensors", weights.as_file()));
   const Wishes wishes = everything(model);

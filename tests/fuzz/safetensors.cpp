@@ -5,7 +5,9 @@
 
 void headrace::fuzz(std::string_view input) {
   using namespace tensors;
-  if (identify(input.substr(0, identifying_size), "") != FileKind::safetensors) return;
+  const std::string_view start = input.substr(0, identifying_size);
+  refuse_pytorch_archive(start, "");
+  if (!is_safetensors(start) && guess_format(start, "") != Guess::safetensors) return;
   const std::uint64_t size = safetensors::header_size(input, input.size(), "");
   const auto header =
       safetensors::parse(input.substr(safetensors::length_size, size), input.size(), "");

@@ -82,6 +82,14 @@ def test_inspect_lists_tensors_and_where_their_bytes_lie(no_gpu, model):
     )
 
 
+def test_inspect_lists_the_ties_of_a_checkpoint(no_gpu, tmp_path):
+    checkpoint = '{"version":1,"structure":null,"ties":{"head":"embed","lost":"dropped"}}'
+    file = tmp_path / "m.safetensors"
+    save_file({"embed": np.zeros(1)}, file, {"headrace.checkpoint": checkpoint})
+    assert no_gpu.json("inspect", file)["ties"] == {"head": "embed"}
+    assert re.search(r"head +tied to embed", no_gpu.headrace("inspect", file).stdout)
+
+
 def test_inspect_keeps_a_files_text_from_driving_the_terminal(no_gpu, tmp_path):
     save_file({"\x1b[2J{}": np.zeros(1)}, tmp_path / "m.safetensors", {"a\n": "\x07"})
     shown = no_gpu.headrace("inspect", tmp_path / "m.safetensors").stdout

@@ -7,7 +7,7 @@
 
 #include "cuda/peers.hpp"
 #include "support/models.hpp"
-#include "tensors/load/originals.hpp"
+#include "tensors/load/plan.hpp"
 
 namespace headrace::devices_test {
 namespace {

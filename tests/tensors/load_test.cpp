@@ -47,6 +47,51 @@ class Load : public TargetTest {
 
 INSTANTIATE_TEST_SUITE_P(, Load, TargetTest::targets(), TargetTest::name);
 
+TEST_P(Load, StridesTransposeALargeTensorIntoEverySecondColumn) {
+  constexpr std::size_t rows = 1200;
+  constexpr std::size_t columns = 700;
+  const std::vector<float> values = ramp(rows * columns);
+  const Model model =
+      saved({{"w", DType::float32, {rows, columns}, std::as_bytes(std::span{values})}});
+  Buffer memory = poisoned(2 * values.size() * sizeof(double), target());
+  TensorRead read{.name = "w", .memory = memory, .dtype = DType::float64, .strides = {2, 2 * rows}};
+  EXPECT_EQ(model.load({&read, 1}).verified_bytes, values.size() * sizeof(float));
+
+  std::vector<double> expected(2 * values.size(), std::bit_cast<double>(0xeeeeeeeeeeeeeeeeULL));
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    expected[2 * ((i % columns * rows) + (i / columns))] = values[i];
+  }
+  EXPECT_TRUE(as_text(download(memory)) == as_text(expected));
+
+  const auto refuses = [&](ErrorCode code, const char* words, const Strides& strides) {
+    read.strides = strides;
+    return fails_with(code, words, [&] { model.load({&read, 1}); });
+  };
+  EXPECT_TRUE(refuses(ErrorCode::out_of_range, "too small", {2, 3 * rows}));
+  EXPECT_TRUE(refuses(ErrorCode::invalid_argument, "overlap", {2, rows}));
+  EXPECT_TRUE(refuses(ErrorCode::invalid_argument, "overlap", {0, 1}));
+  EXPECT_TRUE(refuses(ErrorCode::invalid_argument, "1 strides for 2 axes", {1}));
+  EXPECT_TRUE(refuses(ErrorCode::invalid_argument, "larger than any memory", {1, INT64_MIN}));
+}
+
+TEST_P(Load, ATiedNameGivesItsTensorUnlessTheTiesCannotBeRead) {
+  const auto with_checkpoint = [&](const std::string& json) {
+    const Writes writes{{"w", DType::uint8, {2}, std::as_bytes(std::span{"ab", 2})}};
+    save(folder() / "m", writes, {.metadata = {{"headrace.checkpoint", json}}}, engine());
+    return Model{folder() / "m", engine()};
+  };
+  const Model model = with_checkpoint(R"({"version":1,"ties":{"head":"w","w":"w","x":"lost"}})");
+  ASSERT_EQ(model.ties().size(), 1U);
+  EXPECT_EQ(&model.at("head"), &model.at("w"));
+  EXPECT_EQ(loaded(model, "head", target()), "ab");
+  EXPECT_FALSE(model.warning());
+  for (const char* json : {R"({"version":3,"ties":{"head":"w"}})", R"({"ties":{"head":"w"})"}) {
+    const Model later = with_checkpoint(json);
+    EXPECT_EQ(later.find("head"), nullptr);
+    EXPECT_NE(later.warning().value_or("").find("without any tied names"), std::string::npos);
+  }
+}
+
 TEST_P(Load, AShardedModelOfEverySizeOfTensorIsOneCheckedTransfer) {
   const Bytes data = random_bytes(3 * mib);
   std::vector<std::string> names(6000);

@@ -1,6 +1,7 @@
 #include "tensors/catalog/catalog.hpp"
 
 #include <algorithm>
+#include <iterator>
 #include <optional>
 #include <unordered_set>
 #include <utility>
@@ -24,23 +25,23 @@ Error repeated(std::string_view path, std::string_view name) {
   return format_error(path, fmt::format("it has a duplicate of the tensor {}", quote_name(name)));
 }
 
-void add_file(Catalog& catalog, const Listing& file) {
+/// Gives the file's tensors, which the caller may add.
+std::vector<Entry> add_file(Catalog& catalog, const Listing& file, const FileFormat& format) {
+  FileContents contents = format.list(file);
+  for (Entry& entry : contents.entries) entry.info.file = catalog.paths.size();
+  catalog.format = format.format;
   catalog.paths.emplace_back(file.path());
   catalog.sources.push_back(file.source());
   catalog.versions.push_back(file.version());
+  catalog.marks.push_back(contents.mark);
+  catalog.metadata.merge(contents.metadata);
+  std::ranges::move(contents.omissions, std::back_inserter(catalog.omissions));
+  return std::move(contents.entries);
 }
 
-void add_tensor(Catalog& catalog, Entry entry, std::size_t file) {
-  entry.info.file = file;
+void add_tensor(Catalog& catalog, Entry entry) {
   catalog.tensors.push_back(std::move(entry.info));
   catalog.encodings.push_back(entry.encoding);
-}
-
-std::vector<Entry> add_safetensors(Catalog& catalog, const Listing& file) {
-  safetensors::Header header = file.as_safetensors();
-  catalog.metadata.merge(header.metadata);
-  catalog.marks[catalog.paths.size() - 1] = header.mark;
-  return std::move(header.entries);
 }
 
 std::vector<Listing> open_shards(const fs::path& index, std::span<const std::string> names) try {
@@ -60,21 +61,24 @@ std::vector<Listing> open_shards(const fs::path& index, std::span<const std::str
   throw Error{std::move(details)};
 }
 
-/// Gives the entries of each shard.
-std::vector<std::vector<Entry>> read_shards(Catalog& catalog, std::span<const Listing> shards) {
-  std::vector<std::vector<Entry>> entries;
+/// Gives the entries of all shards, among which a name may repeat.
+std::vector<Entry> read_shards(Catalog& catalog, std::span<const Listing> shards, Format format) {
+  std::vector<Entry> all;
   for (const Listing& shard : shards) {
-    if (shard.kind() != FileKind::safetensors) {
-      throw format_error(shard.path(), "it is named as a shard, but it is no safetensors file",
-                         "If the shards are pickles, get the model's safetensors files");
+    if (shard.format() != &file_format(format)) {
+      throw format_error(
+          shard.path(),
+          fmt::format("it is named as a shard, but it is no {} file", to_string(format)),
+          "Give shards of one format. If they are pickles, get the model's safetensors files");
     }
-    add_file(catalog, shard);
+    std::vector<Entry> entries = add_file(catalog, shard, file_format(format));
     std::unordered_set<std::string_view> names;
-    for (const Entry& entry : entries.emplace_back(add_safetensors(catalog, shard))) {
+    for (const Entry& entry : entries) {
       if (!names.insert(entry.info.name).second) throw repeated(shard.path(), entry.info.name);
     }
+    std::ranges::move(entries, std::back_inserter(all));
   }
-  return entries;
+  return all;
 }
 
 Omission in_no_shard(const Listing& index, const std::string& name, std::string_view shard) {
@@ -88,119 +92,80 @@ Omission in_no_shard(const Listing& index, const std::string& name, std::string_
 }
 
 /// It goes by names alone, since a server's folder cannot be listed.
-std::optional<std::string> find_unnamed_shards(const ShardIndex& index) {
+void note_unnamed_shards(Catalog& catalog, const ShardIndex& index) {
   for (const ShardSet& set : shard_sets({index.shards.begin(), index.shards.end()})) {
     // Some programs count from 0, so the last number may rightly be absent.
     if (set.names.size() >= set.count) continue;
-    return fmt::format("its index names {}, but only {} of the {} shards of that set",
-                       base::quote(set.first_name()), set.names.size(), set.count);
+    return catalog.losses.push_back(
+        fmt::format("some shards: its index names {}, but only {} of the {} shards of that set",
+                    base::quote(set.first_name()), set.names.size(), set.count));
   }
-  return std::nullopt;
 }
 
 /// Every tensor of the shards is loaded, as in transformers. Between copies the index decides, and
 /// where it does not, the shard whose name sorts last.
 void add_shards(Catalog& catalog, const Listing& index_file, const fs::path& index_path) {
   const ShardIndex index = index_file.as_index();
-  const auto entries = read_shards(catalog, open_shards(index_path, index.shards));
-  catalog.unnamed_shards = find_unnamed_shards(index);
+  const std::vector<Entry> entries =
+      read_shards(catalog, open_shards(index_path, index.shards), Format::safetensors);
+  note_unnamed_shards(catalog, index);
 
   std::unordered_map<std::string_view, std::size_t> listed;
   for (const auto& [name, shard] : index.tensors) listed.emplace(name, shard);
-  const auto precedence = [&](std::string_view name, std::size_t shard) {
-    const auto found = listed.find(name);
-    return std::pair{found != listed.end() && found->second == shard,
-                     std::string_view{index.shards[shard]}};
+  const auto precedence = [&](const TensorInfo& copy) {
+    const auto found = listed.find(copy.name);
+    return std::pair{found != listed.end() && found->second == copy.file,
+                     std::string_view{index.shards[copy.file]}};
   };
-  std::unordered_map<std::string_view, std::pair<const Entry*, std::size_t>> chosen;
+  std::unordered_map<std::string_view, const Entry*> chosen;
   std::vector<std::string_view> unlisted;
-  for (std::size_t shard = 0; shard < entries.size(); ++shard) {
-    for (const Entry& entry : entries[shard]) {
-      const std::string_view name = entry.info.name;
-      const auto [copy, is_first] = chosen.try_emplace(name, &entry, shard);
-      if (is_first && !listed.contains(name)) unlisted.push_back(name);
-      if (!is_first && precedence(name, shard) > precedence(name, copy->second.second)) {
-        copy->second = {&entry, shard};
-      }
-    }
+  for (const Entry& entry : entries) {
+    const auto [copy, is_first] = chosen.try_emplace(entry.info.name, &entry);
+    if (is_first && !listed.contains(entry.info.name)) unlisted.push_back(entry.info.name);
+    if (!is_first && precedence(entry.info) > precedence(copy->second->info)) copy->second = &entry;
   }
   for (const auto& [name, shard] : index.tensors) {
     if (const auto copy = chosen.find(name); copy != chosen.end()) {
-      add_tensor(catalog, *copy->second.first, copy->second.second);
+      add_tensor(catalog, *copy->second);
     } else {
       catalog.omissions.push_back(in_no_shard(index_file, name, index.shards[shard]));
     }
   }
-  for (const std::string_view name : unlisted) {
-    add_tensor(catalog, *chosen[name].first, chosen[name].second);
-  }
+  for (const std::string_view name : unlisted) add_tensor(catalog, *chosen[name]);
 }
 
-/// A name that repeats may be that of parts of one tensor, so no copy is taken for the whole.
-void add_unindexed_shards(Catalog& catalog, const Listing& first, const ModelFiles& files) {
-  std::vector<Listing> shards{first};
-  for (const fs::path& path : files.further_shards) {
-    shards.emplace_back(path).source()->set_group_size(files.further_shards.size() + 1);
-  }
-  const auto entries = read_shards(catalog, shards);
-  std::unordered_set<std::string_view> names;
-  for (std::size_t shard = 0; shard < entries.size(); ++shard) {
-    for (const Entry& entry : entries[shard]) {
-      if (!names.insert(entry.info.name).second) {
-        throw format_error(shards[shard].path(),
-                           fmt::format("an earlier shard has the tensor {} too, and there is no "
-                                       "index to decide between them",
-                                       quote_name(entry.info.name)),
-                           "Download the index too, or load each file by itself");
-      }
-      add_tensor(catalog, entry, shard);
-    }
-  }
-}
-
-/// `path` is the file's own, with any secrets that its neighbours need too.
-void add_model(Catalog& catalog, const Listing& file, const fs::path& path) {
-  std::vector<Entry> entries;
-  const FileKind kind = file.kind();
-  if (kind != FileKind::json) add_file(catalog, file);
-  switch (kind) {
-    case FileKind::json: add_shards(catalog, file, path); break;
-    case FileKind::safetensors: entries = add_safetensors(catalog, file); break;
-    case FileKind::npy:
-      catalog.format = Format::npy;
-      entries.push_back(file.as_npy());
-      break;
-    case FileKind::zip: {
-      catalog.format = Format::npz;
-      Archive archive = file.as_npz();
-      entries = std::move(archive.entries);
-      catalog.omissions = std::move(archive.omissions);
-      break;
-    }
-  }
-  catalog.tensors.reserve(entries.size());
-  for (Entry& entry : entries) add_tensor(catalog, std::move(entry), 0);
-}
-
-/// `file` is the open head of `files`.
-Catalog read_catalog(const Listing& file, const ModelFiles& files) {
+/// `head` is open, and is the first of `files`. Their paths keep any secrets that URLs need.
+Catalog read_catalog(const Listing& head, const ModelFiles& files) {
   Catalog catalog;
-  if (files.further_shards.empty()) {
-    add_model(catalog, file, files.head);
+  const FileFormat* const format = head.format();
+  if (!files.further_shards.empty()) {
+    std::vector<Listing> shards{head};
+    for (const fs::path& path : files.further_shards) {
+      shards.emplace_back(path).source()->set_group_size(files.further_shards.size() + 1);
+    }
+    const Format common = format == nullptr ? Format::safetensors : format->format;
+    for (Entry& entry : read_shards(catalog, shards, common)) add_tensor(catalog, std::move(entry));
+  } else if (format == nullptr) {
+    add_shards(catalog, head, files.head);
   } else {
-    add_unindexed_shards(catalog, file, files);
+    for (Entry& entry : add_file(catalog, head, *format)) add_tensor(catalog, std::move(entry));
   }
   // A model of which nothing can be loaded must not pass for an empty one.
   const auto lost = std::ranges::find_if(catalog.omissions, &Omission::is_array);
   if (catalog.tensors.empty() && lost != catalog.omissions.end()) throw Error{lost->reason};
   catalog.numbers.reserve(catalog.tensors.size());
   for (const TensorInfo& tensor : catalog.tensors) {
-    if (!catalog.numbers.emplace(tensor.name, catalog.numbers.size()).second) {
-      throw repeated(file.path(), tensor.name);
-    }
+    if (catalog.numbers.emplace(tensor.name, catalog.numbers.size()).second) continue;
+    if (files.further_shards.empty()) throw repeated(head.path(), tensor.name);
+    // Such shards may each hold a part of the tensor, so no copy is taken for the whole.
+    throw format_error(catalog.paths[tensor.file].native(),
+                       fmt::format("an earlier shard has the tensor {} too, and there is no index "
+                                   "to decide between them",
+                                   quote_name(tensor.name)),
+                       "Download the index too, or load each file by itself");
   }
   catalog.mixed_saves = find_mixed_saves(catalog);
-  drop_stale_repeats(catalog);
+  add_ties(catalog);
   return catalog;
 }
 
@@ -242,8 +207,29 @@ Catalog open_catalog(const fs::path& given) {
                .hint = "Try again when saves have paused"}};
 }
 
+Catalog open_catalog(std::span<const fs::path> files) {
+  if (files.empty()) {
+    throw Error{{.code = ErrorCode::invalid_argument,
+                 .operation = "load",
+                 .cause = "the list of files is empty",
+                 .hint = "Check the pattern that was to find them"}};
+  }
+  if (files.size() == 1) return open_catalog(files.front());
+  ModelFiles found{storage::without_file_scheme(files.front())};
+  for (const fs::path& path : files.subspan(1)) {
+    found.further_shards.push_back(storage::without_file_scheme(path));
+  }
+  Catalog catalog = open_catalog_of(found);
+  catalog.path = catalog.paths.front();
+  return catalog;
+}
+
 Catalog open_catalog_of(const ModelFiles& files) {
   return read_catalog(Listing{files.head}, files);
+}
+
+base::crc::Polynomial polynomial_of(Format format) noexcept {
+  return file_format(format).polynomial;
 }
 
 std::size_t count_arrays(const Catalog& catalog) {

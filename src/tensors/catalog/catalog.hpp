@@ -2,9 +2,9 @@
 
 #include <cstddef>
 #include <filesystem>
-#include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <unordered_map>
@@ -29,20 +29,26 @@ struct Catalog {
   // By file.
   std::vector<std::filesystem::path> paths;
   std::vector<std::shared_ptr<storage::Source>> sources;
-  std::vector<storage::Version> versions;      ///< When the headers were read.
-  std::map<std::size_t, std::uint32_t> marks;  ///< Of the safetensors files.
+  std::vector<storage::Version> versions;  ///< When the headers were read.
+  std::vector<std::uint32_t> marks;        ///< The shards of one save have the same.
 
   // By tensor.
   std::vector<TensorInfo> tensors;
   std::vector<Encoding> encodings;
-  std::unordered_map<std::string_view, std::size_t> numbers;  ///< The keys point into `tensors`.
+
+  std::vector<Tie> ties;
+  /// Of the tensors, by their own names and by tied ones. The keys point into the two lists.
+  std::unordered_map<std::string_view, std::size_t> numbers;
 
   std::vector<Omission> omissions;
-  std::optional<std::string> unnamed_shards;  ///< Says which shards the index passes over.
+  std::vector<std::string> losses;  ///< What else a load goes without, and why.
 };
 
 /// Gives one save's files, even while another replaces them.
 [[nodiscard]] Catalog open_catalog(const std::filesystem::path& path);
+
+/// Takes the files as the parts of one model, which have one format and no name in common.
+[[nodiscard]] Catalog open_catalog(std::span<const std::filesystem::path> files);
 
 /// For files that are found already, such as one of several sets of shards in a folder.
 [[nodiscard]] Catalog open_catalog_of(const ModelFiles& files);
@@ -54,8 +60,6 @@ struct Catalog {
 [[nodiscard]] std::size_t number_of(const Catalog& catalog, std::string_view name);
 
 /// Of the checksums that a format stores.
-[[nodiscard]] constexpr base::crc::Polynomial polynomial_of(Format format) noexcept {
-  return format == Format::npz ? base::crc::Polynomial::zip : base::crc::Polynomial::castagnoli;
-}
+[[nodiscard]] base::crc::Polynomial polynomial_of(Format format) noexcept;
 
 }  // namespace headrace::tensors

@@ -139,31 +139,136 @@ Entry entry_for(const zip::Member& member, std::string_view header, std::string_
   return entry;
 }
 
+FileContents list_npz(const Listing& file) {
+  const std::string& path = file.path();
+  const std::vector<zip::Member> members =
+      zip::list([&](auto offset, auto size) { return fetch(*file.source(), offset, size); },
+                file.version().size, path);
+  FileContents archive;
+  std::uint64_t header_bytes = 0;
+  for (const zip::Member* member : one_for_each_name(members)) {
+    if (member->name == "data.pkl" || member->name.ends_with("/data.pkl")) {
+      throw format_error(path, fmt::format("it is a PyTorch archive around {}", pickle_danger),
+                         pickle_hint);
+    }
+    if (!is_array(*member, file.source())) {
+      const Error reason =
+          format_error(path, fmt::format("the member {} is no array", quote_name(member->name)),
+                       "Read it with a zip tool");
+      archive.omissions.push_back({member->name, reason.details(), false});
+      continue;
+    }
+    const std::string header = fetch_member_header(*member, file.source(), header_bytes);
+    try {
+      archive.entries.push_back(entry_for(*member, header, path));
+    } catch (const npy::ObjectArrayError& error) {
+      archive.omissions.push_back({std::string{name_of(*member)}, error.details()});
+    }
+  }
+  if (archive.entries.empty() && !members.empty() &&
+      std::ranges::none_of(archive.omissions, &Omission::is_array)) {
+    throw format_error(path, "it is a zip archive with no .npy file in it",
+                       "Unpack it, and name the model inside");
+  }
+  return archive;
+}
+
+FileContents list_npy(const Listing& file) {
+  const std::string name = base::printable(std::filesystem::path{file.path()}.stem().native());
+  const npy::Subject subject{file.path(), name, file.version().size};
+  return {{npy::parse(fetch_npy_header(*file.source(), 0, subject), subject)}};
+}
+
+FileContents list_safetensors(const Listing& file) {
+  const std::uint64_t file_size = file.version().size;
+  const std::string start = fetch(*file.source(), 0, std::min(safetensors::length_size, file_size));
+  const std::uint64_t size = safetensors::header_size(start, file_size, file.path());
+  auto [entries, metadata, mark] =
+      safetensors::parse(fetch(*file.source(), start.size(), size), file_size, file.path());
+  return {.entries = std::move(entries), .metadata = std::move(metadata), .mark = mark};
+}
+
+void require_no_metadata(const Metadata& metadata, std::string_view path) {
+  if (metadata.empty()) return;
+  throw save_refusal(path, "NumPy's formats have no metadata", "Save to a .safetensors file");
+}
+
+Layout lay_out_npy(std::span<const TensorInfo> tensors, const Metadata& metadata,
+                   std::string_view path) {
+  require_no_metadata(metadata, path);
+  if (tensors.size() == 1) return npy::lay_out(tensors.front(), path);
+  throw save_refusal(path, fmt::format("a .npy file holds one array, not {}", tensors.size()),
+                     "Save to an .npz or a .safetensors file");
+}
+
+Layout lay_out_npz(std::span<const TensorInfo> tensors, const Metadata& metadata,
+                   std::string_view path) {
+  require_no_metadata(metadata, path);
+  std::vector<zip::NewMember> members;
+  for (const TensorInfo& tensor : tensors) {
+    members.push_back({tensor.name + ".npy", npy::header_for(tensor, path), tensor.bytes});
+  }
+  return zip::lay_out(std::move(members), path);
+}
+
+bool has_npy_magic(std::string_view start) { return start.starts_with(npy::magic); }
+
+using base::crc::Polynomial;
+
+constexpr auto format_table = std::to_array<FileFormat>({
+    {Format::safetensors,
+     "safetensors",
+     {".safetensors"},
+     Polynomial::castagnoli,
+     is_safetensors,
+     list_safetensors,
+     safetensors::lay_out},
+    {Format::npy, "npy", {".npy"}, Polynomial::castagnoli, has_npy_magic, list_npy, lay_out_npy},
+    {Format::npz, "npz", {".npz"}, Polynomial::zip, is_zip, list_npz, lay_out_npz},
+});
+
+const FileFormat* recognise(std::string_view start) {
+  const auto* const found = std::ranges::find_if(
+      format_table, [&](const FileFormat& format) { return format.recognises(start); });
+  return found == format_table.end() ? nullptr : found;
+}
+
 }  // namespace
+
+const FileFormat* format_by_suffix(std::string_view name) noexcept {
+  for (const FileFormat& format : format_table) {
+    for (const std::string_view suffix : format.suffixes) {
+      if (!suffix.empty() && name.ends_with(suffix)) return &format;
+    }
+  }
+  return nullptr;
+}
+
+const FileFormat& file_format(Format format) noexcept {
+  return *std::ranges::find(format_table, format, &FileFormat::format);
+}
 
 Listing::Listing(const std::filesystem::path& path) : Listing{storage::open_for_reading(path)} {}
 
-FileKind Listing::kind() const {
+const FileFormat* Listing::format() const {
   const std::string start = fetch(*source_, 0, std::min(identifying_size, version_.size));
-  const bool is_hdf5 = !is_known_format(start) && has_hdf5_user_block(*source_, version_.size);
-  return identify(is_hdf5 ? hdf5_signature : std::string_view{start}, path());
+  refuse_pytorch_archive(start, path());
+  if (const FileFormat* format = recognise(start)) return format;
+  const bool is_hdf5 = !is_index_or_foreign(start) && has_hdf5_user_block(*source_, version_.size);
+  const Guess guess = guess_format(is_hdf5 ? hdf5_signature : std::string_view{start}, path());
+  return guess == Guess::index ? nullptr : &file_format(Format::safetensors);
 }
 
 bool Listing::has_known_format() const {
-  const storage::Segment start{.length = std::min(identifying_size, version_.size)};
-  if (start.length == 0) return false;
-  return is_known_format(fetch(*source_, 0, start.length, sparing_mode(*source_, {&start, 1}))) ||
+  const storage::Segment first{.length = std::min(identifying_size, version_.size)};
+  if (first.length == 0) return false;
+  const std::string start = fetch(*source_, 0, first.length, sparing_mode(*source_, {&first, 1}));
+  return recognise(start) != nullptr || is_index_or_foreign(start) ||
          has_hdf5_user_block(*source_, version_.size);
 }
 
 bool Listing::is_npy() const {
   return fetch(*source_, 0, std::min(npy::magic.size(), version_.size)) == npy::magic;
-}
-
-safetensors::Header Listing::as_safetensors() const {
-  const std::string start = fetch(*source_, 0, std::min(safetensors::length_size, version_.size));
-  const std::uint64_t size = safetensors::header_size(start, version_.size, path());
-  return safetensors::parse(fetch(*source_, start.size(), size), version_.size, path());
 }
 
 ShardIndex Listing::as_index() const {
@@ -173,44 +278,6 @@ ShardIndex Listing::as_index() const {
                                    version_.size, ShardIndex::max_size));
   }
   return parse_shard_index(fetch(*source_, 0, version_.size), path());
-}
-
-Entry Listing::as_npy() const {
-  const std::string name = base::printable(std::filesystem::path{path()}.stem().native());
-  const npy::Subject subject{path(), name, version_.size};
-  return npy::parse(fetch_npy_header(*source_, 0, subject), subject);
-}
-
-Archive Listing::as_npz() const {
-  const std::vector<zip::Member> members = zip::list(
-      [&](auto offset, auto size) { return fetch(*source_, offset, size); }, version_.size, path());
-  Archive archive;
-  std::uint64_t header_bytes = 0;
-  for (const zip::Member* member : one_for_each_name(members)) {
-    if (member->name == "data.pkl" || member->name.ends_with("/data.pkl")) {
-      throw format_error(path(), fmt::format("it is a PyTorch archive around {}", pickle_danger),
-                         pickle_hint);
-    }
-    if (!is_array(*member, source_)) {
-      const Error reason =
-          format_error(path(), fmt::format("the member {} is no array", quote_name(member->name)),
-                       "Read it with a zip tool");
-      archive.omissions.push_back({member->name, reason.details(), false});
-      continue;
-    }
-    const std::string header = fetch_member_header(*member, source_, header_bytes);
-    try {
-      archive.entries.push_back(entry_for(*member, header, path()));
-    } catch (const npy::ObjectArrayError& error) {
-      archive.omissions.push_back({std::string{name_of(*member)}, error.details()});
-    }
-  }
-  if (archive.entries.empty() && !members.empty() &&
-      std::ranges::none_of(archive.omissions, &Omission::is_array)) {
-    throw format_error(path(), "it is a zip archive with no .npy file in it",
-                       "Unpack it, and name the model inside");
-  }
-  return archive;
 }
 
 }  // namespace headrace::tensors

@@ -1,12 +1,18 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <span>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
+#include <headrace/model.hpp>
+
+#include "base/crc_polynomial.hpp"
 #include "storage/source.hpp"
 #include "tensors/formats/identify.hpp"
 #include "tensors/formats/safetensors.hpp"
@@ -14,11 +20,35 @@
 
 namespace headrace::tensors {
 
-/// What an `.npz` file holds.
-struct Archive {
-  std::vector<Entry> entries;
-  std::vector<Omission> omissions;
+class Listing;
+
+/// What the headers of one file say.
+struct FileContents {
+  std::vector<Entry> entries{};
+  std::vector<Omission> omissions{};
+  Metadata metadata{};
+  std::uint32_t mark = safetensors::no_mark;
 };
+
+/// All that loading and saving need to know of a format. A new format adds one to the table
+/// in listing.cpp, where they stand in the order in which they are tried on a file.
+struct FileFormat {
+  Format format;
+  std::string_view name;
+  std::array<std::string_view, 4> suffixes;  ///< The unused ones are empty.
+  base::crc::Polynomial polynomial;          ///< Of the checksums that it stores.
+  /// Whether the first `identifying_size` bytes of a file prove the format.
+  bool (*recognises)(std::string_view start);
+  FileContents (*list)(const Listing& file);
+  /// Places tensors in a new file. Throws for what the format cannot hold.
+  Layout (*lay_out)(std::span<const TensorInfo> tensors, const Metadata& metadata,
+                    std::string_view path);
+};
+
+[[nodiscard]] const FileFormat& file_format(Format format) noexcept;
+
+/// The format whose suffix ends `name`, or null.
+[[nodiscard]] const FileFormat* format_by_suffix(std::string_view name) noexcept;
 
 /// An open file whose headers are to be read. It fetches the bytes that the parsers ask for.
 class Listing {
@@ -31,15 +61,13 @@ class Listing {
   [[nodiscard]] const std::shared_ptr<storage::Source>& source() const noexcept { return source_; }
   [[nodiscard]] storage::Version version() const noexcept { return version_; }
 
-  [[nodiscard]] FileKind kind() const;
-  /// Unlike `kind`, these take any file.
+  /// Null for an index of shards. Throws `bad_format` for a file that is no model.
+  [[nodiscard]] const FileFormat* format() const;
+  [[nodiscard]] ShardIndex as_index() const;
+
+  /// Unlike `format`, these take any file.
   [[nodiscard]] bool has_known_format() const;
   [[nodiscard]] bool is_npy() const;
-
-  [[nodiscard]] safetensors::Header as_safetensors() const;
-  [[nodiscard]] ShardIndex as_index() const;
-  [[nodiscard]] Entry as_npy() const;
-  [[nodiscard]] Archive as_npz() const;
 
  private:
   std::shared_ptr<storage::Source> source_;

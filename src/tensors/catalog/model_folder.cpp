@@ -1,7 +1,6 @@
 #include "tensors/catalog/model_folder.hpp"
 
 #include <algorithm>
-#include <array>
 #include <fstream>
 #include <map>
 #include <optional>
@@ -13,6 +12,7 @@
 #include "base/system_error.hpp"
 #include "base/text.hpp"
 #include "base/url.hpp"
+#include "tensors/catalog/listing.hpp"
 #include "tensors/catalog/shard_sets.hpp"
 #include "tensors/formats/entry.hpp"
 #include "tensors/formats/identify.hpp"
@@ -182,12 +182,11 @@ ModelFiles find_model_files(const fs::path& path) {
 }
 
 bool names_model(const fs::path& path) {
-  constexpr std::array suffixes{".safetensors", ".index.json", ".npy", ".npz"};
   const auto url = base::parse_url(path.native());
   const std::string name = base::lower_case(url ? url->path : path.native());
   std::error_code ignored;
   return (url ? url->is_folder() : std::filesystem::is_directory(path, ignored)) ||
-         std::ranges::any_of(suffixes, [&](auto suffix) { return name.ends_with(suffix); }) ||
+         format_by_suffix(name) != nullptr || name.ends_with(".index.json") ||
          parse_model_name(fs::path{name}.filename().native());
 }
 

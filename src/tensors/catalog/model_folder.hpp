@@ -44,7 +44,7 @@ struct ModelName {
 /// The folder's entries, but for hidden ones.
 [[nodiscard]] std::set<std::string> visible_names(const std::filesystem::path& folder);
 
-/// Whether the folder has anything of that name, be it a broken link.
+/// Whether the folder has anything of that name, even a broken link.
 [[nodiscard]] bool has_entry(const std::filesystem::path& folder, std::string_view name);
 
 }  // namespace headrace::tensors

@@ -1,7 +1,9 @@
 #include "tensors/catalog/save_records.hpp"
 
 #include <map>
+#include <set>
 #include <string>
+#include <tuple>
 
 #include <fmt/core.h>
 
@@ -12,18 +14,6 @@
 
 namespace headrace::tensors {
 namespace {
-
-constexpr std::string_view repeats_key = "headrace.repeats";
-
-/// What the paths of a set's shards have in common: all but the N of "N-of-M".
-std::optional<std::string> shard_set_of(const std::filesystem::path& path) {
-  std::string name = path.filename();
-  const std::size_t end = name.rfind("-of-");
-  if (end == std::string::npos || end == 0) return std::nullopt;
-  const std::size_t begin = name.find_last_not_of("0123456789", end - 1) + 1;
-  if (begin == end) return std::nullopt;
-  return path.parent_path() / name.erase(begin, end - begin);
-}
 
 bool are_stored_alike(const Catalog& catalog, std::string_view name, std::string_view other_name) {
   const auto first = catalog.numbers.find(name);
@@ -36,17 +26,57 @@ bool are_stored_alike(const Catalog& catalog, std::string_view name, std::string
          catalog.encodings[first->second].checksum == catalog.encodings[second->second].checksum;
 }
 
+/// Python escapes a lone surrogate, as in a path that is not UTF-8, and the parser refuses that. No
+/// tensor's name has one, so any other character can take its place.
+std::string without_lone_surrogates(std::string json) {
+  const auto has_escape = [&](std::size_t at, std::string_view third_digits) {
+    return at + 6 <= json.size() && json.compare(at, 3, "\\ud") == 0 &&
+           third_digits.find(json[at + 3]) != std::string_view::npos;
+  };
+  for (std::size_t at = json.find('\\'); at < json.size(); at = json.find('\\', at + 2)) {
+    if (has_escape(at, "89ab") && has_escape(at + 6, "cdef")) {
+      at += 6;
+    } else if (has_escape(at, "89abcdef")) {
+      json.replace(at, 6, "\\ufffd");
+    }
+  }
+  return json;
+}
+
+/// For names that are not stored.
+void add_checkpoint_ties(Catalog& catalog, const std::string& json) {
+  constexpr std::size_t max_depth = 512;  // Each of a checkpoint's 64 levels takes three of JSON.
+  std::uint64_t version = 0;
+  std::set<std::string> seen;
+  const auto visit = [&](JsonKeys keys, const JsonValue& value) {
+    if (keys.size() == 1 && keys[0] == "version") version = value.natural;
+    if (keys.size() == 2 && keys[0] == "ties" && value.kind == JsonValue::Kind::string &&
+        catalog.numbers.contains(value.text) && !catalog.numbers.contains(keys[1]) &&
+        seen.insert(keys[1]).second) {
+      catalog.ties.push_back({keys[1], std::string{value.text}});
+    }
+  };
+  const auto fault = read_json(without_lone_surrogates(json), visit, max_depth);
+  if (!fault && (version == 1 || version == 2)) return;
+  catalog.ties.clear();
+  catalog.losses.push_back("any tied names: its headrace.checkpoint " +
+                           fault.value_or("is of a version that needs a later Headrace"));
+}
+
 }  // namespace
 
 std::optional<Error> find_mixed_saves(const Catalog& catalog) {
-  std::map<std::string, std::size_t> first_files;
-  for (const auto& [file, mark] : catalog.marks) {
-    const auto set = shard_set_of(catalog.paths[file]);
-    if (!set || mark == safetensors::no_mark) continue;
-    const std::size_t first = first_files.try_emplace(*set, file).first->second;
-    if (catalog.marks.at(first) == mark) continue;
+  std::map<std::tuple<std::filesystem::path, std::string, std::uint64_t>, std::size_t> first_files;
+  for (std::size_t file = 0; file < catalog.paths.size(); ++file) {
+    const std::filesystem::path& path = catalog.paths[file];
+    const auto name = parse_model_name(path.filename().native());
+    const bool is_shard = name && name->role == ModelName::Role::shard;
+    if (!is_shard || catalog.marks[file] == safetensors::no_mark) continue;
+    const std::size_t first =
+        first_files.try_emplace({path.parent_path(), name->model, name->count}, file).first->second;
+    if (catalog.marks[first] == catalog.marks[file]) continue;
     return format_error(
-        catalog.paths[file].native(),
+        path.native(),
         fmt::format("it is a shard of another save than {}",
                     base::quote(catalog.paths[first].filename().native())),
         "Copy all the shards from one save, or turn `verify` off to take them as they are");
@@ -54,20 +84,21 @@ std::optional<Error> find_mixed_saves(const Catalog& catalog) {
   return std::nullopt;
 }
 
-void drop_stale_repeats(Catalog& catalog) {
-  const auto entry = catalog.metadata.find(repeats_key);
-  if (entry == catalog.metadata.end()) return;
-  std::string pairs;
-  const auto fault = read_json(entry->second, [&](JsonKeys keys, const JsonValue& value) {
-    if (keys.size() != 1 || value.kind != JsonValue::Kind::string) return;
-    if (!are_stored_alike(catalog, keys[0], value.text)) return;
-    pairs += fmt::format(",{}:{}", json_string(keys[0]), json_string(value.text));
-  });
-  if (fault || pairs.empty()) {
-    catalog.metadata.erase(entry);
-  } else {
-    entry->second = fmt::format("{{{}}}", pairs.substr(1));
+void add_ties(Catalog& catalog) {
+  const Metadata& metadata = catalog.metadata;
+  if (const auto entry = metadata.find("headrace.checkpoint"); entry != metadata.end()) {
+    add_checkpoint_ties(catalog, entry->second);
   }
+  if (const auto entry = metadata.find("headrace.repeats"); entry != metadata.end()) {
+    // A repeat is stored too, so a fault in this list loses no tensor.
+    std::ignore = read_json(entry->second, [&](JsonKeys keys, const JsonValue& value) {
+      if (keys.size() == 1 && value.kind == JsonValue::Kind::string &&
+          are_stored_alike(catalog, keys[0], value.text)) {
+        catalog.ties.push_back({keys[0], std::string{value.text}});
+      }
+    });
+  }
+  for (const Tie& tie : catalog.ties) catalog.numbers.emplace(tie.name, catalog.numbers.at(tie.to));
 }
 
 }  // namespace headrace::tensors

@@ -4,7 +4,8 @@
 
 #include <headrace/error.hpp>
 
-// Holds what a save has recorded against the files that were found.
+// Compares what a save has recorded with the files that were found. docs/formats.md has the
+// records.
 namespace headrace::tensors {
 
 struct Catalog;
@@ -12,8 +13,8 @@ struct Catalog;
 /// The error for a load that verifies, if shards of one `N-of-M` set have the marks of two saves.
 [[nodiscard]] std::optional<Error> find_mixed_saves(const Catalog& catalog);
 
-/// The metadata may say that some stored tensors repeat others, so that a load reads only one. This
-/// keeps just the pairs whose checksums bear that out, since either may have been saved anew.
-void drop_stale_repeats(Catalog& catalog);
+/// Adds the ties that the metadata records. Tools copy metadata along with tensors that they have
+/// changed, so only those count that agree with the catalog's names and checksums.
+void add_ties(Catalog& catalog);
 
 }  // namespace headrace::tensors

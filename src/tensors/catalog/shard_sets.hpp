@@ -33,7 +33,7 @@ struct ShardSet {
 [[nodiscard]] std::vector<ShardSet> unindexed_sets(const std::filesystem::path& folder,
                                                    const std::set<std::string>& names);
 
-/// None for an index that cannot be read. Opening it as a model says why.
+/// Gives no names for an index that cannot be read. Opening it as a model says why.
 [[nodiscard]] std::vector<std::string> shards_named_by(const std::filesystem::path& index);
 
 /// Nothing if the set is whole.

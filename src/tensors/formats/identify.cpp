@@ -9,7 +9,6 @@
 
 #include "base/text.hpp"
 #include "tensors/formats/entry.hpp"
-#include "tensors/formats/npy.hpp"
 #include "tensors/formats/safetensors.hpp"
 #include "tensors/formats/zip_records.hpp"
 
@@ -88,8 +87,15 @@ bool is_surely_pickle(std::string_view start) {
          start.starts_with("\x80\x02\x8a\x0a\x6c\xfc\x9c\x46");
 }
 
-/// The integers 5 and 123 also make a length and a brace, so a key or the end must follow.
-bool is_surely_safetensors(std::string_view start) {
+std::string_view as_text(std::string_view start) {
+  constexpr std::string_view byte_order_mark = "\xef\xbb\xbf";
+  return base::trim(start.substr(start.starts_with(byte_order_mark) ? 3 : 0));
+}
+
+}  // namespace
+
+// The integers 5 and 123 also make a length and a brace, so a key or the end must follow.
+bool is_safetensors(std::string_view start) {
   if (!has_plausible_length(start) || !has_header_after_length(start)) return false;
   const std::string_view members = base::trim(start.substr(safetensors::length_size)).substr(1);
   return base::trim(members).find_first_of("\"}") == 0;
@@ -100,15 +106,10 @@ bool is_zip(std::string_view start) {
          start.starts_with(zip::end_record.signature);
 }
 
-std::string_view as_text(std::string_view start) {
-  constexpr std::string_view byte_order_mark = "\xef\xbb\xbf";
-  return base::trim(start.substr(start.starts_with(byte_order_mark) ? 3 : 0));
-}
-
-/// PyTorch writes its pickle first. A `.distcp` file is many such archives in a row, which the zip
-/// reader would call damaged.
+// PyTorch writes its pickle first. A `.distcp` file is many such archives in a row, which the zip
+// reader would call damaged.
 void refuse_pytorch_archive(std::string_view start, std::string_view path) {
-  if (start.size() < zip::local_header.size) return;
+  if (!is_zip(start) || start.size() < zip::local_header.size) return;
   const auto first_name = start.substr(zip::local_header.size, little_endian_at(start, 26, 2));
   if (!first_name.ends_with("/data.pkl")) return;
   if (path.ends_with(".distcp")) throw distributed_checkpoint_refusal(path);
@@ -116,21 +117,14 @@ void refuse_pytorch_archive(std::string_view start, std::string_view path) {
                      pickle_hint);
 }
 
-}  // namespace
-
-FileKind identify(std::string_view start, std::string_view path) {
-  if (has_plausible_length(start) && has_header_after_length(start)) return FileKind::safetensors;
-  if (start.starts_with(npy::magic)) return FileKind::npy;
-  if (is_zip(start)) {
-    refuse_pytorch_archive(start, path);
-    return FileKind::zip;
-  }
+Guess guess_format(std::string_view start, std::string_view path) {
+  if (has_plausible_length(start) && has_header_after_length(start)) return Guess::safetensors;
   if (const ForeignFormat* format = foreign_format_of(start)) {
     throw format_error(path, fmt::format("it is {}", format->description), format->hint);
   }
   // Plain integers can pass for a length too, but no JSON follows theirs.
   const bool has_plain_integers = start.find('\0', safetensors::length_size) < start.find('"');
-  if (has_plausible_length(start) && !has_plain_integers) return FileKind::safetensors;
+  if (has_plausible_length(start) && !has_plain_integers) return Guess::safetensors;
 
   if (start.find_first_not_of('\0') == std::string_view::npos) {
     throw format_error(path,
@@ -142,7 +136,7 @@ FileKind identify(std::string_view start, std::string_view path) {
   if (start.starts_with("\xff\xfe{\0"sv) || start.starts_with("\xfe\xff\0{"sv)) {
     throw format_error(path, "it is JSON in UTF-16", "Save it as UTF-8");
   }
-  if (text.starts_with('{')) return FileKind::json;
+  if (text.starts_with('{')) return Guess::index;
   if (text.starts_with('<') && text.find('\0') == std::string_view::npos) {
     throw format_error(path, "it is an HTML or XML page, such as a server's error, not the model",
                        "Read it, check the address and your access, and download the model again");
@@ -151,7 +145,7 @@ FileKind identify(std::string_view start, std::string_view path) {
     throw format_error(path, std::string{"it is "} + pickle_danger, pickle_hint);
   if (start.size() <= safetensors::length_size ||
       (has_header_after_length(start) && !is_text(start))) {
-    return FileKind::safetensors;  // Whose parser says what is wrong with the length.
+    return Guess::safetensors;  // Whose parser says what is wrong with the length.
   }
   throw format_error(path,
                      "it is not a safetensors, .npy or .npz file, nor an index: it starts with " +
@@ -159,11 +153,10 @@ FileKind identify(std::string_view start, std::string_view path) {
                      "Check the path. An index must be JSON with nothing around it");
 }
 
-bool is_known_format(std::string_view start) {
+bool is_index_or_foreign(std::string_view start) {
   const bool is_index =
       as_text(start).starts_with('{') && start.find(R"("weight_map")") != std::string_view::npos;
-  return is_surely_safetensors(start) || start.starts_with(npy::magic) || is_zip(start) ||
-         is_index || is_surely_pickle(start) || foreign_format_of(start) != nullptr;
+  return is_index || is_surely_pickle(start) || foreign_format_of(start) != nullptr;
 }
 
 Error offering_raw(const Error& error, std::string_view option) {

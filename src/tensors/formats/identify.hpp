@@ -7,17 +7,24 @@
 
 namespace headrace::tensors {
 
-enum class FileKind { safetensors, npy, zip, json };
-
 inline constexpr std::size_t identifying_size = 512;
 
-/// What a file is, by its first `identifying_size` bytes and never by its name. For anything else
-/// it throws `bad_format`, saying what was found in the model's place.
-[[nodiscard]] FileKind identify(std::string_view start, std::string_view path);
+// A file is judged by its first `identifying_size` bytes, and never by its name. These functions
+// accept only signs that plain numbers or text cannot have by chance.
+[[nodiscard]] bool is_safetensors(std::string_view start);
+[[nodiscard]] bool is_zip(std::string_view start);
 
-/// Whether those bytes prove a format, be it one that Headrace cannot read. Signs that plain
-/// numbers or text could have by chance do not count.
-[[nodiscard]] bool is_known_format(std::string_view start);
+/// Whether it is an index of shards, or of a format that Headrace knows and cannot read.
+[[nodiscard]] bool is_index_or_foreign(std::string_view start);
+
+/// Throws `bad_format` for the start of a zip archive that PyTorch wrote.
+void refuse_pytorch_archive(std::string_view start, std::string_view path);
+
+enum class Guess { safetensors, index };
+
+/// For a file that no format recognises: the parser that can read it, or say what is wrong with it.
+/// If there is none it throws `bad_format`, saying what was found in the model's place.
+[[nodiscard]] Guess guess_format(std::string_view start, std::string_view path);
 
 /// For a file that could have been plain bytes, and was refused as a format. Adds to the hint that
 /// `option` takes it as plain bytes after all.

@@ -1,6 +1,6 @@
 #include "tensors/formats/json.hpp"
 
-#include <array>
+#include <vector>
 
 #include <fmt/core.h>
 #include <nlohmann/json.hpp>
@@ -13,7 +13,8 @@ using Kind = JsonValue::Kind;
 /// nlohmann's SAX interface.
 class Reader {
  public:
-  explicit Reader(const std::function<void(JsonKeys, const JsonValue&)>& visit) : visit_{&visit} {}
+  Reader(const std::function<void(JsonKeys, const JsonValue&)>& visit, std::size_t max_depth)
+      : visit_{&visit}, keys_(max_depth) {}
 
   bool null() { return take({Kind::null}); }
   bool boolean(bool /*value*/) { return take({}); }
@@ -62,19 +63,20 @@ class Reader {
   }
 
   const std::function<void(JsonKeys, const JsonValue&)>* visit_;
-  std::array<std::string, 128> keys_;
+  std::vector<std::string> keys_;
   std::size_t depth_ = 0;
 };
 
 }  // namespace
 
 std::optional<std::string> read_json(std::string_view text,
-                                     const std::function<void(JsonKeys, const JsonValue&)>& visit) {
+                                     const std::function<void(JsonKeys, const JsonValue&)>& visit,
+                                     std::size_t max_depth) {
   // The parser would take it for the end.
   if (const std::size_t zero = text.find('\0'); zero != std::string_view::npos) {
     return fmt::format("is not valid JSON at byte {}", zero + 1);
   }
-  Reader reader{visit};
+  Reader reader{visit, max_depth};
   nlohmann::json::sax_parse(text.begin(), text.end(), &reader);
   return reader.fault;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <optional>
@@ -23,7 +24,8 @@ using JsonKeys = std::span<const std::string>;
 
 /// Visits each value without building a tree. Gives what is wrong with the text, if anything.
 [[nodiscard]] std::optional<std::string> read_json(
-    std::string_view text, const std::function<void(JsonKeys, const JsonValue&)>& visit);
+    std::string_view text, const std::function<void(JsonKeys, const JsonValue&)>& visit,
+    std::size_t max_depth = 128);
 
 /// `text`, which is UTF-8, as a JSON string.
 [[nodiscard]] std::string json_string(std::string_view text);

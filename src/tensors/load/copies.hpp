@@ -11,7 +11,7 @@
 #include "cuda/copier.hpp"
 #include "transfer/request/steps.hpp"
 
-// Feeds several memories from one read of storage.
+// Fills several memories from one read of storage.
 namespace headrace::tensors {
 
 /// The copies of the memory that one tag fills.
@@ -20,7 +20,7 @@ struct Copies {
   /// The sizes of a number in storage and in memory.
   unsigned stored_size = 1;
   unsigned result_size = 1;
-  /// Else each chunk lands all over the original, which is copied when it is complete.
+  /// If not, each task writes all over the original, so that is copied only when it is complete.
   bool is_in_order = true;
   std::vector<cuda::Destination> destinations{};
   std::atomic<std::uint64_t> arrived_bytes{0};
@@ -28,7 +28,7 @@ struct Copies {
 
 using CopiesByTag = std::map<std::uint32_t, Copies>;
 
-/// Follows another step, and copies each chunk on as soon as that has brought it to its place.
+/// Runs another step, and then copies the task's bytes from their place to the further memories.
 class CopyingStep final : public transfer::Step {
  public:
   /// The originals are on `home`.

@@ -105,7 +105,7 @@ class Converter {
 
  private:
   void convert_run(Run run) {
-    if (run.stride == 1 && try_fast_ways(run)) return;
+    if (run.stride == 1 && try_fast_loops(run)) return;
     with_size_of(conversion_.from, [&](auto from_size) {
       with_size_of(conversion_.to, [&](auto to_size) {
         convert_sized<decltype(from_size)::value, decltype(to_size)::value>(conversion_, run);
@@ -120,7 +120,7 @@ class Converter {
   }
 
   /// Copies, plain swaps and the common casts of a dense run.
-  bool try_fast_ways(Run run) {
+  bool try_fast_loops(Run run) {
     using enum Number;
     if (conversion_.from != conversion_.to) return !conversion_.swaps && try_common_casts(run);
     if (conversion_.swaps) {

@@ -1,26 +1,127 @@
 #include "tensors/load/plan.hpp"
 
+#include <algorithm>
+#include <map>
+#include <numeric>
+#include <tuple>
 #include <utility>
 
-#include <fmt/core.h>
-
+#include "base/mapping.hpp"
+#include "cuda/allocation.hpp"
+#include "cuda/ordering.hpp"
 #include "storage/inflated_source.hpp"
-#include "tensors/load/selection.hpp"
+#include "tensors/load/layout.hpp"
 #include "transfer/access.hpp"
 
 namespace headrace::tensors {
 namespace {
 
-void require_room(const TensorInfo& tensor, std::uint64_t bytes, std::span<std::byte> memory) {
-  if (memory.size() >= bytes) return;
-  throw Error{{.code = ErrorCode::out_of_range,
-               .operation = fmt::format("load the tensor {}", quote_name(tensor.name)),
-               .cause = fmt::format("it takes {} bytes, but its memory is too small, with {}",
-                                    bytes, memory.size()),
-               .hint = "Give a larger buffer"}};
+/// The indices of reads that want the same.
+using ReadGroup = std::vector<std::size_t>;
+
+/// The groups come in the order of the files, so that each GPU's share is read in large requests.
+/// A strided read is in none, since only memory without gaps is copied on.
+std::vector<ReadGroup> repeats_among(std::span<const TensorRead> reads,
+                                     std::span<const std::size_t> numbers,
+                                     std::span<const TensorInfo> tensors) {
+  // Most loads want each tensor once, and should not pay for the keys.
+  std::vector<bool> is_wanted(tensors.size());
+  std::vector<bool> is_repeated(tensors.size());
+  for (const std::size_t number : numbers) {
+    is_repeated[number] = is_wanted[number];
+    is_wanted[number] = true;
+  }
+  std::map<std::tuple<std::size_t, std::uint64_t, std::size_t, DType, Slice>, ReadGroup> by_key;
+  for (std::size_t i = 0; i < reads.size(); ++i) {
+    if (!is_repeated[numbers[i]] || !reads[i].strides.empty()) continue;
+    const TensorInfo& tensor = tensors[numbers[i]];
+    const DType dtype = reads[i].dtype.value_or(tensor.dtype);
+    by_key[{tensor.file, tensor.offset, numbers[i], dtype, reads[i].slice}].push_back(i);
+  }
+  std::vector<ReadGroup> groups;
+  for (auto& [key, group] : by_key) {
+    if (group.size() > 1) groups.push_back(std::move(group));
+  }
+  return groups;
+}
+
+/// The first read on each GPU, or else the first of all.
+ReadGroup candidates_in(const ReadGroup& group, std::span<const Device> devices) {
+  ReadGroup candidates;
+  for (const std::size_t read : group) {
+    const auto is_beside = [&](std::size_t other) { return devices[other] == devices[read]; };
+    if (devices[read].is_host() || std::ranges::any_of(candidates, is_beside)) continue;
+    candidates.push_back(read);
+  }
+  if (candidates.empty()) candidates.push_back(group.front());
+  return candidates;
+}
+
+/// It remembers the last allocation, since a caching allocator puts many tensors in one.
+class DeviceFinder {
+ public:
+  Device device_of(const std::byte* memory) {
+    const std::uintptr_t address = base::address_of(memory);
+    if (address - last_.start >= last_.size) last_ = cuda::allocation_to_use(memory);
+    if (last_.location.kind == MemoryKind::pageable) {
+      // GPU memory is reserved in whole huge pages, so none lies in this one.
+      last_.start = base::align_down(address, base::huge_page_size);
+      last_.size = base::huge_page_size;
+    }
+    return last_.device();
+  }
+
+ private:
+  cuda::Allocation last_{};
+};
+
+/// Empty memory is nowhere, so it joins other memory and makes no job of its own.
+std::vector<Device> devices_of(std::span<const TensorRead> reads) {
+  const auto has_memory = [](const TensorRead& read) { return !read.memory.empty(); };
+  const auto first = std::ranges::find_if(reads, has_memory);
+  DeviceFinder finder;
+  Device device = first == reads.end() ? Device::host() : finder.device_of(first->memory.data());
+  std::vector<Device> devices;
+  devices.reserve(reads.size());
+  for (const TensorRead& read : reads) {
+    if (has_memory(read)) device = finder.device_of(read.memory.data());
+    devices.push_back(device);
+  }
+  return devices;
 }
 
 }  // namespace
+
+std::vector<std::size_t> originals_of(std::span<const TensorRead> reads,
+                                      std::span<const std::size_t> numbers,
+                                      std::span<const Device> devices,
+                                      std::span<const TensorInfo> tensors) {
+  std::vector<std::size_t> originals(reads.size());
+  std::iota(originals.begin(), originals.end(), 0);
+  if (reads.size() < 2) return originals;
+  const std::vector<ReadGroup> groups = repeats_among(reads, numbers, tensors);
+  const auto bytes_in = [&](const ReadGroup& group) {
+    return static_cast<double>(reads[group.front()].memory.size());
+  };
+
+  std::map<Device, double> due_bytes;
+  for (const ReadGroup& group : groups) {
+    const ReadGroup candidates = candidates_in(group, devices);
+    for (const std::size_t read : candidates) {
+      due_bytes[devices[read]] += bytes_in(group) / static_cast<double>(candidates.size());
+    }
+  }
+  const auto due_of = [&](std::size_t read) { return due_bytes[devices[read]]; };
+  for (const ReadGroup& group : groups) {
+    const ReadGroup candidates = candidates_in(group, devices);
+    auto chosen = std::ranges::find_if(
+        candidates, [&](std::size_t read) { return due_of(read) >= bytes_in(group) / 2; });
+    if (chosen == candidates.end()) chosen = std::ranges::max_element(candidates, {}, due_of);
+    due_bytes[devices[*chosen]] -= bytes_in(group);
+    for (const std::size_t read : group) originals[read] = *chosen;
+  }
+  return originals;
+}
 
 LoadPlan::LoadPlan(std::shared_ptr<const Catalog> catalog, base::Clock::time_point start)
     : start_{start}, catalog_{std::move(catalog)}, source_numbers_(catalog_->sources.size()) {}
@@ -28,26 +129,31 @@ LoadPlan::LoadPlan(std::shared_ptr<const Catalog> catalog, base::Clock::time_poi
 std::uint32_t LoadPlan::add(std::size_t number, const TensorRead& read) {
   const TensorInfo& tensor = catalog_->tensors[number];
   const Encoding& encoding = catalog_->encodings[number];
-  const Selection selection{tensor, encoding, read.slice, read.dtype};
-  require_room(tensor, selection.result_bytes(), read.memory);
+  const ReadLayout layout{tensor, encoding, read};
+  std::span<std::byte> target = room_for(tensor, layout.memory_bytes(), read.memory);
   const auto tag = static_cast<std::uint32_t>(deliveries_.size());
-  const auto order = selection.order();
+  const auto order = layout.order();
   deliveries_.push_back(Delivery{.tensor = number,
                                  .memory = read.memory.data(),
-                                 .origin = read.memory.data() + selection.origin(),
+                                 .origin = read.memory.data() + layout.origin(),
                                  .dtype = read.dtype.value_or(tensor.dtype),
-                                 .conversion = selection.conversion(),
+                                 .conversion = layout.conversion(),
                                  .order = order ? std::make_unique<cuda::Order>(*order) : nullptr,
-                                 .is_whole = selection.stored_bytes() == tensor.bytes});
-  targets_.push_back(read.memory.first(selection.result_bytes()));
-  if (selection.stored_bytes() == 0) return tag;
+                                 .is_whole = layout.stored_bytes() == tensor.bytes});
+  if (!read.strides.empty() && !target.empty()) {
+    // The gaps may belong to other reads, so the request is told of the first byte alone.
+    transfer::Placement{}.add(target.data(), target.size(), Direction::read);
+    target = target.first(1);
+  }
+  targets_.push_back(target);
+  if (layout.stored_bytes() == 0) return tag;
 
   transfer::Piece whole{.offset = encoding.deflated ? encoding.deflated->skipped : tensor.offset,
                         .memory = read.memory.data(),
                         .source = source_of(tensor.file),
                         .tag = tag};
   if (encoding.deflated) whole.source = static_cast<std::uint32_t>(sources_.size());
-  selection.append_extents(whole, pieces_);
+  layout.append_extents(whole, pieces_);
   if (encoding.deflated) add_inflater(tensor, *encoding.deflated);
   return tag;
 }
@@ -55,7 +161,6 @@ std::uint32_t LoadPlan::add(std::size_t number, const TensorRead& read) {
 void LoadPlan::add_copy(std::uint32_t tag, std::span<std::byte> memory) {
   const Delivery& delivery = deliveries_[tag];
   const std::span<std::byte> original = targets_[tag];
-  require_room(catalog_->tensors[delivery.tensor], original.size(), memory);
   if (original.empty()) return;
   transfer::Placement placement;
   placement.add(memory.data(), original.size(), Direction::read);
@@ -68,36 +173,20 @@ void LoadPlan::add_copy(std::uint32_t tag, std::span<std::byte> memory) {
   copies.destinations.push_back({.memory = memory.data(), .device = placement.target()});
 }
 
-std::vector<std::span<std::byte>> LoadPlan::memories() const {
-  std::vector<std::span<std::byte>> memories = targets_;
-  for (const auto& [tag, copies] : copies_) {
-    for (const cuda::Destination& copy : copies.destinations) {
-      memories.emplace_back(copy.memory, copies.original.size());
-    }
-  }
-  return memories;
-}
-
 transfer::Request LoadPlan::request(const Engine& engine, bool verifies, Casting casting) && {
   if (verifies && catalog_->mixed_saves) throw Error{*catalog_->mixed_saves};
   transfer::Runtime& runtime = detail::Access::runtime(engine);
   transfer::Request request{Direction::read, sources_, runtime.ledger, start_};
-  // Only now that the request has its own look at the files, so that no change can fall between.
+  // The request has just noted the files' versions, so no change can fall between the two checks.
   for (std::size_t file = 0; file < source_numbers_.size(); ++file) require_unchanged(file);
   auto step = std::make_shared<LoadStep>(catalog_, std::move(deliveries_), verifies, casting);
   for (transfer::Piece& piece : pieces_) piece.granule = step->granule_of(piece.tag);
   request.set_extents(std::move(pieces_), targets_, step);
-  if (has_copies()) {
+  if (!copies_.empty()) {
     request.set_step(std::make_shared<CopyingStep>(std::move(step), std::move(copies_),
                                                    request.placement().target(), runtime.copiers));
   }
   return request;
-}
-
-Transfer LoadPlan::start(const Engine& engine, const TransferOptions& options,
-                         transfer::Caller caller) && {
-  return detail::Access::start(
-      engine, std::move(*this).request(engine, options.verify, options.casting), options, caller);
 }
 
 std::uint32_t LoadPlan::source_of(std::size_t file) {
@@ -125,6 +214,52 @@ void LoadPlan::require_unchanged(std::size_t file) const {
                .path = catalog_->paths[file],
                .cause = "the file has changed since its header was read",
                .hint = "Open the model again"}};
+}
+
+Transfer start_load(const Model& model, const std::shared_ptr<const Catalog>& catalog,
+                    std::span<const TensorRead> reads, const Engine& engine,
+                    const TransferOptions& options, transfer::Caller caller) {
+  const auto start = base::Clock::now();
+  std::vector<std::size_t> numbers;
+  numbers.reserve(reads.size());
+  for (const TensorRead& read : reads) numbers.push_back(number_of(*catalog, read.name));
+  const std::vector<Device> devices = devices_of(reads);
+  const auto originals = originals_of(reads, numbers, devices, catalog->tensors);
+
+  std::map<Device, LoadPlan> plans;
+  std::vector<std::uint32_t> tags(reads.size());
+  std::vector<std::size_t> copies;
+  for (std::size_t i = 0; i < reads.size(); ++i) {
+    if (originals[i] == i) {
+      tags[i] =
+          plans.try_emplace(devices[i], catalog, start).first->second.add(numbers[i], reads[i]);
+    } else {
+      copies.push_back(i);
+    }
+  }
+  if (plans.empty()) plans.try_emplace(Device::host(), catalog, start);
+
+  // A request checks its own memory for overlaps, but knows of no copies, gaps or other requests.
+  const bool is_one_request = plans.size() == 1 && copies.empty();
+  const auto is_strided = [](const TensorRead& read) { return !read.strides.empty(); };
+  if (!is_one_request || std::ranges::any_of(reads, is_strided)) require_apart(model, reads);
+  for (const std::size_t i : copies) {
+    plans.at(devices[originals[i]]).add_copy(tags[originals[i]], reads[i].memory);
+  }
+
+  std::vector<transfer::Request> requests;
+  std::set<Device> users;
+  for (auto& [device, plan] : plans) {
+    users.insert(plan.users_of_copies().begin(), plan.users_of_copies().end());
+    requests.push_back(std::move(plan).request(engine, options.verify, options.casting));
+    users.insert(requests.back().placement().user());
+  }
+  if (!is_one_request) {
+    // A job follows one stream, so the call waits for the others.
+    if (options.stream) users.erase(options.stream->device());
+    for (const Device user : users) cuda::default_stream(user).synchronize();
+  }
+  return detail::Access::start(engine, requests, options, caller);
 }
 
 }  // namespace headrace::tensors

@@ -18,7 +18,7 @@
 
 namespace headrace::tensors {
 
-/// Turns reads into the extents and the step of one transfer.
+/// Turns reads into the extents and the step of one device's request.
 class LoadPlan {
  public:
   explicit LoadPlan(std::shared_ptr<const Catalog> catalog,
@@ -28,21 +28,15 @@ class LoadPlan {
   /// Gives its tag.
   std::uint32_t add(std::size_t number, const TensorRead& read);
 
-  /// More memory, on any device, for what has that tag.
+  /// More memory, on any device, for what has that tag. The caller has checked its size.
   void add_copy(std::uint32_t tag, std::span<std::byte> memory);
-
-  [[nodiscard]] bool has_copies() const noexcept { return !copies_.empty(); }
 
   /// The GPUs whose queued work may be using the copies' memory. The request does not follow it.
   [[nodiscard]] const std::set<Device>& users_of_copies() const noexcept {
     return users_of_copies_;
   }
 
-  /// All that it would fill.
-  [[nodiscard]] std::vector<std::span<std::byte>> memories() const;
-
   [[nodiscard]] transfer::Request request(const Engine& engine, bool verifies, Casting casting) &&;
-  Transfer start(const Engine& engine, const TransferOptions& options, transfer::Caller caller) &&;
 
  private:
   std::uint32_t source_of(std::size_t file);
@@ -59,5 +53,22 @@ class LoadPlan {
   CopiesByTag copies_;
   std::set<Device> users_of_copies_;
 };
+
+/// For each read, the index of its *original*: of those that want the same bytes in the same form,
+/// the one that is read from storage. `numbers` says which of `tensors` each read is of, and
+/// `devices` where its memory is. Pure.
+///
+/// A GPU goes before the host, since it may reach the other GPUs directly. GPUs that want the same
+/// take equal shares in turn, or one PCIe link would have to carry every copy.
+[[nodiscard]] std::vector<std::size_t> originals_of(std::span<const TensorRead> reads,
+                                                    std::span<const std::size_t> numbers,
+                                                    std::span<const Device> devices,
+                                                    std::span<const TensorInfo> tensors);
+
+/// Plans one request for each device that is read to, and starts them as one transfer. `catalog` is
+/// the model's.
+[[nodiscard]] Transfer start_load(const Model& model, const std::shared_ptr<const Catalog>& catalog,
+                                  std::span<const TensorRead> reads, const Engine& engine,
+                                  const TransferOptions& options, transfer::Caller caller);
 
 }  // namespace headrace::tensors

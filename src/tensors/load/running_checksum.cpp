@@ -5,8 +5,6 @@
 #include <utility>
 #include <vector>
 
-#include <fmt/core.h>
-
 #include "base/crc.hpp"
 #include "tensors/load/step.hpp"
 #include "transfer/request/steps.hpp"
@@ -42,7 +40,7 @@ class ExtentSum {
     return cut;
   }
 
-  /// After the last chunk. Gives the bytes that this has verified.
+  /// After the last task. Gives the bytes that this has verified.
   [[nodiscard]] std::uint64_t finish() const {
     namespace crc = base::crc;
     const crc::Polynomial polynomial = checksum_->polynomial();
@@ -91,7 +89,7 @@ class RunningChecksumStep final : public transfer::Step {
   void launch(std::span<const transfer::Part> parts, std::span<std::byte> arguments,
               StreamView stream) override {
     step_->launch(parts, arguments, stream);
-    for (const Batch& batch : batches_of(parts, arguments)) {
+    for (const ExtentRows& batch : batches_of(parts, arguments)) {
       batch.step->launch(batch.rows, batch.arguments, stream);
     }
   }
@@ -99,7 +97,7 @@ class RunningChecksumStep final : public transfer::Step {
   void collect(std::span<const transfer::Part> parts, std::span<std::byte> arguments,
                StreamView stream) override {
     step_->collect(parts, arguments, stream);
-    for (const Batch& batch : batches_of(parts, arguments)) {
+    for (const ExtentRows& batch : batches_of(parts, arguments)) {
       batch.step->collect(batch.rows, batch.arguments, stream);
     }
   }
@@ -116,16 +114,16 @@ class RunningChecksumStep final : public transfer::Step {
   }
 
  private:
-  /// What a chunk has of one extent.
-  struct Batch {
+  /// The rows that one task has of one extent.
+  struct ExtentRows {
     Step* step;
     std::vector<transfer::Part> rows;
     std::span<std::byte> arguments;
   };
 
-  std::vector<Batch> batches_of(std::span<const transfer::Part> parts,
-                                std::span<std::byte> arguments) {
-    std::vector<Batch> batches;
+  std::vector<ExtentRows> batches_of(std::span<const transfer::Part> parts,
+                                     std::span<std::byte> arguments) {
+    std::vector<ExtentRows> batches;
     std::size_t rows = 0;
     for (ExtentSum& sum : sums_) {
       std::vector<transfer::Part> own = sum.by_row(parts);
@@ -134,10 +132,10 @@ class RunningChecksumStep final : public transfer::Step {
     }
     if (!delivers() || batches.empty()) return batches;
 
-    // All are in flight together, in the share that the load has no checksums of its own for.
+    // All run at once. They divide the room for checksums, which the load itself is not using.
     constexpr std::size_t tile = sizeof(cuda::CrcTile);
     const std::size_t spare = ((checksum_share(arguments) / tile) - rows) / batches.size();
-    for (Batch& batch : batches) {
+    for (ExtentRows& batch : batches) {
       batch.arguments = arguments.first((batch.rows.size() + spare) * tile);
       arguments = arguments.subspan(batch.arguments.size());
     }
@@ -162,13 +160,7 @@ bool RunningChecksum::add(Sum part) {
   const std::uint32_t found = base::crc::finish(polynomial_, sum_.remainder, sum_.bytes);
   is_verified_ = found == tensor_.encoding.checksum;
   if (is_verified_) return true;
-  throw Error{{.code = ErrorCode::bad_checksum,
-               .operation = "read",
-               .path = path_,
-               .cause = fmt::format(
-                   "the tensor {} is damaged: its checksum is {:08x}, but {:08x} was stored",
-                   quote_name(tensor_.info.name), found, tensor_.encoding.checksum),
-               .hint = "Get a new copy of the file, or turn `verify` off to take it as it is"}};
+  throw damage_error(path_, tensor_, found);
 }
 
 RunningChecksum::Sum RunningChecksum::sum() const {

@@ -11,7 +11,7 @@
 #include "tensors/catalog/catalog.hpp"
 #include "transfer/request/steps.hpp"
 
-// Checks a tensor that no single transfer reads whole, as in a chunk stream or a product.
+// Checks a tensor that no single transfer reads whole, as in a chunk stream or a matmul.
 namespace headrace::tensors {
 
 /// The checksum of a stored tensor, summed from parts that come in any order. Each byte must be in

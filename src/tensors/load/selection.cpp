@@ -1,185 +1,200 @@
 #include "tensors/load/selection.hpp"
 
 #include <algorithm>
+#include <tuple>
+#include <unordered_map>
 #include <utility>
 
 #include <fmt/core.h>
 
 #include "tensors/dtype_table.hpp"
+#include "tensors/formats/entry.hpp"
 #include "tensors/formats/npy_types.hpp"
-#include "tensors/indexing.hpp"
 
-namespace headrace {
-namespace tensors {
+namespace headrace::tensors {
 namespace {
 
-using Axis = Selection::Axis;
-using cuda::Number;
+using MapKeys = std::set<std::string, std::less<>>;
 
-bool is_complex(DType type) { return type == DType::complex64 || type == DType::complex128; }
+Error selection_error(std::string operation, std::string cause, std::string hint) {
+  return Error{{.code = ErrorCode::invalid_argument,
+                .operation = std::move(operation),
+                .cause = std::move(cause),
+                .hint = std::move(hint)}};
+}
 
-cuda::Conversion conversion_for(const TensorInfo& tensor, const Encoding& encoding, DType wanted) {
-  if (npy::is_void_array_of(tensor, wanted)) return {Number::uint8, Number::uint8, false};
-  const auto from = traits_of(tensor.dtype).number;
-  const auto to = traits_of(wanted).number;
-  const bool can_cast =
-      from && to && to != Number::float8_e8m0fnu && is_complex(tensor.dtype) == is_complex(wanted);
-  if (wanted != tensor.dtype && !can_cast) {
-    throw Error{{.code = ErrorCode::unsupported,
-                 .operation = fmt::format("cast the tensor {}", quote_name(tensor.name)),
-                 .cause = fmt::format("there is no cast from {} to {}", to_string(tensor.dtype),
-                                      to_string(wanted)),
-                 .hint = "Load it as it is stored"}};
+std::string_view before_last_dot(std::string_view name) {
+  const std::size_t dot = name.rfind('.');
+  return name.substr(0, dot == std::string_view::npos ? 0 : dot);
+}
+
+MapKeys::const_iterator longest_key(const MapKeys& keys, std::string_view name) {
+  while (!name.empty() && !keys.contains(name)) name = before_last_dot(name);
+  return keys.find(name);
+}
+
+/// A misspelt key would leave its tensors to a shorter one, unnoticed. Other keys may match
+/// nothing, since a module's map also has the parts that store no tensor.
+void require_known_keys(const Model& model, const MapKeys& keys) {
+  std::set<std::string_view> suspects;
+  for (const std::string& key : keys) {
+    if (!key.empty() && longest_key(keys, before_last_dot(key)) != keys.end()) suspects.insert(key);
   }
-  return {from.value_or(Number::uint8), to.value_or(Number::uint8), encoding.is_big_endian};
-}
-
-bool continues_in_file(const Axis& inner, const Axis& outer) {
-  return outer.stride == inner.stride * inner.count;
-}
-
-bool continues_in_result(const Axis& inner, const Axis& outer) {
-  return outer.place == inner.place * static_cast<std::int64_t>(inner.count);
-}
-
-/// Joins each axis to the one before if it continues it. Only the first may keep a count of 1.
-template <typename Continues>
-std::vector<Axis> joined(const std::vector<Axis>& axes, const Continues& continues) {
-  std::vector<Axis> result;
-  for (const Axis& axis : axes) {
-    if (!result.empty() && (axis.count == 1 || continues(result.back(), axis))) {
-      result.back().count *= axis.count;
-    } else {
-      result.push_back(axis);
-    }
-  }
-  return result;
-}
-
-/// An extent covers the first two axes, so each index of the others takes one.
-std::uint64_t count_extents(const std::vector<Axis>& axes) {
-  const std::vector<Axis> in_file = joined(axes, continues_in_file);
-  std::uint64_t count = 1;
-  for (std::size_t i = 2; i < in_file.size(); ++i) count *= in_file[i].count;
-  return count;
-}
-
-/// Where the file's order takes too many extents, lets each run along the longest axis instead.
-/// That sweeps the tensor several times, which a compressed one cannot afford.
-void limit_extents(std::vector<Axis>& axes, const TensorInfo& tensor, const Encoding& encoding) {
-  constexpr std::uint64_t many = 1 << 16;
-  constexpr std::uint64_t limit = 1 << 22;
-  if (count_extents(axes) > many && !encoding.deflated) {
-    std::vector<Axis> turned = axes;
-    const auto longest =
-        std::ranges::max_element(turned.begin() + 1, turned.end(), {}, &Axis::count);
-    std::rotate(turned.begin() + 1, longest, longest + 1);
-    if (count_extents(turned) < count_extents(axes) / 16) axes = std::move(turned);
-  }
-  if (count_extents(axes) <= limit) return;
-  throw Error{{.code = ErrorCode::unsupported,
-               .operation = fmt::format("slice the tensor {}", quote_name(tensor.name)),
-               .cause = fmt::format("the slice takes {} strided ranges, with a limit of {}",
-                                    count_extents(axes), limit),
-               .hint = "Load a coarser slice, and index that"}};
+  const auto clear = [&](std::string_view name) {
+    for (; !name.empty() && !suspects.empty(); name = before_last_dot(name)) suspects.erase(name);
+  };
+  for (const TensorInfo& tensor : model.tensors()) clear(tensor.name);
+  for (const Tie& tie : model.ties()) clear(tie.name);
+  if (suspects.empty()) return;
+  throw selection_error("load",
+                        fmt::format("the device map has {}, but no tensor has that name or prefix",
+                                    quote_name(*suspects.begin())),
+                        "Correct or remove that key");
 }
 
 }  // namespace
 
-Selection::Selection(const TensorInfo& tensor, const Encoding& encoding, const Slice& slice,
-                     std::optional<DType> dtype)
-    : conversion_{conversion_for(tensor, encoding, dtype.value_or(tensor.dtype))} {
-  if (slice.empty() && !encoding.is_fortran_order) {
-    numbers_ = tensor.bytes / size_of(conversion_.from);
-  } else {
-    select(tensor, encoding, slice);
-    limit_extents(axes_, tensor, encoding);
+const SelectedTensor& Selection::add(std::string_view name, Slice slice,
+                                     std::optional<DType> dtype) {
+  const TensorInfo& stored = model_.at(name);
+  SelectedTensor tensor{stored, {.name = stored.name, .slice = std::move(slice), .dtype = dtype}};
+  tensor.result.name = name;
+  if (dtype || !tensor.read.slice.empty()) update(tensor);
+  return tensors_.emplace_back(std::move(tensor));
+}
+
+void Selection::add_all(bool in_file_order, const std::function<bool(std::string_view)>& accepts) {
+  std::vector<const TensorInfo*> stored;
+  for (const TensorInfo& tensor : model_.tensors()) stored.push_back(&tensor);
+  if (in_file_order) {
+    std::ranges::sort(stored, {}, [](const TensorInfo* tensor) {
+      return std::tuple{tensor->file, tensor->offset, tensor->bytes, tensor};
+    });
+  }
+  tensors_.reserve(stored.size());
+  for (const TensorInfo* tensor : stored) {
+    if (!accepts || accepts(tensor->name)) tensors_.push_back({*tensor, {.name = tensor->name}});
+  }
+  for (const Tie& tie : model_.ties()) {
+    const bool is_stored = model_.at(tie.name).name == tie.name;
+    if (!is_stored && (!accepts || accepts(tie.name))) add(tie.name);
   }
 }
 
-// It works in bits until the end, which lets packed types take the same way as all others.
-void Selection::select(const TensorInfo& tensor, const Encoding& encoding, const Slice& slice) {
-  const std::vector<Taken> taken = apply_slice(tensor, slice).axes;
-  if (tensor.bytes == 0 || std::ranges::count(taken, 0U, &Taken::count) > 0) return;
-  const std::uint64_t item_bits = 8 * tensor.bytes / count_bits(tensor.shape, 1).value();
-
-  std::vector<std::uint64_t> places(taken.size());
-  std::uint64_t bits = item_bits;
-  for (std::size_t i = taken.size(); i-- > 0;)
-    places[i] = std::exchange(bits, bits * taken[i].count);
-
-  std::vector<Axis> axes{{item_bits, 1, 1}};
-  std::uint64_t stride = item_bits;
-  for (std::size_t n = 0; n < taken.size(); ++n) {
-    const std::size_t i = encoding.is_fortran_order ? n : taken.size() - 1 - n;
-    const auto& [first, count, step, is_reversed] = taken[i];
-    const auto place = static_cast<std::int64_t>(places[i]);
-    axes.push_back({count, stride * step, is_reversed ? -place : place});
-    first_ += first * stride;
-    origin_ += is_reversed ? (count - 1) * places[i] : 0;
-    stride *= tensor.shape[i];
-  }
-  axes_ = joined(axes, [](const Axis& inner, const Axis& outer) {
-    return continues_in_file(inner, outer) && continues_in_result(inner, outer);
-  });
-
-  const auto to_numbers = [&]<typename Integer>(Integer& value) {
-    const auto number_bits = 8 * static_cast<Integer>(size_of(conversion_.from));
-    if (value % number_bits != 0) {
-      throw Error{
-          {.code = ErrorCode::unsupported,
-           .operation = fmt::format("slice the tensor {}", quote_name(tensor.name)),
-           .cause = fmt::format("the slice splits bytes of packed {}", to_string(tensor.dtype)),
-           .hint = "Take runs that start and end on whole bytes"}};
+void Selection::slice(const ByName<Slice>& slices) {
+  for (const auto& [name, slice] : slices) std::ignore = model_.at(name);
+  for (SelectedTensor& tensor : tensors_) {
+    if (const auto found = slices.find(tensor.result.name); found != slices.end()) {
+      tensor.read.slice = found->second;
+      update(tensor);
     }
-    value /= number_bits;
-  };
-  numbers_ = bits;
-  for (std::uint64_t* value : {&numbers_, &first_, &origin_, &axes_.front().count})
-    to_numbers(*value);
-  for (Axis& axis : std::span{axes_}.subspan(1)) {
-    to_numbers(axis.stride);
-    to_numbers(axis.place);
   }
 }
 
-std::optional<cuda::Order> Selection::order() const {
-  const std::vector<Axis> axes = joined(axes_, continues_in_result);
-  if (axes.size() <= 1) return std::nullopt;
-  cuda::Order order;
-  for (const Axis& axis : axes) {
-    if (axis.count > 1) order.axes[order.rank++] = {axis.count, axis.place};
-  }
-  return order;
-}
-
-void Selection::append_extents(const transfer::Piece& whole,
-                               std::vector<transfer::Piece>& pieces) const {
-  if (numbers_ == 0) return;
-  const unsigned size = size_of(conversion_.from);
-  const std::vector<Axis> axes = joined(axes_, continues_in_file);
-  transfer::Piece extent = whole;
-  extent.length = axes.empty() ? stored_bytes() : axes[0].count * size;
-  if (axes.size() > 1) {
-    extent.count = axes[1].count;
-    extent.file_stride = axes[1].stride * size;
-  }
-  for (std::uint64_t n = 0; n < stored_bytes() / extent.bytes(); ++n) {
-    std::uint64_t first = first_;
-    std::uint64_t rest = n;
-    for (std::size_t i = 2; i < axes.size(); rest /= axes[i++].count) {
-      first += rest % axes[i].count * axes[i].stride;
+void Selection::cast(const ByName<DType>& dtypes) {
+  for (const auto& [name, dtype] : dtypes) std::ignore = model_.at(name);
+  for (SelectedTensor& tensor : tensors_) {
+    if (const auto found = dtypes.find(tensor.result.name); found != dtypes.end()) {
+      tensor.read.dtype = found->second;
+      update(tensor);
     }
-    extent.offset = whole.offset + (first * size);
-    extent.memory = whole.memory + (n * extent.bytes());
-    pieces.push_back(extent);
   }
 }
 
-}  // namespace tensors
-
-std::uint64_t bytes_of(const TensorInfo& tensor, const Slice& slice, std::optional<DType> dtype) {
-  return tensors::Selection{tensor, {}, slice, dtype}.result_bytes();
+void Selection::cast_family(DType dtype) {
+  const Family family = family_of(dtype);
+  for (SelectedTensor& tensor : tensors_) {
+    const TensorInfo& now = tensor.result;
+    if (family == Family::floating && is_quantized(now.dtype)) {
+      throw selection_error(
+          fmt::format("cast all floats to {}", to_string(dtype)),
+          fmt::format("{} is {}, and a cast would not apply its scales", quote_name(now.name),
+                      to_string(now.dtype)),
+          fmt::format("Name the tensors: dtype={{name: '{}'}}", to_string(dtype)));
+    }
+    // A 0-d tensor is a counter or a scale, which rounding would spoil to save a few bytes.
+    const bool is_relative =
+        family_of(now.dtype) == family && !model_.at(tensor.read.name).shape.empty();
+    // NumPy saves the types that it lacks as void arrays.
+    if (!is_relative && !npy::is_void_array_of(now, dtype)) continue;
+    tensor.read.dtype = dtype;
+    update(tensor);
+  }
 }
 
-}  // namespace headrace
+void Selection::place(const MapKeys& keys, const std::function<int(std::string_view)>& place_for) {
+  require_known_keys(model_, keys);
+  std::unordered_map<const std::string*, int> places;
+  for (SelectedTensor& tensor : tensors_) {
+    const auto key = longest_key(keys, tensor.result.name);
+    if (key == keys.end()) {
+      throw selection_error(
+          "load", "the device map has no place for " + quote_name(tensor.result.name),
+          R"(Add it, a prefix of it that ends before a dot, or "" for all the rest)");
+    }
+    const auto [place, is_new] = places.try_emplace(&*key);
+    if (is_new) place->second = place_for(*key);
+    tensor.place = place->second;
+  }
+}
+
+void Selection::follow_ties() {
+  std::unordered_map<std::string_view, std::string_view> stored_names;
+  for (const Tie& tie : model_.ties()) stored_names[tie.name] = tie.to;
+  for (SelectedTensor& tensor : tensors_) {
+    const auto stored = stored_names.find(tensor.result.name);
+    if (stored != stored_names.end()) tensor.read.name = stored->second;
+  }
+}
+
+void Selection::find_aliases() {
+  follow_ties();
+  std::set<std::string_view> shared;
+  for (const Tie& tie : model_.ties()) shared.insert(tie.to);
+  std::map<std::tuple<std::string_view, const Slice&, DType, int>, std::size_t> firsts;
+  for (std::size_t i = 0; i < tensors_.size(); ++i) {
+    SelectedTensor& tensor = tensors_[i];
+    if (!shared.contains(tensor.read.name)) continue;
+    const auto [first, is_first] = firsts.try_emplace(
+        {tensor.read.name, tensor.read.slice, tensor.result.dtype, tensor.place}, i);
+    if (!is_first) tensor.alias_of = first->second;
+  }
+}
+
+std::vector<Selection> Selection::split(std::uint64_t limit) const {
+  std::vector<std::vector<const SelectedTensor*>> aliases(tensors_.size());
+  for (const SelectedTensor& tensor : tensors_) {
+    if (tensor.alias_of) aliases[*tensor.alias_of].push_back(&tensor);
+  }
+  std::vector<Selection> parts;
+  std::uint64_t bytes = 0;
+  for (std::size_t i = 0; i < tensors_.size(); ++i) {
+    if (tensors_[i].alias_of) continue;
+    const std::uint64_t cost = memory_cost(tensors_[i].result);
+    bytes += cost;
+    if (parts.empty() || bytes > limit) {
+      parts.emplace_back(model_);
+      bytes = cost;
+    }
+    std::vector<SelectedTensor>& part = parts.back().tensors_;
+    const std::size_t first = part.size();
+    part.push_back(tensors_[i]);
+    for (const SelectedTensor* alias : aliases[i]) part.emplace_back(*alias).alias_of = first;
+  }
+  return parts;
+}
+
+void Selection::update(SelectedTensor& tensor) const {
+  const TensorInfo& stored = model_.at(tensor.read.name);
+  TensorInfo& result = tensor.result;
+  result.shape = shape_of(stored, tensor.read.slice);
+  result.bytes = bytes_of(stored, tensor.read.slice, tensor.read.dtype);
+  result.dtype = tensor.read.dtype.value_or(stored.dtype);
+  if (result.dtype != DType::opaque) result.numpy_type.clear();
+}
+
+std::uint64_t memory_cost(const TensorInfo& tensor) noexcept {
+  return std::max<std::uint64_t>(tensor.bytes, 512);
+}
+
+}  // namespace headrace::tensors

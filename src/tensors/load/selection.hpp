@@ -2,58 +2,79 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
+#include <map>
 #include <optional>
+#include <set>
+#include <span>
+#include <string>
+#include <string_view>
 #include <vector>
 
-#include <headrace/tensor.hpp>
-
-#include "cuda/kernels/parameters.hpp"
-#include "tensors/formats/entry.hpp"
-#include "transfer/plan/extents.hpp"
+#include <headrace/model.hpp>
 
 namespace headrace::tensors {
 
-/// Which stored bytes a slice wants, and how they become a dense array in C order. Pure.
-///
-/// It counts in *numbers*: elements, halves of complex ones, or bytes of packed and opaque ones.
-/// They are read in ascending order. Reversing and transposing are left to the `Order`.
+struct SelectedTensor {
+  TensorInfo result;  ///< How it will arrive, under the name that was asked for.
+  TensorRead read;    ///< It has no memory until the caller gives it some.
+  int place = 0;      ///< What `Selection::place` has assigned to it.
+  std::optional<std::size_t> alias_of{};  ///< An earlier one, whose memory serves this name too.
+};
+
+/// Decides what a load takes of a model, and in which shape, type and place. The steps are declared
+/// in the order in which they apply. It does no I/O.
 class Selection {
  public:
-  /// Throws as `bytes_of` does.
-  Selection(const TensorInfo& tensor, const Encoding& encoding, const Slice& slice,
-            std::optional<DType> dtype);
+  template <typename Value>
+  using ByName = std::map<std::string, Value, std::less<>>;
 
-  [[nodiscard]] cuda::Conversion conversion() const noexcept { return conversion_; }
-  [[nodiscard]] std::uint64_t stored_bytes() const noexcept {
-    return numbers_ * size_of(conversion_.from);
-  }
-  [[nodiscard]] std::uint64_t result_bytes() const noexcept {
-    return numbers_ * size_of(conversion_.to);
-  }
+  explicit Selection(Model model) : model_{std::move(model)} {}
 
-  /// Nothing if the numbers stay in order.
-  [[nodiscard]] std::optional<cuda::Order> order() const;
+  /// A name may be added many times. Throws as `Model::at` and `bytes_of` do.
+  const SelectedTensor& add(std::string_view name, Slice slice = {},
+                            std::optional<DType> dtype = {});
 
-  /// How many bytes into the result the first stored number goes.
-  [[nodiscard]] std::uint64_t origin() const noexcept { return origin_ * size_of(conversion_.to); }
+  /// Adds the stored names, in the order of the model or of its files, and then the tied ones.
+  /// With `accepts`, only those for which it holds.
+  void add_all(bool in_file_order, const std::function<bool(std::string_view)>& accepts = {});
 
-  /// Appends extents like `whole`, whose offset is the tensor's. They fill its memory densely.
-  void append_extents(const transfer::Piece& whole, std::vector<transfer::Piece>& pieces) const;
+  /// The model must have these names, though the selection need not.
+  void slice(const ByName<Slice>& slices);
+  void cast(const ByName<DType>& dtypes);
 
-  struct Axis {
-    std::uint64_t count;
-    std::uint64_t stride;  ///< In the file.
-    std::int64_t place;    ///< The stride in the result.
-  };
+  /// Casts the tensors of the type's family: the floats, the integers or the complex ones.
+  void cast_family(DType dtype);
+
+  /// Applies a device map. Its keys are names, prefixes of names before a dot, or "", and the
+  /// longest wins. `place_for` is called once for each key that is used.
+  void place(const std::set<std::string, std::less<>>& keys,
+             const std::function<int(std::string_view key)>& place_for);
+
+  /// Reads a tied name that is stored too from the tensor that it is tied to, so that the two share
+  /// one read of storage.
+  void follow_ties();
+
+  /// Follows the ties, and makes each tied name an alias of the first that would arrive alike and
+  /// in the same place.
+  void find_aliases();
+
+  /// Parts that each take at most `limit` bytes of memory, or have one tensor. An alias comes
+  /// directly after its tensor.
+  [[nodiscard]] std::vector<Selection> split(std::uint64_t limit) const;
+
+  [[nodiscard]] const Model& model() const noexcept { return model_; }
+  [[nodiscard]] std::span<SelectedTensor> tensors() noexcept { return tensors_; }
+  [[nodiscard]] std::span<const SelectedTensor> tensors() const noexcept { return tensors_; }
 
  private:
-  void select(const TensorInfo& tensor, const Encoding& encoding, const Slice& slice);
+  void update(SelectedTensor& tensor) const;
 
-  cuda::Conversion conversion_;
-  std::uint64_t numbers_ = 0;
-  std::uint64_t first_ = 0;
-  std::uint64_t origin_ = 0;
-  std::vector<Axis> axes_;  // As they are read, the fastest first. None for a whole in C order.
+  Model model_;
+  std::vector<SelectedTensor> tensors_;
 };
+
+/// The memory that a tensor counts for in a budget. Allocators round small ones up.
+[[nodiscard]] std::uint64_t memory_cost(const TensorInfo& tensor) noexcept;
 
 }  // namespace headrace::tensors

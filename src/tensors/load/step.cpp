@@ -22,12 +22,12 @@ constexpr cuda::Order in_order{};
 constexpr std::size_t run_size = 8 * base::kib;
 
 /// The conversions' part of the kernel arguments.
-struct ConversionMailbox {
+struct ConversionArguments {
   std::span<cuda::NumberRun> runs;
   bool* overflows;  ///< One for each run.
 };
 
-ConversionMailbox conversion_share(std::span<std::byte> arguments) {
+ConversionArguments conversion_share(std::span<std::byte> arguments) {
   const std::span share = arguments.subspan(checksum_share(arguments));
   const std::size_t count = share.size() / (sizeof(cuda::NumberRun) + sizeof(bool));
   return {{reinterpret_cast<cuda::NumberRun*>(share.data()), count},
@@ -43,6 +43,17 @@ const cuda::Order& order_of(const Delivery& delivery) {
 }
 
 }  // namespace
+
+Error damage_error(std::string path, const Entry& tensor, std::uint32_t found,
+                   std::string_view more) {
+  return Error{{.code = ErrorCode::bad_checksum,
+                .operation = "load",
+                .path = std::move(path),
+                .cause = fmt::format(
+                    "the tensor {} is damaged: its checksum is {:08x}, but {:08x} was stored{}",
+                    quote_name(tensor.info.name), found, tensor.encoding.checksum, more),
+                .hint = "Get a new copy of the file, or turn `verify` off to take it as it is"}};
+}
 
 LoadStep::LoadStep(std::shared_ptr<const Catalog> catalog, std::vector<Delivery> deliveries,
                    bool verifies, Casting casting)
@@ -67,7 +78,7 @@ std::vector<std::span<const std::byte>> LoadStep::checked_wholes() const {
 std::uint64_t LoadStep::first_index_of(const Part& part) const {
   const auto position = static_cast<std::uint64_t>(part.place - deliveries_[part.tag].memory);
   const std::uint32_t size = granule_of(part.tag);
-  if ((position | part.bytes.size()) % size != 0) throw std::logic_error{"a chunk cuts a number"};
+  if ((position | part.bytes.size()) % size != 0) throw std::logic_error{"a task cuts a number"};
   return position / size;
 }
 
@@ -95,7 +106,7 @@ void LoadStep::launch(std::span<const Part> parts, std::span<std::byte> argument
 
 void LoadStep::launch_conversions(std::span<const Part> parts, std::span<std::byte> arguments,
                                   StreamView stream) const {
-  const ConversionMailbox share = conversion_share(arguments);
+  const ConversionArguments share = conversion_share(arguments);
   std::size_t launched = 0;
   std::size_t count = 0;
   const cuda::Order* order = &in_order;
@@ -112,7 +123,8 @@ void LoadStep::launch_conversions(std::span<const Part> parts, std::span<std::by
     }
     const unsigned size = size_of(delivery.conversion.from);
     for (std::size_t at = 0; at < part.bytes.size(); at += run_size) {
-      if (count == share.runs.size()) throw std::logic_error{"more runs than a arguments holds"};
+      if (count == share.runs.size())
+        throw std::logic_error{"the kernel arguments have no room for a run"};
       share.overflows[count] = false;
       share.runs[count++] = {
           .stored = cuda::device_pointer(part.bytes.data()) + at,
@@ -177,19 +189,14 @@ void LoadStep::require_no_damage() const {
   }
   if (damaged.empty()) return;
   const Delivery& first = deliveries_[damaged.front()];
-  std::string cause =
-      fmt::format("the tensor {} is damaged: its checksum is {:08x}, but {:08x} was stored",
-                  quote_name(tensor_of(first).name), checksums_.checksum_of(damaged.front()),
-                  catalog_->encodings[first.tensor].checksum);
+  std::string more;
   if (damaged.size() > 1) {
-    cause += fmt::format("; so is {}, with {} damaged in all",
-                         quote_name(tensor_of(deliveries_[damaged[1]]).name), damaged.size());
+    more = fmt::format("; so is {}, with {} damaged in all",
+                       quote_name(tensor_of(deliveries_[damaged[1]]).name), damaged.size());
   }
-  throw Error{{.code = ErrorCode::bad_checksum,
-               .operation = "load",
-               .path = catalog_->paths[tensor_of(first).file],
-               .cause = std::move(cause),
-               .hint = "Get a new copy of the file, or turn `verify` off to take it as it is"}};
+  throw damage_error(catalog_->paths[tensor_of(first).file],
+                     {tensor_of(first), catalog_->encodings[first.tensor]},
+                     checksums_.checksum_of(damaged.front()), more);
 }
 
 void LoadStep::add_to(Report& report) const { report.verified_bytes += checksums_.bytes(); }

@@ -15,7 +15,7 @@
 
 namespace headrace::tensors {
 
-/// What becomes of the bytes that have one tag.
+/// How the stored bytes of one read reach its memory. Its index is the tag of their extents.
 struct Delivery {
   std::size_t tensor = 0;       ///< In the catalog.
   std::byte* memory = nullptr;  ///< What their extents count from.
@@ -34,6 +34,10 @@ struct Delivery {
 inline std::size_t checksum_share(std::span<std::byte> arguments) {
   return arguments.size() / 8 * 3;
 }
+
+/// The error for a tensor whose bytes gave the checksum `found`. `more` continues its cause.
+[[nodiscard]] Error damage_error(std::string path, const Entry& tensor, std::uint32_t found,
+                                 std::string_view more = {});
 
 /// Checks tensors against their stored checksums as they are loaded, and converts them. It
 /// fails the transfer for a damaged tensor, and for a value that overflows in a checked cast.

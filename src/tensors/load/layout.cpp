@@ -1,0 +1,394 @@
+#include "tensors/load/layout.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include <fmt/core.h>
+
+#include "base/size.hpp"
+#include "tensors/dtype_table.hpp"
+#include "tensors/formats/npy_types.hpp"
+#include "transfer/plan/overlap.hpp"
+
+namespace headrace {
+namespace tensors {
+namespace {
+
+using Axis = ReadLayout::Axis;
+using cuda::Number;
+
+/// What a slice takes of one axis: `count` indices, ascending from `first`.
+struct Taken {
+  std::uint64_t first = 0;
+  std::uint64_t count = 1;
+  std::uint64_t step = 1;
+  bool is_reversed = false;     ///< The result has them in descending order.
+  std::size_t result_axis = 0;  ///< Unless an integer has removed the axis.
+};
+
+struct Indexing {
+  std::vector<Taken> axes;  ///< One for each of the tensor's.
+  Shape shape;              ///< Of the result.
+};
+
+Error slice_error(const TensorInfo& tensor, ErrorCode code, std::string cause,
+                  std::string hint = {}) {
+  return Error{{.code = code,
+                .operation = fmt::format("slice the tensor {} of shape {}", quote_name(tensor.name),
+                                         format_shape(tensor.shape)),
+                .cause = std::move(cause),
+                .hint = std::move(hint)}};
+}
+
+Error destination_error(const TensorInfo& tensor, ErrorCode code, std::string cause,
+                        std::string hint) {
+  return Error{{.code = code,
+                .operation = "load the tensor " + quote_name(tensor.name),
+                .cause = std::move(cause),
+                .hint = std::move(hint)}};
+}
+
+std::uint64_t magnitude(std::int64_t number) {
+  return number < 0 ? 0 - static_cast<std::uint64_t>(number) : static_cast<std::uint64_t>(number);
+}
+
+Taken take_range(const Range& range, std::int64_t size) {
+  const bool is_reversed = range.step < 0;
+  const std::int64_t lowest = is_reversed ? -1 : 0;
+  const std::int64_t highest = size + lowest;
+  const auto bound = [&](std::optional<std::int64_t> index, std::int64_t otherwise) {
+    return index ? std::clamp(*index < 0 ? *index + size : *index, lowest, highest) : otherwise;
+  };
+  const std::int64_t start = bound(range.start, is_reversed ? highest : lowest);
+  const std::int64_t stop = bound(range.stop, is_reversed ? lowest : highest);
+  const std::int64_t distance = is_reversed ? start - stop : stop - start;
+  if (distance <= 0) return {.count = 0};
+  const std::uint64_t step = magnitude(range.step);
+  const std::uint64_t steps = static_cast<std::uint64_t>(distance - 1) / step;
+  return {.first = static_cast<std::uint64_t>(start) - (is_reversed ? steps * step : 0),
+          .count = steps + 1,
+          .step = steps == 0 ? 1 : step,
+          .is_reversed = is_reversed};
+}
+
+template <typename Item>
+std::size_t count_of(const Slice& slice) {
+  return static_cast<std::size_t>(std::ranges::count_if(
+      slice, [](const auto& item) { return std::holds_alternative<Item>(item); }));
+}
+
+/// NumPy's basic indexing.
+Indexing apply_slice(const TensorInfo& tensor, const Slice& slice) {
+  const std::size_t rank = tensor.shape.size();
+  const std::size_t named = count_of<std::int64_t>(slice) + count_of<Range>(slice);
+  if (named > rank) {
+    throw slice_error(tensor, ErrorCode::out_of_range,
+                      fmt::format("too many indices: {} for {} axes", named, rank));
+  }
+  if (count_of<Ellipsis>(slice) > 1) {
+    throw slice_error(tensor, ErrorCode::out_of_range, "there is more than one ellipsis");
+  }
+  Indexing result;
+  const auto next_size = [&] {
+    return static_cast<std::int64_t>(tensor.shape[result.axes.size()]);
+  };
+  const auto keep = [&](const Range& range) {
+    result.axes.push_back(take_range(range, next_size()));
+    result.axes.back().result_axis = result.shape.size();
+    result.shape.push_back(result.axes.back().count);
+  };
+  for (const auto& item : slice) {
+    if (const auto* const index = std::get_if<std::int64_t>(&item)) {
+      if (*index < -next_size() || *index >= next_size()) {
+        throw slice_error(
+            tensor, ErrorCode::out_of_range,
+            fmt::format("the index {} is outside axis {}", *index, result.axes.size()));
+      }
+      result.axes.push_back({static_cast<std::uint64_t>(*index + (*index < 0 ? next_size() : 0))});
+    } else if (const auto* const range = std::get_if<Range>(&item)) {
+      if (range->step == 0) throw slice_error(tensor, ErrorCode::invalid_argument, "a step is 0");
+      keep(*range);
+    } else if (std::holds_alternative<NewAxis>(item)) {
+      result.shape.push_back(1);
+    } else {
+      for (std::size_t axis = named; axis < rank; ++axis) keep({});
+    }
+  }
+  while (result.axes.size() < rank) keep({});
+  return result;
+}
+
+cuda::Conversion conversion_for(const TensorInfo& tensor, const Encoding& encoding, DType wanted) {
+  if (npy::is_void_array_of(tensor, wanted)) return {Number::uint8, Number::uint8, false};
+  const auto from = traits_of(tensor.dtype).number;
+  const auto to = traits_of(wanted).number;
+  const auto is_complex = [](DType type) { return family_of(type) == Family::complex; };
+  const bool can_cast =
+      from && to && to != Number::float8_e8m0fnu && is_complex(tensor.dtype) == is_complex(wanted);
+  if (wanted != tensor.dtype && !can_cast) {
+    throw Error{{.code = ErrorCode::unsupported,
+                 .operation = fmt::format("cast the tensor {}", quote_name(tensor.name)),
+                 .cause = fmt::format("there is no cast from {} to {}", to_string(tensor.dtype),
+                                      to_string(wanted)),
+                 .hint = "Load it as it is stored"}};
+  }
+  return {from.value_or(Number::uint8), to.value_or(Number::uint8), encoding.is_big_endian};
+}
+
+/// Each axis must step over all that the finer ones reach. Every view of a dense array does.
+void require_fillable(const TensorInfo& tensor, const Shape& shape, const Strides& strides,
+                      std::uint64_t item_bits) {
+  const auto refuse = [&](std::string cause, std::string hint) {
+    return destination_error(tensor, ErrorCode::invalid_argument, std::move(cause),
+                             std::move(hint));
+  };
+  if (strides.size() != shape.size()) {
+    throw refuse(fmt::format("there are {} strides for {} axes", strides.size(), shape.size()),
+                 "Give one for each axis of the slice, or none");
+  }
+  std::vector<std::pair<std::uint64_t, std::uint64_t>> axes;
+  for (std::size_t i = 0; i < shape.size(); ++i) {
+    if (shape[i] > 1) axes.emplace_back(magnitude(strides[i]), shape[i]);
+  }
+  std::ranges::sort(axes);
+  std::uint64_t reach = 1;
+  for (const auto& [stride, count] : axes) {
+    if (stride < reach) {
+      throw refuse("the elements of its destination overlap, or its axes interleave",
+                   "Give each element its own memory, as a copy of an expanded view has");
+    }
+    if (!count_bits({stride, count}, item_bits)) {
+      throw refuse(fmt::format("the stride {} is larger than any memory", stride),
+                   "Count strides in elements");
+    }
+    reach += stride * (count - 1);
+  }
+}
+
+Strides c_order_strides(const Shape& shape) {
+  Strides strides(shape.size());
+  std::int64_t stride = 1;
+  for (std::size_t i = shape.size(); i-- > 0;) {
+    strides[i] = std::exchange(stride, stride * static_cast<std::int64_t>(shape[i]));
+  }
+  return strides;
+}
+
+bool continues_in_file(const Axis& inner, const Axis& outer) {
+  return outer.file_stride == inner.file_stride * inner.count;
+}
+
+bool continues_in_memory(const Axis& inner, const Axis& outer) {
+  return outer.memory_stride == inner.memory_stride * static_cast<std::int64_t>(inner.count);
+}
+
+/// Joins each axis to the one before if it continues it. Only the first may keep a count of 1.
+template <typename Continues>
+std::vector<Axis> joined(const std::vector<Axis>& axes, const Continues& continues) {
+  std::vector<Axis> result;
+  for (const Axis& axis : axes) {
+    if (!result.empty() && (axis.count == 1 || continues(result.back(), axis))) {
+      result.back().count *= axis.count;
+    } else {
+      result.push_back(axis);
+    }
+  }
+  return result;
+}
+
+/// An extent covers the first two axes, so each index of the others takes one.
+std::uint64_t count_extents(const std::vector<Axis>& axes) {
+  const std::vector<Axis> in_file = joined(axes, continues_in_file);
+  std::uint64_t count = 1;
+  for (std::size_t i = 2; i < in_file.size(); ++i) count *= in_file[i].count;
+  return count;
+}
+
+/// Where the file's order takes too many extents, lets each run along the longest axis instead.
+/// That sweeps the tensor several times, which a compressed one cannot afford.
+void limit_extents(std::vector<Axis>& axes, const TensorInfo& tensor, const Encoding& encoding) {
+  constexpr std::uint64_t many = 1 << 16;
+  constexpr std::uint64_t limit = 1 << 22;
+  if (count_extents(axes) > many && !encoding.deflated) {
+    std::vector<Axis> turned = axes;
+    const auto longest =
+        std::ranges::max_element(turned.begin() + 1, turned.end(), {}, &Axis::count);
+    std::rotate(turned.begin() + 1, longest, longest + 1);
+    if (count_extents(turned) < count_extents(axes) / 16) axes = std::move(turned);
+  }
+  if (count_extents(axes) <= limit) return;
+  throw slice_error(tensor, ErrorCode::unsupported,
+                    fmt::format("the slice takes {} strided ranges, with a limit of {}",
+                                count_extents(axes), limit),
+                    "Load a coarser slice, and index that");
+}
+
+/// Adds the memory that a read fills, as rows along its longest axis.
+void append_rows(const ReadLayout& layout, std::uint64_t start,
+                 std::vector<transfer::Stripe>& rows) {
+  constexpr std::size_t limit = 1 << 20;
+  const unsigned size = size_of(layout.conversion().to);
+  std::vector<Axis> axes = layout.axes();
+  for (Axis& axis : axes) axis.memory_stride = std::abs(axis.memory_stride);
+  if (!axes.empty()) std::ranges::sort(axes.begin() + 1, axes.end(), {}, &Axis::memory_stride);
+  axes = joined(axes, continues_in_memory);
+  if (axes.size() < 2) return rows.push_back({0, start, layout.memory_bytes()});
+
+  std::iter_swap(axes.begin() + 1,
+                 std::ranges::max_element(axes.begin() + 1, axes.end(), {}, &Axis::count));
+  const std::size_t first = rows.size();
+  rows.push_back(
+      {0, start, axes[0].count * size, axes[1].count, magnitude(axes[1].memory_stride) * size});
+  for (const Axis& axis : std::span{axes}.subspan(2)) {
+    const std::size_t inner = rows.size() - first;
+    if (first + (inner * axis.count) > limit) {
+      throw Error{{.code = ErrorCode::unsupported,
+                   .operation = "load",
+                   .cause = "its destinations interleave too finely to rule out an overlap",
+                   .hint = "Fill them by separate calls"}};
+    }
+    for (std::size_t i = 0; i < inner * (axis.count - 1); ++i) {
+      rows.emplace_back(rows[first + i]).start += magnitude(axis.memory_stride) * size;
+    }
+  }
+}
+
+}  // namespace
+
+ReadLayout::ReadLayout(const TensorInfo& tensor, const Encoding& encoding, const TensorRead& read)
+    : conversion_{conversion_for(tensor, encoding, read.dtype.value_or(tensor.dtype))} {
+  if (read.slice.empty() && read.strides.empty() && !encoding.is_fortran_order) {
+    reach_ = numbers_ = tensor.bytes / size_of(conversion_.from);
+  } else {
+    lay_out(tensor, encoding, read);
+    limit_extents(axes_, tensor, encoding);
+  }
+}
+
+// It counts in bits until the end, so that packed types need no code of their own.
+void ReadLayout::lay_out(const TensorInfo& tensor, const Encoding& encoding,
+                         const TensorRead& read) {
+  const auto [taken, shape] = apply_slice(tensor, read.slice);
+  if (tensor.bytes == 0 || std::ranges::count(shape, 0U) > 0) return;
+  const std::uint64_t item_bits = 8 * tensor.bytes / count_bits(tensor.shape, 1).value();
+  if (!read.strides.empty()) require_fillable(tensor, shape, read.strides, item_bits);
+  const Strides strides = read.strides.empty() ? c_order_strides(shape) : read.strides;
+
+  std::vector<Axis> axes{{item_bits, 1, 1}};
+  std::uint64_t file_stride = reach_ = numbers_ = item_bits;
+  for (std::size_t n = 0; n < taken.size(); ++n) {
+    const std::size_t i = encoding.is_fortran_order ? n : taken.size() - 1 - n;
+    const auto& [first, count, step, is_reversed, result_axis] = taken[i];
+    const std::int64_t stride =
+        count == 1 ? 0 : strides[result_axis] * static_cast<std::int64_t>(item_bits);
+    const Axis& axis =
+        axes.emplace_back(Axis{count, file_stride * step, is_reversed ? -stride : stride});
+    first_ += first * file_stride;
+    numbers_ *= count;
+    reach_ += (count - 1) * magnitude(stride);
+    origin_ += axis.memory_stride < 0 ? (count - 1) * magnitude(stride) : 0;
+    file_stride *= tensor.shape[i];
+  }
+  axes_ = joined(axes, [](const Axis& inner, const Axis& outer) {
+    return continues_in_file(inner, outer) && continues_in_memory(inner, outer);
+  });
+
+  const auto to_numbers = [&]<typename Integer>(Integer& value) {
+    const auto number_bits = 8 * static_cast<Integer>(size_of(conversion_.from));
+    if (value % number_bits != 0) {
+      throw slice_error(tensor, ErrorCode::unsupported,
+                        fmt::format("the slice splits bytes of packed {}", to_string(tensor.dtype)),
+                        "Take runs that start and end on whole bytes");
+    }
+    value /= number_bits;
+  };
+  for (std::uint64_t* value : {&numbers_, &reach_, &first_, &origin_, &axes_.front().count}) {
+    to_numbers(*value);
+  }
+  for (Axis& axis : std::span{axes_}.subspan(1)) {
+    to_numbers(axis.file_stride);
+    to_numbers(axis.memory_stride);
+  }
+}
+
+std::optional<cuda::Order> ReadLayout::order() const {
+  const std::vector<Axis> axes = joined(axes_, continues_in_memory);
+  if (axes.size() <= 1) return std::nullopt;
+  cuda::Order order;
+  for (const Axis& axis : axes) {
+    if (axis.count > 1) order.axes[order.rank++] = {axis.count, axis.memory_stride};
+  }
+  return order;
+}
+
+void ReadLayout::append_extents(const transfer::Piece& whole,
+                                std::vector<transfer::Piece>& pieces) const {
+  if (numbers_ == 0) return;
+  const unsigned size = size_of(conversion_.from);
+  const std::vector<Axis> axes = joined(axes_, continues_in_file);
+  transfer::Piece extent = whole;
+  extent.length = axes.empty() ? stored_bytes() : axes[0].count * size;
+  if (axes.size() > 1) {
+    extent.count = axes[1].count;
+    extent.file_stride = axes[1].file_stride * size;
+  }
+  for (std::uint64_t n = 0; n < stored_bytes() / extent.bytes(); ++n) {
+    std::uint64_t first = first_;
+    std::uint64_t rest = n;
+    for (std::size_t i = 2; i < axes.size(); rest /= axes[i++].count) {
+      first += rest % axes[i].count * axes[i].file_stride;
+    }
+    extent.offset = whole.offset + (first * size);
+    extent.memory = whole.memory + (n * extent.bytes());
+    pieces.push_back(extent);
+  }
+}
+
+std::span<std::byte> room_for(const TensorInfo& tensor, std::uint64_t bytes,
+                              std::span<std::byte> memory) {
+  if (memory.size() >= bytes) return memory.first(bytes);
+  throw destination_error(
+      tensor, ErrorCode::out_of_range,
+      fmt::format("it takes {} bytes, but its memory is too small, with {}", bytes, memory.size()),
+      "Give a larger buffer");
+}
+
+void require_apart(const Model& model, std::span<const TensorRead> reads) {
+  std::vector<std::pair<std::uint64_t, ReadLayout>> places;
+  for (const TensorRead& read : reads) {
+    const TensorInfo& tensor = model.at(read.name);
+    ReadLayout layout{tensor, {}, read};
+    if (room_for(tensor, layout.memory_bytes(), read.memory).empty()) continue;
+    places.emplace_back(base::address_of(read.memory.data()), std::move(layout));
+  }
+  std::ranges::sort(places, {}, [](const auto& place) { return place.first; });
+  // Only reads whose spans of memory meet need to be compared row by row.
+  for (auto next = places.begin(); next != places.end();) {
+    const auto first = next;
+    for (std::uint64_t end = first->first + 1; next != places.end() && next->first < end; ++next) {
+      end = std::max(end, next->first + next->second.memory_bytes());
+    }
+    if (next == first + 1) continue;
+    std::vector<transfer::Stripe> rows;
+    for (const auto& [start, layout] : std::span{first, next}) append_rows(layout, start, rows);
+    if (const auto overlap = transfer::find_overlap(std::move(rows))) {
+      throw Error{{.code = ErrorCode::invalid_argument,
+                   .operation = "load",
+                   .cause = fmt::format("two destinations overlap, and would both fill {:#x}",
+                                        overlap->position),
+                   .hint = "Give each its own place"}};
+    }
+  }
+}
+
+}  // namespace tensors
+
+Shape shape_of(const TensorInfo& tensor, const Slice& slice) {
+  return tensors::apply_slice(tensor, slice).shape;
+}
+
+std::uint64_t bytes_of(const TensorInfo& tensor, const Slice& slice, std::optional<DType> dtype) {
+  return tensors::ReadLayout{tensor, {}, {.slice = slice, .dtype = dtype}}.memory_bytes();
+}
+
+}  // namespace headrace
