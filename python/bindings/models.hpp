@@ -1,16 +1,14 @@
 #pragma once
 
-#include <cstdint>
 #include <vector>
 
 #include "bindings.hpp"
+#include "tensors/load/selection.hpp"
 
-// The arguments of a load, for one process and for ranks. The results borrow from them.
 namespace headrace::python {
 
-/// From the package's `Form`s by name, and an address for each.
-std::vector<TensorRead> reads_of(const nb::dict& forms,
-                                 const std::vector<std::uintptr_t>& addresses);
+/// The reads of selections that have their memory. They borrow from the selections' model.
+std::vector<TensorRead> reads_of(const std::vector<const tensors::Selection*>& selections);
 
 void bind_ranks(nb::module_& module);
 

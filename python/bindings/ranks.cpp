@@ -75,9 +75,10 @@ nb::list own_slice(nb::handle given, const Model& model, std::string_view name, 
   return index;
 }
 
-nb::dict load_on_ranks(nb::handle given, const Model& model, const nb::dict& forms,
-                       const std::vector<std::uintptr_t>& addresses, const TransferOptions& how) {
-  const std::vector<TensorRead> reads = reads_of(forms, addresses);
+nb::dict load_on_ranks(nb::handle given, const Model& model,
+                       const std::vector<const tensors::Selection*>& selections,
+                       const TransferOptions& how) {
+  const std::vector<TensorRead> reads = reads_of(selections);
   const RankLoadOptions options{how.stream, how.route, how.cache, how.verify, how.casting};
   return to_fields(
       with_ranks(given, [&](Ranks& ranks) { return load(ranks, model, reads, options); }));

@@ -17,7 +17,7 @@ from references import entry, raw_safetensors
 import headrace as hr
 from headrace._models.loader import Loader
 from headrace.safetensors import SafetensorError, safe_open
-from headrace.safetensors._forecast import Forecast
+from headrace.safetensors._read_ahead import Forecast
 
 SIZE = 4096
 # The two types make the order of the file differ from that of the names.

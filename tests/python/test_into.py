@@ -115,9 +115,7 @@ def test_autograd_learns_that_a_parameter_changed(path):
     ("make", "error", "words"),
     [
         (lambda: np.frombuffer(bytes(96), np.float32).reshape(4, 6), ValueError, "read-only"),
-        (lambda: zeros((6, 4)).T, ValueError, "non-contiguous"),
-        (lambda: torch.zeros(6, 4).T, ValueError, "non-contiguous"),
-        (lambda: torch.zeros(1).expand(4, 6), ValueError, "non-contiguous"),
+        (lambda: torch.zeros(1).expand(4, 6), ValueError, "overlap"),
         (lambda: zeros((4, 5)), ValueError, "too small"),
         (lambda: zeros((6, 4)), ValueError, r"\(4, 6\).*\(6, 4\)"),
         (lambda: zeros(dtype=np.complex64), ValueError, "no cast"),

@@ -3,15 +3,14 @@
 import json
 import operator
 import os
-import warnings
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from headrace import _core
-from headrace._arguments import HOST, device_name, device_number, text
-from headrace._errors import FormatError
+from headrace._arguments import HOST, device_name, device_number
+from headrace._errors import FormatError, warn
 from headrace._memory.frameworks.torch_strides import Layout, restore_layouts
 from headrace._models.structure import MODULES, decode, with_modules
 
@@ -19,6 +18,9 @@ METADATA_KEY = "headrace.checkpoint"
 REPEATS_KEY = "headrace.repeats"
 OWN_KEYS = (METADATA_KEY, REPEATS_KEY)
 VERSION = 2
+
+Ties = Mapping[str, str]
+"""Further names for stored tensors."""
 
 
 @dataclass(frozen=True)
@@ -84,11 +86,9 @@ def _has_modules(node: Any) -> bool:
 
 
 def read_checkpoint(model: _core.Model) -> Checkpoint:
-    metadata = model.metadata()
-    # The model has kept only the repeats that its checksums bear out.
-    repeats = json.loads(metadata[REPEATS_KEY]) if REPEATS_KEY in metadata else {}
+    metadata, ties = model.metadata(), dict(model.ties())
     if METADATA_KEY not in metadata:
-        return Checkpoint(ties=repeats)
+        return Checkpoint(ties=ties)
     path = os.fsdecode(model.files()[0])
     try:
         checkpoint, names = _parse(metadata[METADATA_KEY])
@@ -104,14 +104,10 @@ def read_checkpoint(model: _core.Model) -> Checkpoint:
         refusal.path = path
         raise refusal from None
     # Tools copy metadata along with tensors that they have added to, dropped or renamed.
-    ties = {
-        tied: to for tied, to in checkpoint.ties.items() if model.has(to) and not model.has(tied)
-    } | repeats
-    if checkpoint.structure is None or names == {*model.forms(False, lambda *_: None), *ties}:
+    if checkpoint.structure is None or names == {*model.names(), *ties}:
         return replace(checkpoint, ties=ties, layouts=_layouts(model, checkpoint.axis_orders, ties))
-    warnings.warn(
-        f"{path!r} has other tensors than its {METADATA_KEY} describes, so it loads as a flat dict",
-        stacklevel=3,
+    warn(
+        f"{path!r} has other tensors than its {METADATA_KEY} describes, so it loads as a flat dict"
     )
     return replace(checkpoint, structure=None, ties=ties)
 
@@ -121,11 +117,12 @@ def _parse(entry: str) -> tuple[Checkpoint, set[str]]:
     fields = json.loads(entry)
     if fields["version"] not in range(1, VERSION + 1):
         raise ValueError(f"it is of version {fields['version']}, which needs a later Headrace")
+    if not all(isinstance(to, str) for to in fields["ties"].values()):
+        raise TypeError("a tie leads to something other than a name")
     orders = fields.get("axis_orders", {})
     checkpoint = Checkpoint(
         structure=fields["structure"],
         modules=fields.get("modules"),
-        ties={text(tied, "a name"): text(to, "a name") for tied, to in fields["ties"].items()},
         axis_orders={name: [*map(operator.index, order)] for name, order in orders.items()},
         device=device_number(fields["device"]),
         elsewhere={name: device_number(on) for name, on in fields["elsewhere"].items()},
@@ -138,12 +135,12 @@ def _parse(entry: str) -> tuple[Checkpoint, set[str]]:
 
 
 def _layouts(
-    model: _core.Model, axis_orders: Mapping[str, list[int]], ties: Mapping[str, str]
+    model: _core.Model, axis_orders: Mapping[str, list[int]], ties: Ties
 ) -> dict[str, Layout]:
     """A tensor has a checksum only if Headrace wrote its header. Any other may have changed."""
     layouts = {}
     for name in filter(model.has, axis_orders):
-        (_, shape, _, _), _, has_checksum = model.describe(name)
-        if has_checksum and sorted(axis_orders[name]) == list(range(len(shape))):
-            layouts[name] = Layout(shape, axis_orders[name])
+        spec = model.at(name)
+        if spec.has_checksum and sorted(axis_orders[name]) == list(range(len(spec.shape))):
+            layouts[name] = Layout(spec.shape, axis_orders[name])
     return layouts | {tied: layouts[to] for tied, to in ties.items() if to in layouts}

@@ -1,36 +1,23 @@
-"""Loads tensors into memory that exists."""
+"""Pairs the tensors of a model with memory that exists."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from headrace import _core
-from headrace._arguments import device_name, device_number, text, wrong_type
+from headrace._arguments import text, wrong_type
 from headrace._errors import ArgumentError, ArgumentTypeError, Error, warn
 from headrace._io.options import is_unsafe
 from headrace._memory import buffers
 from headrace._memory.dtypes import OPAQUE, family_of, void_bits
 from headrace._memory.frameworks import framework_of
 from headrace._memory.view import View
+from headrace._models.loader import LoadOptions
 from headrace._models.mismatch import Mismatch
-from headrace._models.wanted import (
-    Form,
-    Ties,
-    by_name,
-    casts_from,
-    changed,
-    indices_from,
-    is_quantized,
-    listed_names,
-    names_its_tensors,
-    only_name,
-    stored_form,
-)
 
 
-class Filling(NamedTuple):
+class Destination(NamedTuple):
     name: str
-    form: Form
     view: View
 
 
@@ -42,65 +29,91 @@ def tensors_of(holder: Any) -> Mapping[Any, Any] | None:
     return state
 
 
-def plan_fillings(
+def match_destinations(
     model: _core.Model,
+    selection: _core.Selection,
     into: Any,
-    names: Iterable[str] | None,
-    slices: Any,
-    ties: Ties,
-    *,
-    strict: bool,
-    dtype: Any,
-    casting: str,
-) -> list[Filling]:
-    """Pairs each destination with what fills it. It raises before any byte has moved."""
-    destinations = _destinations(model, into)
-    chosen = dict.fromkeys(destinations if names is None else listed_names(names))
-    indices = indices_from(model, slices, ties)
-    asked = by_name(model, dtype, ties) if names_its_tensors(model, dtype) else {}
-    fillings = []
+    indices: Mapping[str, Any],
+    casts: Collection[str],
+    options: LoadOptions,
+) -> list[Destination]:
+    """Selects what fills each tensor of a module or a dict. It raises before any byte has moved."""
+    tensors, names, ties = _tensors_to_fill(into), options.names, dict(model.ties())
+    if callable(names):
+        chosen = [name for name in tensors if names(text(name, "a tensor's name"))]
+    else:
+        chosen = list(tensors if names is None else names)
+    destinations = []
     mismatch = Mismatch()
     dequantized = []
     covered: set[str] = set()
-    for view, aliases in _tied_groups(into, destinations, chosen):
-        found = [name for name in aliases if name in ties or model.has(name)]
+    for view, aliases in _tied_groups(into, tensors, dict.fromkeys(chosen)):
+        found = [name for name in aliases if model.has(name)]
         if not found:
             mismatch.missing.append(aliases[-1])
             continue
         source = found[-1]  # The last wins, as in `load_state_dict`.
-        stored = stored_form(model, source, ties)
-        is_named = any(name in asked for name in aliases)
-        if _loses_fractions(stored.dtype, view.dtype) and not (is_named or is_unsafe(casting)):
-            mismatch.truncated.append(source)
-            continue
-        if void_bits(stored.numpy_type) == 8 and is_quantized(view.dtype) and not is_named:
-            mismatch.untyped.append(source)
-            continue
-        if _may_need_scales(stored.dtype, view.dtype) and not is_named:
-            dequantized += found
+        stored = model.at(source)
+        if not any(name in casts for name in aliases):
+            if _loses_fractions(stored.dtype, view.dtype) and not is_unsafe(options.casting):
+                mismatch.truncated.append(source)
+                continue
+            if void_bits(stored.numpy_type) == 8 and _is_quantized(view.dtype):
+                mismatch.untyped.append(source)
+                continue
+            if _may_need_scales(stored.dtype, view.dtype):
+                dequantized += found
         covered.update(ties.get(name, name) for name in found)
         index = next((indices[name] for name in reversed(aliases) if name in indices), ())
-        cast = None if view.dtype == OPAQUE else view.dtype
-        fillings.append(_fitted(source, changed(model, source, stored, index, cast), view))
+        destinations.append(_add(selection, source, index, view))
 
+    all_names = dict.fromkeys([*model.names(), *ties])
     if dequantized:
-        unread = (name for name in _all_names(model, ties) if ties.get(name, name) not in covered)
+        unread = (name for name in all_names if ties.get(name, name) not in covered)
         mismatch.add_scales(dequantized, unread)
     is_whole_module = names is None and hasattr(into, "state_dict")
-    if strict and is_whole_module:
-        mismatch.add_unused(into, destinations, _all_names(model, ties))
+    if options.strict and is_whole_module:
+        mismatch.add_unused(into, tensors, all_names)
     if is_whole_module or mismatch.missing:
         warn(model.warning())
-    mismatch.report(strict=strict, needs_all=names is not None, fills_any=bool(fillings))
-    return fillings
+    needs_all = isinstance(names, list)
+    mismatch.report(strict=options.strict, needs_all=needs_all, fills_any=bool(destinations))
+    return destinations
 
 
-def _all_names(model: _core.Model, ties: Ties) -> list[str]:
-    return [*model.forms(False, Form), *ties]
+def match_read(
+    model: _core.Model, selection: _core.Selection, read: Any, casting: str
+) -> Destination:
+    """Selects what a `headrace.Read` asks for."""
+    name = text(read.name, "a tensor's name")
+    view = buffers.destination(read.into, f"the destination {name!r}", may_be_strided=True)
+    if _loses_fractions(model.at(name).dtype, view.dtype) and not is_unsafe(casting):
+        raise ArgumentError(
+            f"cannot load the tensor {name!r}: floats are stored, but its destination is "
+            f'{view.dtype}. Give one of floats, or casting="unsafe".'
+        )
+    return _add(selection, name, read.index, view)
+
+
+def _add(selection: _core.Selection, name: str, index: Any, view: View) -> Destination:
+    spec = selection.add(name, index, None if view.dtype == OPAQUE else view.dtype)
+    if spec.shape != view.shape:
+        size = "too small, with" if view.nbytes < spec.nbytes else "of"
+        fault = f"it has shape {spec.shape}, but its destination is {size} shape {view.shape}"
+    elif (spec.dtype, spec.numpy_type) != (view.dtype, view.numpy_type):
+        stored, given = spec.numpy_type or spec.dtype, view.numpy_type or view.dtype
+        fault = f"it has type {stored}, but its destination {given}"
+    else:
+        return Destination(name, view)
+    raise ArgumentError(f"cannot load the tensor {name!r}: {fault}")
+
+
+def _is_quantized(dtype: str) -> bool:
+    return dtype.startswith(("float8_", "float6_", "float4_"))
 
 
 def _may_need_scales(stored: str, target: str) -> bool:
-    is_narrow = is_quantized(stored) or stored in ("int8", "uint8")
+    is_narrow = _is_quantized(stored) or stored in ("int8", "uint8")
     return is_narrow and target != stored and target in family_of("float32")
 
 
@@ -108,15 +121,13 @@ def _loses_fractions(stored: str, target: str) -> bool:
     return stored in family_of("float32") and target in {*family_of("int32"), "bool"}
 
 
-def _destinations(model: _core.Model, into: Any) -> Mapping[Any, Any]:
-    destinations = tensors_of(into)
-    if destinations is None:
-        if model.format() != "npy":
-            raise wrong_type("into", "a module or a dict of tensors", into)
-        return {only_name(model): into}
+def _tensors_to_fill(into: Any) -> Mapping[Any, Any]:
+    tensors = tensors_of(into)
+    if tensors is None:
+        raise wrong_type("into", "a module or a dict of tensors", into)
     if hasattr(into, "state_dict"):
-        return {name: it for name, it in destinations.items() if it is not None}
-    return destinations
+        return {name: it for name, it in tensors.items() if it is not None}
+    return tensors
 
 
 def _tied_groups(
@@ -133,36 +144,21 @@ def _tied_groups(
                 f"into= is flat, but {name!r} is a {type(destinations[name]).__name__}. "
                 f"Name the tensors in it as '{name}.KEY'."
             )
-        view = buffers.destination(destinations[name], f"the destination {name!r}")
+        what = f"the destination {name!r}"
+        view = buffers.destination(destinations[name], what, may_be_strided=True)
         require_own(name, destinations[name])
         key = _identity(view) if view.nbytes else name
         tied.setdefault(key, (view, []))[1].append(text(name, "a tensor's name"))
     for name, value in destinations.items():
         if name not in chosen and isinstance(name, str) and framework_of(value):
             with suppress(Error):  # It was not asked for, so it need not be usable.
-                if twins := tied.get(_identity(buffers.source(value))):
-                    twins[1].insert(0, name)
+                if group := tied.get(_identity(buffers.view_of(value, name))):
+                    group[1].insert(0, name)
     return tied.values()
 
 
-def require_agreement(
-    model: _core.Model, fillings: list[Filling], places: dict[str, Any], dtype: Any, ties: Ties
-) -> None:
-    """`into=` decides the device and the types, so other arguments may only repeat them."""
-    casts = casts_from(model, dtype, {name: form for name, form, _ in fillings}, ties)
-    for name, _, view in fillings:
-        device = places[name]
-        if device is not None and device_number(device, max(view.device, 0)) != view.device:
-            found, asked = f"on {device_name(view.device)}", f"device={device!r}"
-        elif casts.get(name, view.dtype) != view.dtype:
-            found, asked = view.dtype, f"dtype={casts[name]!r}"
-        else:
-            continue
-        raise ArgumentError(f"the destination {name!r} is {found}, against {asked}")
-
-
 def _identity(view: View) -> object:
-    return view.address, view.dtype, view.shape
+    return view.address, view.dtype, view.shape, view.strides, view.flaw
 
 
 def _ownership_check(holder: Any) -> Callable[[str, Any], None]:
@@ -187,15 +183,3 @@ def _storage_address(tensor: Any) -> int | None:
         return int(tensor.untyped_storage().data_ptr())
     except (AttributeError, RuntimeError):  # Not a tensor, or a sparse one.
         return None
-
-
-def _fitted(name: str, form: Form, view: View) -> Filling:
-    if form.shape != view.shape:
-        size = "too small, with" if view.nbytes < form.nbytes else "of"
-        fault = f"it has shape {form.shape}, but its destination is {size} shape {view.shape}"
-    elif (form.dtype, form.numpy_type) != (view.dtype, view.numpy_type):
-        stored, given = form.numpy_type or form.dtype, view.numpy_type or view.dtype
-        fault = f"it has type {stored}, but its destination {given}"
-    else:
-        return Filling(name, form, view)
-    raise ArgumentError(f"cannot load the tensor {name!r}: {fault}")

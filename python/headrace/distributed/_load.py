@@ -1,20 +1,16 @@
 """Loads a model on all ranks."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 from headrace import _core
-from headrace._arguments import HOST, Path, path_bytes
+from headrace._arguments import Path, path_bytes
 from headrace._errors import ArgumentError
 from headrace._io.engine import Engine, core_engine
-from headrace._io.options import load_options, stream_for
 from headrace._io.transfer import finished
-from headrace._memory.frameworks import framework_named
-from headrace._models.checkpoint import Checkpoint, read_checkpoint
-from headrace._models.into import plan_fillings, require_agreement
-from headrace._models.load_places import is_saved
-from headrace._models.loader import Loader
-from headrace._models.wanted import Ties, Wanted, by_name, choose, indices_from, take_twins
+from headrace._models.checkpoint import read_checkpoint
+from headrace._models.loader import LoadOptions, Names
+from headrace._models.plan import Plan, indices_by_name, is_saved, plan_load
 from headrace.distributed._ranks import Ranks
 from headrace.distributed._split import axes_from
 
@@ -26,7 +22,7 @@ def load(
     split: Mapping[str, int] | None = None,
     device: Any = None,
     framework: str | None = None,
-    names: Iterable[str] | None = None,
+    names: Names = None,
     slices: Any = None,
     dtype: Any = None,
     casting: str = "checked",
@@ -52,71 +48,32 @@ def load(
     (name, core), _ = ranks.agree("load", lambda: (path_bytes(path), core_engine(engine)))
     model = _core.open_on_ranks(ranks, name, core)
 
-    def prepare() -> _Plan:
+    def prepare() -> Plan:
         if isinstance(device, Mapping | list | tuple) or is_saved(device):
             raise ArgumentError(f"each rank loads onto one device, not {device!r}")
-        checkpoint = read_checkpoint(model)
-        ties = checkpoint.ties
-        indices = _with_parts(ranks, model, slices, split, ties)
-        if into is None:
-            loader = Loader(framework, device, stream, route, cache, verify, casting)
-            wanted = choose(model, names, indices, dtype, in_file_order=False, ties=ties)
-            return _plan_new(model, checkpoint, wanted, loader, is_flat=names is not None)
-        framework_named(framework)
-        fillings = plan_fillings(
-            model, into, names, indices, ties, strict=strict, dtype=dtype, casting=casting
+        parts = indices_by_name(model, slices)
+        for name, axis in axes_from(split).items():
+            if name in parts:
+                raise ArgumentError(f"{name!r} is in both slices= and split=")
+            parts[name] = tuple(_core.slice_for(ranks, model, name, axis))
+        options = LoadOptions(
+            device,
+            framework,
+            names,
+            parts,
+            dtype,
+            casting,
+            into,
+            strict,
+            verify,
+            stream,
+            route,
+            cache,
         )
-        forms = {filling.name: filling.form for filling in fillings}
-        require_agreement(model, fillings, dict.fromkeys(forms, device), dtype, ties)
-        views = [filling.view for filling in fillings]
-        return _Plan(
-            forms,
-            [view.address for view in views],
-            views,
-            load_options(stream_for(views, stream), route, cache, verify, casting),
-            any(view.device != HOST for view in views),
-            lambda: into,
-        )
+        return plan_load(model, read_checkpoint(model), options)
 
     plan, on_gpus = ranks.agree("load", prepare, lambda plan: plan.is_on_gpu)
     if all(on_gpus):
         ranks.prefer_gpu()
-    finished(_core.load_on_ranks(ranks, model, plan.forms, plan.addresses, plan.options))
+    finished(_core.load_on_ranks(ranks, model, plan.selections, plan.options))
     return plan.result()
-
-
-class _Plan(NamedTuple):
-    forms: Wanted
-    addresses: list[int]
-    owners: object
-    options: _core.Options
-    is_on_gpu: bool
-    result: Callable[[], Any]
-    """For when the memory is filled."""
-
-
-def _with_parts(ranks: Ranks, model: _core.Model, slices: Any, split: object, ties: Ties) -> Any:
-    """Adds this rank's parts to `slices`."""
-    indices = dict(by_name(model, slices, ties)) if indices_from(model, slices, ties) else {}
-    for name, axis in axes_from(split).items():
-        if name in indices:
-            raise ArgumentError(f"{name!r} is in both slices= and split=")
-        indices[name] = tuple(_core.slice_for(ranks, model, ties.get(name, name), axis))
-    return indices
-
-
-def _plan_new(
-    model: _core.Model, checkpoint: Checkpoint, wanted: Wanted, loader: Loader, is_flat: bool
-) -> _Plan:
-    order = list(wanted)
-    twins = take_twins(wanted, checkpoint.ties)
-    tensors, addresses = loader.allocate(model, wanted)
-
-    def result() -> Any:
-        if model.format() == "npy" and tensors:
-            return tensors[0]
-        made = dict(zip(wanted, tensors, strict=True))
-        loaded = {name: made[twins.get(name, name)] for name in order}
-        return loaded if is_flat else checkpoint.rebuild(loaded)
-
-    return _Plan(wanted, addresses, tensors, loader.options(), not loader.is_for_host, result)

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 from headrace import _core
 from headrace._arguments import Path, path_bytes, text
+from headrace._core import TensorSpec
 from headrace._errors import FormatError
-from headrace._models.inspect import open_model
-from headrace._models.wanted import Form, Wanted
+from headrace._io.engine import core_engine
 from headrace.safetensors._errors import SafetensorError, raising
 
 _ATTEMPTS = 100
@@ -23,15 +23,14 @@ _LENGTH_SIZE = 8
 class Contents:
     path: str
     model: _core.Model
-    forms: Wanted
+    specs: dict[str, TensorSpec]
     """In the order of the data."""
-    offsets: dict[str, int]
     metadata: dict[str, str] | None
 
-    def form(self, name: str) -> Form:
-        if text(name, "a tensor's name") not in self.forms:
+    def spec(self, name: str) -> TensorSpec:
+        if text(name, "a tensor's name") not in self.specs:
             raise SafetensorError(f"{self.path!r} does not contain the tensor {name!r}")
-        return self.forms[name]
+        return self.specs[name]
 
 
 @contextlib.contextmanager
@@ -41,7 +40,7 @@ def opened(filename: Path) -> Iterator[tuple[Contents, int]]:
     for _ in range(_ATTEMPTS):
         with _descriptor_of(path) as descriptor:
             with raising(SafetensorError, instead_of=(FormatError,)):
-                model = open_model(path, None)
+                model = _core.Model([path_bytes(path)], core_engine(None))
             # Otherwise a save has replaced the file between the two openings.
             if _leads_to(path, descriptor):
                 yield _contents(path, model, descriptor), descriptor
@@ -65,13 +64,11 @@ def _leads_to(path: str, descriptor: int) -> bool:
 
 
 def _contents(path: str, model: _core.Model, descriptor: int) -> Contents:
-    """The model has checked the header, but tells neither offsets nor the metadata as stored."""
+    """The model has checked the header, but does not tell its metadata as it is stored."""
     if model.format() != "safetensors" or model.files() != [path_bytes(path)]:
         raise SafetensorError(f"{path!r} is not a safetensors file. Use headrace.load for it.")
     size = int.from_bytes(os.pread(descriptor, _LENGTH_SIZE, 0), "little")
     entries = json.loads(os.pread(descriptor, size, _LENGTH_SIZE))
     metadata = entries.pop("__metadata__", None)
-    names = sorted(entries, key=lambda name: entries[name]["data_offsets"])
-    forms = model.forms(False, Form)
-    offsets = {name: _LENGTH_SIZE + size + entries[name]["data_offsets"][0] for name in names}
-    return Contents(path, model, {name: forms[name] for name in names}, offsets, metadata)
+    specs = sorted(map(model.at, model.names()), key=lambda spec: (spec.offset, spec.nbytes))
+    return Contents(path, model, {spec.name: spec for spec in specs}, metadata)

@@ -7,8 +7,8 @@ import os
 import weakref
 from typing import Any
 
+from headrace._core import TensorSpec
 from headrace._memory.dtypes import DLPACK
-from headrace._models.wanted import Form
 
 # Without it, a writable mapping larger than memory is refused. Python names it from 3.13.
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
@@ -24,14 +24,14 @@ class Mapping:
         self._torch = torch
         self._memory = _map(descriptor, path)
 
-    def tensor(self, form: Form, offset: int) -> Any | None:
+    def tensor(self, spec: TensorSpec) -> Any | None:
         """None for one that is empty, packed or misaligned, or of a type that PyTorch lacks."""
-        dtype = getattr(self._torch, form.dtype, None) if form.dtype in DLPACK else None
-        if dtype is None or not form.nbytes or offset % dtype.itemsize:
+        dtype = getattr(self._torch, spec.dtype, None) if spec.dtype in DLPACK else None
+        if dtype is None or not spec.nbytes or spec.offset % dtype.itemsize:
             return None
-        count = form.nbytes // dtype.itemsize
-        flat = self._torch.frombuffer(self._memory, dtype=dtype, count=count, offset=offset)
-        return flat.view(form.shape)
+        count = spec.nbytes // dtype.itemsize
+        flat = self._torch.frombuffer(self._memory, dtype=dtype, count=count, offset=spec.offset)
+        return flat.view(spec.shape)
 
 
 def _map(descriptor: int, path: str) -> memoryview:

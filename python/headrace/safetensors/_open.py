@@ -8,7 +8,6 @@ from headrace import _core
 from headrace._arguments import Path
 from headrace.safetensors._errors import SafetensorError
 from headrace.safetensors._reader import Reader
-from headrace.safetensors._target import Target
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -19,14 +18,14 @@ class Slice:
 
     def __init__(self, reader: Reader, name: str) -> None:
         self._reader, self._name = reader, name
-        self._form = reader.contents.form(name)
+        self._spec = reader.contents.spec(name)
 
     def get_shape(self) -> list[int]:
-        return list(self._form.shape)
+        return list(self._spec.shape)
 
     def get_dtype(self) -> str:
         """As in the header, such as "BF16"."""
-        return _core.safetensors_dtype(self._form.dtype)
+        return _core.safetensors_dtype(self._spec.dtype)
 
     def __getitem__(self, index: Any) -> Any:
         return self._reader.part(self._name, index)
@@ -53,16 +52,15 @@ class safe_open:  # noqa: N801
     ) -> None:
         if backend not in ("mmap", "pread"):
             raise SafetensorError(f"there is no backend {backend!r}. Use 'mmap' or 'pread'.")
-        target = Target(framework, device)
-        self._reader: Reader | None = Reader(filename, target, may_map=backend == "mmap")
+        self._reader: Reader | None = Reader(filename, framework, device, may_map=backend == "mmap")
 
     def keys(self) -> list[str]:
         """The tensors' names, sorted."""
-        return sorted(self._open().contents.forms)
+        return sorted(self._open().contents.specs)
 
     def offset_keys(self) -> list[str]:
         """The tensors' names, in the order of their data."""
-        return list(self._open().contents.forms)
+        return list(self._open().contents.specs)
 
     def metadata(self) -> dict[str, str] | None:
         """None if the header has none."""

@@ -9,16 +9,10 @@ import torch
 
 from headrace import _core
 from headrace._arguments import device_number
-from headrace._errors import (
-    FormatError,
-    NotFoundError,
-    warn,
-)
-from headrace._memory.frameworks import framework_named
-from headrace._models.checkpoint import read_checkpoint
-from headrace._models.inspect import open_model
-from headrace._models.loader import Loader
-from headrace._models.wanted import Form, choose
+from headrace._errors import FormatError, NotFoundError, warn
+from headrace._memory.dtypes import dtype_name
+from headrace._models.loader import Loader, LoadOptions
+from headrace._models.model import Model
 from headrace.transformers._arguments import unsupported
 from headrace.transformers._source import Source
 
@@ -54,15 +48,15 @@ class _StoredTensor:
     def to(self, device: Any = None, dtype: Any = None) -> Any:
         """Reads it to the loader's device, whichever is asked for. Threads call this at once."""
         is_cast_alike = {self.dtype, dtype} <= _CAST_ALIKE
-        cast = {self.name: dtype} if is_cast_alike else None
-        wanted = choose(self.model, [self.name], None, cast, in_file_order=False)
-        (tensor,), transfer = self.loader.start(self.model, wanted)
+        selection = _core.Selection(self.model)
+        selection.add(self.name, (), dtype_name(dtype) if is_cast_alike else None)
+        (tensor,), transfer = self.loader.start(self.model, selection)
         transfer.wait()
         if dtype is None or tensor.dtype == dtype:
             return tensor
         if (stream := self.loader.stream) is None:
             return tensor.to(dtype)
-        with framework_named("torch").making_current(stream):
+        with self.loader.framework.making_current(stream):
             return tensor.to(dtype)
 
 
@@ -72,7 +66,7 @@ def loader_for(device: str) -> Loader:
     if device != "cpu" and torch.cuda.is_initialized():
         _core.require_gpu(device_number(device))
         stream = torch.cuda.current_stream(device)
-    return Loader("torch", device, stream, route=None, cache=None, verify=True, casting="unsafe")
+    return Loader(LoadOptions(device, "torch", casting="unsafe", stream=stream))
 
 
 def open_weights(
@@ -83,12 +77,12 @@ def open_weights(
     paths = [_find_weights(source, config, variant), *map(source.fetch, extras)]
     weights = {}
     for path in paths:
-        model = open_model(path, None)
+        model = Model(path)._open()
         warn(model.warning())
-        files, forms = model.files(), model.forms(False, Form)
-        for _, name in sorted((files[model.describe(name)[1]], name) for name in forms):
-            weights[name] = _StoredTensor(model, name, forms[name].dtype, loader)
-        weights |= {tied: weights[name] for tied, name in read_checkpoint(model).ties.items()}
+        files = model.files()
+        for spec in sorted(map(model.at, model.names()), key=lambda it: (files[it.file], it.name)):
+            weights[spec.name] = _StoredTensor(model, spec.name, spec.dtype, loader)
+        weights |= {tied: weights[name] for tied, name in model.ties()}
     return weights
 
 

@@ -1,4 +1,4 @@
-"""Has PyTorch's allocator ask the driver once for several tensors of one form.
+"""Has PyTorch's allocator ask the driver once for several tensors of one type and shape.
 
 It asks for each large tensor singly, which takes 6% of a cached model's load. But it caches a block
 that is freed, and cuts the next tensors from that. Each can still be freed and reused by itself.
@@ -20,7 +20,7 @@ _SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_NO_CUDA_M
 def in_blocks(
     torch: Any, make: Callable[[], Any], nbytes: int, count: int, gpu: int
 ) -> Callable[[], Any]:
-    """Stands in for `make`, which is to be called `count` times for tensors of `nbytes`."""
+    """Replaces `make`, which is to be called `count` times for tensors of `nbytes`."""
     # Another allocator, or a tuned one, may round otherwise or refuse to cut a block.
     is_stock = torch.cuda.get_allocator_backend() == "native" and not any(map(os.getenv, _SETTINGS))
     if not is_stock or nbytes <= _SMALL_TENSOR:
@@ -35,6 +35,8 @@ def _cut(torch: Any, make: Callable[[], Any], size: int, count: int, gpu: int) -
         except torch.cuda.OutOfMemoryError:
             break  # Singly, they may still fit into the gaps between others.
         count -= together
-        yield from [make() for _ in range(together)]  # At once, before another form takes the room.
+        yield from [
+            make() for _ in range(together)
+        ]  # At once, before another shape takes the room.
     for _ in range(count):
         yield make()

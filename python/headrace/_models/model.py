@@ -1,0 +1,300 @@
+"""An open model, and the short forms of it: `load`, `iter_tensors` and `inspect`."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from headrace import _core
+from headrace._arguments import Path, Shape, path_bytes, size, wrong_type
+from headrace._arrays.read_ahead import read_ahead as in_order
+from headrace._errors import ArgumentError, ArgumentTypeError, FileChangedError, warn
+from headrace._io.engine import Engine, core_engine
+from headrace._io.transfer import Report, Transfer
+from headrace._models.checkpoint import OWN_KEYS, read_checkpoint
+from headrace._models.loader import BATCHES_AHEAD, Loader, LoadOptions, Names
+from headrace._models.plan import Plan, plan_load, plan_reads, select
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+Source: TypeAlias = Path | Iterable[Path]
+
+_ATTEMPTS = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorInfo:
+    dtype: str
+    """As "bfloat16". For a type that only NumPy has, its description there."""
+    shape: Shape
+    nbytes: int
+    file: str
+    has_checksum: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelInfo:
+    format: str
+    """One of "safetensors", "npy" and "npz"."""
+    files: list[str]
+    tensors: dict[str, TensorInfo]
+    metadata: dict[str, str]
+    ties: dict[str, str]
+    """Further names, each with that of the tensor which it shares."""
+
+
+@dataclass(frozen=True, eq=False)
+class Read:
+    """A tensor, or part of one, and the memory that `Model.read` fills with it."""
+
+    name: str
+    _: KW_ONLY
+    index: Any = ()
+    """By NumPy's basic indexing. By default the whole tensor."""
+    into: Any
+    """A tensor or array of the part's shape, which may be a strided view. It decides the type."""
+
+
+class PendingLoad:
+    """A load in flight. It can be awaited, and threads may share one."""
+
+    def __init__(self, model: _core.Model, plan: Plan) -> None:
+        self.transfer = Transfer(model.start(plan.selections, plan.options, plan.owners))
+        """For the report and the progress, and to cancel the load."""
+        self._result = functools.cache(plan.result)
+        self._lock = threading.Lock()
+
+    def wait(self) -> Any:
+        """Gives what `load` would have given, or raises its error."""
+        self.transfer.wait()
+        with self._lock:
+            return self._result()
+
+    def done(self) -> bool:
+        """Whether it has ended, well or badly."""
+        return self.transfer.done()
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        yield from self.transfer.__await__()
+        return self.wait()
+
+
+class Model:
+    """An open model, whose headers are read once for any number of loads. Threads may share one.
+
+    It takes the sources that `load` takes. It never mixes two saves: after a save over its files,
+    a load gives the old tensors or raises `FileChangedError`.
+    """
+
+    def __init__(self, path: Source, *, engine: Engine | None = None) -> None:
+        self._core: _core.Model | None = _core.Model(_listed_paths(path), core_engine(engine))
+        self._checkpoint = read_checkpoint(self._core)
+        self.format = self._core.format()
+        """As in `ModelInfo`, like `files`, `tensors`, `metadata` and `ties`."""
+        self.files = [os.fsdecode(file) for file in self._core.files()]
+        self.ties = dict(self._checkpoint.ties)
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, TensorInfo]:
+        model = self._open()
+        return {
+            spec.name: TensorInfo(
+                dtype=spec.numpy_type or spec.dtype,
+                shape=spec.shape,
+                nbytes=spec.nbytes,
+                file=self.files[spec.file],
+                has_checksum=spec.has_checksum,
+            )
+            for spec in map(model.at, model.names())
+        }
+
+    @functools.cached_property
+    def metadata(self) -> dict[str, str]:
+        return {key: it for key, it in self._open().metadata().items() if key not in OWN_KEYS}
+
+    def load(self, **options: Any) -> Any:
+        """As `headrace.load`, with all its options but `engine`."""
+        return self.load_async(**options).wait()
+
+    def load_async(self, **options: Any) -> PendingLoad:
+        """Starts such a load. A bad argument raises here, and a failed read in `wait`."""
+        if unknown := options.keys() - LoadOptions._fields:
+            raise ArgumentTypeError(f"there is no option {min(unknown)!r}")
+        return self._start(LoadOptions(**options))
+
+    def read(
+        self,
+        reads: Iterable[Read],
+        *,
+        casting: str = "checked",
+        verify: bool = True,
+        stream: Any = None,
+        route: str | None = None,
+        cache: str | None = None,
+    ) -> Report:
+        """Fills the memory of all the reads, on any devices, as one transfer. A name may repeat.
+
+        No two reads may fill the same element, and the memory between the elements of a view stays
+        as it is. Floats fill integers only with `casting="unsafe"`. The options are as in `load`.
+        """
+        listed = list(reads) if isinstance(reads, Iterable) else [reads]
+        for read in listed:
+            if not isinstance(read, Read):
+                raise wrong_type("each of the reads", "a headrace.Read", read)
+        options = LoadOptions(
+            casting=casting, verify=verify, stream=stream, route=route, cache=cache
+        )
+        model = self._open()
+        return PendingLoad(model, plan_reads(model, listed, options)).transfer.wait()
+
+    def close(self) -> None:
+        """Lets go of the files. Loads that have started go on."""
+        self._core = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _open(self) -> _core.Model:
+        model = self._core
+        if model is None:
+            raise ArgumentError("the model is closed")
+        return model
+
+    def _start(self, options: LoadOptions) -> PendingLoad:
+        model = self._open()
+        return PendingLoad(model, plan_load(model, self._checkpoint, options))
+
+
+def load(
+    path: Source,
+    *,
+    device: Any = None,
+    framework: str | None = None,
+    names: Names = None,
+    slices: Any = None,
+    dtype: Any = None,
+    casting: str = "checked",
+    into: Any = None,
+    strict: bool = True,
+    verify: bool = True,
+    stream: Any = None,
+    route: str | None = None,
+    cache: str | None = None,
+    engine: Engine | None = None,
+) -> Any:
+    """Gives what was saved: a dict of tensors, a checkpoint's structure, or a `.npy` file's array.
+
+    Each tensor owns its memory, and those that were tied are one object if they are loaded alike.
+
+    Args:
+        path: A safetensors, `.npy` or `.npz` file, an index of shards, or a model's folder.
+            It may be a URL, or a list of files that together hold the model.
+        device: "cpu", "cuda:N", or "saved" for where each tensor was. By default the host, or for
+            CuPy its current GPU. A dict maps names, their prefixes before a dot, or "" to devices,
+            and the longest key wins. A list of any of these gives a list of results, from one read.
+        framework: "torch", "numpy", "cupy" or "jax". By default the tensors are `Array`s.
+        names: The tensors to load, which then come as a flat dict: a list, or a function that says
+            whether a name is wanted. In a checkpoint, a name is the keys and indices that lead to
+            the tensor, joined by dots.
+        slices: An index for some names, by NumPy's basic indexing. Only those bytes are moved.
+            For a `.npy` file it may be the index itself.
+        dtype: Casts on the way. A floating type applies to the floating tensors, and so for
+            integer and complex ones, but not to 0-d tensors. A dict gives a type for some names,
+            of any kind, and so does one type for a `.npy` file. Floats need a dict if any of them
+            is of 8 bits or fewer.
+        casting: "checked" raises `UnsupportedError` for a value that its new type cannot hold.
+            "unsafe" lets it overflow.
+        into: A module or a dict whose tensors are filled in place, cast to their own types. It is
+            also the result. Each must be in the file, or be tied to one that is, and may be a
+            strided view. A list of them is filled from one read.
+            A module must have a submodule for each of the file's
+            tensors, while a dict selects what it names. Floats fill integers only by a dict
+            for `dtype`, or with `casting="unsafe"`. Such a dict is also needed to cast a tensor of
+            8 bits or fewer to a float while one beside it, which may be its scale, stays unread.
+        strict: `False` fills those tensors of `into` that the file can, and leaves the rest.
+        verify: Checks stored checksums, and raises `ChecksumError` for a damaged tensor.
+        stream: The load follows its earlier work. By default the framework's current stream.
+        route: Forces a route, to measure or debug.
+        cache: What to do about the page cache: "auto", "keep" or "bypass".
+        engine: By default `default_engine()`.
+    """
+    paths = _listed_paths(path)
+    names = list(names) if isinstance(names, Iterator) else names
+    options = LoadOptions(
+        device, framework, names, slices, dtype, casting, into, strict, verify, stream, route, cache
+    )
+    attempts = _ATTEMPTS
+    while True:
+        with Model(paths, engine=engine) as model:
+            try:
+                return model._start(options).wait()
+            except FileChangedError:
+                # Local shards are opened as they are needed, so a save may have replaced one.
+                attempts -= 1
+                if not attempts or len(model.files) < 2 or any(map(_core.is_url, paths)):
+                    raise
+
+
+def iter_tensors(
+    path: Source,
+    *,
+    device: Any = None,
+    framework: str | None = None,
+    names: Names = None,
+    slices: Any = None,
+    dtype: Any = None,
+    casting: str = "checked",
+    read_ahead: int | str | None = None,
+    verify: bool = True,
+    stream: Any = None,
+    route: str | None = None,
+    cache: str | None = None,
+    engine: Engine | None = None,
+) -> Generator[tuple[str, Any], None, None]:
+    """Yields names and tensors, in the order of the files or of `names`. Each owns its memory.
+
+    `read_ahead` bounds the memory of the tensors that are not yet yielded, though it always allows
+    for one. By default it is 1 GiB on a GPU and 256 MiB on the host. Tied names come one after
+    another, with one tensor. The rest is as in `load`, with one device.
+    """
+    model = Model(path, engine=engine)._open()
+    options = LoadOptions(
+        device, framework, names, slices, dtype, casting, None, True, verify, stream, route, cache
+    )
+    selection = select(model, options, in_file_order=True)
+    selection.find_aliases()
+    loader = Loader(options)
+    limit = loader.read_ahead if read_ahead is None else size(read_ahead, "read_ahead")
+
+    def start(batch: _core.Selection) -> tuple[Iterable[tuple[str, Any]], Transfer]:
+        tensors, transfer = loader.start(model, batch)
+        return batch.by_name(tensors).items(), transfer
+
+    batches = selection.split(limit // BATCHES_AHEAD)
+    return in_order(((it.costs(), functools.partial(start, it)) for it in batches), limit)
+
+
+def inspect(path: Source) -> ModelInfo:
+    """What `load` would find at the path. It reads only headers."""
+    with Model(path) as model:
+        warn(model._open().warning())
+        return ModelInfo(
+            format=model.format,
+            files=model.files,
+            tensors=model.tensors,
+            metadata=model.metadata,
+            ties=model.ties,
+        )
+
+
+def _listed_paths(path: Any) -> list[bytes]:
+    is_one = isinstance(path, str | bytes | os.PathLike) or not isinstance(path, Iterable)
+    return [path_bytes(each) for each in ([path] if is_one else path)]
