@@ -209,6 +209,7 @@ Pending start(const Model& model, const std::vector<const Selection*>& selection
 std::vector<TensorRead> reads_of(const std::vector<const Selection*>& selections) {
   std::vector<TensorRead> reads;
   for (const Selection* selection : selections) {
+    reads.reserve(reads.size() + selection->tensors().size());
     for (const SelectedTensor& tensor : selection->tensors()) {
       if (!tensor.alias_of) reads.push_back(tensor.read);
     }

@@ -29,6 +29,7 @@ std::string_view before_last_dot(std::string_view name) {
 }
 
 MapKeys::const_iterator longest_key(const MapKeys& keys, std::string_view name) {
+  if (keys.size() == 1 && keys.begin()->empty()) return keys.begin();  // As for one device.
   while (!name.empty() && !keys.contains(name)) name = before_last_dot(name);
   return keys.find(name);
 }
