@@ -232,7 +232,9 @@ void append_rows(const ReadLayout& layout, std::uint64_t start,
   for (Axis& axis : axes) axis.memory_stride = std::abs(axis.memory_stride);
   if (!axes.empty()) std::ranges::sort(axes.begin() + 1, axes.end(), {}, &Axis::memory_stride);
   axes = joined(axes, continues_in_memory);
-  if (axes.size() < 2) return rows.push_back({0, start, layout.memory_bytes()});
+  if (axes.size() < 2) {
+    return rows.push_back({0, start, layout.memory_bytes(), 1, layout.memory_bytes()});
+  }
 
   std::iter_swap(axes.begin() + 1,
                  std::ranges::max_element(axes.begin() + 1, axes.end(), {}, &Axis::count));
@@ -251,6 +253,36 @@ void append_rows(const ReadLayout& layout, std::uint64_t start,
       rows.emplace_back(rows[first + i]).start += magnitude(axis.memory_stride) * size;
     }
   }
+}
+
+struct Destination {
+  std::string_view name;
+  std::uint64_t start;
+  ReadLayout layout;
+};
+
+void require_rows_apart(std::span<const Destination> destinations) {
+  std::vector<transfer::Stripe> rows;
+  for (const Destination& each : destinations) append_rows(each.layout, each.start, rows);
+  const auto overlap = transfer::find_overlap(std::move(rows));
+  if (!overlap) return;
+
+  const auto has_position = [&](const transfer::Stripe& stripe) {
+    const std::uint64_t offset = overlap->position - stripe.start;
+    return overlap->position >= stripe.start && offset / stripe.stride < stripe.count &&
+           offset % stripe.stride < stripe.length;
+  };
+  std::vector<std::string> names;
+  for (const Destination& each : destinations) {
+    std::vector<transfer::Stripe> own;
+    append_rows(each.layout, each.start, own);
+    if (std::ranges::any_of(own, has_position)) names.push_back(quote_name(each.name));
+  }
+  throw Error{{.code = ErrorCode::invalid_argument,
+               .operation = "load the tensor " + names.at(0),
+               .cause = fmt::format("its memory overlaps that of {}: they would both fill {:#x}",
+                                    names.at(1), overlap->position),
+               .hint = "Give each its own place"}};
 }
 
 }  // namespace
@@ -354,30 +386,21 @@ std::span<std::byte> room_for(const TensorInfo& tensor, std::uint64_t bytes,
 }
 
 void require_apart(const Model& model, std::span<const TensorRead> reads) {
-  std::vector<std::pair<std::uint64_t, ReadLayout>> places;
+  std::vector<Destination> all;
   for (const TensorRead& read : reads) {
     const TensorInfo& tensor = model.at(read.name);
     ReadLayout layout{tensor, {}, read};
     if (room_for(tensor, layout.memory_bytes(), read.memory).empty()) continue;
-    places.emplace_back(base::address_of(read.memory.data()), std::move(layout));
+    all.push_back({read.name, base::address_of(read.memory.data()), std::move(layout)});
   }
-  std::ranges::sort(places, {}, [](const auto& place) { return place.first; });
+  std::ranges::sort(all, {}, &Destination::start);
   // Only reads whose spans of memory meet need to be compared row by row.
-  for (auto next = places.begin(); next != places.end();) {
+  for (auto next = all.begin(); next != all.end();) {
     const auto first = next;
-    for (std::uint64_t end = first->first + 1; next != places.end() && next->first < end; ++next) {
-      end = std::max(end, next->first + next->second.memory_bytes());
+    for (std::uint64_t end = first->start + 1; next != all.end() && next->start < end; ++next) {
+      end = std::max(end, next->start + next->layout.memory_bytes());
     }
-    if (next == first + 1) continue;
-    std::vector<transfer::Stripe> rows;
-    for (const auto& [start, layout] : std::span{first, next}) append_rows(layout, start, rows);
-    if (const auto overlap = transfer::find_overlap(std::move(rows))) {
-      throw Error{{.code = ErrorCode::invalid_argument,
-                   .operation = "load",
-                   .cause = fmt::format("two destinations overlap, and would both fill {:#x}",
-                                        overlap->position),
-                   .hint = "Give each its own place"}};
-    }
+    if (next != first + 1) require_rows_apart({first, next});
   }
 }
 
