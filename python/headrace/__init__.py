@@ -39,9 +39,16 @@ from headrace._io.file import File
 from headrace._io.transfer import Report, Transfer, record
 from headrace._memory.array import Array, empty
 from headrace._memory.buffers import to_device
-from headrace._models.inspect import ModelInfo, TensorInfo, inspect
-from headrace._models.iterate import iter_tensors
-from headrace._models.load import load
+from headrace._models.model import (
+    Model,
+    ModelInfo,
+    PendingLoad,
+    Read,
+    TensorInfo,
+    inspect,
+    iter_tensors,
+    load,
+)
 from headrace._models.save import free_snapshot_memory, save, save_async
 
 # The core looks for the packages of NVRTC, cuBLAS and OpenBLAS beside this one, and inside it.
@@ -68,6 +75,7 @@ __all__ = [
     "InOut",
     "Kernel",
     "MatmulReport",
+    "Model",
     "ModelInfo",
     "Module",
     "NoDeviceError",
@@ -77,7 +85,9 @@ __all__ = [
     "Out",
     "OutOfMemoryError",
     "OutOfRangeError",
+    "PendingLoad",
     "PermissionDeniedError",
+    "Read",
     "Report",
     "SignatureError",
     "StorageError",

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 from headrace import _arguments, _core
 from headrace._arguments import Path, Stream, listed_devices, natural, path_bytes, text
 from headrace._arrays.read_ahead import Read, read_ahead
+from headrace._core import TensorSpec
 from headrace._errors import ArgumentError
 from headrace._io.engine import Engine, core_engine
 from headrace._io.transfer import Transfer
 from headrace._memory.dtypes import dtype_name, is_big_endian
-from headrace._models.loader import Loader
-from headrace._models.wanted import Form
+from headrace._models.loader import Loader, LoadOptions
 
 
 def chunks(
@@ -91,8 +91,9 @@ def chunks(
         read_ahead=None if read_ahead is None else _arguments.size(read_ahead, "read_ahead"),
     )
     places = _targets(device, stream)
-    loaders = [Loader(framework, *place, route, cache, verify, casting) for place in places]
-    loaders[0].require_type(Form(*rows.form((0, 0))))
+    options = LoadOptions(None, framework, casting=casting, verify=verify, route=route, cache=cache)
+    loaders = [Loader(options._replace(device=on, stream=after)) for on, after in places]
+    loaders[0].require_type(TensorSpec(*rows.form((0, 0))))
     return _iterate(rows, loaders, with_rows)
 
 
@@ -108,7 +109,7 @@ def _targets(device: Any, stream: Any) -> list[tuple[Any, Any]]:
 
 class _Chunk(NamedTuple):
     rows: slice
-    form: Form
+    spec: TensorSpec
     tensor: Any
     loader: Loader
     recycler: _core.Recycler
@@ -120,7 +121,7 @@ class _Chunk(NamedTuple):
         # Once dropped, it would go back to the stream that was current when its read began, with
         # no regard for the kernels on this one.
         if self.stream != self.loader.stream:
-            tensor = self.loader.copy_of(tensor, self.form, self.recycler)
+            tensor = self.loader.copy_of(tensor, self.spec, self.recycler)
         return (self.rows, tensor) if with_rows else tensor
 
 
@@ -135,10 +136,10 @@ def _iterate(
     def start(
         bounds: tuple[int, int], loader: Loader, recycler: _core.Recycler
     ) -> tuple[list[_Chunk], Transfer]:
-        form = Form(*rows.form(bounds))
-        tensor, address = loader.new_tensor(form, recycler)
+        spec = TensorSpec(*rows.form(bounds))
+        tensor, address = loader.new_tensor(spec, recycler)
         transfer = Transfer(rows.read(bounds, address, loader.options(), tensor))
-        return [_Chunk(slice(*bounds), form, tensor, loader, recycler, loader.stream)], transfer
+        return [_Chunk(slice(*bounds), spec, tensor, loader, recycler, loader.stream)], transfer
 
     def reads() -> Iterator[Read[_Chunk]]:
         targets, bounds = itertools.cycle(zip(loaders, recyclers, strict=True)), None

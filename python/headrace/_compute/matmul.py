@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 from headrace import _core
 from headrace._arguments import HOST, Shape, device_number, listed_devices, path_bytes, size
+from headrace._core import TensorSpec
 from headrace._io.engine import Engine, core_engine
 from headrace._io.options import stream_for
 from headrace._io.transfer import Report, add_to_recordings
 from headrace._memory import buffers
 from headrace._memory.frameworks import framework_named, framework_of
 from headrace._memory.view import NOT_CONTIGUOUS, View
-from headrace._models.wanted import Form
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,11 +137,11 @@ def _output(value: Any) -> _Operand:
 
 
 def _new_result(left: _Operand, right: _Operand, stream: Any) -> tuple[Any, _Operand]:
-    form = Form(*_core.describe_product(left.for_core, right.for_core), "")
+    spec = TensorSpec(*_core.describe_product(left.for_core, right.for_core), "")
     arrays = [(it.view.device, framework_of(it.value)) for it in (left, right) if it.view]
     device, owner = max(arrays, key=lambda pair: pair[0] != HOST, default=(HOST, None))
     framework = owner or framework_named(None)
-    array = framework.maker(form, device)()
+    array = framework.maker(spec, device)()
     view = framework.view(array)
     if stream is not None and view.stream:
         # A caching allocator hands out memory that the current stream's queued kernels still use.

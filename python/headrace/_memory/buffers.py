@@ -34,9 +34,9 @@ def source(value: object, what: str = "the buffer") -> View:
     return view_of(value, what).require_dense(what)
 
 
-def destination(value: object, what: str = "the buffer") -> View:
+def destination(value: object, what: str = "the buffer", *, may_be_strided: bool = False) -> View:
     """Memory that is about to be filled."""
-    view = view_of(value, what).require_fillable(what)
+    view = view_of(value, what).require_fillable(what, may_be_strided)
     if framework := framework_of(value):
         framework.mark_changed(value)
     return view

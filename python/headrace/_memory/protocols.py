@@ -69,7 +69,7 @@ def _by_dlpack(value: Any) -> View:
         None if device == HOST else (0, device),
         is_writable=is_writable,
         flaw=_flaw(shape, strides, 1),
-    )
+    ).with_strides(strides)
 
 
 def _by_cuda_interface(value: Any) -> View:
@@ -89,7 +89,7 @@ def _by_cuda_interface(value: Any) -> View:
         None if stream is None or device == HOST else (stream, device),
         is_writable=not is_read_only,
         flaw=_flaw(shape, strides, item_size) if strides else "",
-    )
+    ).with_strides(strides or (), item_size)
 
 
 def _by_buffer(memory: memoryview) -> View:
@@ -105,4 +105,4 @@ def _by_buffer(memory: memoryview) -> View:
         memory.shape or (),
         is_writable=not memory.readonly,
         flaw="" if memory.c_contiguous else NOT_CONTIGUOUS,
-    )
+    ).with_strides(memory.strides or (), memory.itemsize)

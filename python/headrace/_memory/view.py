@@ -1,6 +1,7 @@
 """Describes a user's tensor to the bindings: `View` for transfers, `Fields` for kernel launches."""
 
 import enum
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from headrace import _core
@@ -23,6 +24,8 @@ class View(NamedTuple):
     """Why the memory is not simply the values in C order, if it is not."""
     numpy_type: str = ""
     """For an opaque type: NumPy's description of it, as a literal."""
+    strides: Shape = ()
+    """In elements, if they are the memory's only flaw. A load can fill such a view."""
 
     @property
     def region(self) -> tuple[int, int]:
@@ -33,10 +36,16 @@ class View(NamedTuple):
             raise ArgumentError(f"cannot use {what}: it is {self.flaw}. Use a contiguous copy.")
         return self
 
-    def require_fillable(self, what: str) -> "View":
+    def require_fillable(self, what: str, may_be_strided: bool = False) -> "View":
         if not self.is_writable:
             raise ArgumentError(f"cannot fill {what}: it is read-only. Give writable memory.")
-        return self.require_dense(what)
+        return self if may_be_strided and self.strides else self.require_dense(what)
+
+    def with_strides(self, strides: Sequence[int], item_size: int = 1) -> "View":
+        """Adds them if the memory is not contiguous, and they count whole elements."""
+        if self.flaw != NOT_CONTIGUOUS or not item_size or any(it % item_size for it in strides):
+            return self
+        return self._replace(strides=tuple(stride // item_size for stride in strides))
 
 
 NOT_CONTIGUOUS = "non-contiguous (not contiguous in C order)"

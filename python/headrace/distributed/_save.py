@@ -8,9 +8,8 @@ from headrace._arguments import HOST, Path
 from headrace._errors import ArgumentError
 from headrace._io.engine import Engine
 from headrace._io.transfer import Report, finished
-from headrace._models.checkpoint import OWN_KEYS
+from headrace._models.checkpoint import OWN_KEYS, Ties
 from headrace._models.save import Request
-from headrace._models.wanted import Ties
 from headrace.distributed._merge import Contribution, merge
 from headrace.distributed._ranks import Ranks
 from headrace.distributed._split import axes_from

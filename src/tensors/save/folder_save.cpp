@@ -43,13 +43,19 @@ Names shards_in(const WeightsPlace& place, const std::string& index) {
   return names;
 }
 
-/// Builds an index for the folder's model, if that is a whole set of shards of this stem with none.
-std::optional<ShardIndex> missing_index(const WeightsPlace& place) try {
+/// Whether the folder's model is a whole set of shards of this stem, with no index.
+bool has_unindexed_shards(const WeightsPlace& place) try {
   const fs::path head = find_model_files(place.folder).head;
   const auto name = parse_model_name(head.filename().native());
-  const bool is_unindexed = name && name->role == ModelName::Role::shard &&
-                            name->model == place.stem && head.parent_path() == place.folder;
-  if (!is_unindexed) return std::nullopt;
+  return name && name->role == ModelName::Role::shard && name->model == place.stem &&
+         head.parent_path() == place.folder;
+} catch (const Error&) {
+  return false;
+}
+
+/// Builds an index for such shards, if they can be read.
+std::optional<ShardIndex> missing_index(const WeightsPlace& place) try {
+  if (!has_unindexed_shards(place)) return std::nullopt;
   const Catalog catalog = open_catalog(place.folder);
   ShardIndex index;
   for (const fs::path& shard : catalog.paths) index.shards.push_back(shard.filename());
@@ -225,7 +231,7 @@ void FolderSave::abandon() const {
 
 bool has_shards(const WeightsPlace& place) {
   return has_entry(place.folder, place.index_name()) ||
-         has_entry(place.folder, journal_name(place)) || missing_index(place).has_value();
+         has_entry(place.folder, journal_name(place)) || has_unindexed_shards(place);
 }
 
 bool is_recorded(const WeightsPlace& place, const std::string& shard) {

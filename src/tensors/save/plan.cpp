@@ -9,10 +9,8 @@
 
 #include "base/text.hpp"
 #include "storage/local/path.hpp"
+#include "tensors/catalog/listing.hpp"
 #include "tensors/catalog/model_folder.hpp"
-#include "tensors/formats/npy.hpp"
-#include "tensors/formats/safetensors.hpp"
-#include "tensors/formats/zip.hpp"
 
 namespace headrace::tensors {
 namespace {
@@ -105,24 +103,6 @@ SaveTarget file_target(const fs::path& path, Format format) {
   return target;
 }
 
-Layout lay_out(Format format, std::span<const TensorInfo> tensors, const Metadata& metadata,
-               std::string_view path) {
-  if (format == Format::safetensors) return safetensors::lay_out(tensors, metadata, path);
-  if (!metadata.empty()) {
-    throw save_refusal(path, "NumPy's formats have no metadata", "Save to a .safetensors file");
-  }
-  if (format == Format::npy) {
-    if (tensors.size() == 1) return npy::lay_out(tensors.front(), path);
-    throw save_refusal(path, fmt::format("a .npy file holds one array, not {}", tensors.size()),
-                       "Save to an .npz or a .safetensors file");
-  }
-  std::vector<zip::NewMember> members;
-  for (const TensorInfo& tensor : tensors) {
-    members.push_back({tensor.name + ".npy", npy::header_for(tensor, path), tensor.bytes});
-  }
-  return zip::lay_out(std::move(members), path);
-}
-
 /// Fills one file after another, in the caller's order. There is always at least one.
 std::vector<NewFile> divide(const fs::path& path, Format format, Writes tensors,
                             std::span<const TensorInfo> infos, const SaveOptions& options) {
@@ -140,7 +120,7 @@ std::vector<NewFile> divide(const fs::path& path, Format format, Writes tensors,
     }
     const auto shard = infos.subspan(first, end - first);
     files.push_back({path, tensors.subspan(first, shard.size()),
-                     lay_out(format, shard, metadata, path.native())});
+                     file_format(format).lay_out(shard, metadata, path.native())});
     keep_for_later_shards(metadata);
   } while (end < infos.size());
   return files;
@@ -157,9 +137,7 @@ SaveTarget find_save_target(const fs::path& given) {
   const bool is_of_other_format = ends_with_any(name, other_folder_suffixes);
   std::error_code ignored;
   if (fs::is_directory(path, ignored) && !is_of_other_format) return folder_target(path);
-  for (const Format format : {Format::safetensors, Format::npy, Format::npz}) {
-    if (name.ends_with(fmt::format(".{}", to_string(format)))) return file_target(path, format);
-  }
+  if (const FileFormat* format = format_by_suffix(name)) return file_target(path, format->format);
   if (is_of_other_format || ends_with_any(name, other_file_suffixes) || fs::exists(path, ignored)) {
     throw save_refusal(path.native(),
                        "it is not a model's folder, nor named for a format that can be saved",

@@ -9,11 +9,11 @@ from typing import Any, TypeAlias
 
 from headrace import _core
 from headrace._arguments import HOST, Stream
+from headrace._core import TensorSpec
 from headrace._errors import UnsupportedError
 from headrace._memory.array import Array
 from headrace._memory.dtypes import import_optional, void_bits
 from headrace._memory.view import Fields, View
-from headrace._models.wanted import Form
 
 Read: TypeAlias = Callable[[Any], Fields]
 
@@ -51,20 +51,20 @@ class Framework(ABC):
     def view(self, tensor: Any) -> View: ...
 
     @abstractmethod
-    def maker(self, form: Form, device: int) -> Callable[[], Any]:
-        """Makes one or more dense tensors of that form, from the framework's own allocator."""
+    def maker(self, spec: TensorSpec, device: int) -> Callable[[], Any]:
+        """Makes one or more dense tensors of that spec, from the framework's own allocator."""
 
     @abstractmethod
     def address_of(self, tensor: Any) -> int:
         """The address of a tensor that a maker has just made."""
 
-    def bulk_maker(self, form: Form, device: int, count: int) -> Callable[[], Any]:
+    def bulk_maker(self, spec: TensorSpec, device: int, count: int) -> Callable[[], Any]:
         """A maker for just `count` tensors of a large load, which may make some ahead of time."""
-        return self.maker(form, device)
+        return self.maker(spec, device)
 
-    def recycled(self, form: Form, device: int, recycler: _core.Recycler) -> Any:
+    def recycled(self, spec: TensorSpec, device: int, recycler: _core.Recycler) -> Any:
         """A new tensor that is freed without a wait for the GPU, as most allocators' are."""
-        return self.maker(form, device)()
+        return self.maker(spec, device)()
 
     def dense(self, tensor: Any) -> Any:
         """A tensor whose memory holds the values that the user sees, in C order."""
@@ -120,14 +120,14 @@ class Native(Framework):
     def view(self, tensor: Array) -> View:
         return tensor._view()
 
-    def maker(self, form: Form, device: int) -> Callable[..., Any]:
-        if form.numpy_type:
-            raise self.lacks(form.dtype, form.numpy_type)
+    def maker(self, spec: TensorSpec, device: int) -> Callable[..., Any]:
+        if spec.numpy_type:
+            raise self.lacks(spec.dtype, spec.numpy_type)
         memory = _core.MemoryKind.pageable if device == HOST else _core.MemoryKind.device
-        return functools.partial(Array, form.shape, form.dtype, device, memory)
+        return functools.partial(Array, spec.shape, spec.dtype, device, memory)
 
-    def recycled(self, form: Form, device: int, recycler: _core.Recycler) -> Any:
-        return self.maker(form, device)(recycler)
+    def recycled(self, spec: TensorSpec, device: int, recycler: _core.Recycler) -> Any:
+        return self.maker(spec, device)(recycler)
 
     def address_of(self, tensor: Array) -> int:
         return tensor._view().address

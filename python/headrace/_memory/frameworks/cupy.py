@@ -6,10 +6,10 @@ from typing import Any
 
 from headrace import _core
 from headrace._arguments import Shape, Stream
+from headrace._core import TensorSpec
 from headrace._memory.dtypes import CODES, DLPACK, TYPESTR, name_of, numpy_dtype
 from headrace._memory.frameworks.base import Framework, Read
 from headrace._memory.view import NOT_CONTIGUOUS, View
-from headrace._models.wanted import Form
 
 
 class _Handle:
@@ -45,21 +45,21 @@ class CuPy(Framework):
             self.current_stream(device),
             flaw="" if tensor.flags.c_contiguous else NOT_CONTIGUOUS,
             numpy_type=numpy_type,
-        )
+        ).with_strides(tensor.strides, tensor.itemsize)
 
-    def maker(self, form: Form, device: int) -> Callable[[], Any]:
-        if form.dtype not in DLPACK:
-            raise self.lacks(form.dtype, form.numpy_type)
-        element = numpy_dtype(form.dtype)
+    def maker(self, spec: TensorSpec, device: int) -> Callable[[], Any]:
+        if spec.dtype not in DLPACK:
+            raise self.lacks(spec.dtype, spec.numpy_type)
+        element = numpy_dtype(spec.dtype)
 
-        def make(shape: Shape = form.shape) -> Any:
+        def make(shape: Shape = spec.shape) -> Any:
             with self._module.cuda.Device(device):
                 return self._module.empty(shape, element)
 
         try:
             make((0,))
         except (TypeError, ValueError) as error:
-            raise self.lacks(form.dtype, form.numpy_type) from error
+            raise self.lacks(spec.dtype, spec.numpy_type) from error
         return make
 
     def address_of(self, tensor: Any) -> int:

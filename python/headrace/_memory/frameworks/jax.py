@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 from headrace._arguments import HOST, Shape, device_name, device_number
+from headrace._core import TensorSpec
 from headrace._errors import UnsupportedError
 from headrace._memory.dtypes import DLPACK, name_of, numpy_dtype
 from headrace._memory.frameworks.base import Framework
 from headrace._memory.view import View
-from headrace._models.wanted import Form
 
 
 class Jax(Framework):
@@ -43,12 +43,12 @@ class Jax(Framework):
             numpy_type=numpy_type,
         )
 
-    def maker(self, form: Form, device: int) -> Callable[[], Any]:
+    def maker(self, spec: TensorSpec, device: int) -> Callable[[], Any]:
         # JAX holds most of the GPU, so the memory must be its own. It has no mutable arrays, but
         # this one is filled before JAX or the user can have seen its values.
-        if form.dtype not in DLPACK:
-            raise self.lacks(form.dtype, form.numpy_type)
-        zeros = self._zeros(form.dtype, form.shape, device)
+        if spec.dtype not in DLPACK:
+            raise self.lacks(spec.dtype, spec.numpy_type)
+        zeros = self._zeros(spec.dtype, spec.shape, device)
 
         def make() -> Any:
             with self._module.enable_x64(True):  # Else 64-bit values would lose their upper half.

@@ -5,11 +5,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from headrace._core import TensorSpec
 from headrace._errors import FormatError, UnsupportedError
 from headrace._memory.dtypes import name_of, numpy_dtype
 from headrace._memory.frameworks.base import Framework
 from headrace._memory.view import NOT_CONTIGUOUS, View
-from headrace._models.wanted import Form
 
 
 class NumPy(Framework):
@@ -32,14 +32,14 @@ class NumPy(Framework):
             is_writable=array.flags.writeable and isinstance(tensor, self._module.ndarray),
             flaw="" if array.flags.c_contiguous else NOT_CONTIGUOUS,
             numpy_type=numpy_type,
-        )
+        ).with_strides(array.strides, array.itemsize)
 
-    def maker(self, form: Form, device: int) -> Callable[[], Any]:
-        element = numpy_dtype(form.dtype, form.numpy_type)
-        if element.itemsize * math.prod(form.shape) != form.nbytes:
+    def maker(self, spec: TensorSpec, device: int) -> Callable[[], Any]:
+        element = numpy_dtype(spec.dtype, spec.numpy_type)
+        if element.itemsize * math.prod(spec.shape) != spec.nbytes:
             raise FormatError("NumPy gives its type another size")
         # Unlike `empty`, this keeps a string type of no length as it is.
-        return functools.partial(self._module.ndarray, form.shape, element)
+        return functools.partial(self._module.ndarray, spec.shape, element)
 
     def address_of(self, tensor: Any) -> int:
         return int(tensor.ctypes.data)

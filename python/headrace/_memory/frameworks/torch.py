@@ -7,12 +7,12 @@ from typing import Any
 
 from headrace import _core
 from headrace._arguments import HOST, Shape, Stream
+from headrace._core import TensorSpec
 from headrace._errors import UnsupportedError
 from headrace._memory.dtypes import CODES, DLPACK, FLOAT4
 from headrace._memory.frameworks.base import Framework, Read
 from headrace._memory.frameworks.torch_blocks import in_blocks
 from headrace._memory.view import NOT_CONTIGUOUS, View
-from headrace._models.wanted import Form
 
 HOLDS_A_HUGE_PAGE = 4 << 20  # Memory of this size holds one, however it is aligned.
 
@@ -57,28 +57,28 @@ class Torch(Framework):
         owner = tensor.untyped_storage()
         return View(
             owner, tensor.data_ptr(), tensor.nbytes, dtype, shape, device, stream, flaw=flaw
-        )
+        ).with_strides(element_strides(tensor, dtype) if flaw else ())
 
-    def maker(self, form: Form, device: int) -> Callable[[], Any]:
-        shape = form.shape
-        if form.dtype not in self._dtypes:
-            raise self.lacks(form.dtype, form.numpy_type)
-        if form.dtype == FLOAT4:
+    def maker(self, spec: TensorSpec, device: int) -> Callable[[], Any]:
+        shape = spec.shape
+        if spec.dtype not in self._dtypes:
+            raise self.lacks(spec.dtype, spec.numpy_type)
+        if spec.dtype == FLOAT4:
             if shape[-1] % 2:
                 raise self.lacks(f"{FLOAT4} with an odd last axis", "")
             shape = (*shape[:-1], shape[-1] // 2)
         place = "cpu" if device == HOST else f"cuda:{device}"
-        tensors = self._alike(shape, self._dtypes[form.dtype], place)
-        if device == HOST and form.nbytes >= HOLDS_A_HUGE_PAGE:
+        tensors = self._alike(shape, self._dtypes[spec.dtype], place)
+        if device == HOST and spec.nbytes >= HOLDS_A_HUGE_PAGE:
             return map(on_huge_pages, tensors).__next__
         return tensors.__next__
 
     def address_of(self, tensor: Any) -> int:
         return int(tensor.data_ptr())
 
-    def bulk_maker(self, form: Form, device: int, count: int) -> Callable[[], Any]:
-        make = self.maker(form, device)
-        return make if device == HOST else in_blocks(self._module, make, form.nbytes, count, device)
+    def bulk_maker(self, spec: TensorSpec, device: int, count: int) -> Callable[[], Any]:
+        make = self.maker(spec, device)
+        return make if device == HOST else in_blocks(self._module, make, spec.nbytes, count, device)
 
     def dense(self, tensor: Any) -> Any:
         if not isinstance(tensor, self._module.Tensor):
@@ -162,6 +162,14 @@ def on_huge_pages(tensor: Any) -> Any:
     """Asks for huge pages, as NumPy does: faults on small pages would cost more than the copy."""
     _core.prefer_huge_pages((tensor.data_ptr(), tensor.nbytes))
     return tensor
+
+
+def element_strides(tensor: Any, dtype: str) -> Shape:
+    """PyTorch counts float4 in pairs. Pairs with gaps between them have no such strides."""
+    if dtype != FLOAT4:
+        return tuple(tensor.stride())
+    *outer, last = tensor.stride() or (1,)
+    return (*(2 * stride for stride in outer), 1) if last == 1 else ()
 
 
 def bytes_reached(tensor: Any) -> int:
