@@ -13,7 +13,6 @@
 #include <headrace/error.hpp>
 
 #include "base/size.hpp"
-#include "base/system_error.hpp"
 #include "base/text.hpp"
 
 namespace headrace::cli {
@@ -58,15 +57,6 @@ void add_new_notes(std::vector<std::string>& notes, std::span<const std::string>
   }
 }
 
-void write_all(int descriptor, std::string_view text, std::string_view name) {
-  while (!text.empty()) {
-    const ssize_t written =
-        base::uninterrupted([&] { return ::write(descriptor, text.data(), text.size()); });
-    if (written <= 0) throw base::system_error(written == 0 ? ENOSPC : errno, "write", name);
-    text.remove_prefix(static_cast<std::size_t>(written));
-  }
-}
-
 void print_json(const Json& document) {
   // All but ASCII is escaped, since JSON lets through some characters that a terminal acts on.
   // A path need not be UTF-8, but JSON must.
@@ -92,7 +82,11 @@ std::string format_count(std::uint64_t count, std::string_view noun) {
 }
 
 std::string format_time(double seconds) {
-  return seconds < 1 ? fmt::format("{:.3g} ms", seconds * 1000) : fmt::format("{:.2f} s", seconds);
+  const auto with_unit = [](double value, const char* unit) {
+    return fmt::format("{:.{}f} {}", value, value < 9.995 ? 2 : value < 99.95 ? 1 : 0, unit);
+  };
+  if (seconds < 999.5e-6) return with_unit(seconds * 1e6, "us");
+  return seconds < 999.5e-3 ? with_unit(seconds * 1e3, "ms") : with_unit(seconds, "s");
 }
 
 std::string format_speed(double bytes_per_second) {

@@ -29,9 +29,6 @@ struct TextTable {
 /// Adds those of `more` that `notes` does not have yet.
 void add_new_notes(std::vector<std::string>& notes, std::span<const std::string> more);
 
-/// Writes `text` unbuffered. `name` is for the error.
-void write_all(int descriptor, std::string_view text, std::string_view name);
-
 /// Prints the one JSON document of a run.
 void print_json(const Json& document);
 
@@ -43,7 +40,7 @@ void print_notes(std::span<const std::string> notes);
 /// "1 tensor", "2 tensors".
 [[nodiscard]] std::string format_count(std::uint64_t count, std::string_view noun);
 
-/// "3.25 ms", "1.40 s".
+/// "85.0 us", "3.25 ms", "1.40 s".
 [[nodiscard]] std::string format_time(double seconds);
 
 /// "52.1 GB/s".

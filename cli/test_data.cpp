@@ -10,6 +10,7 @@
 #include <headrace/buffer.hpp>
 #include <headrace/error.hpp>
 
+#include "base/mapping.hpp"
 #include "base/size.hpp"
 #include "base/system_error.hpp"
 #include "platform/limits.hpp"
@@ -58,6 +59,35 @@ Bytes read_plainly(const storage::OpenFile& file, std::uint64_t offset, std::siz
   Bytes bytes(size);
   file.read_fully({offset, bytes.data(), bytes.size()});
   return bytes;
+}
+
+void move_plainly(const storage::OpenFile& file, Direction direction, storage::Range range,
+                  std::byte* memory, bool is_direct) {
+  const int descriptor = (is_direct ? file.direct() : file.buffered()).get();
+  const bool is_read = direction == Direction::read;
+  for (storage::Segment rest{range.offset, memory, range.length}; rest.length > 0;) {
+    const auto offset = static_cast<off_t>(rest.offset);
+    const ssize_t moved = base::uninterrupted([&] {
+      return is_read ? ::pread(descriptor, rest.memory, rest.length, offset)
+                     : ::pwrite(descriptor, rest.memory, rest.length, offset);
+    });
+    if (moved <= 0) {
+      throw base::system_error(moved < 0 ? errno : ENODATA, is_read ? "read" : "write", file.path(),
+                               rest.offset);
+    }
+    rest = rest.after(static_cast<std::size_t>(moved));
+  }
+}
+
+Buffer direct_io_buffer(std::size_t size, Device device) {
+  // A huge page is one piece to the kernel and the disk, where small ones are hundreds. Below
+  // 128 KiB, a buffer would come from the heap, unaligned.
+  constexpr std::size_t least = 128 * base::kib;
+  size = size < least ? least : base::align_up(size, base::huge_page_size);
+  Buffer buffer{
+      size, device, {.kind = device.is_host() ? MemoryKind::pageable : MemoryKind::pinned}};
+  fill_random(buffer, size);
+  return buffer;
 }
 
 void make_cold(const storage::OpenFile& file) {

@@ -6,8 +6,10 @@
 #include <vector>
 
 #include <headrace/buffer.hpp>
+#include <headrace/counters.hpp>
 #include <headrace/file.hpp>
 
+#include "storage/local/blocks.hpp"
 #include "storage/local/open_file.hpp"
 
 // Makes the data that the commands move, and checks it without the engine.
@@ -45,6 +47,13 @@ void write_random(const File& file, std::uint64_t size);
 /// A range of a file, by plain system calls.
 [[nodiscard]] Bytes read_plainly(const storage::OpenFile& file, std::uint64_t offset,
                                  std::size_t size);
+
+/// Moves all of a range by pread or pwrite, with O_DIRECT or through the page cache.
+void move_plainly(const storage::OpenFile& file, Direction direction, storage::Range range,
+                  std::byte* memory, bool is_direct);
+
+/// Random bytes in host memory that suits O_DIRECT, and is pinned for `device` if that is a GPU.
+[[nodiscard]] Buffer direct_io_buffer(std::size_t size, Device device = Device::host());
 
 /// Syncs a file and drops it from the page cache, as far as the kernel allows.
 void make_cold(const storage::OpenFile& file);

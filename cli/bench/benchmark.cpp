@@ -16,6 +16,7 @@
 #include "base/text.hpp"
 #include "bench/hardware_limits.hpp"
 #include "bench/trial.hpp"
+#include "output.hpp"
 #include "platform/gds_support.hpp"
 #include "platform/limits.hpp"
 
@@ -55,7 +56,7 @@ class Benchmark {
   BenchResults run() && {
     describe_machine();
     refuse_writes_to_users_files();
-    options_->on_stage("setting up");
+    status_.show("Setting up");
     results_.bytes = choose_size();
     const auto workloads = expand(options_->sweep, {.file_size = results_.bytes,
                                                     .cpus = results_.cpus,
@@ -178,10 +179,10 @@ class Benchmark {
   HardwareLimit measure_limit(const std::string& name, const Speed& speed) {
     const auto known = std::ranges::find(results_.limits, name, &HardwareLimit::name);
     if (known != results_.limits.end()) return *known;
-    options_->on_stage(fmt::format("the hardware limit {}", name));
+    status_.show(fmt::format("Measuring the hardware limit {}", name));
     std::vector<double> speeds;
     const auto start = base::Clock::now();
-    const double seconds = 4 * options_->measurement.trial_seconds;
+    const double seconds = 4 * options_->trial_seconds;
     while (!are_enough(speeds, base::seconds_since(start) >= seconds)) speeds.push_back(speed());
     return results_.limits.emplace_back(HardwareLimit{name, median(speeds), noise(speeds)});
   }
@@ -204,13 +205,11 @@ class Benchmark {
   /// The limit of random reads depends on their size and threads, so it uses the workload's.
   HardwareLimit random_reads_like(const Workload& workload) {
     const bool is_cold = workload.state == CacheState::cold;
-    const RandomReads reads{workload.request_size, workload.threads,
-                            options_->measurement.trial_seconds, is_cold};
     const auto speed = [&](const storage::OpenFile& file, std::uint64_t size) {
-      return random_read_speed(file, size, reads);
+      return random_read_speed(file, size, workload, options_->trial_seconds);
     };
     return measure_limit(fmt::format("{}-randread-{}k-x{}", is_cold ? "disk" : "page-cache",
-                                     reads.request_size / base::kib, reads.threads),
+                                     workload.request_size / base::kib, workload.threads),
                          [&] { return on_all_files(speed); });
   }
 
@@ -236,10 +235,10 @@ class Benchmark {
 
   void add_result(const Workload& workload, std::size_t total) {
     WorkloadResult& result = results_.workloads.emplace_back(WorkloadResult{.workload = workload});
-    options_->on_stage(fmt::format("{} of {}, {} {}", results_.workloads.size(), total,
-                                   name_of(workload.state), name_of(workload.operation)));
+    status_.show(fmt::format("Measuring {} of {}, {} {}", results_.workloads.size(), total,
+                             name_of(workload.state), name_of(workload.operation)));
     try {
-      result.measurement = measure(workload, mirrors_, options_->measurement);
+      result.measurement = measure(workload, mirrors_, *options_);
     } catch (const Error& error) {
       if (error.code() != ErrorCode::unsupported) throw;
       result.refusal = error.details().cause;
@@ -255,7 +254,7 @@ class Benchmark {
   }
 
   const BenchOptions* options_;
-
+  StatusLine status_;
   std::deque<MirroredFile> mirrors_;
   BenchResults results_;
 };

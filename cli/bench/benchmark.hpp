@@ -2,11 +2,9 @@
 
 #include <cstdint>
 #include <deque>
-#include <functional>
 #include <optional>
 #include <span>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include <headrace/options.hpp>
@@ -32,16 +30,6 @@ struct Measurement {
   /// The sum of the requests' reports: bytes, routes, cached bytes, and each note once.
   Report report{};
 };
-
-struct MeasurementOptions {
-  double trial_seconds = 0.25;
-  Cache cold_cache = Cache::bypass;  ///< What cold transfers do about the page cache.
-};
-
-/// Runs the workload on all files at once, with a new engine for each, and checks the bytes.
-/// Throws `unsupported` if it cannot run here.
-[[nodiscard]] Measurement measure(const Workload& workload, std::deque<MirroredFile>& mirrors,
-                                  const MeasurementOptions& options);
 
 struct HardwareLimit {
   std::string name{};  ///< "link", "page-cache", "disk-read", "disk-randread-4k-x16" and so on.
@@ -80,10 +68,14 @@ struct BenchOptions {
   /// The size of a scratch file, or the most to read of a given one. The default suits the drive.
   std::optional<std::uint64_t> size{};
   Sweep sweep{};
-  MeasurementOptions measurement{};
-  /// Called with the name of each stage.
-  std::function<void(std::string_view)> on_stage = [](std::string_view) {};
+  double trial_seconds = 0.25;
+  Cache cold_cache = Cache::bypass;  ///< What cold transfers do about the page cache.
 };
+
+/// Runs the workload on all files at once, with a new engine for each, and checks the bytes.
+/// Throws `unsupported` if it cannot run here.
+[[nodiscard]] Measurement measure(const Workload& workload, std::deque<MirroredFile>& mirrors,
+                                  const BenchOptions& options);
 
 /// Results with more noise than this, or this far above their limit, cannot be relied on.
 inline constexpr double tolerated_error = 0.2;

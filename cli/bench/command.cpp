@@ -7,7 +7,6 @@
 
 #include "base/text.hpp"
 #include "bench/print.hpp"
-#include "output.hpp"
 #include "storage/local/blocks.hpp"
 
 namespace headrace::cli::bench {
@@ -50,13 +49,12 @@ class Bench final : public Command {
                  "Compare cold transfers with and without GPUDirect Storage");
     flags.size("--size", options_.size,
                "The bytes to use of each file (default: 1GiB, less on a slow drive)");
-    flags.option("--seconds", "N", "The length of each timed trial (default: 0.25)",
-                 [this](const auto& text) {
-                   options_.measurement.trial_seconds = parse_seconds("--seconds", text, 0);
-                 });
+    flags.option(
+        "--seconds", "N", "The length of each timed trial (default: 0.25)",
+        [this](const auto& text) { options_.trial_seconds = parse_seconds("--seconds", text, 0); });
     flags.option("--cache", "auto|keep|bypass",
                  "Whether cold transfers use the page cache (default: bypass)",
-                 [this](const auto& text) { options_.measurement.cold_cache = parse_cache(text); });
+                 [this](const auto& text) { options_.cold_cache = parse_cache(text); });
     flags.json(as_json_);
     flags.toggle("--csv", as_csv_, "Print the result as CSV, with a row for each workload");
     flags.toggle("--html", as_html_, "Print the result as an HTML page with plots");
@@ -155,8 +153,6 @@ class Bench final : public Command {
       const Target& target = targets[i % targets.size()];
       options.pairings.push_back({paths_[i % paths_.size()], target.device, target.description});
     }
-    StatusLine status;
-    options.on_stage = [&](auto stage) { status.show(fmt::format("Measuring: {}", stage)); };
     if (wants_all_routes_) {
       const auto all = targets.front().device.is_host()
                            ? std::vector{Route::host}

@@ -10,7 +10,6 @@
 #include <headrace/buffer.hpp>
 
 #include "base/clock.hpp"
-#include "base/mapping.hpp"
 #include "base/system_error.hpp"
 #include "bench/trial.hpp"
 #include "test_data.hpp"
@@ -19,37 +18,14 @@
 namespace headrace::cli::bench {
 namespace {
 
-Buffer random_buffer(std::size_t size, Device device, MemoryKind kind) {
-  Buffer buffer{size, device, {.kind = kind}};
-  fill_random(buffer, size);
-  return buffer;
-}
-
-Buffer on_huge_pages(std::size_t size) {
-  return random_buffer(base::align_up(size, base::huge_page_size), Device::host(),
-                       MemoryKind::pageable);
-}
-
-template <typename Call>
-void move_direct(const Call& call, const storage::OpenFile& file, storage::Range range,
-                 std::byte* memory) {
-  const ssize_t moved = base::uninterrupted([&] {
-    return call(file.direct().get(), memory, range.length, static_cast<off_t>(range.offset));
-  });
-  if (moved != static_cast<ssize_t>(range.length)) {
-    throw base::system_error(moved < 0 ? errno : EIO, "use O_DIRECT on", file.path(), range.offset);
-  }
-}
-
-template <typename Call>
-double direct_seconds(const storage::OpenFile& file, std::uint64_t size, const Call& call) {
+double direct_seconds(const storage::OpenFile& file, std::uint64_t size, Direction direction) {
   constexpr unsigned threads = 16;
   // In a small file too, every thread must have a request in flight.
   const std::size_t step =
       std::clamp<std::uint64_t>(std::bit_floor(size / threads), storage::block_size, 4 * base::mib);
-  Buffer memory = on_huge_pages(threads * step);
+  Buffer memory = direct_io_buffer(threads * step);
   return time_in_parallel(threads, size, step, [&](unsigned thread, storage::Range range) {
-    move_direct(call, file, range, &memory.span()[thread * step]);
+    move_plainly(file, direction, range, &memory.span()[thread * step], true);
   });
 }
 
@@ -59,9 +35,7 @@ class PlainReads final : public Channel {
       : file_{&file}, memory_{memory}, is_direct_{is_direct} {}
 
   void move(std::span<const Io> batch) override {
-    const storage::Range range = batch.front().range;
-    is_direct_ ? move_direct(::pread, *file_, range, memory_)
-               : file_->read_fully({range.offset, memory_, range.length});
+    move_plainly(*file_, Direction::read, batch.front().range, memory_, is_direct_);
   }
 
  private:
@@ -80,7 +54,7 @@ double link_speed(Device device, std::uint64_t size) {
   // Two streams of large copies keep PCIe busy. A larger source would be read from main memory,
   // while the engine's staging buffers are read from the CPU's cache.
   constexpr std::size_t piece = 16 * base::mib;
-  const Buffer source = random_buffer(piece, device, MemoryKind::pinned);
+  const Buffer source = direct_io_buffer(piece, device);
   Buffer destination{2 * piece, device};
   const std::array streams{Stream{device}, Stream{device}};
   const auto seconds_for = [&](std::uint64_t copies) {
@@ -98,7 +72,7 @@ double link_speed(Device device, std::uint64_t size) {
 
 double page_cache_speed(const storage::OpenFile& file, std::uint64_t size, unsigned threads) {
   constexpr std::size_t step = 256 * base::kib;
-  Buffer memory = random_buffer(threads * step, Device::host(), MemoryKind::pageable);
+  Buffer memory = direct_io_buffer(threads * step);
   return static_cast<double>(size) /
          time_in_parallel(threads, size, step, [&](unsigned thread, storage::Range range) {
            file.read_fully({range.offset, &memory.span()[thread * step], range.length});
@@ -107,20 +81,22 @@ double page_cache_speed(const storage::OpenFile& file, std::uint64_t size, unsig
 
 double disk_read_speed(const storage::OpenFile& file, std::uint64_t size) {
   size = base::align_down(size, storage::block_size);
-  return static_cast<double>(size) / direct_seconds(file, size, ::pread);
+  return static_cast<double>(size) / direct_seconds(file, size, Direction::read);
 }
 
 double disk_write_speed(const storage::OpenFile& file, std::uint64_t size) {
   size = base::align_down(size, storage::block_size);
   ::fallocate(file.buffered().get(), 0, 0, static_cast<off_t>(size));
-  const double writing = direct_seconds(file, size, ::pwrite);
+  const double writing = direct_seconds(file, size, Direction::write);
   const auto start = base::Clock::now();
   if (::fdatasync(file.buffered().get()) != 0) throw base::system_error(errno, "sync", file.path());
   return static_cast<double>(size) / (writing + base::seconds_since(start));
 }
 
-double random_read_speed(const storage::OpenFile& file, std::uint64_t size, RandomReads reads) {
-  Buffer memory = on_huge_pages(reads.threads * reads.request_size);
+double random_read_speed(const storage::OpenFile& file, std::uint64_t size, const Workload& reads,
+                         double seconds) {
+  const bool is_direct = reads.state == CacheState::cold;
+  Buffer memory = direct_io_buffer(reads.threads * reads.request_size);
   // Other offsets each time, since the drive may have cached the last ones.
   const auto seed = static_cast<std::uint64_t>(base::Clock::now().time_since_epoch().count());
   std::vector<Worker> workers;
@@ -130,10 +106,10 @@ double random_read_speed(const storage::OpenFile& file, std::uint64_t size, Rand
                           .sizes = {reads.request_size},
                           .is_random = true,
                           .seed = seed + workers.size()};
-    const auto open = [&, own] { return std::make_unique<PlainReads>(file, own, reads.is_direct); };
+    const auto open = [&, own] { return std::make_unique<PlainReads>(file, own, is_direct); };
     workers.push_back({.patterns = {pattern}, .open = open});
   }
-  const Duration duration{.seconds = reads.seconds, .loops = !reads.is_direct};
+  const Duration duration{.seconds = seconds, .loops = !is_direct};
   return sum(run_trial(workers, duration).workers).bytes_per_second();
 }
 

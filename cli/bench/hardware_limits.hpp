@@ -5,6 +5,7 @@
 #include <headrace/device.hpp>
 #include <headrace/file.hpp>
 
+#include "bench/sweep.hpp"
 #include "storage/local/open_file.hpp"
 
 // The hardware limits, in bytes per second. They are measured with plain calls and not with the
@@ -25,16 +26,9 @@ namespace headrace::cli::bench {
 [[nodiscard]] double disk_read_speed(const storage::OpenFile& file, std::uint64_t size);
 [[nodiscard]] double disk_write_speed(const storage::OpenFile& file, std::uint64_t size);
 
-struct RandomReads {
-  std::uint64_t request_size;
-  unsigned threads;
-  double seconds;
-  bool is_direct;
-};
-
-/// Reads at random places in the first `size` bytes for that long. Direct ones make one pass at
-/// most.
+/// Random reads of the first `size` bytes, with a workload's threads and request size. Cold ones
+/// use O_DIRECT, and make one pass at most.
 [[nodiscard]] double random_read_speed(const storage::OpenFile& file, std::uint64_t size,
-                                       RandomReads reads);
+                                       const Workload& reads, double seconds);
 
 }  // namespace headrace::cli::bench

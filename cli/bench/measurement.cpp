@@ -68,8 +68,7 @@ Error cannot_run(std::string cause) {
 
 class Trials {
  public:
-  Trials(const Workload& workload, std::deque<MirroredFile>& mirrors,
-         const MeasurementOptions& options)
+  Trials(const Workload& workload, std::deque<MirroredFile>& mirrors, const BenchOptions& options)
       : workload_{workload},
         mirrors_{&mirrors},
         is_write_{writes(workload.operation)},
@@ -207,7 +206,7 @@ void set_up(const Workload& workload, MirroredFile& mirror) {
 }  // namespace
 
 Measurement measure(const Workload& workload, std::deque<MirroredFile>& mirrors,
-                    const MeasurementOptions& options) {
+                    const BenchOptions& options) {
   for (MirroredFile& mirror : mirrors) set_up(workload, mirror);
   const std::uint64_t memory_before = private_memory();
   std::uint64_t most_memory = memory_before;

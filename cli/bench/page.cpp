@@ -1,6 +1,7 @@
 // The results as one HTML page.
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <map>
 #include <optional>
@@ -20,18 +21,7 @@ namespace {
 
 // The plots are SVG. They need no script, and take their colours from the page's style.
 
-using FormatValue = std::string (*)(double);
-
-struct Bar {
-  std::string label;
-  double value;
-  std::optional<double> mark{};  ///< Drawn as a tick on the bar's row.
-};
-
-struct Spread {
-  std::string label;
-  std::vector<double> seconds;  ///< Ascending, and at least one.
-};
+using Results = std::vector<const WorkloadResult*>;  // Each has a measurement.
 
 struct Line {
   std::string label;
@@ -44,7 +34,7 @@ constexpr double row_width = 570;
 constexpr double row_height = 24;
 constexpr std::size_t colours = 8;
 
-/// `svg_text` as it must be written in an element or a quoted attribute.
+/// `text` as it must be written in an element or a quoted attribute.
 std::string escape_html(std::string_view text) {
   std::string escaped;
   for (const char letter : text) {
@@ -89,60 +79,78 @@ double round_up(double value) {
   return 10 * power;
 }
 
-std::string plot_bars(std::span<const Bar> bars, FormatValue format) {
+std::string format_threads(std::uint64_t threads) { return format_count(threads, "thread"); }
+
+std::string route_suffix(const Workload& workload) {
+  return workload.route == Route::automatic ? "" : fmt::format(", {}", to_string(workload.route));
+}
+
+std::string label_of(const Workload& workload) {
+  return fmt::format("{}, {}, {}{}", format_kind(workload),
+                     format_request_size(workload.request_size), format_threads(workload.threads),
+                     route_suffix(workload));
+}
+
+/// A bar for one figure of each result. Throughput also gets a tick at its hardware limit.
+std::string plot_bars(const Results& results, double Measurement::* figure) {
+  const bool is_speed = figure == &Measurement::bytes_per_second;
   double most = 1e-12;
-  for (const Bar& bar : bars) most = std::max({most, bar.value, bar.mark.value_or(0)});
+  for (const WorkloadResult* result : results) {
+    most = std::max(
+        {most, *result->measurement.*figure, is_speed ? result->limit.bytes_per_second : 0});
+  }
   std::string content;
-  for (std::size_t row = 0; row < bars.size(); ++row) {
-    const auto& [label, value, mark] = bars[row];
+  for (std::size_t row = 0; row < results.size(); ++row) {
+    const double value = *results[row]->measurement.*figure;
     const double y = row_middle(row);
-    content += svg_text(label_width - 10, y, "end", label);
+    content += svg_text(label_width - 10, y, "end", label_of(results[row]->workload));
     content += svg_line("grid", label_width, y, label_width + row_width, y);
     content += fmt::format("<rect class='c0' x='{}' y='{}' width='{:.2f}' height='14'/>\n",
                            label_width, y - 7, row_width * value / most);
-    if (mark) {
-      const double x = label_width + (row_width * *mark / most);
+    if (is_speed) {
+      const double x = label_width + (row_width * results[row]->limit.bytes_per_second / most);
       content += svg_line("mark", x, y - 10, x, y + 10);
     }
-    content += svg_text(plot_width - 4, y, "end", format(value));
+    content +=
+        svg_text(plot_width - 4, y, "end", is_speed ? format_speed(value) : format_time(value));
   }
-  return svg(static_cast<double>(bars.size()) * row_height, content);
+  return svg(static_cast<double>(results.size()) * row_height, content);
 }
 
-/// A dot for each duration, on a logarithmic scale.
-std::string plot_spreads(std::span<const Spread> spreads) {
+/// A dot for each percentile, on a logarithmic scale.
+std::string plot_latencies(const Results& results) {
   const auto decade = [](double seconds) { return std::log10(std::max(seconds, 1e-9)); };
   int first = 9;
   int last = -9;
-  for (const Spread& spread : spreads) {
-    first = std::min(first, static_cast<int>(std::floor(decade(spread.seconds.front()))));
-    last = std::max(last, static_cast<int>(std::floor(decade(spread.seconds.back()))) + 1);
+  for (const WorkloadResult* result : results) {
+    first = std::min(first, static_cast<int>(std::floor(decade(result->measurement->p50_seconds))));
+    last =
+        std::max(last, static_cast<int>(std::floor(decade(result->measurement->p999_seconds))) + 1);
   }
   const auto x_of = [&](double seconds) {
     return label_width + (row_width * (decade(seconds) - first) / (last - first));
   };
-  const double bottom = static_cast<double>(spreads.size()) * row_height;
+  const double bottom = static_cast<double>(results.size()) * row_height;
   std::string content;
   for (int power = first; power <= last; ++power) {
     const double seconds = std::pow(10, power);
     content += svg_line("grid", x_of(seconds), 0, x_of(seconds), bottom);
-    content +=
-        svg_text(x_of(seconds), row_middle(spreads.size()), "middle", format_duration(seconds));
+    content += svg_text(x_of(seconds), row_middle(results.size()), "middle", format_time(seconds));
   }
-  for (std::size_t row = 0; row < spreads.size(); ++row) {
-    const auto& [label, seconds] = spreads[row];
+  for (std::size_t row = 0; row < results.size(); ++row) {
+    const Measurement& measured = *results[row]->measurement;
+    const std::array seconds{measured.p50_seconds, measured.p99_seconds, measured.p999_seconds};
     const double y = row_middle(row);
-    content += svg_text(label_width - 10, y, "end", label);
+    content += svg_text(label_width - 10, y, "end", label_of(results[row]->workload));
     content += svg_line("span", x_of(seconds.front()), y, x_of(seconds.back()), y);
     for (std::size_t i = seconds.size(); i-- > 0;) {
-      content += svg_dot(i, x_of(seconds[i]), y, format_duration(seconds[i]));
+      content += svg_dot(i, x_of(seconds[i]), y, format_time(seconds[i]));
     }
   }
   return svg(bottom + row_height, content);
 }
 
-std::string plot_lines(std::span<const Line> lines, std::span<const std::string> ticks,
-                       FormatValue format) {
+std::string plot_lines(std::span<const Line> lines, std::span<const std::string> ticks) {
   constexpr double left = 90;
   constexpr double right = 660;
   constexpr double top = 12;
@@ -163,7 +171,7 @@ std::string plot_lines(std::span<const Line> lines, std::span<const std::string>
   std::string content;
   for (int i = 0; i <= steps; ++i) {
     content += svg_line("grid", left, y_of(i * step), right, y_of(i * step));
-    content += svg_text(left - 8, y_of(i * step), "end", format(i * step));
+    content += svg_text(left - 8, y_of(i * step), "end", format_speed(i * step));
   }
   for (std::size_t tick = 0; tick < ticks.size(); tick += (ticks.size() / 10) + 1) {
     content += svg_text(x_of(tick), bottom + 16, "middle", ticks[tick]);
@@ -174,7 +182,7 @@ std::string plot_lines(std::span<const Line> lines, std::span<const std::string>
       const auto& value = lines[i].values[tick];
       if (!value) continue;
       points += fmt::format("{:.1f},{:.1f} ", x_of(tick), y_of(*value));
-      content += svg_dot(i, x_of(tick), y_of(*value), lines[i].label + ": " + format(*value));
+      content += svg_dot(i, x_of(tick), y_of(*value), lines[i].label + ": " + format_speed(*value));
     }
     content += fmt::format("<polyline class='c{}' points='{}'/>\n", i % colours, points);
     content += svg_dot(i, right + 24, row_middle(i), lines[i].label);
@@ -239,18 +247,6 @@ std::string table_of(const TextTable& table) {
   return markup + "</table>\n";
 }
 
-std::string format_threads(std::uint64_t threads) { return format_count(threads, "thread"); }
-
-std::string route_suffix(const Workload& workload) {
-  return workload.route == Route::automatic ? "" : fmt::format(", {}", to_string(workload.route));
-}
-
-std::string label_of(const Workload& workload) {
-  return fmt::format("{}, {}, {}{}", format_kind(workload),
-                     format_request_size(workload.request_size), format_threads(workload.threads),
-                     route_suffix(workload));
-}
-
 /// One of the two numbers that a sweep varies.
 struct Axis {
   std::uint64_t (*value_of)(const Workload&);
@@ -264,7 +260,7 @@ constexpr Axis by_threads{[](const Workload& workload) { return std::uint64_t{wo
 
 /// Speed along one axis, with a line for each value of the other and each route. Empty unless the
 /// results, which are of one kind, differ along it.
-std::string plot_sweep(const std::vector<const WorkloadResult*>& results, Axis along, Axis other) {
+std::string plot_sweep(const Results& results, Axis along, Axis other) {
   std::set<std::uint64_t> steps;
   for (const WorkloadResult* result : results) steps.insert(along.value_of(result->workload));
   if (steps.size() < 2) return {};
@@ -281,14 +277,13 @@ std::string plot_sweep(const std::vector<const WorkloadResult*>& results, Axis a
   std::vector<std::string> ticks;
   for (const std::uint64_t step : steps) ticks.push_back(along.format(step));
   return fmt::format("<h3>{}</h3>\n{}", format_kind(results.front()->workload),
-                     plot_lines(lines, ticks, format_speed));
+                     plot_lines(lines, ticks));
 }
 
-std::string plot_sweeps(const BenchResults& results, Axis along, Axis other) {
-  std::map<std::pair<Operation, CacheState>, std::vector<const WorkloadResult*>> kinds;
-  for (const WorkloadResult& result : results.workloads) {
-    if (result.measurement)
-      kinds[{result.workload.operation, result.workload.state}].push_back(&result);
+std::string plot_sweeps(const Results& results, Axis along, Axis other) {
+  std::map<std::pair<Operation, CacheState>, Results> kinds;
+  for (const WorkloadResult* result : results) {
+    kinds[{result->workload.operation, result->workload.state}].push_back(result);
   }
   std::string markup;
   for (const auto& [kind, alike] : kinds) markup += plot_sweep(alike, along, other);
@@ -298,17 +293,9 @@ std::string plot_sweeps(const BenchResults& results, Axis along, Axis other) {
 }  // namespace
 
 void print_as_html(const BenchResults& results) {
-  std::vector<Bar> speeds;
-  std::vector<Spread> latencies;
-  std::vector<Bar> costs;
+  Results measured;
   for (const WorkloadResult& result : results.workloads) {
-    if (!result.measurement) continue;
-    const Measurement& measured = *result.measurement;
-    const std::string label = label_of(result.workload);
-    speeds.push_back({label, measured.bytes_per_second, result.limit.bytes_per_second});
-    latencies.push_back(
-        {label, {measured.p50_seconds, measured.p99_seconds, measured.p999_seconds}});
-    costs.push_back({label, measured.cpu_seconds_per_gb});
+    if (result.measurement) measured.push_back(&result);
   }
   fmt::print("{}{}", head, list_of(describe_setup(results)));
   if (results.is_comparison) {
@@ -317,15 +304,15 @@ void print_as_html(const BenchResults& results) {
                   table_of(comparison_table(results)));
   }
   print_section("Throughput", "The median of the trials. A tick marks the hardware limit.",
-                plot_bars(speeds, format_speed));
-  print_section("Throughput by request size", "", plot_sweeps(results, by_size, by_threads));
-  print_section("Throughput by threads", "", plot_sweeps(results, by_threads, by_size));
+                plot_bars(measured, &Measurement::bytes_per_second));
+  print_section("Throughput by request size", "", plot_sweeps(measured, by_size, by_threads));
+  print_section("Throughput by threads", "", plot_sweeps(measured, by_threads, by_size));
   print_section("Latency",
                 "The time that one request takes: <b class='c0'>p50</b>, <b class='c1'>p99</b> and "
                 "<b class='c2'>p99.9</b>.",
-                plot_spreads(latencies));
+                plot_latencies(measured));
   print_section("CPU time per GB", "In user code and in the kernel.",
-                plot_bars(costs, format_duration));
+                plot_bars(measured, &Measurement::cpu_seconds_per_gb));
   print_section("Hardware limits", "Each is measured alone, with plain calls and without Headrace.",
                 table_of(limits_table(results)));
   print_section("All figures", "Noise is the trials' standard deviation, as a share of their mean.",

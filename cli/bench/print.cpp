@@ -92,14 +92,6 @@ std::string format_request_size(std::uint64_t bytes) {
   return fmt::format("{} KiB", bytes / base::kib);
 }
 
-std::string format_duration(double seconds) {
-  const auto with_unit = [](double value, const char* unit) {
-    return fmt::format("{:.{}f} {}", value, value < 9.995 ? 2 : value < 99.95 ? 1 : 0, unit);
-  };
-  if (seconds < 999.5e-6) return with_unit(seconds * 1e6, "us");
-  return seconds < 999.5e-3 ? with_unit(seconds * 1e3, "ms") : with_unit(seconds, "s");
-}
-
 std::vector<std::string> describe_setup(const BenchResults& results) {
   std::vector<std::string> lines;
   for (const Pairing& pairing : results.pairings) {
@@ -131,14 +123,13 @@ TextTable results_table(const BenchResults& results) {
     const Measurement& measured = *result.measurement;
     const bool is_forced = result.workload.route != Route::automatic;
     Row& row = table.rows.emplace_back(start_row(result.workload));
-    row.insert(
-        row.end(),
-        {format_speed(measured.bytes_per_second), format_noise(measured.noise),
-         format_duration(measured.p50_seconds), format_duration(measured.p99_seconds),
-         format_duration(measured.p999_seconds), format_duration(measured.cpu_seconds_per_gb),
-         base::format_size(measured.host_memory_bytes),
-         fmt::format("{:.0f}%", 100 * result.share_of_limit()), in_words(result.limit.name),
-         format_routes(measured.report) + (is_forced ? " (forced)" : "")});
+    row.insert(row.end(),
+               {format_speed(measured.bytes_per_second), format_noise(measured.noise),
+                format_time(measured.p50_seconds), format_time(measured.p99_seconds),
+                format_time(measured.p999_seconds), format_time(measured.cpu_seconds_per_gb),
+                base::format_size(measured.host_memory_bytes),
+                fmt::format("{:.0f}%", 100 * result.share_of_limit()), in_words(result.limit.name),
+                format_routes(measured.report) + (is_forced ? " (forced)" : "")});
   }
   return table;
 }
@@ -157,8 +148,8 @@ TextTable comparison_table(const BenchResults& results) {
     add(format_speed, &Measurement::bytes_per_second);
     row.push_back(on && off ? fmt::format("{:.2f}", on->bytes_per_second / off->bytes_per_second)
                             : "-");
-    add(format_duration, &Measurement::p99_seconds);
-    add(format_duration, &Measurement::cpu_seconds_per_gb);
+    add(format_time, &Measurement::p99_seconds);
+    add(format_time, &Measurement::cpu_seconds_per_gb);
   }
   return table;
 }

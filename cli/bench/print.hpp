@@ -29,7 +29,4 @@ void print_as_html(const BenchResults& results);
 /// "4 KiB", "16 MiB".
 [[nodiscard]] std::string format_request_size(std::uint64_t bytes);
 
-/// "85.0 us", "1.25 ms".
-[[nodiscard]] std::string format_duration(double seconds);
-
 }  // namespace headrace::cli::bench

@@ -4,7 +4,6 @@
 #include <cstdlib>
 #include <filesystem>
 #include <memory>
-#include <new>
 #include <string>
 #include <string_view>
 
@@ -24,7 +23,7 @@ namespace {
 constexpr std::size_t block = 512;
 constexpr std::size_t longest_name = 100;
 
-/// One POSIX tar header, and the content behind it.
+/// One tar header, and the content behind it.
 std::string member(char type, std::string_view name, std::string_view content,
                    std::string_view target = {}) {
   std::string bytes(block, '\0');
@@ -50,52 +49,26 @@ std::string member(char type, std::string_view name, std::string_view content,
   return bytes;
 }
 
-/// A pax record for a name that the header cannot hold. It starts with its own length.
-std::string long_name(std::string_view key, std::string_view name) {
-  if (name.size() < longest_name) return "";
-  const std::string rest = fmt::format(" {}={}\n", key, name);
-  const std::size_t guess = rest.size() + std::to_string(rest.size()).size();
-  return std::to_string(rest.size() + std::to_string(guess).size()) + rest;
-}
-
-std::string gzip(std::string plain) {
-  constexpr int window_with_gzip_header = 15 + 16;
-  constexpr int memory_level = 8;
-  z_stream stream{};
-  if (deflateInit2(&stream, Z_DEFAULT_COMPRESSION, Z_DEFLATED, window_with_gzip_header,
-                   memory_level, Z_DEFAULT_STRATEGY) != Z_OK) {
-    throw std::bad_alloc{};
-  }
-  std::string packed(::deflateBound(&stream, plain.size()), '\0');
-  stream.next_in = reinterpret_cast<Bytef*>(plain.data());
-  stream.avail_in = static_cast<uInt>(plain.size());
-  stream.next_out = reinterpret_cast<Bytef*>(packed.data());
-  stream.avail_out = static_cast<uInt>(packed.size());
-  ::deflate(&stream, Z_FINISH);  // With that much room, one call always finishes.
-  packed.resize(stream.total_out);
-  ::deflateEnd(&stream);
-  return packed;
-}
-
-/// The bytes of a .tar.gz that unpacks to `tree` under `folder`. It names no owner and no time.
+/// The bytes of a tar archive that unpacks to `tree` under `folder`. It names no owner and no time.
 std::string make_archive(const Snapshot& tree, std::string_view folder) {
   std::string tar;
   for (const auto& [path, entry] : tree) {
     const std::string name = fmt::format("{}{}", folder, path);
     const bool is_link = entry.kind == SnapshotEntry::Kind::link;
-    const std::string records =
-        long_name("path", name) + (is_link ? long_name("linkpath", entry.content) : "");
-    if (!records.empty()) tar += member('x', "pax", records);
+    // As in GNU tar, a name that the header cannot hold is a member of its own before it.
+    if (name.size() >= longest_name) tar += member('L', "long name", name + '\0');
+    if (is_link && entry.content.size() >= longest_name) {
+      tar += member('K', "long target", entry.content + '\0');
+    }
     tar += is_link
                ? member('2', name, "", entry.content)
                : member(entry.kind == SnapshotEntry::Kind::file ? '0' : '5', name, entry.content);
   }
-  tar.append(2 * block, '\0');
-  return gzip(std::move(tar));
+  return tar.append(2 * block, '\0');
 }
 
-/// Whether the regular file at `path` starts as such an archive does. Throws if it cannot be
-/// opened.
+/// Whether the regular file at `path` starts as such an archive does, after gunzip. Throws if it
+/// cannot be opened.
 bool is_archive_of(const std::string& path, std::string_view folder) {
   const std::unique_ptr<gzFile_s, int (*)(gzFile)> file{::gzopen(path.c_str(), "rbe"), ::gzclose};
   if (!file) throw base::system_error(errno, "open", path);
@@ -218,7 +191,9 @@ void write_bundle(const Examination& examination, const std::string& path) {
   const base::SignalsBlocked until_published;
   storage::Replacement replacement{path};
   const base::Descriptor file = replacement.create();
-  write_all(file.get(), archive, path);
+  gzFile packed = ::gzdopen(::dup(file.get()), "wb");  // zlib closes its descriptor.
+  const bool is_written = ::gzfwrite(archive.data(), archive.size(), 1, packed) == 1;
+  if (::gzclose(packed) != Z_OK || !is_written) throw base::system_error(errno, "write", path);
   replacement.publish(file);
 }
 

@@ -179,12 +179,10 @@ class Doctor final : public Command {
                  [this](const std::string& file) { bundle_ = file; });
     flags.option("--log", "FILE", "Explain the errors in this cufile.log",
                  [this](const std::string& file) { options_.log = file; });
-    flags.number("--timeout", timeout_seconds_, 1, 3600,
+    flags.number("--timeout", options_.timeout_seconds, 1, 3600,
                  "The seconds to wait for the driver and the test transfers (default: 30)");
     flags.json(as_json_);
   }
-
-  void check() override { options_.time_limit = std::chrono::seconds{timeout_seconds_}; }
 
   [[nodiscard]] int run() const override {
     const Examination examination = examine(options_);
@@ -198,7 +196,6 @@ class Doctor final : public Command {
  private:
   ExaminationOptions options_;
   std::optional<std::string> bundle_;
-  unsigned timeout_seconds_ = static_cast<unsigned>(options_.time_limit.count());
   bool requires_gds_ = false;
   bool as_json_ = false;
 };

@@ -87,8 +87,8 @@ Examination examine(const ExaminationOptions& options) {
         examination.files.peek(Observations::saved_at, log_tail).value_or(""));
     paths = from_the_root(options.paths);
   } else {
-    examination.observed =
-        observe(options.paths.empty() ? Names{"."} : options.paths, options.time_limit);
+    examination.observed = observe(options.paths.empty() ? Names{"."} : options.paths,
+                                   std::chrono::seconds{options.timeout_seconds});
   }
   examination.facts = gather(examination.files, examination.observed, paths);
   examination.facts.log = log ? log : find_log(examination);

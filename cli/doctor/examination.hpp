@@ -1,6 +1,5 @@
 #pragma once
 
-#include <chrono>
 #include <optional>
 #include <string>
 
@@ -16,7 +15,7 @@ struct ExaminationOptions {
   Names paths{};  ///< By default the working folder, or those that a saved machine was asked about.
   std::optional<std::string> sysroot{};  ///< A saved machine, or the folder that a bundle made.
   std::optional<std::string> log{};      ///< By default where cuFile would have put it.
-  std::chrono::seconds time_limit{30};   ///< For all that touches the GPU.
+  unsigned timeout_seconds = 30;         ///< For all that touches the GPU.
 };
 
 /// A machine's facts, and where they came from.

@@ -3,8 +3,6 @@
 
 #include "gdsio/channel.hpp"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <array>
 #include <bit>
@@ -57,6 +55,51 @@ const MemoryCalls& memory_calls(const char* operation) {
                .hint = "Use ordinary GPU memory, with -m 0"}};
 }
 
+/// GPU memory from the virtual memory calls, fit for GPUDirect where the GPU is.
+std::shared_ptr<std::byte> allocate_virtual(std::size_t size, Device device) {
+  constexpr const char* operation = "allocate virtual GPU memory";
+
+  const cuda::ContextScope cuda{device};
+  const MemoryCalls* const calls = &memory_calls(operation);
+  CUmemAllocationProp kind{};
+  kind.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+  kind.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+  kind.location.id = device.index();
+  kind.allocFlags.gpuDirectRDMACapable = static_cast<unsigned char>(
+      cuda::attribute(device, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED));
+  std::size_t unit = 0;
+  cuda::check(calls->pages_unit(&unit, &kind, CU_MEM_ALLOC_GRANULARITY_MINIMUM), operation);
+  size = base::align_up(size, unit);
+
+  CUdeviceptr address = 0;
+  cuda::check(calls->address_reserve(&address, size, 0, 0, 0), operation);
+  std::shared_ptr<std::byte> memory{cuda::as_pointer(address), [=](std::byte*) {
+                                      cuda::release_on(device, [&](const auto&) {
+                                        calls->address_unmap(address, size);
+                                        calls->address_free(address, size);
+                                      });
+                                    }};
+  CUmemGenericAllocationHandle pages = 0;
+  cuda::check(calls->pages_create(&pages, size, &kind, 0), operation);
+  const CUresult mapped = calls->address_map(address, size, 0, pages, 0);
+  calls->pages_release(pages);  // The mapping keeps them.
+  cuda::check(mapped, operation);
+  const CUmemAccessDesc access{kind.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  cuda::check(calls->address_set_access(address, size, &access, 1), operation);
+  return memory;
+}
+
+/// Queues the migration of managed memory.
+void prefetch(std::span<const std::byte> memory, Device to, StreamView stream) {
+  const cuda::ContextScope cuda{stream.device()};
+  constexpr const char* operation = "prefetch managed memory";
+  CUdevice device = CU_DEVICE_CPU;
+  if (!to.is_host()) cuda::check(cuda->device_get(&device, to.index()), "find a GPU");
+  cuda::check(memory_calls(operation).prefetch_async(cuda::device_pointer(memory.data()),
+                                                     memory.size(), device, cuda::handle(stream)),
+              operation);
+}
+
 // The bytes that gdsio's -V writes, so that either program can verify the other's files: records of
 // 16 bytes, each "GDSCHK0\0" and then the file offset of its second half.
 
@@ -106,7 +149,7 @@ std::shared_ptr<std::byte> from_heap(std::size_t size) {
 std::shared_ptr<std::byte> allocate_slot(const RunSettings& settings, Device device) {
   const std::size_t size = settings.request_sizes.most;
   if (settings.type == TransferType::host_only || settings.memory == Memory::anonymous) {
-    return shared(direct_io_buffer(size, Device::host()));
+    return shared(direct_io_buffer(size));
   }
   if (settings.type == TransferType::managed)
     return shared({size, device, {.kind = MemoryKind::managed}});
@@ -127,21 +170,7 @@ class HostOnly : public BufferChannel {
 
  protected:
   void move_on_host(const Io& io, std::byte* memory) const {
-    const storage::OpenFile& file = file_of(io);
-    const int descriptor = (settings().uses_o_direct() ? file.direct() : file.buffered()).get();
-    const bool is_read = io.direction == Direction::read;
-    for (storage::Segment rest{io.range.offset, memory, io.range.length}; rest.length > 0;) {
-      const auto offset = static_cast<off_t>(rest.offset);
-      const ssize_t moved = base::uninterrupted([&] {
-        return is_read ? ::pread(descriptor, rest.memory, rest.length, offset)
-                       : ::pwrite(descriptor, rest.memory, rest.length, offset);
-      });
-      if (moved <= 0) {
-        throw base::system_error(moved < 0 ? errno : ENODATA, is_read ? "read" : "write",
-                                 file.path(), rest.offset);
-      }
-      rest = rest.after(static_cast<std::size_t>(moved));
-    }
+    move_plainly(file_of(io), io.direction, io.range, memory, settings().uses_o_direct());
   }
 };
 
@@ -190,54 +219,11 @@ class Managed final : public HostOnly {
   }
 
  private:
-  Buffer bounce_ = direct_io_buffer(slot(0).size(), Device::host());
+  Buffer bounce_ = direct_io_buffer(slot(0).size());
   Stream stream_{setup().device};
 };
 
 }  // namespace
-
-std::shared_ptr<std::byte> allocate_virtual(std::size_t size, Device device) {
-  constexpr const char* operation = "allocate virtual GPU memory";
-
-  const cuda::ContextScope cuda{device};
-  const MemoryCalls* const calls = &memory_calls(operation);
-  CUmemAllocationProp kind{};
-  kind.type = CU_MEM_ALLOCATION_TYPE_PINNED;
-  kind.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
-  kind.location.id = device.index();
-  kind.allocFlags.gpuDirectRDMACapable = static_cast<unsigned char>(
-      cuda::attribute(device, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED));
-  std::size_t unit = 0;
-  cuda::check(calls->pages_unit(&unit, &kind, CU_MEM_ALLOC_GRANULARITY_MINIMUM), operation);
-  size = base::align_up(size, unit);
-
-  CUdeviceptr address = 0;
-  cuda::check(calls->address_reserve(&address, size, 0, 0, 0), operation);
-  std::shared_ptr<std::byte> memory{cuda::as_pointer(address), [=](std::byte*) {
-                                      cuda::release_on(device, [&](const auto&) {
-                                        calls->address_unmap(address, size);
-                                        calls->address_free(address, size);
-                                      });
-                                    }};
-  CUmemGenericAllocationHandle pages = 0;
-  cuda::check(calls->pages_create(&pages, size, &kind, 0), operation);
-  const CUresult mapped = calls->address_map(address, size, 0, pages, 0);
-  calls->pages_release(pages);  // The mapping keeps them.
-  cuda::check(mapped, operation);
-  const CUmemAccessDesc access{kind.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-  cuda::check(calls->address_set_access(address, size, &access, 1), operation);
-  return memory;
-}
-
-void prefetch(std::span<const std::byte> memory, Device to, StreamView stream) {
-  const cuda::ContextScope cuda{stream.device()};
-  constexpr const char* operation = "prefetch managed memory";
-  CUdevice device = CU_DEVICE_CPU;
-  if (!to.is_host()) cuda::check(cuda->device_get(&device, to.index()), "find a GPU");
-  cuda::check(memory_calls(operation).prefetch_async(cuda::device_pointer(memory.data()),
-                                                     memory.size(), device, cuda::handle(stream)),
-              operation);
-}
 
 void enable_peer_access() {
   constexpr const char* operation = "enable peer access";
@@ -258,17 +244,6 @@ void enable_peer_access() {
       }
     }
   }
-}
-
-Buffer direct_io_buffer(std::size_t size, Device device) {
-  // A huge page is one piece to the kernel and the disk, where small ones are hundreds. Below
-  // 128 KiB, a buffer would come from the heap, unaligned.
-  constexpr std::size_t least = 128 * base::kib;
-  size = size < least ? least : base::align_up(size, base::huge_page_size);
-  Buffer buffer{
-      size, device, {.kind = device.is_host() ? MemoryKind::pageable : MemoryKind::pinned}};
-  std::memset(buffer.data(), 0, size);
-  return buffer;
 }
 
 BufferChannel::BufferChannel(ChannelSetup setup) : setup_{std::move(setup)}, seeds_{setup_.seed} {

@@ -58,18 +58,9 @@ class BufferChannel : public Channel {
   RandomWords seeds_;
 };
 
-/// Host memory for O_DIRECT, which is pinned for `device` if that is a GPU.
-[[nodiscard]] Buffer direct_io_buffer(std::size_t size, Device device);
-
 /// For -x 1 to 4, and for -x 0 and 5 to 7.
 [[nodiscard]] std::unique_ptr<Channel> open_posix_channel(ChannelSetup setup);
 [[nodiscard]] std::unique_ptr<Channel> open_cufile_channel(ChannelSetup setup);
-
-/// GPU memory from the virtual memory calls, fit for GPUDirect where the GPU is.
-[[nodiscard]] std::shared_ptr<std::byte> allocate_virtual(std::size_t size, Device device);
-
-/// Queues the migration of managed memory.
-void prefetch(std::span<const std::byte> memory, Device to, StreamView stream);
 
 /// Lets each GPU reach all those that it can.
 void enable_peer_access();

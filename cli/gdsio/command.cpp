@@ -56,26 +56,77 @@ Examples:
   headrace gdsio -f /mnt/data/test -d 0 -w 8 -s 1G -x 0 -I 0 -T 10
 )";
 
-void run_and_print(const RunSettings& settings, Proof proof) {
-  fmt::print("{}", run(settings, proof));
-  std::fflush(stdout);
+void require_valid(bool is_so, const char* cause) {
+  if (is_so) return;
+  throw Error{{.code = ErrorCode::invalid_argument,
+               .operation = "run this job",
+               .cause = cause,
+               .hint = "See `headrace gdsio -h`"}};
+}
+
+bool is_aligned(const RunSettings& settings) {
+  const RequestSizes& sizes = settings.request_sizes;
+  std::uint64_t all = sizes.least | sizes.most | sizes.step;
+  for (const Job& job : settings.jobs) all |= job.offset.value_or(settings.offset);
+  if (is_random(settings.operation)) all |= settings.is_unaligned ? 1 : settings.alignment;
+  return all % storage::block_size == 0;
+}
+
+/// Throws `invalid_argument` if the settings contradict each other.
+void check(const RunSettings& settings) {
+  require_valid(!settings.jobs.empty(), "no file (-f) or directory (-D) is named");
+  std::uint64_t threads = 0;
+  for (const Job& job : settings.jobs) {
+    require_valid(job.is_folder == settings.jobs.front().is_folder,
+                  "files (-f) and directories (-D) cannot be mixed");
+    require_valid(job.gpu || settings.type == TransferType::host_only,
+                  "a job names no GPU (-d); only -x 1 needs none");
+    require_valid(settings.size || job.length || job.is_folder || settings.threads_of(job) == 1,
+                  "a file that threads share (-w) needs a size (-s), such as -s 1G");
+    threads += settings.threads_of(job);
+  }
+  require_valid(threads <= RunSettings::max_threads, "there are more than 4096 threads");
+  require_valid(settings.memory < Memory::pinned || uses_cufile(settings.type),
+                "host memory (-m 2, 3 or 4) is for -x 0, 5, 6 and 7");
+  require_valid(
+      settings.memory != Memory::virtual_device ||
+          (settings.type != TransferType::host_only && settings.type != TransferType::managed),
+      "-m 1 is not for -x 1 or 3");
+  require_valid(!settings.batch_size || is_batched(settings.type), "-B is for -x 6 and 7");
+  require_valid(!settings.read_percent || settings.type == TransferType::batch,
+                "a mix (-M) is for -x 6");
+  require_valid(!settings.read_percent || !settings.verifies, "a mix (-M) cannot be verified (-V)");
+  const bool needs_alignment = settings.type == TransferType::batch ||
+                               (!uses_cufile(settings.type) && settings.uses_o_direct());
+  require_valid(!needs_alignment || is_aligned(settings),
+                "this transfer type (-x) needs sizes and offsets that are multiples of 4K");
+}
+
+/// The settings that read exactly what `writing` wrote.
+RunSettings read_back(RunSettings writing) {
+  writing.operation = is_random(writing.operation) ? Operation::random_read : Operation::read;
+  for (Job& job : writing.jobs) {
+    // With no size, a write makes one request, but a verifying read would take the whole file.
+    if (!writing.size && !job.length) job.length = writing.request_sizes.most;
+  }
+  return writing;
 }
 
 void run_job(RunSettings settings) {
   check(settings);
-  const auto proof = EngineOptions::from_environment().route == Route::cufile_compat
-                         ? Proof::waived
-                         : Proof::required;
+  settings.allows_compat = EngineOptions::from_environment().route == Route::cufile_compat;
   // Only one whole pass is sure to write what the reads then look for.
   if (settings.verifies && settings.operation != Operation::read &&
       std::exchange(settings.seconds, 0) != 0) {
     std::fputs("headrace: -T is ignored, since -V makes one pass for writes and random reads\n",
                stderr);
   }
-  run_and_print(settings, proof);
+  fmt::print("{}", run(settings));
+  std::fflush(stdout);
   if (!settings.verifies || !writes(settings.operation)) return;
   fmt::print("Verifying data \n");
-  run_and_print(read_back(settings), proof);
+  fmt::print("{}", run(read_back(settings)));
+  std::fflush(stdout);
 }
 
 class Gdsio final : public Command {

@@ -63,7 +63,7 @@ std::string format_job(std::size_t id, const std::vector<WorkerTotals>& threads,
 }
 
 /// Scripts pick the fields of this line by position, so every space counts.
-std::string format_result(const RunSettings& settings, Proof proof, const Outcome& outcome) {
+std::string format_result(const RunSettings& settings, const Outcome& outcome) {
   std::vector<WorkerTotals> jobs;
   std::size_t threads = 0;
   for (const auto& job : outcome.jobs) {
@@ -77,7 +77,7 @@ std::string format_result(const RunSettings& settings, Proof proof, const Outcom
       "Throughput: {:f} GiB/sec, Avg_Latency: {:f} usecs ops: {} total_time {:f} secs\n",
       operation_labels.at(static_cast<std::size_t>(settings.operation)),
       type_labels.at(static_cast<std::size_t>(settings.type)),
-      uses_cufile(settings.type) && proof == Proof::waived ? "_COMPAT" : "", threads,
+      uses_cufile(settings.type) && settings.allows_compat ? "_COMPAT" : "", threads,
       is_batch ? fmt::format(" IoDepth: {}", settings.threads_of(settings.jobs.front())) : "",
       all.bytes / base::kib, outcome.requested_bytes / base::kib,
       format_sizes(settings.request_sizes), gib_per_second(all), microseconds(all), all.requests,
@@ -126,9 +126,9 @@ void grow(const storage::OpenFile& file, std::uint64_t size) {
 /// Opens the jobs' files, and turns the jobs into workers.
 class JobRunner {
  public:
-  JobRunner(const RunSettings& settings, Proof proof)
+  explicit JobRunner(const RunSettings& settings)
       : settings_{&settings},
-        needs_proof_{uses_cufile(settings.type) && proof == Proof::required},
+        needs_proof_{uses_cufile(settings.type) && !settings.allows_compat},
         read_percent_{settings.read_percent.value_or(writes(settings.operation) ? 0 : 100)} {
     // All that can be refused without a file comes first, so that it leaves none behind.
     for (const Job& job : settings.jobs) check_job(job);
@@ -304,8 +304,8 @@ class JobRunner {
 
 }  // namespace
 
-std::string run(const RunSettings& settings, Proof proof) {
-  return format_result(settings, proof, JobRunner{settings, proof}.run());
+std::string run(const RunSettings& settings) {
+  return format_result(settings, JobRunner{settings}.run());
 }
 
 }  // namespace headrace::cli::gdsio

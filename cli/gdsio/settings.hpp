@@ -2,9 +2,7 @@
 
 #include <cstdint>
 #include <optional>
-#include <span>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include <headrace/error.hpp>
@@ -12,7 +10,7 @@
 #include "bench/sweep.hpp"
 #include "bench/trial.hpp"
 
-// What NVIDIA's gdsio can be told, by flags or by a job file. All pure.
+// What NVIDIA's gdsio can be told, by flags or by a job file.
 namespace headrace::cli::gdsio {
 
 using bench::Operation;
@@ -74,6 +72,9 @@ struct RunSettings {
   bool enables_peers = false;
   bool is_buffered = false;
   bool prints_jobs = false;
+  /// The labels of the types that use cuFile claim GPUDirect Storage, so a probe must prove it.
+  /// With this, they run however cuFile can, under other labels.
+  bool allows_compat = false;
 
   [[nodiscard]] unsigned threads_of(const Job& job) const {
     return job.threads.value_or(batch_size.value_or(1));
@@ -91,43 +92,16 @@ class BadSizeOrFile : public Error {
   explicit BadSizeOrFile(ErrorDetails details) : Error{std::move(details)} {}
 };
 
-/// Where a setting came from, for messages: a flag, or a key with its line and file.
-struct Origin {
-  std::string name;
-  std::string path{};
-
-  [[nodiscard]] ErrorDetails fault(std::string cause, std::string hint = {}) const;
-};
-
-/// Set a key of a job file's [global] section, or of a job's. They return false for an unknown key,
-/// and throw `invalid_argument` for a bad value.
-[[nodiscard]] bool set(RunSettings& settings, std::string_view key, std::string_view value,
-                       const Origin& origin);
-[[nodiscard]] bool set(Job& job, std::string_view key, std::string_view value,
-                       const Origin& origin);
-
-/// Throws `invalid_argument` if the settings contradict each other.
-void check(const RunSettings& settings);
-
-/// The settings that read exactly what `writing` wrote.
-[[nodiscard]] RunSettings read_back(RunSettings writing);
-
 /// Reads gdsio's flags as getopt does, so "-w4" and "-VJ" work. The first -d, -n and -w belong to
 /// the first -f or -D, and so on. Throws `invalid_argument`, naming the flag.
-[[nodiscard]] RunSettings parse_flags(std::span<const std::string> arguments);
+[[nodiscard]] RunSettings parse_flags(std::vector<std::string> arguments);
 
 /// Reads a job file or a pipe of up to 1 MiB: a [global] section, and one for each job. $NAME and
 /// ${NAME} come from the environment. Throws `invalid_argument`, naming the line.
 [[nodiscard]] RunSettings read_job_file(const std::string& path);
 
-/// The labels of the transfer types that use cuFile claim GPUDirect Storage, which needs proof.
-enum class Proof {
-  required,  ///< They fail unless a probe shows that the data bypasses host memory.
-  waived,    ///< They run however cuFile can, under other labels.
-};
-
-/// Runs settings that have passed `check`. Returns gdsio's result line, and with -J its statistics
-/// for each job. A write creates or grows its files, and never shrinks one.
-[[nodiscard]] std::string run(const RunSettings& settings, Proof proof);
+/// Runs consistent settings. Returns gdsio's result line, and with -J its statistics for each
+/// job. A write creates or grows its files, and never shrinks one.
+[[nodiscard]] std::string run(const RunSettings& settings);
 
 }  // namespace headrace::cli::gdsio

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdio>
 #include <limits>
 #include <optional>
 #include <span>
@@ -139,8 +140,9 @@ void show_frame(std::span<const std::string> lines, bool redraws, std::size_t& l
   const std::string text = redraws ? redrawn(lines, lines_shown)
                                    : (lines_shown > 0 ? "\n" : "") + join(lines, "\n") + "\n";
   if (!redraws) lines_shown += lines.size();
-  // In one write, so that Ctrl-C cannot leave the terminal without wrapping.
-  write_all(STDOUT_FILENO, text, "standard output");
+  if (std::fputs(text.c_str(), stdout) == EOF) {
+    throw base::system_error(errno, "write to standard output");
+  }
 }
 
 using Seconds = std::chrono::duration<double>;
@@ -231,6 +233,8 @@ class Stats final : public Command {
     const unsigned count = count_ > 0 ? count_ : is_terminal || interval_ ? endless : 1;
     const bool redraws = is_terminal && count > 1;
     std::size_t lines_shown = 0;
+    // Each frame is one write, so that Ctrl-C cannot leave the terminal without wrapping.
+    std::setvbuf(stdout, nullptr, _IONBF, 0);
     show_frame(stats_table(now, std::nullopt), redraws, lines_shown);
     for (unsigned shown = 1; shown < count; ++shown) {
       std::this_thread::sleep_for(interval_.value_or(Seconds{1}));

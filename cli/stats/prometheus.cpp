@@ -1,4 +1,3 @@
-
 #include <vector>
 
 #include <fmt/core.h>

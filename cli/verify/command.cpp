@@ -8,7 +8,6 @@
 #include "base/text.hpp"
 #include "output.hpp"
 #include "storage/local/path.hpp"
-#include "test_data.hpp"
 #include "verify/models.hpp"
 #include "verify/result.hpp"
 #include "verify/routes.hpp"
@@ -74,16 +73,11 @@ class Verify final : public Command {
   }
 
   [[nodiscard]] CheckReport check_folder() const {
-    StatusLine status;
     CheckReport checks{.subject = "the routes of " + base::quote(path_),
                        .kind = "directory",
                        .target = choose_target(shared_.device),
                        .results = {}};
-    checks.results = check_routes({.folder = path_,
-                                   .device = checks.target.device,
-                                   .longest = size_.value_or(8 * base::mib),
-                                   .seed = fresh_seed(),
-                                   .announce = [&](auto name) { status.show(name); }},
+    checks.results = check_routes(path_, checks.target.device, size_.value_or(8 * base::mib),
                                   Engine{shared_.engine});
     if (checks.count(Status::skipped) < checks.results.size()) return checks;
     throw nothing_checked(
@@ -98,7 +92,6 @@ class Verify final : public Command {
     if (std::ranges::none_of(model.tensors(), &TensorInfo::has_checksum)) {
       throw nothing_checked("it has no stored checksums", where_checksums_are);
     }
-    StatusLine status;
     CheckReport checks{
         .subject = fmt::format("{} of {}", format_count(model.tensors().size(), "tensor"),
                                base::quote(path_)),
@@ -106,8 +99,7 @@ class Verify final : public Command {
         .target = choose_target(shared_.device),
         .results = {},
         .lists_only_failures = true};
-    checks.results = check_checksums(
-        model, {.device = checks.target.device, .announce = [&](auto text) { status.show(text); }});
+    checks.results = check_checksums(model, checks.target.device, "Checking");
     if (const auto count = std::ranges::count(model.tensors(), false, &TensorInfo::has_checksum)) {
       checks.target.notes.push_back(
           fmt::format("no checksum is stored for {}",
@@ -124,15 +116,9 @@ class Verify final : public Command {
                        .target = choose_target(shared_.device),
                        .results = found.findings};
     const Engine engine{shared_.engine};
-    StatusLine status;
     for (const std::filesystem::path& path : found.paths) {
-      const std::string name = path.lexically_relative(path_);
-      const auto announce = [&](std::string_view text) {
-        status.show(fmt::format("{}: {}", base::printable(name), text));
-      };
-      checks.results.push_back(verify::check_model(
-          path, engine, {.device = checks.target.device, .announce = announce}));
-      checks.results.back().name = name;
+      checks.results.push_back(
+          verify::check_model(path, engine, checks.target.device, path.lexically_relative(path_)));
     }
     if (checks.count(Status::skipped) < checks.results.size()) return checks;
     throw nothing_checked(

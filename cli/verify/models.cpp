@@ -174,9 +174,10 @@ bool holds_model(const fs::path& folder) try {
 
 FoundModels find_models_below(const fs::path& folder) { return ModelSearch{folder}.run(); }
 
-std::vector<Result> check_checksums(const Model& model, const ChecksumChecks& checks) {
+std::vector<Result> check_checksums(const Model& model, Device device, std::string_view name,
+                                    std::uint64_t batch_size) {
   std::vector<Result> results;
-  results.reserve(model.tensors().size());  // The subjects point into it.
+  results.reserve(model.tensors().size());  // The pending checks point into it.
   std::vector<TensorCheck> pending;
   std::uint64_t total = 0;
   std::uint64_t largest = 0;
@@ -194,14 +195,12 @@ std::vector<Result> check_checksums(const Model& model, const ChecksumChecks& ch
     return std::tie(check.tensor->file, check.tensor->offset);
   });
 
-  Buffer memory =
-      allocate_within_means(std::max(largest, std::min(total, checks.batch_size)), checks.device);
+  Buffer memory = allocate_within_means(std::max(largest, std::min(total, batch_size)), device);
+  StatusLine status;
   std::uint64_t checked = 0;
   for (std::span rest{pending}; !rest.empty();) {
-    if (checks.announce) {
-      checks.announce(
-          fmt::format("{} of {}", base::format_size(checked), base::format_size(total)));
-    }
+    status.show(fmt::format("{}: {} of {}", base::printable(name), base::format_size(checked),
+                            base::format_size(total)));
     std::size_t count = 0;
     std::uint64_t bytes = 0;
     while (count < rest.size() && bytes + rest[count].tensor->bytes <= memory.size()) {
@@ -211,30 +210,29 @@ std::vector<Result> check_checksums(const Model& model, const ChecksumChecks& ch
     rest = rest.subspan(count);
     checked += bytes;
   }
-  for (const std::string& name : model.omitted())
-    results.push_back(result_of_omission(model, name));
+  for (const auto& omitted : model.omitted()) results.push_back(result_of_omission(model, omitted));
   return results;
 }
 
-Result check_model(const std::filesystem::path& path, const Engine& engine,
-                   const ChecksumChecks& checks) try {
+Result check_model(const std::filesystem::path& path, const Engine& engine, Device device,
+                   const std::string& name) try {
   const Model model{path, engine};
-  const std::vector<Result> results = check_checksums(model, checks);
+  const std::vector<Result> results = check_checksums(model, device, name);
   std::vector<std::string> failures;
   for (const Result& result : results) {
     if (result.status == Status::failed) failures.push_back(result.detail);
   }
-  if (!failures.empty()) return {path, Status::failed, join(failures, "; ")};
+  if (!failures.empty()) return {name, Status::failed, join(failures, "; ")};
   const auto passed = std::ranges::count(results, Status::passed, &Result::status);
-  if (passed == 0) return {path, Status::skipped, "it has no stored checksums"};
+  if (passed == 0) return {name, Status::skipped, "it has no stored checksums"};
   std::string detail =
       fmt::format("{} of {} tensors match their stored checksums", passed, results.size());
   if (const auto warning = model.warning()) detail += ", but " + *warning;
-  return {path, Status::passed, detail};
+  return {name, Status::passed, detail};
 } catch (const Error& error) {
   // An error that names no file, such as a GPU's, says nothing of this model.
   if (error.details().path.empty()) throw;
-  return {path, Status::failed, error.what()};
+  return {name, Status::failed, error.what()};
 }
 
 }  // namespace headrace::cli::verify

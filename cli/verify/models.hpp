@@ -31,20 +31,16 @@ struct FoundModels {
 /// skips hidden names.
 [[nodiscard]] FoundModels find_models_below(const std::filesystem::path& folder);
 
-struct ChecksumChecks {
-  Device device;
-  /// The most that is loaded at once, unless one tensor is larger.
-  std::uint64_t batch_size = 256 * base::mib;
-  Announce announce{};
-};
-
 /// One result for each tensor, in the model's order. One with no stored checksum is skipped.
-/// The omitted names follow, of which those that no shard holds fail.
-[[nodiscard]] std::vector<Result> check_checksums(const Model& model, const ChecksumChecks& checks);
+/// The omitted names follow, of which those that no shard holds fail. At most `batch_size` bytes
+/// are loaded at once, unless one tensor is larger. `name` labels the progress.
+[[nodiscard]] std::vector<Result> check_checksums(const Model& model, Device device,
+                                                  std::string_view name,
+                                                  std::uint64_t batch_size = 256 * base::mib);
 
 /// One result for a whole model, which names all that is wrong with it. A model that cannot be
 /// opened or read fails, and one with no stored checksums is skipped.
 [[nodiscard]] Result check_model(const std::filesystem::path& path, const Engine& engine,
-                                 const ChecksumChecks& checks);
+                                 Device device, const std::string& name);
 
 }  // namespace headrace::cli::verify

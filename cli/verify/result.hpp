@@ -6,7 +6,6 @@
 #include <map>
 #include <optional>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "command.hpp"
@@ -34,9 +33,6 @@ struct Result {
   std::optional<WrongByte> wrong_byte{};
   std::vector<std::string> notes{};
 };
-
-/// Called with the name of each check before it starts.
-using Announce = std::function<void(std::string_view)>;
 
 /// What `verify` or `selftest` has found.
 struct CheckReport {

@@ -111,15 +111,15 @@ const char* reason_to_skip(Route route, Device device) {
 /// Checks one route in one access mode.
 class RouteCheck {
  public:
-  RouteCheck(const RouteChecks& checks, const Engine& engine, Route route, const AccessMode& mode,
-             TransferPlan plan, std::uint64_t seed)
+  RouteCheck(const std::filesystem::path& folder, Device device, const Engine& engine, Route route,
+             const AccessMode& mode, TransferPlan plan)
       : engine_{&engine},
         options_{.route = route, .cache = mode.cache},
         mode_{mode},
         plan_{std::move(plan)},
-        images_{make_images(plan_, mode.direction, seed)},
-        memory_{plan_.memory_size, route == Route::host ? Device::host() : checks.device},
-        scratch_{std::in_place, checks.folder, Scratch::Kind::file},
+        images_{make_images(plan_, mode.direction, fresh_seed())},
+        memory_{plan_.memory_size, route == Route::host ? Device::host() : device},
+        scratch_{std::in_place, folder, Scratch::Kind::file},
         plain_{scratch_->path(), O_RDWR},
         file_{scratch_->path(), is_read() ? Mode::read : Mode::update, engine} {
     if (!is_cufile(route)) scratch_.reset();  // Only cuFile opens a file again by name.
@@ -252,26 +252,6 @@ FolderSupport support_of(const std::filesystem::path& folder) {
   return support;
 }
 
-Result check_route(const RouteChecks& checks, const Engine& engine, const FolderSupport& support,
-                   Route route, const AccessMode& mode, std::uint64_t seed) {
-  Result result{.name = fmt::format("{} {}, {}", to_string(route), transfer::verb(mode.direction),
-                                    mode.name)};
-  if (const char* const reason = reason_to_skip(route, checks.device)) {
-    return {result.name, Status::skipped, reason};
-  }
-  if (checks.announce) checks.announce(result.name);
-  result.notes = support.notes;
-  const bool with_rows = route != Route::pinned;
-  RouteCheck{checks, engine, route, mode, edge_case_plan(checks.longest, with_rows), seed}.run(
-      result);
-  if (result.status != Status::passed || !support.passes_4_gib) return result;
-
-  TransferPlan far = edge_case_plan(far_longest, with_rows);
-  far.file_start = far_start;
-  RouteCheck{checks, engine, route, mode, std::move(far), seed + 1}.run(result);
-  return result;
-}
-
 }  // namespace
 
 TransferPlan edge_case_plan(std::uint64_t longest, bool with_rows) {
@@ -359,10 +339,28 @@ std::string describe(const TransferPlan& plan, const PlannedTransfer& moved) {
                      moved.memory.offset);
 }
 
-std::vector<Result> check_routes(const RouteChecks& checks, const Engine& engine) {
+std::vector<Result> check_routes(const std::filesystem::path& folder, Device device,
+                                 std::uint64_t longest, const Engine& engine) {
   constexpr std::uint64_t copies = 5;  // Three images, the buffer, and what was found.
-  require_host_memory(copies * edge_case_plan(checks.longest, true).memory_size);
-  const FolderSupport support = support_of(checks.folder);
+  require_host_memory(copies * edge_case_plan(longest, true).memory_size);
+  const FolderSupport support = support_of(folder);
+  StatusLine status;
+  const auto check = [&](Route route, const AccessMode& mode) -> Result {
+    const std::string name =
+        fmt::format("{} {}, {}", to_string(route), transfer::verb(mode.direction), mode.name);
+    if (const char* reason = reason_to_skip(route, device)) return {name, Status::skipped, reason};
+    status.show(name);
+    Result result{.name = name, .notes = support.notes};
+    const bool with_rows = route != Route::pinned;
+    RouteCheck{folder, device, engine, route, mode, edge_case_plan(longest, with_rows)}.run(result);
+    if (result.status != Status::passed || !support.passes_4_gib) return result;
+
+    TransferPlan far = edge_case_plan(far_longest, with_rows);
+    far.file_start = far_start;
+    RouteCheck{folder, device, engine, route, mode, std::move(far)}.run(result);
+    return result;
+  };
+
   const EngineOptions& wanted = engine.options();
   std::vector<Result> results;
   for (std::size_t number = 0; number < transfer::route_count; ++number) {
@@ -372,8 +370,7 @@ std::vector<Result> check_routes(const RouteChecks& checks, const Engine& engine
     for (const AccessMode& mode : access_modes) {
       if (!exists(route, mode)) continue;
       if (wanted.cache != Cache::automatic && wanted.cache != mode.cache) continue;
-      results.push_back(
-          check_route(checks, engine, support, route, mode, checks.seed + (2 * results.size())));
+      results.push_back(check(route, mode));
     }
   }
   return results;

@@ -271,21 +271,16 @@ Result check_feature(const Feature& feature, const Fixture& fixture) try {
 }
 
 /// Checks the routes and then each feature. On the host, what needs a GPU is skipped.
-std::vector<Result> selftest(const std::filesystem::path& folder, Device device,
-                             const Announce& announce) {
+std::vector<Result> selftest(const std::filesystem::path& folder, Device device) {
   const Engine engine;  // With no setting from the environment, which could rule out a check.
-  std::vector<Result> results = check_routes({.folder = folder,
-                                              .device = device,
-                                              .longest = odd_size,
-                                              .seed = fresh_seed(),
-                                              .announce = announce},
-                                             engine);
+  std::vector<Result> results = check_routes(folder, device, odd_size, engine);
+  StatusLine status;
   for (const Feature& feature : features) {
     if (feature.needs == Needs::gpu && device.is_host()) {
       results.push_back({feature.name, Status::skipped, "it needs a GPU"});
       continue;
     }
-    if (announce) announce(feature.name);
+    status.show(feature.name);
     const Fixture fixture{{folder, Scratch::Kind::folder}, engine, device};
     results.push_back(check_feature(feature, fixture));
   }
@@ -312,18 +307,16 @@ class Selftest final : public Command {
     if (folder_.empty()) throw usage_error("PATH is empty");
   }
 
-  [[nodiscard]] int run() const override { return print_checks(test(), json_); }
-
- private:
-  [[nodiscard]] CheckReport test() const {
-    StatusLine status;
+  [[nodiscard]] int run() const override {
     const Target target = choose_target(device_);
-    return {.subject = "Headrace " HEADRACE_VERSION,
-            .kind = "installation",
-            .target = target,
-            .results = selftest(folder_, target.device, [&](auto name) { status.show(name); })};
+    return print_checks({.subject = "Headrace " HEADRACE_VERSION,
+                         .kind = "installation",
+                         .target = target,
+                         .results = selftest(folder_, target.device)},
+                        json_);
   }
 
+ private:
   std::string folder_ = temporary_folder();
   std::optional<Device> device_;
   bool json_ = false;

@@ -63,9 +63,8 @@ TEST(TransferPlan, TheBytesOfAnotherRunDoNotPass) {
 
 TEST_F(FakeGpuTest, VerifyBlamesOnlyTheRouteThatFails) {
   fake_driver()->fail("cuMemHostRegister", 0, CUDA_ERROR_INVALID_VALUE);
-  const auto results = verify::check_routes(
-      {.folder = folder().path(), .device = gpu, .longest = 4096, .seed = 1, .announce = {}},
-      Engine{{.threads = 2, .cache = Cache::keep}});
+  const auto results = verify::check_routes(folder().path(), gpu, 4096,
+                                            Engine{{.threads = 2, .cache = Cache::keep}});
   ASSERT_EQ(results.size(), 11);
   for (const Result& result : results) {
     EXPECT_EQ(result.status, result.name.starts_with("pinned") ? Status::failed : Status::passed)
@@ -94,7 +93,7 @@ TEST_P(StoredChecksums, NameEveryDamagedTensorOfEveryBatch) {
   std::string passed;
   std::string failed;
   for (const Result& result :
-       verify::check_checksums(Model{path, engine()}, {.device = target(), .batch_size = 1000})) {
+       verify::check_checksums(Model{path, engine()}, target(), "model", 1000)) {
     (result.status == Status::passed ? passed : failed) += result.name;
   }
   EXPECT_EQ(passed, "adef");

@@ -25,7 +25,7 @@ struct TestPath {
   std::string file{};     ///< a file that may only be read.
 };
 
-/// Starts CUDA, describes the GPUs, and has the engine move a little data between each sample and
+/// Starts CUDA, describes the GPUs, and has the engine move a little data between each path and
 /// each GPU, or the host if there is none. The engine itself decides about GDS, so the result
 /// is what a program would get. For a child process: it may hang or crash, and cleans nothing up.
 void run_test_transfers(std::span<const TestPath> test_paths, const Recorder& record);

@@ -3,6 +3,7 @@
 #include "doctor/rules/diagnosis.hpp"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include <fmt/core.h>
@@ -138,9 +139,14 @@ std::string predicted_route(const GroupedFindings& groups, const Finding& driver
   return first_with(groups.required, Status::unknown) != nullptr ? "unknown" : "gds";
 }
 
-void place_fixes(const Facts& facts, Findings& findings) {
+/// In a container, says which fixes only its host can make.
+void mark_host_fixes(const Facts& facts, Findings& findings) {
   if (facts.kernel.container.empty()) return;
-  for (Finding& finding : findings) finding.fix = fixes::from_a_container(finding.fix);
+  for (Finding& finding : findings) {
+    const std::string for_the_host = lines_with(
+        finding.fix, {"Reboot ", "sudo modprobe", "/etc/fstab", "sudo setpci", "sudo systemctl"});
+    if (!for_the_host.empty()) finding.fix.insert(0, "# On the host, not in this container:\n");
+  }
 }
 
 Findings explain_logs(const Facts& facts, const Diagnosis& diagnosis) {
@@ -160,7 +166,7 @@ Findings explain_logs(const Facts& facts, const Diagnosis& diagnosis) {
           "cuFile's log has no errors", "no line reports an error or compat mode"));
     }
   }
-  place_fixes(facts, findings);
+  mark_host_fixes(facts, findings);
   return findings;
 }
 
@@ -232,7 +238,7 @@ Verdict judge(const PathAndGpu& pair, const Finding& driver, Findings& findings)
     groups.required.push_back(check_write(pair, *write));
   }
   if (verdict.route == "staged") check_fallback(facts, groups.advice);
-  for (Findings* some : {&groups.required, &groups.advice}) place_fixes(facts, *some);
+  for (Findings* some : {&groups.required, &groups.advice}) mark_host_fixes(facts, *some);
   if (const Finding* first = first_to_fix(groups.required)) {
     verdict.first_fix = *first;
   } else if (const Finding* unseen = first_with(groups.required, Status::unknown)) {
@@ -246,12 +252,11 @@ Verdict judge(const PathAndGpu& pair, const Finding& driver, Findings& findings)
 /// Many pairs share a finding. The worst version of each is kept.
 Findings in_order(const Findings& findings) {
   Findings kept;
-  std::map<std::string, bool> is_seen;
+  std::set<std::string> seen;
   for (const Status status : {Status::fail, Status::warn, Status::unknown, Status::ok}) {
     for (const Finding& finding : findings) {
       if (finding.status != status) continue;
-      if (!std::exchange(is_seen[finding.id + " " + finding.subject], true))
-        kept.push_back(finding);
+      if (seen.insert(finding.id + " " + finding.subject).second) kept.push_back(finding);
     }
   }
   return kept;

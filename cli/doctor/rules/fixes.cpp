@@ -17,14 +17,6 @@ std::string install_cufile(const Facts& facts) {
       needs_cuda_12 ? "libcufile-12-9" : "libcufile-13-0");
 }
 
-std::string module_option(std::string_view line, std::string_view file) {
-  return fmt::format(
-      "# Reboot afterwards.\n"
-      "echo {} |\n"
-      "  sudo tee -a /etc/modprobe.d/{} && sudo update-initramfs -u",
-      shell_quote(line), file);
-}
-
 std::string edit_settings(const CuFileSettings& settings, std::string_view what) {
   // sudoedit refuses a file in a folder that its caller can write.
   return fmt::format("{}{} {}", what.empty() ? "" : fmt::format("# {}\n", what),
@@ -38,12 +30,6 @@ std::string trace(const Place& place) {
       "# Try every route there, then read cufile.log, or give it to the doctor with --log:\n"
       "CUFILE_LOGGING_LEVEL=DEBUG CUFILE_LOGFILE_PATH=cufile.log headrace verify --raw {}",
       shell_quote(end == 0 ? "/" : place.path.substr(0, end)));
-}
-
-std::string from_a_container(const std::string& fix) {
-  const std::string for_the_host =
-      lines_with(fix, {"Reboot ", "sudo modprobe", "/etc/fstab", "sudo setpci", "sudo systemctl"});
-  return for_the_host.empty() ? fix : "# On the host, not in this container:\n" + fix;
 }
 
 }  // namespace headrace::cli::doctor::fixes

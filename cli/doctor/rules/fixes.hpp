@@ -40,8 +40,7 @@ inline constexpr const char* udev =
     "sudo udevadm trigger --subsystem-match=block --action=change";
 
 inline constexpr const char* bare_nvme =
-    "# Keep the data on ext4 or XFS directly on an NVMe drive, or on an md RAID0 of "
-    "them.\n"
+    "# Keep the data on ext4 or XFS directly on an NVMe drive, or on an md RAID0 of them.\n"
     "# This lists the NVMe drives:\n"
     "lsblk -I 259 -o NAME,SIZE,FSTYPE,MOUNTPOINT";
 
@@ -63,16 +62,10 @@ inline constexpr const char* kernel_log =
 /// Installs the cuFile of the newest CUDA that the driver and the GPUs can run.
 [[nodiscard]] std::string install_cufile(const Facts& facts);
 
-/// Adds a line such as "options nvme_core multipath=N" to `file` in /etc/modprobe.d.
-[[nodiscard]] std::string module_option(std::string_view line, std::string_view file);
-
 /// Opens cuFile's settings in an editor, after the comment `what` if there is one.
 [[nodiscard]] std::string edit_settings(const CuFileSettings& settings, std::string_view what = {});
 
 /// Tries every route at `place`, with cuFile's log at its most detailed.
 [[nodiscard]] std::string trace(const Place& place);
-
-/// `fix`, with a warning if it changes what only a container's host can change.
-[[nodiscard]] std::string from_a_container(const std::string& fix);
 
 }  // namespace headrace::cli::doctor::fixes

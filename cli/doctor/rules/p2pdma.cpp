@@ -9,6 +9,15 @@
 namespace headrace::cli::doctor {
 namespace {
 
+/// The fix that adds a line such as "options nvme_core multipath=N" to `file` in /etc/modprobe.d.
+std::string module_option(std::string_view line, std::string_view file) {
+  return fmt::format(
+      "# Reboot afterwards.\n"
+      "echo {} |\n"
+      "  sudo tee -a /etc/modprobe.d/{} && sudo update-initramfs -u",
+      shell_quote(line), file);
+}
+
 /// The key that must be on beside properties.use_pci_p2pdma.
 std::string p2pdma_key(const Place& place, const std::string& driver) {
   if (place.volume && place.volume->is_raid()) {
@@ -108,9 +117,8 @@ Finding check_registry(const Check& check, const std::string& registry, bool is_
                   join(missing, " and ")),
       evidence,
       (plain.empty() ? "" : "# First take the old NVreg_RegistryDwords out of /etc/modprobe.d.\n") +
-          fixes::module_option(
-              fmt::format("options nvidia NVreg_RegistryDwords=\"{};\"", join(keys, ";")),
-              "nvidia-p2pdma.conf"));
+          module_option(fmt::format("options nvidia NVreg_RegistryDwords=\"{};\"", join(keys, ";")),
+                        "nvidia-p2pdma.conf"));
 }
 
 Finding check_p2pdma_driver(const PathAndGpu& pair) {
@@ -165,7 +173,7 @@ Finding check_multipath(const Kernel& kernel) {
   return check.fail(
       "NVMe multipath is on, and P2PDMA does not work with it", evidence,
       "# A drive with several paths, as over fabrics, then shows as several drives.\n" +
-          fixes::module_option("options nvme_core multipath=N", "nvme.conf"));
+          module_option("options nvme_core multipath=N", "nvme.conf"));
 }
 
 }  // namespace

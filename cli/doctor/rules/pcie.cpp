@@ -58,8 +58,7 @@ Finding check_iommu(const PathAndGpu& pair, const Devices& ends) {
     if (device->iommu.starts_with("DMA") && pair.facts.kernel.is_x86) {
       return check.warn(
           "The IOMMU translates addresses, which slows GDS and can make writes across the root "
-          "complex fail "
-          "with -5",
+          "complex fail with -5",
           fmt::format("{} is {}", file, device->iommu), fixes::iommu);
     }
     states.push_back(fmt::format("{} for {}", device->iommu, address_of(*device)));

@@ -164,8 +164,7 @@ Finding check_ext4_mode(const Place& place) {
   const std::string mode = listed.empty() ? place.ext4_mode : listed;
   return check.fail(is_one_of(mode, {"", "ordered"})
                         ? "data=ordered is not given explicitly for this ext4 mount, so cuFile "
-                          "says \"mount option "
-                          "not found in mount table\""
+                          "says \"mount option not found in mount table\""
                         : fmt::format("ext4 runs with data={}, and GDS needs data=ordered", mode),
                     evidence, fixes::ordered_mode);
 }
