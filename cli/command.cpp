@@ -40,8 +40,9 @@ double parse_seconds(const char* flag, std::string_view text, double least) {
   const auto [stop, error] = std::from_chars(text.begin(), text.end(), seconds);
   const bool is_in_range = seconds > 0 && seconds >= least && seconds <= 3600;
   if (error == std::errc{} && stop == text.end() && is_in_range) return seconds;
-  throw usage_error(fmt::format("{} takes a positive time from {} to 3600 seconds, not {}", flag,
-                                least, base::quote(text)));
+  throw usage_error(fmt::format("{} takes {} to 3600 seconds, not {}", flag,
+                                least > 0 ? fmt::format("{}", least) : "over 0",
+                                base::quote(text)));
 }
 
 void declare_device(Flags& flags, std::optional<Device>& device) {

@@ -86,7 +86,7 @@ class Command {
   [[nodiscard]] virtual int run() const = 0;
 };
 
-[[nodiscard]] Error usage_error(std::string_view cause, std::string hint = "See `headrace --help`");
+[[nodiscard]] Error usage_error(std::string_view cause, std::string hint = {});
 
 /// These read the value of `flag`, and throw a `usage_error` if it is out of range.
 [[nodiscard]] unsigned parse_number(const char* flag, std::string_view text, unsigned least,

@@ -99,13 +99,30 @@ std::optional<std::size_t> parse(std::span<char*> arguments, std::span<const Fla
     program.exit(request);
     return std::nullopt;
   } catch (const CLI::ParseError& error) {
-    if (first.starts_with('-')) throw usage_error(error.what());
-    throw usage_error(error.what(), "See `headrace " + std::string{first} + " --help`");
+    throw usage_error(error.what());
   }
   for (std::size_t i = 0; i < commands.size(); ++i) {
     if (program.got_subcommand(commands[i].command)) return i;
   }
   throw usage_error("a command is needed, such as load or bench");
+}
+
+/// Parses the arguments and lets their command check them. An error without a hint gets one to the
+/// help that lists the flags.
+const Command* choose(std::span<char*> arguments,
+                      std::span<const std::unique_ptr<Command>> commands,
+                      std::span<const Flags> declared) try {
+  const auto chosen = parse(arguments, declared);
+  if (!chosen) return nullptr;
+  commands[*chosen]->check();
+  return commands[*chosen].get();
+} catch (const Error& error) {
+  if (!error.details().hint.empty() || arguments.size() < 2) throw;
+  const std::string first = arguments[1];
+  const bool is_command = std::ranges::count(declared, first, &Flags::command) > 0;
+  ErrorDetails details = error.details();
+  details.hint = "See `headrace " + (is_command ? first + " " : "") + "--help`";
+  throw Error{details};
 }
 
 int run(std::span<char*> arguments) {
@@ -120,11 +137,10 @@ int run(std::span<char*> arguments) {
                               stats_command(),  selftest_command(),
                               matmul_command(), completion_command(declared)};
     for (const auto& command : commands) command->declare(declared.emplace_back());
-    const auto chosen = parse(arguments, declared);
-    if (chosen) commands[*chosen]->check();
+    const Command* const chosen = choose(arguments, commands, declared);
     status_on_error = failed;
     const int status_of_help = arguments.size() < 2 ? wrong_usage : done;
-    const int status = chosen ? commands[*chosen]->run() : status_of_help;
+    const int status = chosen != nullptr ? chosen->run() : status_of_help;
     if (std::fflush(stdout) != 0) throw base::system_error(errno, "write to standard output");
     return status;
   } catch (const std::exception& error) {

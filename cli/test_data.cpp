@@ -90,11 +90,14 @@ Buffer direct_io_buffer(std::size_t size, Device device) {
   return buffer;
 }
 
-void make_cold(const storage::OpenFile& file) {
-  // Dirty pages cannot be dropped. A read-only file system has none, and may refuse the call.
+void sync_file(const storage::OpenFile& file) {
   if (::fdatasync(file.buffered().get()) != 0 && file.is_writable()) {
     throw base::system_error(errno, "write", file.path());
   }
+}
+
+void make_cold(const storage::OpenFile& file) {
+  sync_file(file);  // Dirty pages cannot be dropped.
   storage::page_cache::drop(file, {});
 }
 

@@ -55,6 +55,9 @@ void move_plainly(const storage::OpenFile& file, Direction direction, storage::R
 /// Random bytes in host memory that suits O_DIRECT, and is pinned for `device` if that is a GPU.
 [[nodiscard]] Buffer direct_io_buffer(std::size_t size, Device device = Device::host());
 
+/// Throws only for a writable file, since a read-only file system may refuse the call.
+void sync_file(const storage::OpenFile& file);
+
 /// Syncs a file and drops it from the page cache, as far as the kernel allows.
 void make_cold(const storage::OpenFile& file);
 

@@ -7,6 +7,7 @@
 
 #include "base/text.hpp"
 #include "bench/print.hpp"
+#include "output.hpp"
 #include "storage/local/blocks.hpp"
 
 namespace headrace::cli::bench {
@@ -22,6 +23,16 @@ void declare_list(Flags& flags, const char* name, const char* value, const char*
     if (items.empty()) throw usage_error(fmt::format("{} needs a value", name));
     for (const std::string_view item : items) take(base::trim(item));
   });
+}
+
+/// The enumerator whose name, among `names`, is `text`.
+template <typename Enum>
+Enum parse_name(const char* flag, std::string_view text, std::span<const char* const> names) {
+  const std::vector<std::string> choices{names.begin(), names.end()};
+  const auto found = std::ranges::find(choices, base::lower_case(text));
+  if (found != choices.end()) return static_cast<Enum>(found - choices.begin());
+  throw usage_error(
+      fmt::format("{} takes {}, not {}", flag, join(choices, " or "), base::quote(text)));
 }
 
 std::uint64_t parse_request_size(std::string_view text) {
@@ -104,10 +115,14 @@ class Bench final : public Command {
     Sweep& sweep = options_.sweep;
     declare_list(flags, "--io", "LIST",
                  "Any of read, write, randread and randwrite (default: the first three)",
-                 [&](auto text) { sweep.operations.push_back(parse_operation(text)); });
+                 [&](auto text) {
+                   sweep.operations.push_back(parse_name<Operation>("--io", text, operation_names));
+                 });
     declare_list(flags, "--state", "LIST",
                  "cold (data on the drive), warm (in the page cache), or both (the default)",
-                 [&](auto text) { sweep.states.push_back(parse_state(text)); });
+                 [&](auto text) {
+                   sweep.states.push_back(parse_name<CacheState>("--state", text, state_names));
+                 });
     declare_list(flags, "--request", "SIZES",
                  "The sizes of a request (default: 16MiB, or 4KiB for random I/O)",
                  [&](auto text) { sweep.request_sizes.push_back(parse_request_size(text)); });

@@ -1,7 +1,6 @@
 #include "bench/hardware_limits.hpp"
 
 #include <fcntl.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -10,10 +9,8 @@
 #include <headrace/buffer.hpp>
 
 #include "base/clock.hpp"
-#include "base/system_error.hpp"
 #include "bench/trial.hpp"
 #include "test_data.hpp"
-#include "transfer/access.hpp"
 
 namespace headrace::cli::bench {
 namespace {
@@ -45,10 +42,6 @@ class PlainReads final : public Channel {
 };
 
 }  // namespace
-
-const storage::OpenFile& open_file_of(const File& file) {
-  return *detail::Access::source(file)->local()->open();
-}
 
 double link_speed(Device device, std::uint64_t size) {
   // Two streams of large copies keep PCIe busy. A larger source would be read from main memory,
@@ -89,7 +82,7 @@ double disk_write_speed(const storage::OpenFile& file, std::uint64_t size) {
   ::fallocate(file.buffered().get(), 0, 0, static_cast<off_t>(size));
   const double writing = direct_seconds(file, size, Direction::write);
   const auto start = base::Clock::now();
-  if (::fdatasync(file.buffered().get()) != 0) throw base::system_error(errno, "sync", file.path());
+  sync_file(file);
   return static_cast<double>(size) / (writing + base::seconds_since(start));
 }
 

@@ -3,7 +3,6 @@
 #include <cstdint>
 
 #include <headrace/device.hpp>
-#include <headrace/file.hpp>
 
 #include "bench/sweep.hpp"
 #include "storage/local/open_file.hpp"
@@ -11,9 +10,6 @@
 // The hardware limits, in bytes per second. They are measured with plain calls and not with the
 // engine, since the engine is compared with them.
 namespace headrace::cli::bench {
-
-/// The descriptors behind a local file.
-[[nodiscard]] const storage::OpenFile& open_file_of(const File& file);
 
 /// DMA of `size` bytes from pinned memory to the GPU.
 [[nodiscard]] double link_speed(Device device, std::uint64_t size);

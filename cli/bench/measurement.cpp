@@ -1,5 +1,3 @@
-#include <unistd.h>
-
 #include <algorithm>
 
 #include <fmt/core.h>
@@ -7,7 +5,6 @@
 #include <headrace/error.hpp>
 
 #include "base/clock.hpp"
-#include "base/system_error.hpp"
 #include "bench/benchmark.hpp"
 #include "bench/trial.hpp"
 #include "cuda/context.hpp"
@@ -169,11 +166,7 @@ class Trials {
   double sync() {
     const auto start = base::Clock::now();
     const double cpu_before = cpu_seconds();
-    for (const MirroredFile& mirror : *mirrors_) {
-      if (::fdatasync(mirror.raw().buffered().get()) != 0) {
-        throw base::system_error(errno, "sync a scratch file in", mirror.pairing().path.native());
-      }
-    }
+    for (const MirroredFile& mirror : *mirrors_) sync_file(mirror.raw());
     cpu_seconds_ += cpu_seconds() - cpu_before;
     return base::seconds_since(start);
   }

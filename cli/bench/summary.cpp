@@ -79,7 +79,7 @@ void identify_storage(Pairing& pairing, const std::string& root) {
   doctor::MachineFiles files{root};
   doctor::Facts facts;
   const auto path = files.resolve(std::filesystem::absolute(pairing.path).native());
-  doctor::gather_places(files, {}, {path.value_or("/")}, facts);
+  doctor::gather_places(files, {path.value_or("/")}, facts);
   const doctor::Place& place = facts.places.front();
   std::vector<std::string> drives;
   const doctor::Volume volume = place.volume.value_or(doctor::Volume{});

@@ -1,7 +1,6 @@
 #include "bench/sweep.hpp"
 
 #include <algorithm>
-#include <array>
 #include <bit>
 
 #include <fmt/core.h>
@@ -9,31 +8,19 @@
 #include <headrace/error.hpp>
 
 #include "base/size.hpp"
-#include "base/text.hpp"
 #include "storage/local/blocks.hpp"
 
 namespace headrace::cli::bench {
 namespace {
 
-// In the order of the enumerators.
-constexpr std::array<std::string_view, 4> operation_names{"read", "write", "randread", "randwrite"};
-constexpr std::array<std::string_view, 2> state_names{"cold", "warm"};
-
 // A disk needs this many requests in flight however few CPUs there are.
 constexpr unsigned most_default_threads = 16;
 
-Error refusal(std::string operation, std::string cause, std::string hint) {
+Error refusal(std::string cause, std::string hint) {
   return Error{{.code = ErrorCode::invalid_argument,
-                .operation = std::move(operation),
+                .operation = "run this benchmark",
                 .cause = std::move(cause),
                 .hint = std::move(hint)}};
-}
-
-template <typename Enum>
-Enum parse(std::string_view text, std::span<const std::string_view> names, const char* hint) {
-  const auto found = std::ranges::find(names, base::lower_case(base::trim(text)));
-  if (found != names.end()) return static_cast<Enum>(found - names.begin());
-  throw refusal(fmt::format("use {}", base::quote(text)), "there is no such value", hint);
 }
 
 template <typename Value>
@@ -57,30 +44,13 @@ bool makes_sense(const Workload& workload) {
 void add_new(const Workload& workload, std::vector<Workload>& workloads) {
   if (!makes_sense(workload) || std::ranges::count(workloads, workload) > 0) return;
   if (workloads.size() == Sweep::limit) {
-    throw refusal("run this benchmark",
-                  fmt::format("the lists combine to more than {} workloads", Sweep::limit),
+    throw refusal(fmt::format("the lists combine to more than {} workloads", Sweep::limit),
                   "Give shorter lists");
   }
   workloads.push_back(workload);
 }
 
 }  // namespace
-
-std::string_view name_of(Operation operation) noexcept {
-  return operation_names[static_cast<std::size_t>(operation)];
-}
-
-std::string_view name_of(CacheState state) noexcept {
-  return state_names[static_cast<std::size_t>(state)];
-}
-
-Operation parse_operation(std::string_view name) {
-  return parse<Operation>(name, operation_names, "Use read, write, randread or randwrite");
-}
-
-CacheState parse_state(std::string_view name) {
-  return parse<CacheState>(name, state_names, "Use cold or warm");
-}
 
 std::vector<Workload> expand(const Sweep& sweep, const SweepContext& context) {
   std::vector operations{Operation::read, Operation::random_read};
@@ -107,7 +77,7 @@ std::vector<Workload> expand(const Sweep& sweep, const SweepContext& context) {
     }
   }
   if (!workloads.empty()) return workloads;
-  throw refusal("run this benchmark", "the chosen routes apply to none of the chosen workloads",
+  throw refusal("the chosen routes apply to none of the chosen workloads",
                 "The route pinned is for warm reads. gds and cufile-compat are for cold data, "
                 "which needs a disk");
 }

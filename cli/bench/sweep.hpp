@@ -1,8 +1,7 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
-#include <string>
-#include <string_view>
 #include <vector>
 
 #include <headrace/options.hpp>
@@ -23,13 +22,17 @@ enum class CacheState { cold, warm };
   return operation == Operation::random_read || operation == Operation::random_write;
 }
 
-/// "read", "write", "randread" or "randwrite", as fio and gdsio say; "cold" or "warm".
-[[nodiscard]] std::string_view name_of(Operation operation) noexcept;
-[[nodiscard]] std::string_view name_of(CacheState state) noexcept;
+// The names that fio and gdsio use, in the order of the enumerators.
+inline constexpr std::array operation_names{"read", "write", "randread", "randwrite"};
+inline constexpr std::array state_names{"cold", "warm"};
 
-/// Their inverses. They throw `invalid_argument`, listing the names.
-[[nodiscard]] Operation parse_operation(std::string_view name);
-[[nodiscard]] CacheState parse_state(std::string_view name);
+[[nodiscard]] constexpr const char* name_of(Operation operation) noexcept {
+  return operation_names[static_cast<std::size_t>(operation)];
+}
+
+[[nodiscard]] constexpr const char* name_of(CacheState state) noexcept {
+  return state_names[static_cast<std::size_t>(state)];
+}
 
 struct Workload {
   Operation operation{};

@@ -112,7 +112,7 @@ Redaction learn_names(const Examination& examination, const std::vector<Mount>& 
     }
   }
   for (const Mount& mount : mounts) redaction.learn_from(mount.source + " " + mount.point);
-  for (const auto& [key, value] : examination.observed.values) redaction.learn_from(value);
+  for (const auto& [key, value] : examination.facts.observed.values) redaction.learn_from(value);
   const CuFileSettings& settings = examination.facts.cufile.settings;
   redaction.learn_from(settings.text.value_or(""));
   for (const auto& [key, value] : settings.values) {
@@ -127,7 +127,7 @@ Redaction learn_names(const Examination& examination, const std::vector<Mount>& 
 
 std::string redacted(const Examination& examination, const Redaction& redaction) {
   std::string text;
-  for (const auto& [key, value] : examination.observed.values) {
+  for (const auto& [key, value] : examination.facts.observed.values) {
     // The bundle has the file at the usual place.
     if (key == "env.CUFILE_ENV_PATH_JSON" && examination.facts.cufile.settings.text) continue;
     if (names_a_secret(key)) continue;

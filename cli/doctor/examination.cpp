@@ -63,7 +63,7 @@ std::optional<Log> find_log(const Examination& examination) {
     return text ? std::optional{Log{saved_log, *text}} : std::nullopt;
   }
   const std::string folder = join(examination.facts.cufile.settings.items("logging.dir"), "");
-  for (const std::string& path : Names{examination.observed.text("env.CUFILE_LOGFILE_PATH"),
+  for (const std::string& path : Names{examination.facts.observed.text("env.CUFILE_LOGFILE_PATH"),
                                        newest_log_in(folder), "cufile.log"}) {
     if (const auto text = read_regular(path, log_tail)) return Log{path, *text};
   }
@@ -80,17 +80,17 @@ Log named_log(const std::string& path) {
 Examination examine(const ExaminationOptions& options) {
   const auto log = options.log ? std::optional{named_log(*options.log)} : std::nullopt;
   Examination examination{.is_live = !options.sysroot};
+  Observations observed;
   Names paths;
   if (options.sysroot) {
     examination.files = MachineFiles{root_of(*options.sysroot)};
-    examination.observed.add_lines(
-        examination.files.peek(Observations::saved_at, log_tail).value_or(""));
+    observed.add_lines(examination.files.peek(Observations::saved_at, log_tail).value_or(""));
     paths = from_the_root(options.paths);
   } else {
-    examination.observed = observe(options.paths.empty() ? Names{"."} : options.paths,
-                                   std::chrono::seconds{options.timeout_seconds});
+    observed = observe(options.paths.empty() ? Names{"."} : options.paths,
+                       std::chrono::seconds{options.timeout_seconds});
   }
-  examination.facts = gather(examination.files, examination.observed, paths);
+  examination.facts = gather(examination.files, observed, paths);
   examination.facts.log = log ? log : find_log(examination);
   return examination;
 }

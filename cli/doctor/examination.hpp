@@ -22,7 +22,6 @@ struct ExaminationOptions {
 struct Examination {
   bool is_live = false;
   MachineFiles files{""};
-  Observations observed{};
   Facts facts{};
 };
 

@@ -1,11 +1,11 @@
 // Reads gdsio's flags and job files.
 
-#include <fcntl.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <cstdlib>
+#include <fstream>
 #include <limits>
 #include <map>
 #include <set>
@@ -13,7 +13,6 @@
 
 #include <fmt/core.h>
 
-#include "base/descriptor.hpp"
 #include "base/size.hpp"
 #include "base/system_error.hpp"
 #include "base/text.hpp"
@@ -84,10 +83,11 @@ class Value {
                                          : "a rising range below 2G, with a step up to its end")};
   }
 
-  [[nodiscard]] Operation operation() const try {
-    if (base::parse_integer<int>(text_)) return static_cast<Operation>(number(0, 3));
-    return bench::parse_operation(text_);
-  } catch (const Error&) {
+  [[nodiscard]] Operation operation() const {
+    const std::string word = base::lower_case(base::trim(text_));
+    for (int i = 0; i < std::ssize(bench::operation_names); ++i) {
+      if (word == name_of(Operation{i}) || base::parse_integer<int>(word) == i) return Operation{i};
+    }
     throw Error{is_not("0 to 3, read, write, randread or randwrite")};
   }
 
@@ -345,16 +345,13 @@ RunSettings parse_flags(std::vector<std::string> arguments) {
 }
 
 RunSettings read_job_file(const std::string& path) {
-  const base::Descriptor file{::open(path.c_str(), O_RDONLY | O_CLOEXEC)};
+  std::ifstream file{path};
   if (!file) throw base::system_error(errno, "open the job file", path);
   std::string text(base::mib + 1, '\0');
-  for (std::size_t size = 0; size < text.size();) {
-    const ssize_t count =
-        base::uninterrupted([&] { return ::read(file.get(), &text[size], text.size() - size); });
-    if (count < 0) throw base::system_error(errno, "read the job file", path);
-    if (count == 0) return parse_job_file({text.data(), size}, path);
-    size += static_cast<std::size_t>(count);
-  }
+  file.read(text.data(), std::ssize(text));
+  if (file.bad()) throw base::system_error(errno, "read the job file", path);
+  text.resize(static_cast<std::size_t>(file.gcount()));
+  if (text.size() <= base::mib) return parse_job_file(text, path);
   throw Error{Origin{"the job file", path}.fault("it is larger than 1 MiB")};
 }
 

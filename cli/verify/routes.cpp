@@ -17,7 +17,6 @@
 #include <headrace/file.hpp>
 
 #include "base/size.hpp"
-#include "base/system_error.hpp"
 #include "base/text.hpp"
 #include "output.hpp"
 #include "platform/system_files.hpp"

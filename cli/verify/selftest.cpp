@@ -8,13 +8,10 @@
 #include <cstdlib>
 #include <thread>
 
-#include <fmt/core.h>
-
 #include <headrace/headrace.hpp>
 
 #include "base/crc.hpp"
 #include "base/size.hpp"
-#include "base/text.hpp"
 #include "command.hpp"
 #include "cuda/context.hpp"
 #include "cuda/ordering.hpp"

@@ -113,6 +113,11 @@ def test_more_than_the_host_has_is_refused(no_gpu, data):
         (["load", "x", "--threads", "-1"], "--threads"),
         (["bench", "--size", "4 parsecs"], "'4 parsecs'"),
         (["bench", "--size", "0"], "at least 1MiB"),
+        (["bench", "--size", "0"], "`headrace bench --help`"),
+        (["stats", "--count", "0"], "`headrace stats --help`"),
+        (["bench", "--state", "hot"], "--state takes cold or warm, not 'hot'"),
+        (["bench", "--seconds", "0"], "takes over 0 to 3600 seconds"),
+        (["--frob"], "`headrace --help`"),
     ],
 )
 def test_wrong_usage_exits_with_2(no_gpu, arguments, words):

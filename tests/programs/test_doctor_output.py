@@ -119,6 +119,17 @@ def bundle_of(m):
     return report, gzip.decompress((m.root.parent / "bundle.tar.gz").read_bytes()).decode()
 
 
+def test_a_bundle_keeps_names_that_a_tar_header_cannot_hold(m):
+    name = "n" * 120
+    m.write(f"{name}/meminfo", "MemTotal: 1 kB\n")
+    (m.root / "proc/meminfo").unlink(missing_ok=True)
+    (m.root / "proc/meminfo").symlink_to(f"../{name}/meminfo")
+    bundle_of(m)
+    with tarfile.open(m.root.parent / "bundle.tar.gz") as archive:
+        assert archive.getmember("headrace-machine/proc/meminfo").linkname == f"../{name}/meminfo"
+        assert archive.extractfile(f"headrace-machine/{name}/meminfo").read() == b"MemTotal: 1 kB\n"
+
+
 @pytest.mark.parametrize("host", ["gannet-7", "402719583316"])
 def test_the_hosts_name_stays_out_of_a_bundle(m, host):
     m.write("proc/sys/kernel/hostname", f"{host}\n")

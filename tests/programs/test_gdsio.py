@@ -96,6 +96,14 @@ def test_gds_is_not_claimed_for_what_the_proof_leaves_out(fake_gds, gdsio):
     assert_fails(gdsio(batches, "-f a -d 0 -I 1 -x 6"), 255, "batches go through host memory")
 
 
+@pytest.mark.parametrize(
+    ("flags", "depth"), [("-B 4", "4"), ("-B4", "4"), ("-RB 4", "4"), ("-B", "1"), ("-B -R", "1")]
+)
+def test_the_number_of_a_batch_is_optional(fake_gds, gdsio, flags, depth):
+    (line,) = results(gdsio(fake_gds, f"-f a -d 0 -x 6 -I 1 -s 64K -i 4K {flags}"))
+    assert line["depth"] == depth
+
+
 def test_a_mix_reads_and_writes(fake_gds, gdsio, tmp_path):
     (tmp_path / "a").write_bytes(bytes(MIB))
     results(gdsio(fake_gds, "-f a -d 0 -x 6 -B 8 -M 75 -s 1M -i 4K -F"))

@@ -241,7 +241,7 @@ def test_any_numbers_at_all_give_valid_output(no_gpu):
     [
         (["python"], "'python' is not a process id"),
         (["0"], "not a process id"),
-        (["--interval", "nan"], "from 0.01 to 3600"),
+        (["--interval", "nan"], "takes 0.01 to 3600"),
         (["--count", "0"], "--count"),
         (["--prometheus", "--count", "2"], "print once"),
         (["--prometheus", "--json"], "exclude each other"),

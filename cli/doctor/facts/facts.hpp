@@ -171,13 +171,6 @@ struct Volume {
   }
 };
 
-/// The outcome of a test transfer in one direction.
-struct TransferResult {
-  std::string route{};
-  std::string refusal{};  ///< Why the route gds was refused.
-  std::string error{};
-};
-
 /// A path that the doctor examines, and what it is stored on.
 struct Place {
   std::string path{};
@@ -187,23 +180,21 @@ struct Place {
   std::optional<Volume> volume{};
   std::optional<bool> opens_direct{};
   std::optional<unsigned> alignment{};
-  std::string untried{};                           ///< Why no transfer could be tried.
-  std::map<std::string, TransferResult> reads{};   ///< By device: "cuda:0", "host".
-  std::map<std::string, TransferResult> writes{};  ///< Only where a read was direct.
+  std::string untried{};  ///< Why no transfer could be tried.
+  std::string key{};      ///< Of its observations: "path.0".
 };
 
 struct Facts {
+  Observations observed{};
   Kernel kernel{};
   Driver driver{};
   NvidiaFs nvidia_fs{};
   CuFile cufile{};
-  std::map<std::string, std::string> environment{};
   std::map<std::string, PciDevice> pci{};  ///< GPUs, drives, network cards and their bridges.
   std::vector<Gpu> gpus{};
   std::vector<Place> places{};
   std::optional<Log> log{};
   std::string child_failure{};  ///< How the process that ran CUDA ended, if badly.
-  std::string child_log{};      ///< What cuFile logged in it.
 
   [[nodiscard]] const PciDevice* device_at(const std::string& address) const {
     const auto found = pci.find(address);
@@ -211,7 +202,9 @@ struct Facts {
   }
 
   /// In lower case; empty if it is not set.
-  [[nodiscard]] std::string variable(const std::string& name) const;
+  [[nodiscard]] std::string variable(const std::string& name) const {
+    return base::lower_case(observed.text("env." + name));
+  }
 };
 
 /// Gathers all facts but the log. It never fails: what cannot be read stays unknown.
@@ -220,8 +213,8 @@ struct Facts {
 
 /// The parts of `gather`.
 
-void gather_places(MachineFiles& files, const Observations& observed, Names paths, Facts& facts);
-void gather_devices(MachineFiles& files, const Observations& observed, Facts& facts);
+void gather_places(MachineFiles& files, Names paths, Facts& facts);
+void gather_devices(MachineFiles& files, Facts& facts);
 
 /// The PCI addresses in a path under /sys/devices, from the top down.
 [[nodiscard]] Names pci_chain(std::string_view path);

@@ -176,23 +176,14 @@ CuFile gather_cufile(MachineFiles& files, const Observations& observed) {
 
 }  // namespace
 
-std::string Facts::variable(const std::string& name) const {
-  const auto found = environment.find(name);
-  return found == environment.end() ? "" : base::lower_case(found->second);
-}
-
 Facts gather(MachineFiles& files, const Observations& observed, Names paths) {
-  Facts facts{.child_failure = observed.text("child.failure"),
-              .child_log = observed.text("child.log")};
-  for (const auto& [key, value] : observed.values) {
-    if (key.starts_with("env.")) facts.environment[key.substr(4)] = value;
-  }
+  Facts facts{.observed = observed, .child_failure = observed.text("child.failure")};
   facts.kernel = gather_kernel(files, observed);
   facts.driver = gather_driver(files, observed);
   facts.nvidia_fs = gather_nvidia_fs(files, facts.kernel.release);
   facts.cufile = gather_cufile(files, observed);
-  gather_places(files, observed, std::move(paths), facts);
-  gather_devices(files, observed, facts);
+  gather_places(files, std::move(paths), facts);
+  gather_devices(files, facts);
   return facts;
 }
 

@@ -124,7 +124,7 @@ Names pci_chain(std::string_view path) {
   return chain;
 }
 
-void gather_devices(MachineFiles& files, const Observations& observed, Facts& facts) {
+void gather_devices(MachineFiles& files, Facts& facts) {
   for (const std::string& address : files.list(pci_devices)) {
     if (is_one_of(kind_of(files, pci_devices + address), {"gpu", "nvme", "network"})) {
       add_device(files, address, facts);
@@ -134,7 +134,7 @@ void gather_devices(MachineFiles& files, const Observations& observed, Facts& fa
     if (!place.volume) continue;
     for (const Drive& drive : place.volume->drives) add_device(files, drive.address, facts);
   }
-  facts.gpus = facts.driver.has_started ? gpus_of_cuda(observed) : gpus_of_kernel(files);
+  facts.gpus = facts.driver.has_started ? gpus_of_cuda(facts.observed) : gpus_of_kernel(files);
   for (Gpu& gpu : facts.gpus) {
     add_device(files, gpu.address, facts);
     if (facts.device_at(gpu.address) == nullptr) continue;

@@ -87,29 +87,6 @@ std::optional<Volume> gather_volume(MachineFiles& files, const std::string& numb
   return volume;
 }
 
-void add_observations(const Observations& observed, const std::string& key, Place& place) {
-  place.is_file = observed.flag(key + ".file") == true;
-  place.opens_direct = observed.flag(key + ".direct");
-  place.alignment = observed.number<unsigned>(key + ".alignment");
-  place.untried = observed.text(key + ".untried");
-  Names devices{"host"};
-  for (int i = 0; observed.values.contains(fmt::format("gpu.{}.name", i)); ++i) {
-    devices.push_back(fmt::format("cuda:{}", i));
-  }
-  for (const std::string& device : devices) {
-    const auto add = [&](std::map<std::string, TransferResult>& results,
-                         std::string_view direction) {
-      const std::string prefix = fmt::format("{}.{}.{}.", key, device, direction);
-      const TransferResult trial{.route = observed.text(prefix + "route"),
-                                 .refusal = observed.text(prefix + "refusal"),
-                                 .error = observed.text(prefix + "error")};
-      if (!trial.route.empty() || !trial.error.empty()) results[device] = trial;
-    };
-    add(place.reads, "read");
-    add(place.writes, "write");
-  }
-}
-
 }  // namespace
 
 std::string Mount::option(std::string_view name) const {
@@ -154,7 +131,8 @@ std::optional<Mount> mount_of(std::span<const Mount> mounts, std::string_view pa
   return best;
 }
 
-void gather_places(MachineFiles& files, const Observations& observed, Names paths, Facts& facts) {
+void gather_places(MachineFiles& files, Names paths, Facts& facts) {
+  const Observations& observed = facts.observed;
   const std::vector<Mount> mounts = parse_mounts(files.read(mount_table).value_or(""));
   const auto root = mount_of(mounts, "/", "");
   if (facts.kernel.container.empty() && root && root->type == "overlay") {
@@ -170,7 +148,12 @@ void gather_places(MachineFiles& files, const Observations& observed, Names path
     std::size_t index = 0;
     while (index < known.size() && known[index] != path) ++index;
     const std::string key = fmt::format("path.{}", index);
-    Place place{.path = std::move(path)};
+    Place place{.path = std::move(path),
+                .is_file = observed.flag(key + ".file") == true,
+                .opens_direct = observed.flag(key + ".direct"),
+                .alignment = observed.number<unsigned>(key + ".alignment"),
+                .untried = observed.text(key + ".untried"),
+                .key = key};
     place.mount = mount_of(mounts, place.path, observed.text(key + ".mount"));
     if (place.mount) place.volume = gather_volume(files, place.mount->device);
     if (place.volume && place.mount->type == "ext4") {
@@ -178,7 +161,6 @@ void gather_places(MachineFiles& files, const Observations& observed, Names path
                                    [](auto text) { return lines_with(text, {"data="}); });
       place.ext4_mode = field(mode.value_or(""), "data=").value_or("");
     }
-    add_observations(observed, key, place);
     facts.places.push_back(std::move(place));
   }
 }

@@ -25,20 +25,38 @@ Finding make_finding(const Check& check, Status status, Check::Text summary, Che
           .fix = std::string{fix}};
 }
 
+/// The outcome of a test transfer in one direction.
+struct TransferResult {
+  std::string route{};
+  std::string refusal{};  ///< Why the route gds was refused.
+  std::string error{};
+};
+
+/// Nothing unless a transfer finished. A write is tried only where a read was direct.
+std::optional<TransferResult> result_of(const PathAndGpu& pair, std::string_view direction) {
+  const auto text = [&](const char* name) {
+    return pair.facts.observed.text(
+        fmt::format("{}.{}.{}.{}", pair.place.key, pair.device(), direction, name));
+  };
+  const TransferResult result{text("route"), text("refusal"), text("error")};
+  return result.route.empty() && result.error.empty() ? std::nullopt : std::optional{result};
+}
+
 const char* proof_of_gds(const CuFile& cufile) {
   return cufile.has_statistics == false ? "cuFile moved data with compat mode forbidden"
                                         : "cuFile's statistics show that it was direct";
 }
 
-/// `read` is null if no read finished. With `is_explained`, a rule already says why GDS is missing.
-Finding check_read(const PathAndGpu& pair, const TransferResult* read, bool is_explained) {
+/// With `is_explained`, a rule already says why GDS is missing.
+Finding check_read(const PathAndGpu& pair, const std::optional<TransferResult>& read,
+                   bool is_explained) {
   const Check check{"transfer", pair.subject()};
   const std::string& failure = pair.facts.child_failure;
-  if (read == nullptr && pair.place.untried.empty() && !failure.empty()) {
+  if (!read && pair.place.untried.empty() && !failure.empty()) {
     return check.fault("A test transfer did not finish", "its process " + failure,
                        fixes::kernel_log);
   }
-  if (read == nullptr) {
+  if (!read) {
     return check.unknown(
         "No transfer was tried",
         pair.place.untried.empty() ? "this is a saved copy of a machine" : pair.place.untried,
@@ -126,12 +144,6 @@ std::string choose_method(const PathAndGpu& pair, GroupedFindings& groups) {
   return chosen->name;
 }
 
-const TransferResult* result_for(const std::map<std::string, TransferResult>& results,
-                                 const std::string& device) {
-  const auto found = results.find(device);
-  return found == results.end() ? nullptr : &found->second;
-}
-
 std::string predicted_route(const GroupedFindings& groups, const Finding& driver) {
   if (driver.status == Status::fail) return "host";
   if (driver.status == Status::unknown) return "unknown";
@@ -153,7 +165,7 @@ Findings explain_logs(const Facts& facts, const Diagnosis& diagnosis) {
   const bool could_have_gds = std::ranges::any_of(diagnosis.verdicts, &Verdict::is_gds_possible);
   Findings findings;
   if (could_have_gds && !diagnosis.is_all_gds()) {
-    findings = explain_log({"the test's log", facts.child_log});
+    findings = explain_log({"the test's log", facts.observed.text("child.log")});
   }
   if (facts.log) {
     Findings explained = explain_log(*facts.log);
@@ -213,17 +225,17 @@ const Finding* first_to_fix(const Findings& required) {
 
 Verdict judge(const PathAndGpu& pair, const Finding& driver, Findings& findings) {
   const Facts& facts = pair.facts;
-  Verdict verdict{.path = pair.place.path, .device = pair.gpu != nullptr ? pair.gpu->id : "host"};
-  const TransferResult* const read = result_for(pair.place.reads, verdict.device);
+  Verdict verdict{.path = pair.place.path, .device = pair.device()};
+  const auto read = result_of(pair, "read");
   GroupedFindings groups = check_machine(pair, driver);
-  verdict.is_gds_possible = std::ranges::none_of(groups.required, &Finding::is_final) ||
-                            (read != nullptr && read->route == "gds");
+  verdict.is_gds_possible =
+      std::ranges::none_of(groups.required, &Finding::is_final) || (read && read->route == "gds");
   const std::string method = verdict.is_gds_possible ? check_gds(pair, groups) : "";
   verdict.route = predicted_route(groups, driver);
 
   const Finding transfer =
       check_read(pair, read, first_with(groups.required, Status::fail) != nullptr);
-  verdict.is_confirmed = read != nullptr && read->error.empty();
+  verdict.is_confirmed = read && read->error.empty();
   if (verdict.is_confirmed) verdict.route = read->route;
   if (transfer.is_fault && driver.status != Status::fail) verdict.route = "unknown";
   if (verdict.route == "gds") {
@@ -234,7 +246,7 @@ Verdict judge(const PathAndGpu& pair, const Finding& driver, Findings& findings)
   // A broken transfer matters more than any lack of GDS, and less than a broken driver.
   groups.required.insert(transfer.is_fault ? groups.required.begin() + 2 : groups.required.end(),
                          transfer);
-  if (const TransferResult* write = result_for(pair.place.writes, verdict.device)) {
+  if (const auto write = result_of(pair, "write")) {
     groups.required.push_back(check_write(pair, *write));
   }
   if (verdict.route == "staged") check_fallback(facts, groups.advice);

@@ -1,6 +1,5 @@
 // Which methods of GDS can serve a path, and the rules of two: nvidia-fs, and RDMA from user space.
 
-#include <algorithm>
 #include <array>
 
 #include "base/size.hpp"

@@ -18,6 +18,7 @@ struct PathAndGpu {
   const Place& place;
   const Gpu* gpu;
 
+  [[nodiscard]] std::string device() const { return gpu == nullptr ? "host" : gpu->id; }
   [[nodiscard]] std::string subject() const {
     return gpu == nullptr ? place.path : place.path + ", " + gpu->id;
   }

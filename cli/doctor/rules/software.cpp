@@ -56,8 +56,8 @@ Finding explain_no_start(const Facts& facts, const Check& check) {
   if (error == driver_too_old || driver.cuda_version.value_or(12000) < 12000) {
     return check.fail("The NVIDIA driver is too old", driver.problem, fixes::open_driver);
   }
-  if (const auto hidden = facts.environment.find("CUDA_VISIBLE_DEVICES");
-      error == no_device && hidden != facts.environment.end()) {
+  if (const auto hidden = facts.observed.values.find("env.CUDA_VISIBLE_DEVICES");
+      error == no_device && hidden != facts.observed.values.end()) {
     return check.fail("CUDA_VISIBLE_DEVICES hides every GPU",
                       fmt::format("it is {}; {}", base::quote(hidden->second), driver.problem),
                       "unset CUDA_VISIBLE_DEVICES");

@@ -1,7 +1,5 @@
 // The file system, the block devices below it, and how it is mounted.
 
-#include <algorithm>
-
 #include "doctor/rules/rules.hpp"
 
 namespace headrace::cli::doctor {
