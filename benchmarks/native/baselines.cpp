@@ -1,8 +1,10 @@
 #include "baselines.hpp"
 
 #include <algorithm>
+#include <atomic>
+#include <functional>
 
-#include "bench/checksums.hpp"
+#include "base/crc.hpp"
 #include "bench/trial.hpp"
 #include "cuda/context.hpp"
 #include "cuda/ordering.hpp"
@@ -20,6 +22,24 @@ std::span<std::byte> read_rows(const storage::OpenFile& file,
     file.read_fully({offsets[(range.offset + at) / length], &buffer[at], length});
   }
   return buffer.first(range.length);
+}
+
+/// Fills the memory with that range of some message.
+using Fetch = std::function<void(storage::Range, std::span<std::byte>)>;
+
+/// The CRC-32C of a message of `size` bytes, which is fetched `step` bytes at a time.
+std::uint32_t reference_checksum(const Fetch& fetch, std::uint64_t size, std::size_t step,
+                                 unsigned threads) {
+  namespace crc = base::crc;
+  constexpr auto polynomial = crc::Polynomial::castagnoli;
+  std::vector<std::byte> memory(threads * step);
+  std::atomic<std::uint32_t> remainder{0};
+  cli::bench::time_in_parallel(threads, size, step, [&](unsigned thread, storage::Range range) {
+    const auto part = std::span{memory}.subspan(thread * step, range.length);
+    fetch(range, part);
+    remainder ^= crc::advance(polynomial, crc::remainder(polynomial, part), size - range.end());
+  });
+  return crc::finish(polynomial, remainder.load(), size);
 }
 
 }  // namespace
@@ -74,7 +94,15 @@ std::uint32_t checksum_of_rows(const storage::OpenFile& file,
   const auto fetch = [&](storage::Range range, std::span<std::byte> buffer) {
     read_rows(file, offsets, length, range, buffer);
   };
-  return cli::bench::reference_checksum(fetch, offsets.size() * length, slot_size, threads);
+  return reference_checksum(fetch, offsets.size() * length, slot_size, threads);
+}
+
+std::uint32_t reference_checksum(const storage::OpenFile& file, std::uint64_t size,
+                                 unsigned threads) {
+  const auto fetch = [&](storage::Range range, std::span<std::byte> part) {
+    file.read_fully({range.offset, part.data(), part.size()});
+  };
+  return reference_checksum(fetch, size, base::mib, threads);
 }
 
 }  // namespace headrace::benchmarks

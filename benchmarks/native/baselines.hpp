@@ -37,6 +37,10 @@ class PreadGather {
   std::vector<Slot> slots_;  // Two for each thread.
 };
 
+/// The CRC-32C of the first `size` bytes, by plain reads and the CPU, to check the engine against.
+[[nodiscard]] std::uint32_t reference_checksum(const storage::OpenFile& file, std::uint64_t size,
+                                               unsigned threads);
+
 /// The CRC-32C of the rows in order, by pread and the CPU.
 [[nodiscard]] std::uint32_t checksum_of_rows(const storage::OpenFile& file,
                                              std::span<const std::uint64_t> offsets,

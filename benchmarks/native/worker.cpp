@@ -20,16 +20,21 @@
 #include "base/clock.hpp"
 #include "base/text.hpp"
 #include "baselines.hpp"
-#include "bench/checksums.hpp"
 #include "bench/hardware_limits.hpp"
 #include "cuda/context.hpp"
 #include "platform/limits.hpp"
 #include "test_data.hpp"
+#include "transfer/access.hpp"
 
 namespace headrace::benchmarks {
 namespace {
 
 using Values = std::map<std::string, double>;
+
+/// The descriptors behind a local file.
+const storage::OpenFile& open_file_of(const File& file) {
+  return *detail::Access::source(file)->local()->open();
+}
 
 class Request {
  public:
@@ -86,7 +91,7 @@ class Worker {
       return {{"speed", cli::bench::page_cache_speed(raw(), size(), cpus_)}};
     if (name == "disk-read") return {{"speed", cli::bench::disk_read_speed(raw(), size())}};
     if (name == "disk-write")
-      return {{"speed", cli::bench::disk_write_speed(cli::bench::open_file_of(output()), size())}};
+      return {{"speed", cli::bench::disk_write_speed(open_file_of(output()), size())}};
     if (name == "read") return read(request);
     if (name == "queued-read") return queued_read();
     if (name == "read-plus-copy") return checked([&] { read_plus_copy(raw(), memory_); });
@@ -106,7 +111,7 @@ class Worker {
   };
 
   [[nodiscard]] std::uint64_t size() const { return memory_.size(); }
-  [[nodiscard]] const storage::OpenFile& raw() const { return cli::bench::open_file_of(*file_); }
+  [[nodiscard]] const storage::OpenFile& raw() const { return open_file_of(*file_); }
 
   /// Nameless, so that it goes away before the kernel spends the disk's time on it.
   [[nodiscard]] File output() const { return File{path_ + ".out", Mode::replace}; }
@@ -123,7 +128,7 @@ class Worker {
   }
 
   std::uint32_t expected() {
-    if (!expected_) expected_ = cli::bench::reference_checksum(raw(), size(), cpus_);
+    if (!expected_) expected_ = reference_checksum(raw(), size(), cpus_);
     return *expected_;
   }
 
@@ -222,8 +227,7 @@ class Worker {
     file_->read(memory_);
     const File out = output();
     Values values = timed(size(), [&] { out.write(memory_, 0, {.durable = is_durable}); });
-    require_equal(cli::bench::reference_checksum(cli::bench::open_file_of(out), size(), cpus_),
-                  expected());
+    require_equal(reference_checksum(open_file_of(out), size(), cpus_), expected());
     return values;
   }
 
