@@ -21,7 +21,8 @@ void Flags::number(const char* name, unsigned& value, unsigned least, unsigned m
 Error usage_error(std::string_view cause, std::string hint) {
   std::string shown;  // It may repeat an argument, and that may be a signed URL.
   for (const std::string_view word : base::split(cause, ' ')) {
-    shown += (shown.empty() ? "" : " ") + base::without_secrets(word);
+    if (!shown.empty()) shown += ' ';
+    shown += base::without_secrets(word);
   }
   return Error{{.code = ErrorCode::invalid_argument,
                 .operation = "understand the command line",
