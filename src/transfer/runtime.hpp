@@ -10,7 +10,6 @@
 #include "transfer/counters/table.hpp"
 #include "transfer/gds/gate.hpp"
 #include "transfer/job/job.hpp"
-#include "transfer/job/notifier.hpp"
 #include "transfer/request/request.hpp"
 #include "transfer/run/event_watcher.hpp"
 #include "transfer/run/scheduler.hpp"
@@ -39,12 +38,13 @@ class Runtime {
   WriteLedger ledger;
   GdsGate gds;
   cuda::CopierPool copiers;
-  Notifier notifier;
+  /// Runs callers' callbacks, so that a slow one holds up no task and no stream.
+  EventWatcher notifier{"headrace-notify"};
 
  private:
   void dispatch(const std::shared_ptr<Job>& job, Caller caller);
 
-  EventWatcher watcher_;
+  EventWatcher watcher_{"headrace-watch"};
   Scheduler scheduler_;
   Scheduler network_scheduler_;  // URLs have workers of their own, so no disk waits for a server.
   StreamQueue queue_;

@@ -198,7 +198,8 @@ void Job::end_transfer() noexcept {
   }
   if (!outcome_->has_callback()) return outcome_->publish();
   outcome_->announce();
-  runtime_->notifier.post([outcome = outcome_] { outcome->publish(); });
+  runtime_->notifier.watch(Event{Device::host()},
+                           [outcome = outcome_](const auto&) { outcome->publish(); });
 }
 
 }  // namespace headrace::transfer

@@ -10,22 +10,23 @@ namespace headrace::transfer {
 void EventWatcher::stop() noexcept {
   if (!thread_.joinable()) return;
   {
-    const std::scoped_lock lock{mutex_};
-    is_stopping_ = true;
+    const std::scoped_lock lock{inbox_->mutex};
+    inbox_->is_stopping = true;
   }
-  changed_.notify_one();
-  thread_.join();
+  inbox_->changed.notify_one();
+  thread_.get_id() == std::this_thread::get_id() ? thread_.detach() : thread_.join();
 }
 
 void EventWatcher::start() {
-  const std::scoped_lock lock{mutex_};
-  if (!thread_.joinable()) thread_ = base::start_thread("headrace-watch", [this] { run(); });
+  const std::scoped_lock lock{inbox_->mutex};
+  if (thread_.joinable()) return;
+  thread_ = base::start_thread(thread_name_, [inbox = inbox_] { run(*inbox); });
 }
 
 void EventWatcher::watch(Event event, Action action) {
-  const std::scoped_lock lock{mutex_};
-  arrivals_.push_back({std::move(event), std::move(action)});
-  changed_.notify_one();
+  const std::scoped_lock lock{inbox_->mutex};
+  inbox_->arrivals.push_back({std::move(event), std::move(action)});
+  inbox_->changed.notify_one();
 }
 
 // A GPU fault fails every query. After just one that fails, the stream may still be running, and
@@ -40,21 +41,21 @@ bool EventWatcher::act_if_done(Watch& watch) noexcept {
   return true;
 }
 
-void EventWatcher::run() {
+void EventWatcher::run(Inbox& inbox) {
   std::list<Watch> watches;
   auto last_change = base::Clock::now();
-  const auto has_news = [&] { return is_stopping_ || !arrivals_.empty(); };
+  const auto has_news = [&] { return inbox.is_stopping || !inbox.arrivals.empty(); };
   for (;;) {
     {
-      std::unique_lock lock{mutex_};
+      std::unique_lock lock{inbox.mutex};
       if (watches.empty()) {
-        changed_.wait(lock, has_news);
+        inbox.changed.wait(lock, has_news);
       } else {
-        changed_.wait_for(lock, base::polling_pause(last_change), has_news);
+        inbox.changed.wait_for(lock, base::polling_pause(last_change), has_news);
       }
-      if (is_stopping_) return;
-      if (!arrivals_.empty()) last_change = base::Clock::now();
-      watches.splice(watches.end(), arrivals_);
+      if (inbox.is_stopping) return;
+      if (!inbox.arrivals.empty()) last_change = base::Clock::now();
+      watches.splice(watches.end(), inbox.arrivals);
     }
     if (watches.remove_if(act_if_done) > 0) last_change = base::Clock::now();
   }
