@@ -26,13 +26,23 @@ std::size_t task_size_of(const Request& request, const Budget& budget) {
                        starts_early ? std::min(budget.task_size, base::mib) : budget.task_size);
 }
 
+/// Computes `Report::crc32c` of the memory of a packed extent list.
+class ReportedChecksum final : public ChecksumStep {
+ public:
+  ReportedChecksum(std::span<const std::byte> memory, Direction direction)
+      : ChecksumStep{base::crc::Polynomial::castagnoli, {memory}, direction == Direction::read} {}
+
+  void add_to(Report& report) const override { report.crc32c = checksum_of(0); }
+};
+
 Request with_checksum(Request request, const TransferOptions& options) {
   if (!options.checksum) return request;
   if (!request.extents().is_packed()) {
     throw request.error(ErrorCode::invalid_argument, "an extent list has no one checksum",
                         "Call crc32c on each extent's memory");
   }
-  request.set_step(checksum_step(request.extents().memory(), request.direction()));
+  request.set_step(
+      std::make_shared<ReportedChecksum>(request.extents().memory(), request.direction()));
   return request;
 }
 
@@ -85,9 +95,6 @@ Job::Job(Request request, StreamView stream, const TransferOptions& options, Cal
                                       .rows = runtime.settings.budget.task_rows()})},
       request_{std::make_unique<Request>(with_checksum(std::move(request), options))},
       router_{std::make_unique<Router>(*request_, tasks_, options, caller, runtime, *outcome_)},
-      starts_pinned_{router_->pins()},
-      is_sequential_{request_->sources().has_sequential()},
-      is_indirect_{request_->is_indirect()},
       needs_server_{request_->sources().has_remote()},
       unsettled_tasks_{tasks_.size()} {
   // A queued write grows its file at once, since a read that is queued behind it checks the size.

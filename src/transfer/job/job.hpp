@@ -59,10 +59,7 @@ class Job : public std::enable_shared_from_this<Job> {
   [[nodiscard]] Device target() const noexcept { return target_; }
   [[nodiscard]] std::uint64_t total_bytes() const noexcept { return total_bytes_; }
   [[nodiscard]] std::span<const Task> tasks() const noexcept { return tasks_; }
-  [[nodiscard]] bool starts_pinned() const noexcept { return starts_pinned_; }
   [[nodiscard]] StreamView stream() const noexcept { return stream_; }  ///< The caller's.
-  [[nodiscard]] bool is_sequential() const noexcept { return is_sequential_; }
-  [[nodiscard]] bool is_indirect() const noexcept { return is_indirect_; }
   [[nodiscard]] bool needs_server() const noexcept { return needs_server_; }
   [[nodiscard]] Outcome& outcome() noexcept { return *outcome_; }
 
@@ -77,6 +74,8 @@ class Job : public std::enable_shared_from_this<Job> {
 
   /// A job does not end while it is held. It is made with one hold, for whoever starts it.
   void hold() noexcept { ++holds_; }
+  /// The same for a caller with no claim and no hold. Gives false if the job has ended.
+  [[nodiscard]] bool try_hold() noexcept;
   void release() noexcept;
 
   /// Counts bytes that a route has moved, having begun at `start`.
@@ -94,7 +93,6 @@ class Job : public std::enable_shared_from_this<Job> {
  private:
   friend Claim;
   void settle(std::size_t tasks) noexcept;
-  [[nodiscard]] bool try_hold() noexcept;
   void end() noexcept;
   void end_transfer() noexcept;
 
@@ -111,9 +109,6 @@ class Job : public std::enable_shared_from_this<Job> {
   std::vector<Task> tasks_;
   std::unique_ptr<Request> request_;
   std::unique_ptr<Router> router_;
-  bool starts_pinned_;
-  bool is_sequential_;
-  bool is_indirect_;
   bool needs_server_;
   std::atomic<std::size_t> next_task_{0};
   std::atomic<std::size_t> unsettled_tasks_;

@@ -12,14 +12,6 @@ namespace {
 constexpr std::uint64_t batch_bytes = 128 * base::mib;
 constexpr std::size_t batch_parts = 2048;
 
-class ReportedChecksum final : public ChecksumStep {
- public:
-  ReportedChecksum(std::span<const std::byte> memory, Direction direction)
-      : ChecksumStep{base::crc::Polynomial::castagnoli, {memory}, direction == Direction::read} {}
-
-  void add_to(Report& report) const override { report.crc32c = checksum_of(0); }
-};
-
 }  // namespace
 
 void parts_of(std::span<const Piece> pieces, const std::byte* scratch, std::vector<Part>& parts) {
@@ -113,10 +105,6 @@ void ChecksumStep::add(const Part& part, std::uint32_t remainder) noexcept {
   const std::uint32_t share =
       base::crc::advance(polynomial_, remainder, whole.size() - before - part.bytes.size());
   checksums_[part.tag] ^= before == 0 ? base::crc::finish(polynomial_, share, whole.size()) : share;
-}
-
-std::shared_ptr<Step> checksum_step(std::span<const std::byte> memory, Direction direction) {
-  return std::make_shared<ReportedChecksum>(memory, direction);
 }
 
 }  // namespace headrace::transfer

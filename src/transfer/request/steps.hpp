@@ -3,12 +3,10 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
-#include <memory>
 #include <mutex>
 #include <span>
 #include <vector>
 
-#include <headrace/counters.hpp>
 #include <headrace/report.hpp>
 #include <headrace/stream.hpp>
 
@@ -107,9 +105,5 @@ class ChecksumStep : public Step {
   std::uint64_t saved_bytes_ = 0;
   std::uint64_t arrived_bytes_ = 0;
 };
-
-/// Computes `Report::crc32c` of the memory of a packed extent list.
-[[nodiscard]] std::shared_ptr<Step> checksum_step(std::span<const std::byte> memory,
-                                                  Direction direction);
 
 }  // namespace headrace::transfer

@@ -45,22 +45,16 @@ Router::Router(const Request& request, std::span<const Task> tasks, const Transf
       facts_{facts_of(request, tasks, options, caller, runtime.settings)} {
   if (tasks.empty()) return;
   if (!facts_.is_on_host && choose_route(facts_).route == Route::pinned) {
-    facts_.can_pin = can_pin(tasks);
-    pins_.store(facts_.can_pin);
+    pins_.store(can_pin(tasks));
   }
   check_forced();
 }
 
-Route Router::route_for(const TaskFacts& task) {
-  RouteFacts facts = facts_;
-  facts.task_rows = task.rows;
-  facts.is_cached = task.is_cached;
-  facts.is_queued = task.is_queued;
-  facts.has_whole_blocks = task.has_whole_blocks;
+Route Router::route_for(std::uint32_t source, RouteFacts facts) {
   facts.can_pin = pins();
   const auto [route, obstacle] = choose_route(facts);
   if (obstacle != nullptr) note_no_gds(*outcome_, obstacle);
-  if (route != Route::gds || has_gds(task.source)) return route;
+  if (route != Route::gds || has_gds(source)) return route;
   facts.has_gds = false;
   return choose_route(facts).route;
 }

@@ -24,20 +24,13 @@ class Runtime;
 /// report why a faster route was passed over. It is thread-safe.
 class Router {
  public:
-  /// What a mover knows of a task once it has claimed it. `RouteFacts` explains the fields.
-  struct TaskFacts {
-    std::uint32_t source = 0;
-    std::uint64_t rows = 1;
-    bool is_cached = false;
-    bool is_queued = false;
-    bool has_whole_blocks = true;
-  };
-
   /// Throws `unsupported` if a forced route cannot work.
   Router(const Request& request, std::span<const Task> tasks, const TransferOptions& options,
          Caller caller, Runtime& runtime, Outcome& outcome);
 
-  [[nodiscard]] Route route_for(const TaskFacts& task);
+  /// Those of the whole job. A mover adds a task's own to a copy, and asks for its route.
+  [[nodiscard]] const RouteFacts& facts() const noexcept { return facts_; }
+  [[nodiscard]] Route route_for(std::uint32_t source, RouteFacts facts);
 
   /// Whether the route is `pinned`. That holds for all tasks or none, and they go in long runs.
   [[nodiscard]] bool pins() const noexcept { return pins_.load(); }

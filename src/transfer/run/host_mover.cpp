@@ -80,11 +80,13 @@ void HostMover::move_staged(const Claim& claim, std::byte* slot) noexcept {
     pieces_of(job.request().extents(), claim.tasks(), pieces_);
     segments_packed(pieces_, slot, segments_);
     const std::uint32_t source = claim.tasks().front().source;
-    const bool is_cached = job.router().is_cached(source, segments_);
-    route = job.router().route_for(
-        {.source = source, .rows = count_rows(pieces_), .is_cached = is_cached, .is_queued = true});
-    access(claim, segments_, is_cached);
-    job.count(route, count_bytes(pieces_), is_cached, start);
+    RouteFacts facts = job.router().facts();
+    facts.task_rows = count_rows(pieces_);
+    facts.is_cached = job.router().is_cached(source, segments_);
+    facts.is_queued = true;
+    route = job.router().route_for(source, facts);
+    access(claim, segments_, facts.is_cached);
+    job.count(route, count_bytes(pieces_), facts.is_cached, start);
   } catch (...) {
     job.fail(std::current_exception(), route);
   }

@@ -107,16 +107,18 @@ void Mover::start_task(StagingSlot& slot, const Claim& claim) {
   Job& job = claim.job();
   std::byte* const memory = memory_of(slot, job.target());
   std::byte* const staging = segments_packed(slot.pieces, memory, slot.segments);
-  Router::TaskFacts facts{.source = claim.tasks().front().source, .rows = count_rows(slot.pieces)};
-  facts.is_cached = slot.is_cached = job.router().is_cached(facts.source, slot.segments);
+  const std::uint32_t source = claim.tasks().front().source;
+  RouteFacts facts = job.router().facts();
+  facts.task_rows = count_rows(slot.pieces);
+  facts.is_cached = slot.is_cached = job.router().is_cached(source, slot.segments);
   if (!slot.is_cached) finish_all_but(job);
-  slot.route = job.router().route_for(facts);
+  slot.route = job.router().route_for(source, facts);
   if (!is_cufile(slot.route)) return stage(slot, claim, slot.pieces, staging);
 
   const std::vector<Piece> rest = move_blocks_by_cufile(slot, claim);
-  facts.rows = count_rows(rest);
+  facts.task_rows = count_rows(rest);
   facts.has_whole_blocks = false;
-  slot.route = job.router().route_for(facts);
+  slot.route = job.router().route_for(source, facts);
   stage(slot, claim, rest, segments_packed(rest, memory, slot.segments));
 }
 
@@ -155,7 +157,7 @@ void Mover::stage(StagingSlot& slot, const Claim& claim, std::span<const Piece> 
   }
 
   WorkerStream& worker = worker_on(job.target());
-  if (job.is_indirect()) {
+  if (job.request().is_indirect()) {
     const Piece whole{.memory = worker.scratch(), .length = slot.bytes};
     copy_staged(Direction::read, {&whole, 1}, staging, *slot.stream);
   } else if (slot.route == Route::packed && !is_one_run_of_memory(pieces)) {

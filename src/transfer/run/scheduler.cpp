@@ -29,10 +29,12 @@ Scheduler::~Scheduler() {
 }
 
 void Scheduler::submit(const std::shared_ptr<Job>& job, std::size_t most_busy) noexcept {
+  if (!job->try_hold()) return;
   // The driver pins under a lock that copies need too, so a second thread only waits for it.
-  const std::size_t useful = job->is_sequential() || job->starts_pinned() ? 1 : pool_.threads;
-  add_turns(job, std::min({pool_.threads, job->tasks().size(), useful, most_busy}), most_busy,
-            job->starts_pinned());
+  const bool is_serial = job->request().sources().has_sequential() || job->router().pins();
+  add_turns(job, is_serial ? 1 : std::min({pool_.threads, job->tasks().size(), most_busy}),
+            most_busy);
+  job->release();
 }
 
 void Scheduler::submit_and_help(const std::shared_ptr<Job>& job) noexcept {
@@ -48,7 +50,7 @@ void Scheduler::move_in_place(const std::shared_ptr<Job>& job) noexcept {
   const std::size_t callers = ++callers_in_place_;
   const std::size_t threads =
       std::clamp<std::size_t>(pool_.threads / callers, 1, job->tasks().size());
-  add_turns(job, threads - 1, all, false);
+  add_turns(job, threads - 1, all);
   // One direct call keeps all its blocks in flight, where a call for each task drains the queue.
   const std::uint64_t share = job->router().is_direct() ? job->total_bytes() / threads : 0;
   HostMover mover{settings_->budget};
@@ -65,10 +67,10 @@ bool Scheduler::try_move_staged(Job& job) noexcept {
   return true;
 }
 
-void Scheduler::add_turns(const std::shared_ptr<Job>& job, std::size_t count, std::size_t most_busy,
-                          bool pins) noexcept try {
+void Scheduler::add_turns(const std::shared_ptr<Job>& job, std::size_t count,
+                          std::size_t most_busy) noexcept try {
   if (count == 0) return;
-  const bool needs_no_slot = job->target().is_host() && !job->is_indirect();
+  const bool needs_no_slot = job->target().is_host() && !job->request().is_indirect();
   const std::uint64_t run_size =
       needs_no_slot ? std::min(pool_.run_size, job->total_bytes() / count) : 0;
   const std::scoped_lock lock{mutex_};
@@ -77,7 +79,7 @@ void Scheduler::add_turns(const std::shared_ptr<Job>& job, std::size_t count, st
                      [this] { work(); });
   for (std::size_t i = 0; i < count; ++i) {
     queue({.job = job,
-           .pins = pins,
+           .pins = job->router().pins(),
            .is_small = is_small(*job),
            .run_size = run_size,
            .most_busy = most_busy});
@@ -139,7 +141,7 @@ void Scheduler::work() {
     }
     if (turn.pins && !job.router().pins()) {
       turn.pins = false;
-      add_turns(turn.job, pool_.threads - 1, turn.most_busy, false);
+      add_turns(turn.job, pool_.threads - 1, turn.most_busy);
     }
     if (!job.target().is_host() && !std::exchange(is_settled, true)) settle_near(job.target());
     mover.move(std::move(claim));

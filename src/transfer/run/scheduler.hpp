@@ -56,8 +56,9 @@ class Scheduler {
 
   void move_in_place(const std::shared_ptr<Job>& job) noexcept;
   [[nodiscard]] bool try_move_staged(Job& job) noexcept;
-  void add_turns(const std::shared_ptr<Job>& job, std::size_t count, std::size_t most_busy,
-                 bool pins) noexcept;
+  /// The job must be held or claimed.
+  void add_turns(const std::shared_ptr<Job>& job, std::size_t count,
+                 std::size_t most_busy) noexcept;
   void queue(Turn turn);
   [[nodiscard]] bool has_open_turn(std::size_t busy_others) const noexcept;
   Turn exchange(Turn used, Mover& mover);
