@@ -21,7 +21,6 @@
 #include "bench/trial.hpp"
 #include "storage/local/temporary_files.hpp"
 #include "test_data.hpp"
-#include "transfer/counters/published.hpp"
 #include "transfer/counters/table.hpp"
 
 namespace {

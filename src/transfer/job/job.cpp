@@ -4,6 +4,7 @@
 #include <utility>
 
 #include <fmt/core.h>
+#include <nvtx3/nvToolsExt.h>
 
 #include <headrace/error.hpp>
 
@@ -14,6 +15,22 @@
 
 namespace headrace::transfer {
 namespace {
+
+nvtxDomainHandle_t trace_domain() noexcept {
+  static auto* const handle = nvtxDomainCreateA("headrace");
+  return handle;
+}
+
+nvtxRangeId_t begin_range(const char* name, std::uint64_t bytes) noexcept {
+  nvtxEventAttributes_t attributes{};
+  attributes.version = NVTX_VERSION;
+  attributes.size = sizeof attributes;
+  attributes.messageType = NVTX_MESSAGE_TYPE_ASCII;
+  attributes.message.ascii = name;
+  attributes.payloadType = NVTX_PAYLOAD_TYPE_UNSIGNED_INT64;
+  attributes.payload.ullValue = bytes;
+  return nvtxDomainRangeStartEx(trace_domain(), &attributes);
+}
 
 std::size_t task_size_of(const Request& request, const Budget& budget) {
   // Each task of a URL costs a request, so those are never made smaller to occupy more threads.
@@ -63,6 +80,11 @@ std::string log_line(Direction direction, const Report& report, const std::excep
 }
 
 }  // namespace
+
+TraceRange::TraceRange(const char* name, std::uint64_t bytes) noexcept
+    : id_{begin_range(name, bytes)} {}
+
+TraceRange::~TraceRange() { nvtxDomainRangeEnd(trace_domain(), id_); }
 
 Claim& Claim::operator=(Claim&& other) noexcept {
   const Claim previous{std::exchange(job_, std::move(other.job_)),

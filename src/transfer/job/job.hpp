@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstddef>
+#include <cstdint>
 #include <exception>
 #include <memory>
 #include <optional>
@@ -11,12 +12,24 @@
 #include <headrace/options.hpp>
 
 #include "transfer/job/outcome.hpp"
-#include "transfer/job/trace.hpp"
 #include "transfer/plan/plan.hpp"
 #include "transfer/request/request.hpp"
 #include "transfer/routes/router.hpp"
 
 namespace headrace::transfer {
+
+/// An NVTX range in the domain "headrace". It may end on another thread than it began on, and costs
+/// next to nothing without a profiler.
+class TraceRange {
+ public:
+  TraceRange(const char* name, std::uint64_t bytes) noexcept;
+  TraceRange(const TraceRange&) = delete;
+  TraceRange& operator=(const TraceRange&) = delete;
+  ~TraceRange();
+
+ private:
+  std::uint64_t id_;
+};
 
 class DeviceCounters;
 class Job;

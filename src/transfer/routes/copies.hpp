@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <span>
+#include <vector>
 
 #include <headrace/counters.hpp>
 #include <headrace/device.hpp>
@@ -12,10 +13,12 @@
 #include "cuda/context.hpp"
 #include "cuda/kernels.hpp"
 #include "storage/local/page_cache.hpp"
+#include "transfer/gds/gate.hpp"
 #include "transfer/plan/extents.hpp"
-#include "transfer/run/worker_stream.hpp"
+#include "transfer/request/request.hpp"
+#include "transfer/run/staging.hpp"
 
-// How the routes `staged`, `packed` and `pinned` take a task across PCIe.
+// How each route of a GPU takes a task across PCIe.
 namespace headrace::transfer {
 
 /// Queues DMA between rows in GPU memory and pinned memory where they lie back to back, in as few
@@ -45,13 +48,9 @@ void copy_staged(Direction direction, std::span<const Piece> pieces, std::byte* 
 /// Whether the pieces make one run of memory, which needs no kernel.
 [[nodiscard]] bool is_one_run_of_memory(std::span<const Piece> pieces) noexcept;
 
-/// Queues the kernel that moves a task's rows between their places and GPU memory where they lie
-/// back to back. The mapped `arguments` must be left alone until it has run.
-void repack(cuda::Repack way, std::span<const Piece> pieces, std::byte* packed,
-            std::span<std::byte> arguments, StreamView stream);
-
 /// The `packed` route's crossing of PCIe for rows that lie apart in GPU memory: one DMA through
-/// the worker's scratch, and that kernel.
+/// the worker's scratch, and a kernel. The mapped `arguments` must be left alone until that has
+/// run.
 void copy_packed(Direction direction, std::span<const Piece> pieces, std::byte* staging,
                  std::span<std::byte> arguments, WorkerStream& worker);
 
@@ -77,5 +76,13 @@ class PinnedWindow {
   base::Mapping mapping_;
   cuda::ReadOnlyRegistration registration_;
 };
+
+/// Moves the whole blocks of a task through cuFile, and gives the edges that are left. cuFile
+/// would send those through host memory unannounced, and its writes of partial blocks can race. The
+/// worker's stream and the arguments are free again when it returns.
+[[nodiscard]] std::vector<Piece> move_by_cufile(const CuFilePath& path, const Request& request,
+                                                std::span<const Piece> pieces,
+                                                std::span<std::byte> arguments,
+                                                WorkerStream& worker);
 
 }  // namespace headrace::transfer

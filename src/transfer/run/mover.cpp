@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "cuda/ordering.hpp"
-#include "transfer/gds/gds.hpp"
 #include "transfer/plan/plan.hpp"
 #include "transfer/routes/choice.hpp"
 #include "transfer/routes/copies.hpp"

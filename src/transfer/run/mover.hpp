@@ -11,8 +11,7 @@
 #include "transfer/job/job.hpp"
 #include "transfer/routes/copies.hpp"
 #include "transfer/run/host_mover.hpp"
-#include "transfer/run/staging_buffer.hpp"
-#include "transfer/run/worker_stream.hpp"
+#include "transfer/run/staging.hpp"
 
 namespace headrace::transfer {
 

@@ -10,7 +10,7 @@
 
 #include <headrace/stream.hpp>
 
-#include "transfer/run/staging_buffer.hpp"
+#include "transfer/run/staging.hpp"
 #include "transfer/settings.hpp"
 
 namespace headrace::transfer {
