@@ -64,6 +64,17 @@ int attribute(Device device, CUdevice_attribute which) {
   return value;
 }
 
+int compute_capability(Device device) {
+  return (10 * attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)) +
+         attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+}
+
+int driver_version() {
+  int version = 0;
+  check(driver().version(&version), "ask for the driver's version");
+  return version;
+}
+
 std::string name(Device device) {
   std::array<char, 256> text{};
   check(driver().device_name(text.data(), text.size(), handle_of(device)), "name the GPU");

@@ -8,7 +8,6 @@
 
 #include <headrace/device.hpp>
 
-#include "cuda/context.hpp"
 #include "cuda/driver.hpp"
 
 namespace headrace::cuda {
@@ -45,6 +44,10 @@ void release_on(Device device, const Release& release) noexcept {
 }
 
 [[nodiscard]] int attribute(Device device, CUdevice_attribute which);
+/// As 90 for 9.0.
+[[nodiscard]] int compute_capability(Device device);
+/// As 12040 for 12.4.
+[[nodiscard]] int driver_version();
 [[nodiscard]] std::string name(Device device);
 [[nodiscard]] std::string pci_address(Device device);
 

@@ -88,12 +88,10 @@ class RequestBatch {
 
 /// The remedy is part of the cause, which is all that the notes of a report repeat.
 Error unusable(std::string_view cause) {
-  int version = 0;
-  check(driver().version(&version), "ask for the driver's version");
   return Error{{.code = ErrorCode::unsupported,
                 .operation = "load cuFile",
                 .cause = fmt::format("{}; install it with `pip install nvidia-cufile{}`", cause,
-                                     version >= 13000 ? "" : "-cu12")}};
+                                     driver_version() >= 13000 ? "" : "-cu12")}};
 }
 
 CuFileTable load() try {

@@ -1,6 +1,6 @@
 #include "platform/gds_support.hpp"
 #include "platform/limits.hpp"
-#include "platform/mappings.hpp"
+#include "platform/system_files.hpp"
 #include "support/test.hpp"
 
 namespace headrace::platform {

@@ -32,14 +32,14 @@ Error refuse(ErrorCode code, std::string cause, std::string hint) {
 }
 
 const Nvrtc& nvrtc_for(std::optional<Device> gpu) {
-  return nvrtc(!gpu ||
-               (driver_version() >= 13000 && compute_capability(*gpu) >= oldest_chip_of_cuda_13));
+  return nvrtc(!gpu || (cuda::driver_version() >= 13000 &&
+                        cuda::compute_capability(*gpu) >= oldest_chip_of_cuda_13));
 }
 
 std::string architecture_of(const ModuleOptions& options, const Nvrtc& api,
                             std::optional<Device> gpu) {
   if (!options.architecture.empty()) return options.architecture;
-  const int chip = gpu ? compute_capability(*gpu) : chip_without_gpu;
+  const int chip = gpu ? cuda::compute_capability(*gpu) : chip_without_gpu;
   std::string architecture = architecture_for(chip, api.supported_chips);
   if (!architecture.empty()) return architecture;
   throw refuse(ErrorCode::unsupported,

@@ -5,7 +5,6 @@
 #include <fmt/core.h>
 
 #include "base/text.hpp"
-#include "cuda/context.hpp"
 
 namespace headrace::compute {
 namespace {
@@ -27,8 +26,8 @@ CUmodule load(const cuda::ContextScope& cuda, const Image& image) {
     case CUDA_ERROR_UNSUPPORTED_PTX_VERSION: break;
     default: check(result, "load the kernels"); return module;
   }
-  const int chip = compute_capability(image.device());
-  const int version = driver_version();
+  const int chip = cuda::compute_capability(image.device());
+  const int version = cuda::driver_version();
   if (const auto error = mismatch(image.contents(), chip, version)) throw Error{*error};
   const std::string_view said{log.data()};
   throw Error{{.code = ErrorCode::bad_format,
@@ -70,17 +69,6 @@ std::vector<KernelEntry> entries_by_driver(const Image& image) {
 }
 
 }  // namespace
-
-int compute_capability(Device device) {
-  return (10 * cuda::attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)) +
-         cuda::attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
-}
-
-int driver_version() {
-  int version = 0;
-  check(cuda::driver().version(&version), "ask the driver's version");
-  return version;
-}
 
 Image::Image(std::string code, Contents contents, Device device)
     : code_{std::move(code)},

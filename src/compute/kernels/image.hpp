@@ -7,15 +7,9 @@
 #include <headrace/device.hpp>
 
 #include "compute/kernels/contents.hpp"
-#include "cuda/driver.hpp"
+#include "cuda/context.hpp"
 
 namespace headrace::compute {
-
-/// As 90 for 9.0.
-[[nodiscard]] int compute_capability(Device device);
-
-/// As 12040 for 12.4.
-[[nodiscard]] int driver_version();
 
 /// Compiled code, which goes to its GPU on first use.
 class Image {

@@ -97,7 +97,7 @@ class Module::State {
  public:
   State(std::string_view code, const fs::path& path, const ModuleOptions& options)
       : device_{options.device.value_or(Device::cuda(0))} {
-    if (options.device) static_cast<void>(compute_capability(device_));
+    if (options.device) static_cast<void>(cuda::compute_capability(device_));
     const auto gpu = gpu_count() > 0 ? std::optional{device_} : std::nullopt;
     if (format_of(code) != CodeFormat::source) {
       image_ = std::make_shared<const Image>(std::string{code}, read_contents(code), device_);

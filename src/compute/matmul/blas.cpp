@@ -13,7 +13,6 @@
 #include "base/per_process.hpp"
 #include "base/shared_library.hpp"
 #include "base/text.hpp"
-#include "compute/kernels/image.hpp"
 #include "cuda/context.hpp"
 #include "cuda/ordering.hpp"
 #include "platform/limits.hpp"
@@ -59,7 +58,8 @@ CublasTable load_cublas() {
                              .sonames = {"libcublas.so.12"},
                              .install = "pip install nvidia-cublas-cu12"};
   // cuBLAS 13 does not start on an older driver.
-  if (driver_version() >= 13000) wanted.sonames.emplace(wanted.sonames.begin(), "libcublas.so.13");
+  if (cuda::driver_version() >= 13000)
+    wanted.sonames.emplace(wanted.sonames.begin(), "libcublas.so.13");
   const fs::path path = base::find_library(wanted);
   CublasTable table{.library = base::SharedLibrary{path.c_str()}};
   require_complete(table.library, wanted, path);

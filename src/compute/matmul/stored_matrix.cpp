@@ -12,7 +12,6 @@
 
 #include "base/size.hpp"
 #include "base/text.hpp"
-#include "platform/mappings.hpp"
 #include "platform/system_files.hpp"
 #include "storage/memory_source.hpp"
 #include "tensors/catalog/catalog.hpp"

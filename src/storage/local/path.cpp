@@ -9,9 +9,7 @@
 #include <headrace/error.hpp>
 
 #include "base/text.hpp"
-#include "base/url.hpp"
 #include "storage/local/local_file.hpp"
-#include "storage/remote/remote_file.hpp"
 
 namespace headrace::storage {
 namespace {

@@ -3,9 +3,15 @@
 #include <filesystem>
 #include <memory>
 
+#include "base/url.hpp"
 #include "storage/source.hpp"
 
 namespace headrace::storage {
+
+namespace remote {
+/// An object behind HTTP or S3, as a source. Its name is the URL with no secret in it.
+[[nodiscard]] std::shared_ptr<Source> open_url(const base::Url& url);
+}  // namespace remote
 
 /// Opens a local file or a URL. A `file://` URL must have been made a path.
 [[nodiscard]] std::shared_ptr<Source> open_for_reading(const std::filesystem::path& path);

@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "base/url.hpp"
-#include "storage/remote/aws.hpp"
 
 namespace headrace::storage::remote {
 

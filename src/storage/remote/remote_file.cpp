@@ -1,4 +1,4 @@
-#include "storage/remote/remote_file.hpp"
+// An object behind HTTP or S3 as a source, which `open_url` gives.
 
 #include <algorithm>
 #include <array>

@@ -1,4 +1,4 @@
-#include "platform/mappings.hpp"
+#include "platform/system_files.hpp"
 
 #include <algorithm>
 #include <charconv>
