@@ -148,4 +148,14 @@ fs::path find_library(const WantedLibrary& wanted) {
                .hint = fmt::format("Install it with `{}`", wanted.install)}};
 }
 
+void require_complete(const SharedLibrary& library, const WantedLibrary& wanted,
+                      const fs::path& path) {
+  if (library.problem().empty()) return;
+  throw Error{{.code = ErrorCode::unsupported,
+               .operation = "load " + wanted.name,
+               .path = path,
+               .cause = library.problem(),
+               .hint = fmt::format("Install it with `{}`", wanted.install)}};
+}
+
 }  // namespace headrace::base

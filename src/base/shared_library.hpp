@@ -51,6 +51,10 @@ struct WantedLibrary {
 /// Throws `unsupported`, with the command that installs it.
 [[nodiscard]] std::filesystem::path find_library(const WantedLibrary& wanted);
 
+/// Throws `unsupported`, with that command, if the library from `path` has a `problem`.
+void require_complete(const SharedLibrary& library, const WantedLibrary& wanted,
+                      const std::filesystem::path& path);
+
 /// Names the folders that hold Python's packages, in place of those named before.
 void set_package_folders(std::vector<std::filesystem::path> folders);
 

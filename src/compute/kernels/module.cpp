@@ -1,5 +1,4 @@
 #include <fcntl.h>
-#include <sys/stat.h>
 
 #include <algorithm>
 #include <map>
@@ -9,12 +8,11 @@
 
 #include <headrace/module.hpp>
 
-#include "base/descriptor.hpp"
-#include "base/system_error.hpp"
 #include "base/text.hpp"
 #include "compute/kernels/compiler.hpp"
 #include "compute/kernels/function.hpp"
 #include "compute/kernels/packing.hpp"
+#include "storage/local/open_file.hpp"
 
 namespace headrace {
 namespace {
@@ -23,25 +21,11 @@ using namespace compute;
 namespace fs = std::filesystem;
 
 std::string read_code(const fs::path& path) {
-  constexpr std::uint64_t largest = base::gib;
-  const base::Descriptor file{::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)};
-  struct stat status{};
-  if (!file || ::fstat(file.get(), &status) != 0) {
-    throw base::system_error(errno, "open", path.native());
-  }
-  if (S_ISDIR(status.st_mode)) throw base::system_error(EISDIR, "open", path.native());
-  if (!S_ISREG(status.st_mode) || std::cmp_greater(status.st_size, largest)) {
-    throw bad_code(
-        fmt::format("{} is not a regular file of up to 1 GiB", base::quote(path.native())));
-  }
-  std::string code(static_cast<std::size_t>(status.st_size), '\0');
-  for (std::size_t at = 0; at < code.size();) {
-    const ssize_t count =
-        base::uninterrupted([&] { return ::read(file.get(), &code[at], code.size() - at); });
-    if (count < 0) throw base::system_error(errno, "read", path.native(), at);
-    if (count == 0) code.resize(at);
-    at += static_cast<std::size_t>(count);
-  }
+  const storage::OpenFile file{path.native(), O_RDONLY};
+  const std::uint64_t size = file.version().size;
+  if (size > base::gib) throw bad_code(base::quote(path.native()) + " is larger than 1 GiB");
+  std::string code(size, '\0');
+  file.read_fully({0, reinterpret_cast<std::byte*>(code.data()), code.size()});
   return code;
 }
 

@@ -215,13 +215,7 @@ Nvrtc load(bool may_be_13) {
       .name = "NVRTC", .sonames = {"libnvrtc.so.12"}, .install = install_command(12)};
   if (may_be_13) wanted.sonames.insert(wanted.sonames.begin(), "libnvrtc.so.13");
   Nvrtc api{.path = base::find_library(wanted)};
-  if (!api.library.problem().empty()) {
-    throw Error{{.code = ErrorCode::unsupported,
-                 .operation = "load NVRTC from",
-                 .path = api.path,
-                 .cause = api.library.problem(),
-                 .hint = fmt::format("Install it with `{}`", wanted.install)}};
-  }
+  base::require_complete(api.library, wanted, api.path);
   check(api, api.version(&api.major, &api.minor));
   int count = 0;
   check(api, api.chip_count(&count));

@@ -22,16 +22,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-void require_complete(const base::SharedLibrary& library, const base::WantedLibrary& wanted,
-                      const fs::path& path) {
-  if (library.problem().empty()) return;
-  throw Error{{.code = ErrorCode::unsupported,
-               .operation = "load " + wanted.name,
-               .path = path,
-               .cause = library.problem(),
-               .hint = fmt::format("Install it with `{}`", wanted.install)}};
-}
-
 // Declared here, since cuBLAS's header comes only in a package of several hundred megabytes. These
 // values are the same in every version from 11 on.
 struct Context;
@@ -62,7 +52,7 @@ CublasTable load_cublas() {
     wanted.sonames.emplace(wanted.sonames.begin(), "libcublas.so.13");
   const fs::path path = base::find_library(wanted);
   CublasTable table{.library = base::SharedLibrary{path.c_str()}};
-  require_complete(table.library, wanted, path);
+  base::require_complete(table.library, wanted, path);
   return table;
 }
 
@@ -217,7 +207,7 @@ OpenBlas load_openblas_as(const base::WantedLibrary& wanted, const fs::path& pat
   const bool has_prefix = path.filename().native().starts_with("libscipy_");
   const CblasTable<Integer> table{.library = base::SharedLibrary{path.c_str()},
                                   .prefix = has_prefix ? "scipy_" : ""};
-  require_complete(table.library, wanted, path);
+  base::require_complete(table.library, wanted, path);
   // OpenBLAS counts the CPUs that it may run on, but knows nothing of a container's quota.
   const auto usable = static_cast<int>(platform::usable_cpus(platform::SystemFiles{}));
   if (table.threads() > usable) table.set_threads(usable);
