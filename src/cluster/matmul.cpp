@@ -155,17 +155,12 @@ class RankMatmul {
       throw refusal("each rank computes on one device", "Give `device`, and not `devices`");
     }
     TensorInfo product = describe_product(a, b);
-    if (product.dtype == DType::bfloat16) {
-      product.dtype = DType::float32;
-      product.bytes *= 2;
-      report_.notes.emplace_back("the result is float32, since .npy has no bfloat16");
-    }
+    compute::matmul::widen_for_npy(product, report_);
     const StoredMatrix left = compute::matmul::open_input(a, "");
     const StoredMatrix right = compute::matmul::open_input(b, "");
     a_ = {left, left.shape.size() == 2 ? left.shape[0] : 1, left.shape.back()};
     b_ = {right, a_.columns, right.shape.size() == 2 ? right.shape[1] : 1};
-    for (const StoredMatrix* input : {&left, &right}) compute::matmul::require_apart(out, *input);
-    compute::matmul::require_replaceable(out);
+    compute::matmul::require_usable_output(out, left, right);
     own_rows_ = part_of(a_.rows, agreement_.ranks().rank(), agreement_.ranks().size());
     report_.target = options_->device.value_or(Device::host());
     report_.shape = product.shape;
@@ -214,11 +209,6 @@ class RankMatmul {
   void open_result(const TensorInfo& product, const fs::path& out) {
     const auto names = agreement_.all_gather([&](Message& message) {
       if (!agreement_.is_leader()) return;
-      const std::string suffix = base::lower_case(storage::local_path(out).extension().native());
-      if (!out.has_filename() || suffix == ".safetensors" || suffix == ".npz") {
-        throw refusal(fmt::format("{} is no name for a .npy file", base::quote(out.native())),
-                      "Give it the suffix .npy");
-      }
       const File& file = result_file_.emplace(out, Mode::replace, *engine_);
       std::ignore = compute::matmul::start_npy(file, product);
       sync_file(file);  // Or other machines might not see its size.

@@ -270,12 +270,19 @@ def test_an_input_under_another_name_is_no_output(folder):
     path = saved(folder / "a", SQUARE)
     (folder / "soft.npy").symlink_to(path)
     (folder / "hard.npy").hardlink_to(path)
-    names = [path, folder / "soft.npy", folder / "hard.npy"]
+    names = [path, folder / "soft.npy", folder / "hard.npy", path.as_uri()]
     for source in (path, np.load(path, mmap_mode="r")):
         for out in (*names, np.load(path, mmap_mode="r+")):
             with pytest.raises(ValueError, match="also an input"):
                 hr.matmul(SQUARE, source, out)
     np.testing.assert_array_equal(np.load(path), SQUARE)
+
+
+def test_a_file_url_does_not_replace_another_format(folder):
+    (folder / "notes").write_text("keep me")
+    with pytest.raises(ValueError, match=r"not a \.npy file"):
+        hr.matmul(SQUARE, SQUARE, (folder / "notes").as_uri())
+    assert (folder / "notes").read_text() == "keep me"
 
 
 def test_two_maps_of_one_file_may_not_overlap(folder):

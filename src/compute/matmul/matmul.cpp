@@ -12,7 +12,6 @@
 
 #include "base/clock.hpp"
 #include "base/size.hpp"
-#include "base/text.hpp"
 #include "compute/matmul/pipeline.hpp"
 #include "cuda/context.hpp"
 #include "cuda/ordering.hpp"
@@ -21,7 +20,6 @@
 #include "tensors/formats/entry.hpp"
 #include "tensors/save/new_files.hpp"
 #include "transfer/access.hpp"
-#include "transfer/routes/choice.hpp"
 
 namespace headrace {
 namespace compute::matmul {
@@ -74,16 +72,6 @@ StoredMatrix check_output(const Matrix& out, const Inputs& inputs, const TensorI
   StoredMatrix result = in_memory(out, "the output");
   for (const StoredMatrix* input : {&inputs.a, &inputs.b}) require_apart(result, *input);
   return result;
-}
-
-void check_output(const fs::path& out, const Inputs& inputs) {
-  for (const StoredMatrix* input : {&inputs.a, &inputs.b}) require_apart(out, *input);
-  const std::string suffix = base::lower_case(out.extension().native());
-  if (suffix == ".safetensors" || suffix == ".npz") {
-    throw refusal(fmt::format("{} would hold a .npy file", base::quote(out.native())),
-                  "Give it the suffix .npy");
-  }
-  require_replaceable(out);
 }
 
 /// A device's free memory, less a reserve for other programs.
@@ -153,8 +141,8 @@ class Matmul {
       result_ = check_output(std::get<Matrix>(out), inputs_, product_);
       product_.dtype = result_.dtype;
     } else {
-      check_output(*path_, inputs_);
-      if (product_.dtype == DType::bfloat16) widen_for_npy();
+      require_usable_output(*path_, inputs_.a, inputs_.b);
+      widen_for_npy(product_, report_);
     }
     report_.shape = product_.shape;
     report_.dtype = product_.dtype;
@@ -192,12 +180,6 @@ class Matmul {
       if (!matrix->device.is_host()) return matrix->device;
     }
     return Device::host();
-  }
-
-  void widen_for_npy() {
-    product_.dtype = DType::float32;
-    product_.bytes *= 2;
-    report_.notes.emplace_back("the result is float32, since .npy has no bfloat16");
   }
 
   [[nodiscard]] Types types_on(Device device) const {

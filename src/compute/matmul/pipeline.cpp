@@ -13,8 +13,8 @@
 #include "base/clock.hpp"
 #include "base/size.hpp"
 #include "base/thread.hpp"
-#include "compute/matmul/gpu_copy.hpp"
 #include "compute/matmul/schedule.hpp"
+#include "compute/matmul/stored_matrix.hpp"
 #include "tensors/save/new_files.hpp"
 
 namespace headrace::compute::matmul {

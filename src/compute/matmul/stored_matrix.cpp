@@ -10,9 +10,13 @@
 
 #include <fmt/core.h>
 
+#include "base/clock.hpp"
 #include "base/size.hpp"
 #include "base/text.hpp"
+#include "cuda/context.hpp"
+#include "cuda/ordering.hpp"
 #include "platform/system_files.hpp"
+#include "storage/local/path.hpp"
 #include "storage/memory_source.hpp"
 #include "tensors/catalog/catalog.hpp"
 #include "tensors/catalog/listing.hpp"
@@ -137,6 +141,35 @@ void require_outside(const std::vector<Occupied>& output, const StoredMatrix& in
   }
 }
 
+/// Evenly spaced lines in GPU memory.
+struct Lines {
+  CUdeviceptr first = 0;
+  std::uint64_t stride = 0;
+};
+
+CUresult queue_copy(Lines to, Lines from, std::uint64_t length, std::uint64_t count,
+                    StreamView stream) {
+  const cuda::ContextScope cuda{stream.device()};
+  if (count == 1) return cuda->copy_async(to.first, from.first, length, cuda::handle(stream));
+  CUDA_MEMCPY2D all{};
+  all.srcMemoryType = all.dstMemoryType = CU_MEMORYTYPE_UNIFIED;
+  all.srcDevice = from.first;
+  all.srcPitch = from.stride;
+  all.dstDevice = to.first;
+  all.dstPitch = to.stride;
+  all.WidthInBytes = length;
+  all.Height = count;
+  CUresult result = cuda->copy_lines_async(&all, cuda::handle(stream));
+  if (result != CUDA_ERROR_INVALID_VALUE) return result;
+  // The driver may refuse any stride that it did not choose itself.
+  result = CUDA_SUCCESS;
+  for (std::uint64_t line = 0; line < count && result == CUDA_SUCCESS; ++line) {
+    result = cuda->copy_async(to.first + (line * to.stride), from.first + (line * from.stride),
+                              length, cuda::handle(stream));
+  }
+  return result;
+}
+
 }  // namespace
 
 std::uint64_t StoredMatrix::line_length() const noexcept {
@@ -234,11 +267,17 @@ void require_apart(const StoredMatrix& output, const StoredMatrix& input) {
   require_outside(occupied_by(output), input);
 }
 
-void require_apart(const std::filesystem::path& output, const StoredMatrix& input) {
-  if (const auto file = identity_of(output)) require_outside({{*file}}, input);
-}
-
-void require_replaceable(const std::filesystem::path& path) {
+void require_usable_output(const std::filesystem::path& output, const StoredMatrix& a,
+                           const StoredMatrix& b) {
+  const std::filesystem::path path = storage::local_path(output);
+  if (const auto file = identity_of(path)) {
+    for (const StoredMatrix* input : {&a, &b}) require_outside({{*file}}, *input);
+  }
+  const std::string suffix = base::lower_case(path.extension().native());
+  if (!path.has_filename() || suffix == ".safetensors" || suffix == ".npz") {
+    throw refusal(fmt::format("{} is no name for a .npy file", base::quote(path.native())),
+                  "Give it the suffix .npy");
+  }
   std::error_code ignored;
   if (!std::filesystem::is_regular_file(path, ignored)) return;
   const tensors::Listing file{path};
@@ -246,6 +285,13 @@ void require_replaceable(const std::filesystem::path& path) {
   throw refusal(fmt::format("the output would replace {}, which is not a .npy file",
                             base::quote(path.native())),
                 "Give the result another name, or remove that file first");
+}
+
+void widen_for_npy(TensorInfo& product, Report& report) {
+  if (product.dtype != DType::bfloat16) return;
+  product.dtype = DType::float32;
+  product.bytes *= 2;
+  report.notes.emplace_back("the result is float32, since .npy has no bfloat16");
 }
 
 StoredMatrix start_npy(const File& file, const TensorInfo& result) {
@@ -267,6 +313,33 @@ StoredMatrix start_npy(const File& file, const TensorInfo& result) {
 Error refusal(std::string cause, std::string hint, ErrorCode code) {
   return Error{
       {.code = code, .operation = "multiply", .cause = std::move(cause), .hint = std::move(hint)}};
+}
+
+GpuCopy::GpuCopy(const StoredMatrix& matrix, Device device, DType type) : matrix_{&matrix} {
+  if (device.is_host() || matrix.device.is_host() || matrix.dtype != type) return;
+  crossing_ = cuda::crossing_between(device, matrix.device, matrix.memory.data());
+  note_ = cuda::note_on(crossing_, device, matrix.device);
+  if (crossing_ != cuda::Crossing::relayed) stream_.emplace(device);
+}
+
+Report GpuCopy::move(Direction direction, const Patch& patch, std::byte* tile) const {
+  const auto start = base::Clock::now();
+  const transfer::Piece extent = extent_of(*matrix_, patch, tile);
+  const std::uint64_t bytes = extent.bytes();
+  Lines to{cuda::device_pointer(tile), extent.length};
+  // The matrix's `memory` starts at its `offset`.
+  Lines from{cuda::device_pointer(matrix_->memory.data()) + (extent.offset - matrix_->offset),
+             extent.file_stride};
+  if (direction == Direction::write) std::swap(to, from);
+
+  const StreamView stream = stream_.value();  // NOLINT(bugprone-unchecked-optional-access)
+  const CUresult result = queue_copy(to, from, extent.length, extent.count, stream);
+  stream.synchronize();
+  cuda::check(result, "copy a tile");
+  return {.bytes = bytes,
+          .seconds = base::seconds_since(start),
+          .target = stream.device(),
+          .routes = {{std::string{to_string(crossing_)}, bytes}}};
 }
 
 }  // namespace headrace::compute::matmul

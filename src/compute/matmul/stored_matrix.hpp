@@ -7,11 +7,13 @@
 #include <span>
 #include <string>
 
+#include <headrace/counters.hpp>
 #include <headrace/error.hpp>
 #include <headrace/file.hpp>
 #include <headrace/matmul.hpp>
 
 #include "compute/matmul/schedule.hpp"
+#include "cuda/peers.hpp"
 #include "storage/source.hpp"
 #include "tensors/load/running_checksum.hpp"
 
@@ -59,15 +61,41 @@ struct StoredMatrix {
 
 /// Throws if the output shares bytes with the input, even through a mapping of a file.
 void require_apart(const StoredMatrix& output, const StoredMatrix& input);
-void require_apart(const std::filesystem::path& output, const StoredMatrix& input);
 
-/// Throws if the path has a file that a result must not replace: any but a `.npy` or an empty one.
-void require_replaceable(const std::filesystem::path& path);
+/// Throws if the path is an input's, is named for another format, or has a file that a result must
+/// not replace: any but a `.npy` or an empty one.
+void require_usable_output(const std::filesystem::path& output, const StoredMatrix& a,
+                           const StoredMatrix& b);
+
+/// Makes a bfloat16 product float32, and notes that in the report.
+void widen_for_npy(TensorInfo& product, Report& report);
 
 /// Gives an empty file a `.npy` header and room for the elements, which read as zeros.
 [[nodiscard]] StoredMatrix start_npy(const File& file, const TensorInfo& result);
 
 [[nodiscard]] Error refusal(std::string cause, std::string hint,
                             ErrorCode code = ErrorCode::invalid_argument);
+
+/// Moves patches between a GPU's tiles and an array on that GPU or a peer, which the engine would
+/// send through the host.
+class GpuCopy {
+ public:
+  /// For tiles of `type` on `device`. The matrix must outlive it.
+  GpuCopy(const StoredMatrix& matrix, Device device, DType type);
+
+  [[nodiscard]] bool is_possible() const noexcept { return stream_.has_value(); }
+
+  /// Why an array on another GPU cannot be copied directly.
+  [[nodiscard]] const std::optional<std::string>& note() const noexcept { return note_; }
+
+  /// The patch is dense in `tile`. When it returns or throws, the copies have ended.
+  [[nodiscard]] Report move(Direction direction, const Patch& patch, std::byte* tile) const;
+
+ private:
+  const StoredMatrix* matrix_;
+  cuda::Crossing crossing_ = cuda::Crossing::relayed;
+  std::optional<Stream> stream_;
+  std::optional<std::string> note_;
+};
 
 }  // namespace headrace::compute::matmul
