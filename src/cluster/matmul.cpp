@@ -58,7 +58,7 @@ void sync_file(const File& file) { detail::Access::source(file)->sync(); }
 /// NFS widens a write to its whole page, and so would undo what a rank on another machine wrote at
 /// the border, unless the writer has locked a part of the file. The lock ends with the descriptor.
 void lock_range(const File& file, storage::Range range) {
-  const storage::OpenFile& open = *detail::Access::source(file)->local()->open();
+  const auto open = detail::Access::source(file)->local()->open();
   if (range.length == 0) return;
   struct flock part{};
   part.l_type = F_WRLCK;
@@ -66,7 +66,7 @@ void lock_range(const File& file, storage::Range range) {
   part.l_start = static_cast<off_t>(range.offset);
   part.l_len = static_cast<off_t>(range.length);
   // Lustre may be mounted without locks, and keeps its caches coherent by itself.
-  if (::fcntl(open.buffered().get(), F_OFD_SETLK, &part) != 0 && errno == ENOLCK) {
+  if (::fcntl(open->buffered().get(), F_OFD_SETLK, &part) != 0 && errno == ENOLCK) {
     throw base::system_error(errno, "lock", file.path().native());
   }
 }

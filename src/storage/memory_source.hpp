@@ -30,8 +30,9 @@ class MemorySource final : public Source {
   }
   [[nodiscard]] Version version() const override { return {.size = memory_.size()}; }
   [[nodiscard]] SourceTraits traits() const noexcept override { return {.is_memory = true}; }
+  /// Cached bytes may be read in small parts, each of which would be a blocking copy from a GPU.
   [[nodiscard]] bool is_cached(std::span<const Segment> /*segments*/) const override {
-    return true;
+    return is_on_host_;
   }
 
   void read(std::span<const Segment> segments, ReadMode /*mode*/,

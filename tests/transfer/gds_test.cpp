@@ -144,6 +144,22 @@ TEST_F(StandInCuFile, FillsManagedAndStreamOrderedMemory) {
   }
 }
 
+// Dropping a registration calls the driver, which the threads of a queued read must never do.
+TEST_F(StandInCuFile, OpeningOtherFilesOnDemandDropsNoRegistration) {
+  const auto of_large_group = [&](std::span<const std::byte> content, const std::string& name) {
+    File file{folder().write(name, content), Mode::read, engine()};
+    detail::Access::source(file)->set_group_size(1'000'000);
+    return file;
+  };
+  const File registered = of_large_group(bytes(), "registered");
+  EXPECT_EQ(check_read(registered, 0, {.route = Route::gds}).routes.at("gds"), 6 * mib);
+  const long resources = stand_in_resources()();
+  std::vector<File> others;
+  for (int i = 0; i < 40; ++i) others.push_back(of_large_group({}, std::to_string(i)));
+  EXPECT_EQ(stand_in_resources()(), resources);
+  EXPECT_EQ(check_read(registered, 0, {.route = Route::gds}).routes.at("gds"), 6 * mib);
+}
+
 TEST_F(StandInCuFile, IsPickedForColdDataOnly) {
   const File file = proved_file();
   EXPECT_EQ(check_read(file, 0, {}).routes.at("gds"), 6 * mib);

@@ -23,47 +23,44 @@ std::size_t most_files_kept_open() noexcept {
   return std::clamp<std::size_t>(limit.rlim_cur / 8, 16, 4096);
 }
 
-}  // namespace
-
-struct LocalFile::Handles {
-  struct Registration {
-    std::unique_ptr<cuda::CuFileHandle> handle;
-    std::exception_ptr refusal;
-  };
-
-  Handles(base::Descriptor descriptor, const std::string& name)
-      : file{std::move(descriptor), name} {}
-
-  OpenFile file;
-  base::Lazy<Registration> registration;
-};
-
-/// Keeps the last few files that were opened on demand, since consecutive tasks share their file.
-class LocalFile::HandleCache {
+/// Keeps the handles of the last few files that were opened on demand, since consecutive tasks
+/// share their file.
+///
+/// Descriptors and registrations with cuFile have a cache each. Dropping a registration calls the
+/// driver, which the threads of queued transfers must not do when they open another file.
+template <typename Handle>
+class HandleCache {
  public:
+  using Shared = std::shared_ptr<const Handle>;
+
   static HandleCache& instance() {
     static auto* const caches = new base::PerProcess<HandleCache>;  // Workers outlive statics.
     return caches->get();
   }
 
-  [[nodiscard]] std::shared_ptr<const Handles> find(const LocalFile* file) {
-    const std::scoped_lock lock{mutex_};
+  /// The file's handle, from `make` if it has none here.
+  [[nodiscard]] Shared get(const LocalFile* file, const auto& make) {
+    std::unique_lock lock{mutex_};
     const auto found = std::ranges::find(files_, file, &CachedFile::first);
-    return found == files_.end() ? nullptr : found->second;
+    if (found != files_.end() && found->second) return found->second;
+    lock.unlock();
+    Shared made = make();
+    put(file, made);
+    return made;
   }
 
-  /// Null `handles` only remove the file.
-  void put(const LocalFile* file, std::shared_ptr<const Handles> handles) {
+  /// A null `handle` only removes the file.
+  void put(const LocalFile* file, Shared handle) {
     CachedFile evicted;  // Closing can be slow, so it happens after the unlocking.
     const std::scoped_lock lock{mutex_};
     const auto place = std::ranges::find(files_, file, &CachedFile::first);
-    if (place == files_.end() && !handles) return;
+    if (place == files_.end() && !handle) return;
     evicted = std::exchange(place == files_.end() ? files_[next_++ % capacity] : *place,
-                            {file, std::move(handles)});
+                            {file, std::move(handle)});
   }
 
  private:
-  using CachedFile = std::pair<const LocalFile*, std::shared_ptr<const Handles>>;
+  using CachedFile = std::pair<const LocalFile*, Shared>;
   static constexpr std::size_t capacity = 16;
 
   std::mutex mutex_;
@@ -71,8 +68,10 @@ class LocalFile::HandleCache {
   std::size_t next_ = 0;
 };
 
+}  // namespace
+
 LocalFile::LocalFile(const std::filesystem::path& path, int flags)
-    : name_{path}, kept_{std::make_shared<Handles>(open_regular(name_, flags), name_)} {
+    : name_{path}, kept_{std::make_shared<OpenFile>(name_, flags)} {
   if ((flags & O_CREAT) == 0) return;
   std::error_code ignored;
   new_entry_in_ = std::filesystem::canonical(path, ignored).parent_path();
@@ -81,10 +80,12 @@ LocalFile::LocalFile(const std::filesystem::path& path, int flags)
 LocalFile::LocalFile(const std::filesystem::path& path, std::unique_ptr<Replacement> replacement)
     : name_{path},
       replacement_{std::move(replacement)},
-      kept_{std::make_shared<Handles>(replacement_->create(), name_)} {}
+      kept_{std::make_shared<OpenFile>(replacement_->create(), name_)} {}
 
 LocalFile::~LocalFile() {
-  if (!kept_) HandleCache::instance().put(this, nullptr);
+  if (kept_) return;
+  HandleCache<OpenFile>::instance().put(this, nullptr);
+  HandleCache<Registration>::instance().put(this, nullptr);
 }
 
 Version LocalFile::version() const {
@@ -96,19 +97,19 @@ Version LocalFile::version() const {
 
 void LocalFile::set_group_size(std::size_t count) {
   if (!kept_ || count <= most_files_kept_open()) return;
-  if (replacement_) replacement_->share_lock(kept_->file.buffered());
-  origin_ = {std::filesystem::absolute(name_), kept_->file.birth(), kept_->file.version()};
-  HandleCache::instance().put(this, std::exchange(kept_, nullptr));
+  if (replacement_) replacement_->share_lock(kept_->buffered());
+  origin_ = {std::filesystem::absolute(name_), kept_->birth(), kept_->version()};
+  HandleCache<OpenFile>::instance().put(this, std::exchange(kept_, nullptr));
 }
 
-std::shared_ptr<const LocalFile::Handles> LocalFile::reopen() const {
+std::shared_ptr<const OpenFile> LocalFile::reopen() const {
   const std::string path = replacement_ ? replacement_->path().native() : origin_.path;
   try {
     auto again =
-        std::make_shared<Handles>(open_regular(path, is_writable_ ? O_RDWR : O_RDONLY), name_);
+        std::make_shared<OpenFile>(open_regular(path, is_writable_ ? O_RDWR : O_RDONLY), name_);
     // A new file often gets the inode number of the one that it replaces.
-    if (again->file.identity() == identity_ && again->file.birth() == origin_.birth &&
-        (is_writable_ || again->file.version() == origin_.version)) {
+    if (again->identity() == identity_ && again->birth() == origin_.birth &&
+        (is_writable_ || again->version() == origin_.version)) {
       return again;
     }
   } catch (const Error& error) {
@@ -122,38 +123,37 @@ std::shared_ptr<const LocalFile::Handles> LocalFile::reopen() const {
                .hint = "Start again, or raise `ulimit -n` so that the files stay open"}};
 }
 
-std::shared_ptr<const LocalFile::Handles> LocalFile::handles() const {
+std::shared_ptr<const OpenFile> LocalFile::open() const {
   // This pointer owns nothing, so that small reads share no reference count.
   if (kept_) return {std::shared_ptr<void>{}, kept_.get()};
-  if (auto cached = HandleCache::instance().find(this)) return cached;
-  auto again = reopen();
-  HandleCache::instance().put(this, again);
-  return again;
+  return HandleCache<OpenFile>::instance().get(this, [&] { return reopen(); });
 }
 
-std::shared_ptr<const OpenFile> LocalFile::open() const {
-  const auto held = handles();
-  return {held, &held->file};
-}
-
-std::shared_ptr<const cuda::CuFileHandle> LocalFile::cufile(Device device) const {
-  const auto held = handles();
+std::shared_ptr<const LocalFile::Registration> LocalFile::register_with_cufile(
+    Device device) const {
+  const auto file = open();
   // cuFile opens a file again by the name that /proc shows for the descriptor. For a file that was
   // opened with no name, /proc shows none even once it has one.
   const auto duplicate = [&](int flags) {
-    return replacement_ ? held->file.reopen_as(temporary_name(), flags) : held->file.reopen(flags);
+    return replacement_ ? file->reopen_as(temporary_name(), flags) : file->reopen(flags);
   };
-  const auto& [handle, refusal] = held->registration.get([&]() -> Handles::Registration {
-    try {
-      base::Descriptor descriptor = duplicate(O_DIRECT);
-      if (!descriptor) descriptor = duplicate(0);
-      return {std::make_unique<cuda::CuFileHandle>(device, std::move(descriptor), name_), nullptr};
-    } catch (const Error&) {
-      return {nullptr, std::current_exception()};
-    }
-  });
-  if (refusal) std::rethrow_exception(refusal);
-  return {held, handle.get()};
+  auto made = std::make_shared<Registration>();
+  try {
+    base::Descriptor descriptor = duplicate(O_DIRECT);
+    if (!descriptor) descriptor = duplicate(0);
+    made->handle = std::make_unique<cuda::CuFileHandle>(device, std::move(descriptor), name_);
+  } catch (const Error&) {
+    made->refusal = std::current_exception();
+  }
+  return made;
+}
+
+std::shared_ptr<const cuda::CuFileHandle> LocalFile::cufile(Device device) const {
+  const auto make = [&] { return register_with_cufile(device); };
+  const auto held =
+      kept_ ? registration_.get(make) : HandleCache<Registration>::instance().get(this, make);
+  if (held->refusal) std::rethrow_exception(held->refusal);
+  return {held, held->handle.get()};
 }
 
 void LocalFile::begin_write() {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <exception>
 #include <filesystem>
 #include <memory>
 #include <span>
@@ -76,8 +77,10 @@ class LocalFile final : public Source {
  private:
   static constexpr int sealed = -1;
 
-  struct Handles;
-  class HandleCache;
+  struct Registration {
+    std::unique_ptr<cuda::CuFileHandle> handle;
+    std::exception_ptr refusal;
+  };
 
   /// What is known of a file that is opened on demand.
   struct Origin {
@@ -86,12 +89,13 @@ class LocalFile final : public Source {
     Version version;
   };
 
-  [[nodiscard]] std::shared_ptr<const Handles> handles() const;
-  [[nodiscard]] std::shared_ptr<const Handles> reopen() const;
+  [[nodiscard]] std::shared_ptr<const OpenFile> reopen() const;
+  [[nodiscard]] std::shared_ptr<const Registration> register_with_cufile(Device device) const;
 
   std::string name_;
   std::unique_ptr<Replacement> replacement_;
-  std::shared_ptr<const Handles> kept_;  // Null if the file is opened on demand.
+  std::shared_ptr<const OpenFile> kept_;  // Null if the file is opened on demand.
+  base::Lazy<std::shared_ptr<const Registration>> registration_;  // Of a file that is kept open.
   Identity identity_ = open()->identity();
   bool is_writable_ = open()->is_writable();
   Origin origin_;

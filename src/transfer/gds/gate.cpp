@@ -47,6 +47,7 @@ GdsGate::Answer GdsGate::open(storage::Source& source, Device device, Direction 
     std::ignore = path.handle();
     return {.path = path};
   } catch (const Error& error) {
+    if (error.code() == ErrorCode::file_changed) throw;  // No other route could read it either.
     return {.refusal = fmt::format("{} cannot be opened with cuFile: {}",
                                    base::quote(source.name()), error.details().cause)};
   }
