@@ -84,3 +84,25 @@ def test_a_load_starts_over_if_a_save_replaces_its_closed_shards(folder):
     print(holds(hr.load("m", dtype=SavesOnce(t0="float32")).items(), 5000))
     """
     assert run_python(LIMITED + code, folder, 60, 256) == ["True"]
+
+
+@pytest.mark.gpu
+def test_closed_shards_can_be_pinned(folder):
+    code = """
+    big = {f"t{i}": np.full(5000, i, "f4") for i in range(count)}
+    hr.save(big, "m", max_shard_size=20000)
+    loaded = hr.load("m", device="cuda:0", route="pinned")
+    print(all(loaded[name].tobytes() == array.tobytes() for name, array in big.items()))
+    """
+    assert run_python(LIMITED + code, folder, 300, 256) == ["True"]
+
+
+def test_a_forked_child_reads_closed_shards(folder):
+    code = """
+    hr.save(model(0), "m", max_shard_size=256)
+    hr.load("m")
+    if (child := os.fork()) == 0:
+        os._exit(0 if holds(hr.load("m").items(), 0) else 1)
+    print(os.waitpid(child, 0)[1])
+    """
+    assert run_python(LIMITED + code, folder, 300, 256) == ["0"]

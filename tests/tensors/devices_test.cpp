@@ -201,6 +201,24 @@ TEST_F(DevicesOnFakeGpu, AFailedCopyEndsAllOthersFirst) {
   }
 }
 
+TEST_F(DevicesOnFakeGpu, AFailureOnOneGpuAbandonsTheWholeSave) {
+  const Buffer first = upload(a(), gpu);
+  const Buffer second = upload(b(), Device::cuda(1));
+  const std::vector<TensorWrite> writes{{"a", DType::uint8, {size}, first},
+                                        {"b", DType::uint8, {size}, second},
+                                        {"c", DType::uint8, {size}, a()}};
+  const std::filesystem::path path = folder().write("m.safetensors", "old");
+  for (long successes = 0; successes < 4; ++successes) {
+    fake_driver()->fail_once("cuMemcpyAsync", successes, CUDA_ERROR_UNKNOWN);
+    EXPECT_TRUE(fails_with(ErrorCode::device, "copy from the GPU",
+                           [&] { save(path, writes, {}, engine()); }));
+    fake_driver()->heal();
+    EXPECT_EQ(as_text(contents_of(path)), "old");
+    EXPECT_EQ(folder().names().size(), 1U);
+  }
+  EXPECT_EQ(save(path, writes, {}, engine()).bytes, 3 * size);
+}
+
 TEST_F(DevicesOnFakeGpu, ChunksGoToTheDevicesInTurn) {
   const auto path = folder().write("raw", as_text(a()));
   const Stream first{Device::cuda(3)};
