@@ -71,6 +71,9 @@ class Lazy {
     return value_.compare_exchange_strong(kept, made.get()) ? *made.release() : *kept;
   }
 
+  /// Null until the value has been made.
+  [[nodiscard]] const Value* peek() const noexcept { return value_.load(); }
+
  private:
   mutable std::atomic<const Value*> value_{nullptr};
 };

@@ -7,9 +7,10 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <bit>
 #include <cerrno>
-#include <memory>
+#include <iterator>
 #include <mutex>
 #include <span>
 #include <string>
@@ -142,23 +143,16 @@ std::vector<Counters> DeviceCounters::snapshot() {
   return counter_layout::used_rows(own_, device_);
 }
 
-CounterTable::~CounterTable() {
-  for (const auto& device : devices_) delete device.load();
-}
-
 DeviceCounters& CounterTable::of(Device device) {
-  auto& place = devices_.at(counter_layout::block_of(device));
-  DeviceCounters* kept = place.load();
-  if (kept != nullptr) return *kept;
-  auto made = std::make_unique<DeviceCounters>(device);
-  return place.compare_exchange_strong(kept, made.get()) ? *made.release() : *kept;
+  const auto make = [&] { return std::make_unique<DeviceCounters>(device); };
+  return *devices_.at(counter_layout::block_of(device)).get(make);
 }
 
 std::vector<Counters> CounterTable::snapshot() const {
   std::vector<Counters> all;
   for (const auto& place : devices_) {
-    if (DeviceCounters* const device = place.load()) {
-      for (const Counters& counters : device->snapshot()) all.push_back(counters);
+    if (const auto* const device = place.peek()) {
+      std::ranges::copy((*device)->snapshot(), std::back_inserter(all));
     }
   }
   std::ranges::sort(

@@ -1,14 +1,15 @@
 #pragma once
 
 #include <array>
-#include <atomic>
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include <headrace/counters.hpp>
 #include <headrace/device.hpp>
 
 #include "base/clock.hpp"
+#include "base/per_process.hpp"
 #include "transfer/counters/layout.hpp"
 
 namespace headrace::transfer {
@@ -42,11 +43,6 @@ class DeviceCounters {
 /// An engine's counters. It is thread-safe.
 class CounterTable {
  public:
-  CounterTable() = default;
-  CounterTable(const CounterTable&) = delete;
-  CounterTable& operator=(const CounterTable&) = delete;
-  ~CounterTable();
-
   /// They last as long as the table. The first call for a GPU may call the driver.
   [[nodiscard]] DeviceCounters& of(Device device);
 
@@ -54,7 +50,7 @@ class CounterTable {
   [[nodiscard]] std::vector<Counters> snapshot() const;
 
  private:
-  std::array<std::atomic<DeviceCounters*>, counter_layout::device_count> devices_{};
+  std::array<base::Lazy<std::unique_ptr<DeviceCounters>>, counter_layout::device_count> devices_{};
 };
 
 }  // namespace headrace::transfer
