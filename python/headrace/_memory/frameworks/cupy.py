@@ -25,7 +25,7 @@ class _Handle:
 class CuPy(Framework):
     name = "CuPy"
     module = "cupy"
-    oldest_version = (14, 0)
+    oldest_version = (14, 0)  # For `Stream.from_external`.
     has_host = False
     has_streams = True
 

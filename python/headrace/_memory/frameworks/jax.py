@@ -1,4 +1,4 @@
-"""JAX."""
+"""JAX. Two of the names used here are different in JAX 0.6, the newest for Python 3.10."""
 
 import functools
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from headrace._memory.view import View
 class Jax(Framework):
     name = "JAX"
     module = "jax"
-    oldest_version = (0, 8)
+    oldest_version = (0, 6, 2)  # For `Array.format`.
     has_own_queue = True
 
     def __init__(self) -> None:
@@ -49,9 +49,11 @@ class Jax(Framework):
         if spec.dtype not in DLPACK:
             raise self.lacks(spec.dtype, spec.numpy_type)
         zeros = self._zeros(spec.dtype, spec.shape, device)
+        jax = self._module
+        enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
 
         def make() -> Any:
-            with self._module.enable_x64(True):  # Else 64-bit values would lose their upper half.
+            with enable_x64(True):  # Else 64-bit values would lose their upper half.
                 return zeros()
 
         return make
@@ -86,5 +88,6 @@ class Jax(Framework):
 
 
 def _is_in_c_order(array: Any) -> bool:
-    layout = array.format.layout
+    form = array.format
+    layout = form.layout if hasattr(form, "layout") else form.device_local_layout
     return layout is None or tuple(layout.major_to_minor) == tuple(range(array.ndim))

@@ -20,7 +20,7 @@ HOLDS_A_HUGE_PAGE = 4 << 20  # Memory of this size holds one, however it is alig
 class Torch(Framework):
     name = "PyTorch"
     module = "torch"
-    oldest_version = (2, 8)
+    oldest_version = (2, 8)  # For `float4_e2m1fn_x2`.
     has_streams = True
 
     @functools.cached_property
