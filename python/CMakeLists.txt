@@ -26,9 +26,22 @@ target_link_options(headrace_python PRIVATE LINKER:--exclude-libs,ALL)
 set(package "${CMAKE_CURRENT_BINARY_DIR}/headrace")
 set_target_properties(headrace_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY "${package}")
 
+# The module's types, for type checkers. Python cannot import a sanitized module by itself.
+if(NOT HEADRACE_SANITIZERS)
+  add_custom_command(TARGET headrace_python POST_BUILD
+                     COMMAND "${Python_EXECUTABLE}" -m nanobind.stubgen -q -i "${package}" -m _core
+                     BYPRODUCTS "${package}/_core.pyi")
+endif()
+
 if(NOT SKBUILD)
-  # Links to the sources, so that this folder can go on PYTHONPATH.
+  # Links to the sources, so that this folder can go on PYTHONPATH. Dangling ones are removed.
   file(MAKE_DIRECTORY "${package}")
+  file(GLOB links "${package}/*")
+  foreach(link ${links})
+    if(NOT EXISTS "${link}")
+      file(REMOVE "${link}")
+    endif()
+  endforeach()
   file(GLOB sources RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}/headrace" CONFIGURE_DEPENDS headrace/*)
   list(REMOVE_ITEM sources __pycache__)
   foreach(source ${sources})

@@ -60,13 +60,13 @@ void borrow(Borrowed* borrowed, nb::handle capsule) {
   }
 }
 
-nb::tuple describe(const Borrowed& borrowed) {
+auto describe(const Borrowed& borrowed) {
   const auto& array = borrowed.array;
   const nb::dlpack::dtype type = array.dtype();
-  return nb::make_tuple(base::address_of(array.data()),
-                        std::vector(array.shape_ptr(), array.shape_ptr() + array.ndim()),
-                        std::vector(array.stride_ptr(), array.stride_ptr() + array.ndim()),
-                        TypeFields{type.code, type.bits, type.lanes}, borrowed.is_writable);
+  return std::make_tuple(base::address_of(array.data()),
+                         std::vector(array.shape_ptr(), array.shape_ptr() + array.ndim()),
+                         std::vector(array.stride_ptr(), array.stride_ptr() + array.ndim()),
+                         TypeFields{type.code, type.bits, type.lanes}, borrowed.is_writable);
 }
 
 /// Something with DLPack and, on the host, the buffer protocol. It keeps `buffer` alive.

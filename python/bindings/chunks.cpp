@@ -1,5 +1,7 @@
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -45,11 +47,10 @@ std::optional<Bounds> after(const StoredRows& rows, std::optional<Bounds> previo
   return next ? std::optional{Bounds{next->first, next->stop}} : std::nullopt;
 }
 
-/// The first fields of the package's `Form`.
-nb::tuple form_of(const StoredRows& rows, Bounds bounds) {
-  return nb::make_tuple(to_string(rows.array().dtype),
-                        nb::tuple{nb::cast(rows.shape_of(range_of(bounds)))},
-                        rows.bytes_of(range_of(bounds)), rows.array().numpy_type);
+/// The arguments of the chunk's `TensorSpec`.
+auto spec_of(const StoredRows& rows, Bounds bounds) {
+  return std::tuple{to_string(rows.array().dtype), rows.shape_of(range_of(bounds)),
+                    rows.bytes_of(range_of(bounds)), rows.array().numpy_type};
 }
 
 Pending read(const StoredRows& rows, Bounds bounds, std::uintptr_t address,
@@ -114,7 +115,7 @@ void bind_chunks(nb::module_& module) {
            "offset"_a, "is_big_endian"_a, "read_ahead"_a.none())
       .def("ahead", [](const StoredRows& rows) { return rows.cuts().ahead(); })
       .def("after", after, "previous"_a.none())
-      .def("form", form_of)
+      .def("spec", spec_of)
       .def("read", read);
   nb::class_<InterruptibleWriter>(module, "Writer")
       .def(nb::init<const nb::bytes&, std::uint64_t, const TransferOptions&, const Engine&>())

@@ -20,12 +20,11 @@ std::variant<std::filesystem::path, BasicMatrix<Byte>> operand_of(nb::handle ope
                            is_fortran_order};
 }
 
-nb::tuple describe_product(nb::handle a, nb::handle b) {
+auto spec_of_product(nb::handle a, nb::handle b) {
   const MatmulInput left = operand_of<const std::byte>(a);
   const MatmulInput right = operand_of<const std::byte>(b);
   const TensorInfo product = opening([&] { return describe_product(left, right); });
-  return nb::make_tuple(to_string(product.dtype), nb::tuple{nb::cast(product.shape)},
-                        product.bytes);
+  return std::tuple{to_string(product.dtype), product.shape, product.bytes};
 }
 
 nb::dict multiply(nb::handle a, nb::handle b, nb::handle out, const std::vector<int>& devices,
@@ -61,7 +60,7 @@ nb::dict multiply(nb::handle a, nb::handle b, nb::handle out, const std::vector<
 }  // namespace
 
 void bind_compute(nb::module_& module) {
-  module.def("describe_product", describe_product);
+  module.def("describe_product", spec_of_product);
   module.def("matmul", multiply);
   nb::class_<Timings>(module, "Timings", "What `timeit` measured. Print it for a summary.")
       .def_ro("seconds", &Timings::seconds, "The work of one call: the median of `samples`.")

@@ -105,7 +105,8 @@ void bind_engine(nb::module_& module) {
 /// Does a small transfer on this thread. Ctrl-C cannot interrupt that, so if the stream is busy it
 /// does nothing and returns None.
 template <auto Method>
-nb::object move_now(const File& file, Region region, std::uint64_t offset, Options options) {
+std::optional<nb::dict> move_now(const File& file, Region region, std::uint64_t offset,
+                                 Options options) {
   const auto report = without_gil([&]() -> std::optional<Report> {
     const std::span memory = span_of(region);
     const StreamView stream =
@@ -113,7 +114,7 @@ nb::object move_now(const File& file, Region region, std::uint64_t offset, Optio
     if (!stream.device().is_host() && (cuda::is_capturing(stream) || !stream.done())) return {};
     return (file.*Method)(memory, offset, options);
   });
-  return report ? nb::object{to_fields(*report)} : nb::none();
+  return report ? std::optional{to_fields(*report)} : std::nullopt;
 }
 
 template <auto Method>

@@ -93,7 +93,7 @@ def chunks(
     places = _targets(device, stream)
     options = LoadOptions(None, framework, casting=casting, verify=verify, route=route, cache=cache)
     loaders = [Loader(options._replace(device=on, stream=after)) for on, after in places]
-    loaders[0].require_type(TensorSpec(*rows.form((0, 0))))
+    loaders[0].require_type(TensorSpec(*rows.spec((0, 0))))
     return _iterate(rows, loaders, with_rows)
 
 
@@ -136,7 +136,7 @@ def _iterate(
     def start(
         bounds: tuple[int, int], loader: Loader, recycler: _core.Recycler
     ) -> tuple[list[_Chunk], Transfer]:
-        spec = TensorSpec(*rows.form(bounds))
+        spec = TensorSpec(*rows.spec(bounds))
         tensor, address = loader.new_tensor(spec, recycler)
         transfer = Transfer(rows.read(bounds, address, loader.options(), tensor))
         return [_Chunk(slice(*bounds), spec, tensor, loader, recycler, loader.stream)], transfer

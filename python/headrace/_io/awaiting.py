@@ -16,7 +16,7 @@ class _Waiters:
         self._futures: dict[int, asyncio.Future[None]] = {}
         self._tokens = itertools.count()
 
-    async def wait_for(self, transfer: _core.Transfer) -> None:
+    async def wait_for(self, transfer: _core.Transfer | _core.PendingSave) -> None:
         if not self._futures:
             self._loop.add_reader(self._completions.fileno(), self._wake)
         token = next(self._tokens)
@@ -41,7 +41,7 @@ _waiters: weakref.WeakValueDictionary[asyncio.AbstractEventLoop, _Waiters] = (
 )
 
 
-async def completion_of(transfer: _core.Transfer) -> None:
+async def completion_of(transfer: _core.Transfer | _core.PendingSave) -> None:
     """Returns when the transfer has ended, well or badly."""
     loop = asyncio.get_running_loop()
     waiters = _waiters.get(loop)

@@ -48,7 +48,7 @@ class Transfer:
     file then raises it, or there is a warning if the file is closed already. Threads may share one.
     """
 
-    def __init__(self, core: _core.Transfer) -> None:
+    def __init__(self, core: _core.Transfer | _core.PendingSave) -> None:
         self._core = core
         self._report: Report | None = None
         self._lock = threading.Lock()
@@ -146,7 +146,6 @@ def record() -> Iterator[list[Report]]:
         unfinished, recording.unfinished = list(recording.unfinished), {}
     for transfer in unfinished:
         transfer._join_or_abandon()
-        if (
-            not transfer._core.has_failed()
-        ):  # Raising the error here would hide it from `File.close`.
+        # Raising the error here would hide it from `File.close`.
+        if not transfer._core.has_failed():
             transfer.wait()
