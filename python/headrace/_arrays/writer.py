@@ -49,9 +49,8 @@ class Writer:
         name = path_bytes(path)
         self.path = os.fsdecode(name)
         self._lock = threading.Lock()
-        self._borrowed: deque[tuple[int, View]] = (
-            deque()
-        )  # Each is kept until that many bytes are written.
+        # Each view is kept until that many bytes are written.
+        self._borrowed: deque[tuple[int, View]] = deque()
         self._writer = _core.Writer(
             name,
             size(write_behind, "write_behind"),

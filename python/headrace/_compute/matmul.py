@@ -1,6 +1,8 @@
 """Multiplies matrices of any size."""
 
+import functools
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -73,11 +75,12 @@ def matmul(
     """
     numbers = [] if device is None else [device_number(each) for each in listed_devices(device)]
     limit = None if memory_limit is None else size(memory_limit, "memory_limit")
-    left, right = (_input(value, what, stream) for value, what in ((a, "a"), (b, "b")))
+    values = functools.partial(buffers.values, stream=stream)
+    left, right = _operand(a, "a", values), _operand(b, "b", values)
     if out is None:
         made, result = _new_result(left, right, stream)
     else:
-        result = _output(out)
+        result = _operand(out, "out", buffers.destination)
     views = [operand.view for operand in (left, right, result) if operand.view]
     fields = _core.matmul(
         left.for_core,
@@ -110,30 +113,17 @@ class _Operand(NamedTuple):
         return self.view.region, self.view.dtype, shape, self.is_transposed
 
 
-def _is_path(value: object) -> bool:
-    return isinstance(value, str | bytes | os.PathLike)
+def _operand(value: Any, what: str, view_for: Callable[[Any, str], View]) -> _Operand:
+    if isinstance(value, str | bytes | os.PathLike):
+        return _Operand(value)
+    is_transposed = _is_in_fortran_order(value, what)
+    return _Operand(value, view_for(value.T if is_transposed else value, what), is_transposed)
 
 
 def _is_in_fortran_order(array: Any, what: str) -> bool:
     view = buffers.view_of(array, what)
     can_be = view.flaw == NOT_CONTIGUOUS and len(view.shape) == 2 and hasattr(array, "T")
     return can_be and not buffers.view_of(array.T, what).flaw
-
-
-def _input(value: Any, what: str, stream: Any) -> _Operand:
-    if _is_path(value):
-        return _Operand(value)
-    is_transposed = _is_in_fortran_order(value, what)
-    view = buffers.values(value.T if is_transposed else value, what, stream)
-    return _Operand(value, view, is_transposed)
-
-
-def _output(value: Any) -> _Operand:
-    if _is_path(value):
-        return _Operand(value)
-    is_transposed = _is_in_fortran_order(value, "out")
-    view = buffers.destination(value.T if is_transposed else value, "out")
-    return _Operand(value, view, is_transposed)
 
 
 def _new_result(left: _Operand, right: _Operand, stream: Any) -> tuple[Any, _Operand]:

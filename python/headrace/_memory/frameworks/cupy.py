@@ -93,9 +93,8 @@ class CuPy(Framework):
             return None
 
     def quick_reader(self, kind: type, read_slowly: Read) -> _core.QuickReader | None:
-        if kind is not self._module.ndarray or not hasattr(
-            kind, "_c_contiguous"
-        ):  # A private name.
+        # The reader needs a private attribute, which a later CuPy may drop.
+        if kind is not self._module.ndarray or not hasattr(kind, "_c_contiguous"):
             return None
         codes = {numpy_dtype(name): CODES[name] for name in TYPESTR}
         return _core.QuickReader.for_cupy(codes, self._module.cuda.get_current_stream, read_slowly)

@@ -37,11 +37,10 @@ class Torch(Framework):
         return isinstance(value, (torch.Tensor, torch.UntypedStorage, torch.TypedStorage))
 
     def view(self, tensor: Any) -> View:
-        if not isinstance(tensor, self._module.Tensor):
+        torch = self._module
+        if not isinstance(tensor, torch.Tensor):
             storage = tensor.untyped()
-            tensor = self._module.empty(0, dtype=self._module.uint8, device=storage.device).set_(
-                storage
-            )
+            tensor = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
         self._require_plain(tensor)
         dtype, shape = self._names[tensor.dtype], tuple(tensor.shape)
         if dtype == FLOAT4:
@@ -51,7 +50,7 @@ class Torch(Framework):
             flaw = "lazily conjugated or negated"
         device = tensor.device.index if tensor.is_cuda else HOST
         # An asynchronous copy may still be using pinned memory.
-        is_pinned = device == HOST and self._module.cuda.is_initialized() and tensor.is_pinned()
+        is_pinned = device == HOST and torch.cuda.is_initialized() and tensor.is_pinned()
         stream = self.current_stream(self.current_gpu() if is_pinned else device)
         # The storage, since the tensor could be given another while the transfer runs.
         owner = tensor.untyped_storage()

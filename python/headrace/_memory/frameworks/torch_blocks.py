@@ -35,8 +35,7 @@ def _cut(torch: Any, make: Callable[[], Any], size: int, count: int, gpu: int) -
         except torch.cuda.OutOfMemoryError:
             break  # Singly, they may still fit into the gaps between others.
         count -= together
-        yield from [
-            make() for _ in range(together)
-        ]  # At once, before another shape takes the room.
+        # They are made at once, before another shape takes the room.
+        yield from [make() for _ in range(together)]
     for _ in range(count):
         yield make()
