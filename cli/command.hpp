@@ -38,6 +38,8 @@ struct Flags {
   const char* command = "";
   const char* summary = "";
   const char* examples = "";
+  /// Whole lines that the help shows before the examples.
+  const char* details = "";
   std::vector<Flag> all{};
   /// Set by a command that parses its own arguments. It receives all of them, "--help" too.
   std::vector<std::string>* unparsed = nullptr;

@@ -83,7 +83,8 @@ std::optional<std::size_t> parse(std::span<char*> arguments, std::span<const Fla
       return i;
     }
     CLI::App* const command = program.add_subcommand(flags.command, flags.summary);
-    command->footer(std::string{"Examples:\n"} + flags.examples);
+    const std::string details = flags.details;
+    command->footer(details + (details.empty() ? "" : "\n") + "Examples:\n" + flags.examples);
     for (const Flag& flag : flags.all) add_flag(*command, flag);
   }
   if (arguments.size() < 2) {

@@ -49,6 +49,11 @@ class Bench final : public Command {
         "  headrace bench /mnt/data\n"
         "  headrace bench /mnt/data --request 64k,1M,16M --threads 1,4,16 --html > out.html\n"
         "  headrace bench /mnt/nvme0 /mnt/nvme1 --device cuda:0,cuda:1 --compare");
+    flags.details =
+        "Request sizes are multiples of 4 KiB. The first path goes with the first GPU,\n"
+        "and the shorter list repeats. A run has at most 64 files and 2,000 workloads.\n"
+        "Writes under 64 KiB go through the page cache even when cold. If no workload can\n"
+        "run, the exit status is 1.\n";
     flags.repeated("PATH", "",
                    "Files to read, or folders for a temporary file, measured together (default: .)",
                    [this](const std::string& path) { paths_.push_back(path); });

@@ -161,6 +161,11 @@ class Doctor final : public Command {
     flags.name("doctor", "Check whether GPUDirect Storage (GDS) works, and how to fix it if not",
                "  headrace doctor /mnt/nvme\n  headrace doctor /data --require gds\n"
                "  headrace doctor --bundle support.tar.gz");
+    flags.details =
+        "The default of --log is CUFILE_LOGFILE_PATH, the newest log in cuFile's\n"
+        "logging.dir, or the one in the working folder. --bundle replaces only an empty\n"
+        "file or another bundle. --sysroot also takes a plain copy of /proc, /sys and the\n"
+        "rest, and runs nothing.\n";
     flags.repeated("PATH", "", "The files or folders to check (default: .)",
                    [this](const std::string& path) { options_.paths.push_back(path); });
     flags.option(

@@ -49,7 +49,12 @@ Flags for all jobs:
   -J           Print statistics for each job
 
 -x 0, 5, 6 and 7 fail unless GDS really works. With HEADRACE_ROUTE=cufile-compat they run without
-that check, and their labels end in _COMPAT.
+that check, and their labels end in _COMPAT. Host memory (-m 2 to 4) and -O 1 cannot be proved to
+use GDS.
+
+Writes are not synced. With -x 6 and 7, a job's own size is for each entry. Sizes may have fractions
+and the unit T. The exit status is 1 for a bad size or a file that cannot be opened, and 255 for
+other errors.
 
 Examples:
   headrace gdsio -f /mnt/data/test -d 0 -w 8 -s 1G -x 2 -I 1

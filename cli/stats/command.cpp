@@ -186,6 +186,12 @@ class Stats final : public Command {
     flags.name("stats", "Show live throughput and latency of processes that use Headrace",
                "  headrace stats\n  headrace stats 4242 --json\n"
                "  headrace stats --prometheus > headrace.prom");
+    flags.details =
+        "The first table has no throughput, and its latencies are since the process\n"
+        "started. A latency is the upper end of its power-of-two bucket. Given a PID, the\n"
+        "command fails if that process publishes nothing, and exits with 0 when it ends.\n"
+        "A process is not seen if it cannot call memfd_create. The counters of nvidia-fs\n"
+        "cover all processes and miss P2PDMA.\n";
     flags.option("PID", "", "The process to watch (default: all that you may read)",
                  [this](const std::string& text) { process_ = parse_process(text); });
     flags.option("--interval", "SECONDS", "The time between updates (default: 1)",

@@ -24,6 +24,11 @@ class Verify final : public Command {
     flags.name("verify", "Check a model's checksums, or test reads and writes in a folder",
                "  headrace verify /mnt/nvme\n  headrace verify /mnt/nvme --route gds\n"
                "  headrace verify llama/ --cache bypass");
+    flags.details =
+        "A tensor or a model without checksums is skipped, and it is an error if\n"
+        "everything is. Links are followed, and hidden names are ignored. With --size, no\n"
+        "models are looked for below the folder. --route fails if that route cannot be\n"
+        "used.\n";
     flags.required("PATH", path_,
                    "A model (file, folder or URL), a folder of models, or a folder to test");
     flags.toggle("--raw", raw_, "Test reads and writes in the folder, even if it holds models");

@@ -294,6 +294,9 @@ class Selftest final : public Command {
   void declare(Flags& flags) override {
     flags.name("selftest", "Check that Headrace works on this machine",
                "  headrace selftest\n  headrace selftest --device cuda:1 --json");
+    flags.details =
+        "Without a GPU, the checks that need one are skipped, unless you pass --device\n"
+        "cuda:0. The HEADRACE_ variables are ignored.\n";
     flags.option("PATH", "", "A folder for temporary files (default: $TMPDIR or /tmp)",
                  [this](const std::string& text) { folder_ = text; });
     declare_device(flags, device_);

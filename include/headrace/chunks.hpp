@@ -20,7 +20,7 @@ namespace headrace {
 /// A row is one index of the first axis. Rows are numbered through all the files.
 struct ChunkOptions {
   /// The most bytes in a chunk. Rows are never split, so a chunk is larger if it must be to hold
-  /// one new row.
+  /// one new row. Overlapping rows count towards it.
   std::uint64_t size = std::uint64_t{256} << 20;
   Device device{};
   /// In place of `device`: the chunks go to these in turn, and `read_ahead` holds for each.
@@ -39,7 +39,7 @@ struct ChunkOptions {
 
   /// Takes the files as raw bytes. By default they are, unless there is a `name`, a path is a
   /// folder or has a model's suffix, or the content is of a known format. A format that Headrace
-  /// cannot read, such as HDF5, is then refused.
+  /// cannot read, such as HDF5, is then refused. With true, a header counts as data.
   std::optional<bool> raw{};
   /// For raw bytes: the shape of a row, where in each file the first one starts, and whether each
   /// number has its most significant byte first.
@@ -52,7 +52,7 @@ struct ChunkOptions {
   std::optional<std::uint64_t> read_ahead{};
   /// Where the chunks are used, by default the device's default stream. Each read starts after its
   /// earlier work, so a chunk may be dropped as soon as the work on it is queued there. It must
-  /// outlive the calls to `next`.
+  /// outlive the calls to `next`. Keep a chunk until its work on any other stream is done.
   std::optional<StreamView> stream{};
   /// In place of `stream`: one for each of `devices`.
   std::vector<StreamView> streams{};
@@ -125,6 +125,12 @@ class HEADRACE_API ChunkStream {
 /// Iterates over a `.npy` file, a tensor of a model or a raw file in chunks of whole rows. Several
 /// files are joined along the first axis. It reads all headers at once, and throws `bad_format` for
 /// files that do not fit together and `out_of_range` for a start past the end.
+///
+/// Chunks cross the borders between files, but take new rows from at most 32, so tiny files give
+/// smaller chunks. With more files than that, each is opened when it is reached, and it is an error
+/// if it has been replaced meanwhile. 0-d tensors, packed rows that split a byte, and raw files
+/// with bytes after the last whole row are refused. By default, an array larger than the available
+/// memory is read past the page cache, unless it is in Fortran order.
 [[nodiscard]] HEADRACE_API ChunkStream chunks(std::span<const std::filesystem::path> paths,
                                               const ChunkOptions& options = {},
                                               const Engine& engine = default_engine());

@@ -15,7 +15,12 @@ namespace headrace {
 
 /// Runs transfers. It starts threads and pins memory on first need, and uses no CPU when idle.
 /// Copies name the same engine, which stops when the last of them, and of its files and transfers,
-/// is gone. Threads may share one.
+/// is gone. It is thread-safe.
+///
+/// URLs have up to 32 threads of their own, depending on `staging_limit`, so a slow server does not
+/// hold up a disk. After `fork`, the child can move host memory with the same engines and files.
+/// GPU memory and the parent's transfers give errors there. At exit, reads are cancelled and writes
+/// are finished, unless they make no progress for 10 seconds.
 class HEADRACE_API Engine {
  public:
   /// Throws `invalid_argument` for options that cannot work.

@@ -49,8 +49,24 @@ class Lengths {
 /// can be written. Memory may be of any kind and alignment.
 ///
 /// Each operation has a form that waits and one that returns a `Transfer`. Both throw at once for a
-/// request that is refused. Threads may share a file, and transfers outlive it. A closed or
+/// request that is refused. A file is thread-safe, and transfers outlive it. A closed or
 /// moved-from file may only be closed, assigned to or destroyed.
+///
+/// A read fails with `file_changed` if the file's size or modification time shows a change that
+/// this engine did not make.
+///
+/// For a URL:
+/// - Credentials are read when it is opened. AWS_SECURITY_TOKEN, AWS_DEFAULT_PROFILE and
+///   HUGGING_FACE_HUB_TOKEN are accepted as botocore and huggingface_hub accept them. If S3 names
+///   another region for the bucket, that one is used.
+/// - Every reply is checked against the size and the ETag, or else the date, that the object had
+///   when it was opened.
+/// - The statuses 408, 429 and 5xx (except 501 and 505) are retried, and Retry-After is heeded up
+///   to the timeout. A reply that is cut short is resumed. Less than 16 KiB within the timeout is a
+///   stall, which counts as two attempts.
+/// - S3's ExpiredToken gives `permission_denied`. A server that compresses ranges as it sends them
+///   gives `unsupported`. An object that is stored with a Content-Encoding is read as stored.
+/// - HEADRACE_HTTP_ATTEMPTS may be 1 to 100, and HEADRACE_HTTP_TIMEOUT 0.01 to 3600.
 class HEADRACE_API File {
  public:
   explicit File(const std::filesystem::path& path, Mode mode = Mode::read,
@@ -104,6 +120,11 @@ class HEADRACE_API File {
   /// crash leaves the old file or the new one. It takes the old file's owner, group, mode and ACL.
   /// Where this user may not give those, it gets fewer rights, never more. A symbolic link is
   /// replaced, not followed. Refused while a write is in flight, and after one has failed.
+  ///
+  /// Until the commit, only this user can open the new file, and it usually has no name. On NFS and
+  /// Lustre, with GDS, and for a matmul on ranks, it is named `.headrace-*.tmp`. A later
+  /// replacement in that folder removes such a file if its process was killed, or on a network file
+  /// system if it has not changed for a day.
   void commit() const;
 
   /// Closes the file, and throws the error of a write that has ended, unless a `wait` has.

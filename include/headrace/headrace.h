@@ -12,7 +12,7 @@
 /// Later versions add members at the end, and take a shorter struct as it is. An earlier library
 /// refuses a member that it does not know, if that is set.
 ///
-/// Threads may share any handle, but for the call that ends it. Sizes are in bytes. A device is
+/// Every handle is thread-safe, but for the call that ends it. Sizes are in bytes. A device is
 /// HEADRACE_HOST or a CUDA device number. Memory may be of any kind and alignment.
 
 #ifndef HEADRACE_HEADRACE_H

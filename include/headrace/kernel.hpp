@@ -57,7 +57,7 @@ class HEADRACE_API SignatureError : public Error {
       : Error{std::move(details), where} {}
 };
 
-/// A kernel of a `Module`, whose code it keeps alive. Threads may share one.
+/// A kernel of a `Module`, whose code it keeps alive. It is thread-safe.
 class HEADRACE_API Kernel {
  public:
   /// Checks the arguments and queues the kernel. Their memory must live until it has run.

@@ -91,9 +91,21 @@ struct MatmulReport : Report {
 ///
 /// Before any work, it throws `invalid_argument` for shapes that do not match, a limit too small
 /// for one tile, an output that is also an input and one that would replace a file of another
-/// kind, and `unsupported` for another type or a
-/// missing cuBLAS or OpenBLAS. After a later failure an output file is as it was, and output memory
-/// holds unspecified values. When it returns or throws, nothing touches the caller's memory.
+/// kind, and `unsupported` for another type or a missing cuBLAS or OpenBLAS. After a later failure
+/// an output file is as it was, and output memory holds unspecified values. When it returns or
+/// throws, nothing touches the caller's memory.
+///
+/// - Two different input types give float64 if one of them is float64, and otherwise float32. A
+///   16-bit result is rounded once, at the end. A bfloat16 result is written to a file as float32,
+///   since `.npy` has no bfloat16.
+/// - An `.npz` input must be uncompressed. A size may be 0. An input file that changes meanwhile is
+///   an error. Input files that do not fit in the page cache bypass it.
+/// - It takes at most 7/8 of a GPU's free memory, or half of the host's available memory. The
+///   engine's staging comes on top. `memory_limit` must allow a tile of 32 by 32, and entries of a
+///   device list that name the same device share it.
+/// - An output that overlaps an input, even through a memory map, is refused. So is an output file
+///   that the disk has no room for.
+/// - OpenBLAS's threads are limited to the container's CPU quota.
 // NOLINTNEXTLINE(modernize-use-nodiscard): the report is optional reading.
 HEADRACE_API MatmulReport matmul(const MatmulInput& a, const MatmulInput& b,
                                  const MatmulOutput& out, const MatmulOptions& options = {},

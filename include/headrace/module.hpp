@@ -52,7 +52,20 @@ struct Variable {
   DType dtype{};                  ///< Of its elements; `opaque` if that is not known.
 };
 
-/// Kernels and their variables, for one GPU. Copies share them, and threads may share one.
+/// Kernels and their variables, for one GPU. Copies share them. It is thread-safe.
+///
+/// - Small substitutes are provided for the C headers that kernels use, such as stdio.h, stdint.h,
+///   float.h and math.h.
+/// - Compiled C++ kernels are checked in full, from their mangled names. For a plain name in
+///   compiled code, only the number and the sizes of the parameters are known, so arrays of any
+///   type pass.
+/// - Code for another GPU, and PTX that is newer than the driver, are errors. A fatbin whose
+///   members are all compressed needs driver 550. NVRTC 13 is used only from driver 580 and for
+///   Turing or later.
+/// - The disk cache holds up to 256 MiB, and honours XDG_CACHE_HOME. A source is not cached if a
+///   macro names one of its headers, if it uses `__has_include`, or if `flags` has "-I". Line
+///   information is always kept, and a source string is saved in the cache, where Nsight Compute
+///   finds it.
 class HEADRACE_API Module {
  public:
   /// From CUDA C++, which NVRTC compiles unless the disk cache has it, or from PTX, a cubin or a

@@ -15,6 +15,12 @@
 namespace headrace {
 
 /// The way a task travels. Force one only to measure or debug. Later versions may add routes.
+///
+/// On the route `gds`, only whole 4 KiB blocks go through cuFile, and the edges are staged. If
+/// cuFile fails midway, the rest of that file is staged. The proof runs once for each mount, GPU
+/// and direction, and gives up after 20 seconds. With cuFile 1.15 or later, the proof is cuFile's
+/// own statistics. With older versions, it is a transfer that succeeds while compat mode is
+/// forbidden.
 enum class Route {
   automatic,      ///< The engine picks per task.
   host,           ///< Storage to or from host memory.
@@ -25,7 +31,8 @@ enum class Route {
   cufile_compat,  ///< cuFile with no such proof. Never picked by the engine.
 };
 
-/// What a transfer does about the page cache.
+/// What a transfer does about the page cache. Its room is the available memory: the least of
+/// the machine's and its cgroups'. A destination on the host counts against that.
 enum class Cache {
   automatic,  ///< Uses it. Cold data takes GDS where that is proved, else stays cached if it fits.
   keep,       ///< Uses it, and leaves all the data in it.
@@ -79,12 +86,20 @@ struct TransferOptions {
   /// Makes later work on that stream wait for the transfer, so that the host need not. Where that
   /// cannot be arranged safely the call itself waits, and the report says why. A failure lets the
   /// stream go on, so check `Transfer::wait` before trusting what the later work produced.
+  ///
+  /// The call waits if the transfer has a checksum (a stored one too, unless `verify` is off), a
+  /// cast, a compressed file, many rows scattered in GPU memory, a forced `pinned` or cuFile route,
+  /// or a stream on another GPU, and when other streams hold all the staging memory. A stream that
+  /// is capturing a graph is refused. A queued read measures the file, and a queued write grows it,
+  /// at the time of the call.
   bool enqueue = false;
 
   std::optional<Route> route{};
   std::optional<Cache> cache{};
 
   /// For writes: the transfer is done only when its bytes would survive a power cut.
+  /// Without it, a write is done when the page cache has it. Once a sync has failed, every later
+  /// durable write to that `File` fails too, because Linux reports a lost page only once.
   bool durable = false;
   /// Computes `Report::crc32c` from the caller's memory as the tasks pass. Not for extent lists.
   bool checksum = false;

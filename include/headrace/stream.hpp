@@ -11,7 +11,7 @@ namespace headrace {
 class Event;
 
 /// A CUDA stream that someone else owns. On the host, where all work is done when its call
-/// returns, every operation is a no-op. Threads may share one.
+/// returns, every operation is a no-op. It is thread-safe.
 class HEADRACE_API StreamView {
  public:
   /// Names a `cudaStream_t` or `CUstream` of `device`'s primary context. Null is the legacy

@@ -40,6 +40,9 @@ struct Timings {
 /// Times `work`, which it calls many times. It uses the host's clock for work that events would not
 /// see whole: that runs on the CPU or on other streams, or that waits for the GPU. It
 /// synchronizes whole GPUs, which CUDA forbids while any thread is capturing a graph there.
+///
+/// If another process shares the GPU, the host's clock may be used, and the samples then include
+/// the wait for that process.
 [[nodiscard]] HEADRACE_API Timings timeit(const std::function<void()>& work,
                                           const TimeitOptions& options = {});
 

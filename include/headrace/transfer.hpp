@@ -19,7 +19,7 @@ struct Progress {
 };
 
 /// A read or write in flight. It keeps its files and its engine alive; the caller keeps the memory
-/// alive. Threads may share one. A moved-from transfer may only be assigned to or destroyed.
+/// alive. It is thread-safe. A moved-from transfer may only be assigned to or destroyed.
 class [[nodiscard]] HEADRACE_API Transfer {
  public:
   Transfer(Transfer&& other) noexcept;

@@ -35,6 +35,9 @@ struct WriterOptions {
 /// Streams rows to a `.npy` file, which appears at its path only on `commit`. Until then the
 /// path keeps what it had. For one thread at a time. A moved-from writer may only be assigned to or
 /// destroyed.
+///
+/// The path may be that of the array being read. Writes bypass the page cache unless `cache` is
+/// `keep`. The header is padded to 4 KiB.
 class HEADRACE_API Writer {
  public:
   /// Throws for a path that does not end in ".npy", or cannot be replaced.

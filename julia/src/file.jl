@@ -6,7 +6,7 @@ const DURABLE = 1
     File(f, path, mode="r")
 
 An open regular file, or an http, https or s3 URL. The modes are "r", "r+" and "w". The second form
-closes it after `f(file)`.
+closes it after `f(file)`. Close a file only when no other task uses it.
 """
 struct File
     handle::Handle

@@ -84,7 +84,29 @@ constexpr const char* kernel_help = R"(A kernel of a `Module`. Call it to launch
 
 The arguments are checked against `signature`. Give `threads`, the least number of threads in all,
 or `grid` and `block`. Each is one to three sizes, x first. The launch is queued on `stream`, by
-default the current one of the arrays' framework. Threads may share a kernel.)";
+default the current one of the arrays' framework. `grid` is 1 by default, and a size of 0 runs
+nothing. `shared_bytes` is the dynamic shared memory of each block. A kernel is thread-safe.
+
+Parameters take these arguments:
+- A typed pointer takes a contiguous, aligned array of that element type, or None. `float2*` also
+  takes complex64.
+- `void*` and a pointer to a struct take any array. A struct's layout is not checked, so use a NumPy
+  record type with `align=True`.
+- An integer or `bool` takes an integer that fits, and no float. A floating type takes any number
+  that does not overflow.
+- A vector type such as `int4` takes that many numbers, as a tuple or a host array.
+- A struct or an enum takes bytes of its size: a NumPy record, a `ctypes` structure or a typed
+  number.
+
+A read-only array, such as JAX's, needs a `const` parameter or `In`. Pinned and mapped host memory
+passes without a copy, and other host memory needs `In`, `Out` or `InOut`. A mismatch raises
+`SignatureError`, and a number that does not fit raises `OutOfRangeError`. Nothing checks the
+kernel's own indices.
+
+The call returns before the kernel has run if all arrays are on the GPU and are `Array`s or belong
+to PyTorch or CuPy. It waits if it has host memory, another library's array, or arrays whose current
+streams differ. If you pass `stream` with PyTorch or CuPy arrays, you must order them with that
+stream and keep them alive.)";
 
 void bind_kernel(nb::module_& module) {
   nb::class_<Held<Kernel>>(module, "Kernel", kernel_help)

@@ -7,12 +7,10 @@ import warnings
 
 
 class Error(Exception):
-    """The base of Headrace's errors."""
+    """The base of Headrace's errors. `path` and `offset` say where in which file, if any."""
 
     path: str | None = None
-    """The file that it concerns, if any."""
     offset: int | None = None
-    """Where in that file."""
 
     def __str__(self) -> str:
         # OSError and KeyError would add quotes or an errno.
@@ -80,7 +78,7 @@ class FileChangedError(StorageError):
 
 
 class OutOfMemoryError(Error, MemoryError):
-    """Host or GPU memory ran out."""
+    """Host or GPU memory ran out. A framework's failed allocation raises its own error instead."""
 
 
 class DeviceError(Error, RuntimeError):

@@ -16,7 +16,7 @@
 namespace headrace::arrays {
 
 /// The rows of some files as one array, and its chunks. The chunk streams of C++ and of Python add
-/// only the memory. Threads may share one.
+/// only the memory. It is thread-safe.
 class StoredRows {
  public:
   /// Reads the headers, and throws as `chunks` does. It ignores the options for transfers.

@@ -45,11 +45,20 @@ def chunks(
 
     A row is one index of the first axis. Each chunk is complete, is in C order and owns its memory.
     It may be kept, or dropped as soon as the work on it is queued on the stream.
+    If it is also used on another stream, keep it until that work is done. Changing the current
+    stream costs a copy on the GPU for each chunk that was already read ahead.
+
+    The call checks all headers, before any data moves. Chunks cross the borders between files, but
+    take new rows from at most 32, so tiny files give smaller chunks. With more files than that,
+    each is opened when it is reached, and it is an error if it has been replaced meanwhile. 0-d
+    tensors, packed rows that split a byte, and raw files with bytes after the last whole row are
+    refused. By default, an array larger than the available memory is read past the page cache,
+    unless it is in Fortran order.
 
     Args:
         path: A `.npy` file, a model, or raw bytes. Several are joined along the first axis.
         size: The most bytes in a chunk. Rows are never split, so a chunk is larger if it must be
-            to hold one new row.
+            to hold one new row. Overlapping rows count towards it.
         device: As in `load`, like `framework`, `casting`, `route`, `cache` and `engine`. The
             chunks go to a list of devices in turn, and `read_ahead` then holds for each.
         name: The tensor to read, if the files hold several.
@@ -62,7 +71,7 @@ def chunks(
         with_rows: Yields `(rows, chunk)`, where `rows` is the `slice` that the chunk holds.
         raw: Takes the files as raw bytes. By default they are, unless there is a `name`, a path
             is a folder or has a model's suffix, or the content is of a known format. A format that
-            Headrace cannot read, such as HDF5, is then refused.
+            Headrace cannot read, such as HDF5, is then refused. With True, a header counts as data.
         row_shape: For raw bytes: the shape of a row.
         offset: For raw bytes: where in each file the first row starts.
         read_ahead: The most bytes to read ahead. It is rounded down to whole chunks, from one to

@@ -28,11 +28,14 @@ class Writer:
     """Streams rows to a `.npy` file, which appears at its path only on `commit`.
 
     A `with` block commits if it ends without an exception. Otherwise, whatever fails, the path
-    keeps what it had. Dropping one with no `commit` or `discard` gives a `ResourceWarning`. Threads
-    may share one.
+    keeps what it had. Dropping one with no `commit` or `discard` gives a `ResourceWarning`. It is
+    thread-safe.
 
     `write_behind` is the most bytes of rows to buffer, on their own device, until they are written.
     The other arguments are as in `save`.
+
+    The path may be that of the array being read. Writes bypass the page cache unless
+    `cache="keep"`. The header is padded to 4 KiB.
     """
 
     _writer: _core.Writer | None = None
@@ -66,7 +69,9 @@ class Writer:
         """Takes a copy of any framework's array, and writes it in the background.
 
         The copy follows the earlier work on `stream`, by default the framework's current one. Later
-        work there may change the array, and the call waits only while `write_behind` is used up.
+        work there may change the array. The call waits while `write_behind` is used up, for rows in
+        host memory, and for arrays of JAX and other libraries whose stream it cannot know. Ctrl-C
+        during a wait fails the writer.
 
         The first rows set the type and the shape of a row, and a 0-d array is one row. Others are
         refused, which leaves the writer as it was. A failed write, which may be that of an earlier

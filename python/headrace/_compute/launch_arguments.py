@@ -37,7 +37,11 @@ class In(_HostArray):
 
 
 class Out(_HostArray):
-    """An array that a kernel writes. One on the host is complete when the launch returns."""
+    """An array that a kernel writes. One on the host is complete when the launch returns.
+
+    On the host, elements that the kernel does not write become zero. `Out` is refused for a `const`
+    parameter.
+    """
 
     _role = Role.OUT
 

@@ -19,22 +19,25 @@ from headrace._memory.view import NOT_CONTIGUOUS, View
 
 @dataclass(frozen=True, kw_only=True)
 class MatmulReport(Report):
-    """The fields of `Report` sum up the matmul's transfers. `target` is the computing device."""
+    """The fields of `Report` sum up the matmul's transfers. `target` is the computing device.
+
+    `shape` and `dtype` are the result's, and `operations` counts multiplications and additions.
+    `limit` names the busiest stage: "storage", "link" (PCIe) or "arithmetic". `read_seconds`,
+    `arithmetic_seconds` and `write_seconds` say how long each stage was busy, and the stages
+    overlap. `read_bytes` and `written_bytes` add up to `bytes`. `memory_bytes` is what the tiles
+    took.
+    """
 
     shape: Shape
     dtype: str
     limit: str
-    """The bottleneck: "storage", "link" (PCIe) or "arithmetic"."""
     operations: int
-    """Multiplications and additions."""
     read_bytes: int
     written_bytes: int
     read_seconds: float
-    """How long reads were in flight. The three stages overlap."""
     arithmetic_seconds: float
     write_seconds: float
     memory_bytes: int
-    """The memory used for tiles."""
 
 
 def matmul(
@@ -52,10 +55,22 @@ def matmul(
     """Computes `a @ b` in tiles, so that neither the inputs nor the result need fit in memory.
 
     With `out` it returns a `MatmulReport`. Without, it returns a new array of the inputs' framework
-    on their device, and `record` has the report.
+    on their device, and `record` has the report. Two files give an `Array` on the host.
 
     A result that is too large for its type, as beyond 65504 in float16, becomes infinity with no
     error, as in NumPy, PyTorch and cuBLAS. A float32 `out` avoids that.
+
+    - Two different input types give float64 if one of them is float64, and otherwise float32. A
+      16-bit result is rounded once, at the end. A bfloat16 result is written to a file as float32,
+      since `.npy` has no bfloat16.
+    - An `.npz` input must be uncompressed. A size may be 0. An input file that changes meanwhile is
+      an error. Input files that do not fit in the page cache bypass it.
+    - It takes at most 7/8 of a GPU's free memory, or half of the host's available memory. The
+      engine's staging comes on top. `memory_limit` must allow a tile of 32 by 32, and entries of a
+      device list that name the same device share it.
+    - An output that overlaps an input, even through a memory map, is refused. So is an output file
+      that the disk has no room for.
+    - OpenBLAS's threads are limited to the container's CPU quota.
 
     Args:
         a: A matrix or a vector of float16, bfloat16, float32 or float64: any framework's array, a

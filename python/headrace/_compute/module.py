@@ -30,13 +30,27 @@ def _texts(values: Iterable[str], name: str) -> list[str]:
 
 
 class Module:
-    """Kernels and their variables, for one GPU. Threads may share one.
+    """Kernels and their variables, for one GPU. It is thread-safe.
+
+    - Small substitutes are provided for the C headers that kernels use, such as stdio.h, stdint.h,
+      float.h and math.h.
+    - Compiled C++ kernels are checked in full, from their mangled names. For a plain name in
+      compiled code, only the number and the sizes of the parameters are known, so arrays of any
+      type pass. Give typed numbers there, such as `np.float32(2)`.
+    - Code for another GPU, and PTX that is newer than the driver, are errors. A fatbin whose
+      members are all compressed needs driver 550. NVRTC 13 is used only from driver 580 and for
+      Turing or later.
+    - The disk cache holds up to 256 MiB, and honours XDG_CACHE_HOME. A source is not cached if a
+      macro names one of its headers, if it uses `__has_include`, or if `flags` has "-I". Line
+      information is always kept, and a source string is saved in the cache, where Nsight Compute
+      finds it.
 
     Args:
         code: CUDA C++ or PTX as a string, a cubin or a fatbin as bytes, or the `pathlib.Path` of
             any of these. NVRTC compiles CUDA C++ unless the disk cache has it, and needs no GPU.
         device: By default the first GPU.
-        architecture: Such as "sm_90a", or "compute_80" for PTX. By default the GPU's.
+        architecture: Such as "sm_90a", or "compute_80" for PTX. By default the GPU's, or
+            without one "sm_80".
         instances: Templates to instantiate with the rest, such as "scale<float>". Only those that
             use the module's variables must be named here.
         include_folders: Where the source's own headers are.

@@ -21,6 +21,8 @@ def timeit(
     CUDA events time the kernels. Work that they would not see whole, since it runs on the CPU or on
     other streams or waits for the GPU, is timed by the host's clock with a wait for every GPU.
     Either way it synchronizes whole GPUs, which CUDA forbids while any thread captures a graph.
+    If another process shares the GPU, the host's clock may be used, and the samples then include
+    the wait for that process.
 
     Args:
         work: A function of no arguments, such as `lambda: a @ x`. It must return what JAX computes.

@@ -27,6 +27,12 @@ class Engine:
 
     `threads=0` is one per usable CPU, up to 16. `staging_limit` bounds its host memory, by default
     to 256 MiB; URLs may add half as much. `route` and `cache` are for transfers that set none.
+
+    `threads` may be up to 256. URLs have up to 32 threads of their own, depending on
+    `staging_limit`, so a slow server does not hold up a disk. After `fork`, the child can move host
+    memory with the same engines and files. GPU memory and the parent's transfers give errors there.
+    At exit, reads are cancelled and writes are finished, unless they make no progress for 10
+    seconds.
     """
 
     def __init__(

@@ -34,7 +34,7 @@ _SMALL = 256 << 10
 
 
 class File:
-    """An open regular file, or a URL to read. Threads may share one, and transfers outlive it.
+    """An open regular file, or a URL to read. It is thread-safe, and transfers outlive it.
 
     `mode` is "r", "r+", "w", or "replace" for a new file that replaces the path atomically at
     `commit`, or when its `with` block ends without an exception.
@@ -42,9 +42,29 @@ class File:
     A buffer is any contiguous memory: a tensor, an array, a PyTorch storage, or anything with
     DLPack, `__cuda_array_interface__` or the buffer protocol.
 
+    Transfers take `stream`, `enqueue`, `route`, `cache` and `checksum`, and writes take `durable`.
+    A transfer starts after the earlier work on `stream`, by default the framework's current one.
+
     A file in the mode "r" can be pickled, as for a `DataLoader`'s workers. The copy opens the path
     again, and raises `FileChangedError` if another file has taken its place. A URL with a password
     or a query is pickled only by `multiprocessing`, so that its secrets are never stored.
+
+    A read fails with `FileChangedError` if the file's size or modification time shows a change that
+    this engine did not make.
+
+    For a URL:
+    - Credentials are read when it is opened. AWS_SECURITY_TOKEN, AWS_DEFAULT_PROFILE and
+      HUGGING_FACE_HUB_TOKEN are accepted as botocore and huggingface_hub accept them. If S3 names
+      another region for the bucket, that one is used.
+    - Every reply is checked against the size and the ETag, or else the date, that the object had
+      when it was opened.
+    - The statuses 408, 429 and 5xx (except 501 and 505) are retried, and Retry-After is heeded up
+      to the timeout. A reply that is cut short is resumed. Less than 16 KiB within the timeout is a
+      stall, which counts as two attempts.
+    - S3's ExpiredToken gives `PermissionDeniedError`. A server that compresses ranges as it sends
+      them gives `UnsupportedError`. An object that is stored with a Content-Encoding is read as
+      stored.
+    - HEADRACE_HTTP_ATTEMPTS may be 1 to 100, and HEADRACE_HTTP_TIMEOUT 0.01 to 3600.
     """
 
     _file: _core.File | None = None
@@ -76,14 +96,25 @@ class File:
         return self._open().size()
 
     def read(self, buffer: Any, offset: int = 0, **options: Unpack[ReadOptions]) -> Report:
-        """Fills the buffer. At the end of the file it stops short, as `Report.bytes` tells."""
+        """Fills the buffer. At the end of the file it stops short, as `Report.bytes` tells.
+
+        With `enqueue`, `read_async` still waits, with a note, for a checksum, many rows scattered
+        in GPU memory, a forced "pinned" or cuFile route, or a stream on another GPU, and when other
+        streams hold all the staging memory. A stream that is capturing a graph is refused. A queued
+        read measures the file, and a queued write grows it, at the time of the call.
+        """
         file = self._open()
         if self._is_url:  # However small, since a server may stall and Ctrl-C must end that.
             return self.read_async(buffer, offset, **options).wait()
         return _move(file.read_now, file.read, buffers.destination(buffer), offset, options)
 
     def write(self, buffer: Any, offset: int = 0, **options: Unpack[WriteOptions]) -> Report:
-        """Writes all of the buffer, growing the file as needed."""
+        """Writes all of the buffer, growing the file as needed.
+
+        After a failure the range holds unspecified bytes, and the file may have grown. Without
+        `durable`, a write is done when the page cache has it. Once a sync has failed, every later
+        durable write to this `File` fails too, because Linux reports a lost page only once.
+        """
         file = self._open_to_write()
         return _move(file.write_now, file.write, buffers.source(buffer), offset, options)
 
@@ -123,7 +154,13 @@ class File:
         return _start_ranges(self._open_to_write().scatter, view, offsets, lengths, options)
 
     def commit(self) -> None:
-        """For the mode "replace": makes the file durable, puts it in place and closes it."""
+        """For the mode "replace": makes the file durable, puts it in place and closes it.
+
+        Until the commit, only this user can open the new file, and it usually has no name. On NFS
+        and Lustre, with GDS, and for a matmul on ranks, it is named `.headrace-*.tmp`. A later
+        replacement in that folder removes such a file if its process was killed, or on a network
+        file system if it has not changed for a day.
+        """
         self._open().commit()
         self.close()
 

@@ -45,7 +45,7 @@ class Transfer:
     """A read or write in flight. It keeps its file and its memory alive, and can be awaited.
 
     Dropping the last reference waits for it. If no `wait` has raised a write's error, closing the
-    file then raises it, or there is a warning if the file is closed already. Threads may share one.
+    file then raises it, or there is a warning if the file is closed already. It is thread-safe.
     """
 
     def __init__(self, core: _core.Transfer | _core.PendingSave) -> None:

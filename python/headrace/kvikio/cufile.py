@@ -64,7 +64,7 @@ class IOFutureStream:
 
 
 class CuFile:
-    """An open regular file. Threads may share one, and its futures outlive it.
+    """An open regular file. It is thread-safe, and its futures outlive it.
 
     `flags` is "r", "r+", "w" or "w+". Each call moves `size` bytes, by default all of the buffer,
     which may be on the host or a GPU. A read stops short at the end of the file. The engine sizes

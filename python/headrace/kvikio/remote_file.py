@@ -42,7 +42,7 @@ def infer_remote_endpoint_type(url: str) -> RemoteEndpointType:
 
 
 class RemoteFile:
-    """One version of an object, from one of the `open` methods. Threads may share one.
+    """One version of an object, from one of the `open` methods. It is thread-safe.
 
     Opening always asks the server for the object's version, so `nbytes` is only checked.
     """

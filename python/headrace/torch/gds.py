@@ -1,4 +1,18 @@
-"""A drop-in for `torch.cuda.gds` that also works without GDS, and for storages on the host."""
+"""A drop-in for `torch.cuda.gds` that also works without GDS, and for storages on the host.
+
+It differs from `torch.cuda.gds` in these ways:
+- `is_available()` is always true. Any buffer is accepted, on the host too, where the `_async` calls
+  wait.
+- The engine decides about `O_DIRECT`, and `fd` lacks it. `O_APPEND`, `O_PATH` and `O_TMPFILE` are
+  refused. Files must be regular, and readable even with `O_WRONLY`.
+- Registering a buffer only checks the argument, and deregistering it waits for its GPU, so repeated
+  or unpaired calls pass. `handle` is the descriptor, or None while deregistered.
+- A short write is an error. So is a file that another program changes during a read.
+- The `_async` calls are queued wherever that is safe, and a load measures the file when it is
+  called. Their count is a read-only tensor subclass, any use of which waits for the transfer. The
+  file and the count keep the storage alive.
+- Errors have the same built-in types, are also `hr.Error`s, and have other messages.
+"""
 
 import contextlib
 import errno
@@ -108,7 +122,7 @@ def gds_deregister_buffer(s: Any) -> None:
 
 
 class GdsFile:
-    """A regular file, opened with the `flags` of `os.open`. Threads may share one.
+    """A regular file, opened with the `flags` of `os.open`. It is thread-safe.
 
     Each call moves a whole storage, after the earlier work on its GPU's current stream. `O_SYNC`
     and `O_DSYNC` make saves durable. `O_APPEND` is refused, since it would defeat `offset`.
