@@ -67,7 +67,7 @@ def _fact(name: str, detail: str = "", *, also: str = "", types: object = "") ->
 
 def _native_facts(name: str, cls: type) -> Iterator[Fact]:
     """A native method has no signature, so the type checker's file speaks for it."""
-    stubs = ast.parse((ROOT / "python/headrace/_core.pyi").read_text())
+    stubs = ast.parse((ROOT / "build/python/headrace/_core.pyi").read_text())
     for stub in stubs.body:
         if isinstance(stub, ast.ClassDef) and stub.name == cls.__name__:
             for method in (each for each in stub.body if isinstance(each, ast.FunctionDef)):

@@ -18,7 +18,7 @@ class BackgroundSave(Transfer):
         self._leave_recordings()
 
 
-def start_background_save(start: Callable[[], _core.Transfer]) -> BackgroundSave:
+def start_background_save(start: Callable[[], _core.PendingSave]) -> BackgroundSave:
     # A pool of `multiprocessing` terminates its workers, so no exit would print their failures.
     if _is_worker():
         _core.print_save_failures_at_once()
