@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <span>
 #include <vector>
@@ -34,6 +35,7 @@ class Runtime {
                                                         Caller caller);
 
   const EngineSettings settings;
+  std::atomic<std::size_t> running_jobs{0};
   CounterTable counters;
   WriteLedger ledger;
   GdsGate gds;
