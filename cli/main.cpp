@@ -99,6 +99,10 @@ std::optional<std::size_t> parse(std::span<char*> arguments, std::span<const Fla
   } catch (const CLI::Success& request) {
     program.exit(request);
     return std::nullopt;
+  } catch (const CLI::ExtrasError& error) {
+    const std::vector<std::string> extras = program.remaining(true);
+    const auto flag = std::ranges::find_if(extras, [](auto& it) { return it.starts_with('-'); });
+    throw usage_error(flag != extras.end() ? "there is no flag " + *flag : error.what());
   } catch (const CLI::ParseError& error) {
     throw usage_error(error.what());
   }

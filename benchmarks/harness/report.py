@@ -105,7 +105,9 @@ def _machines(results: Results) -> str:
         for peer, version in results[name]["peers"].items():
             versions[peer].add(version)
     peers = ", ".join(f"{it} {' and '.join(sorted(versions[it]))}" for it in sorted(versions))
-    return _markdown([["Suites", "Machine", "Headrace", "Date"], *rows]) + f"\nPeers: {peers}.\n"
+    return (
+        _markdown([["Suites", "Machine", "Headrace", "Date"], *rows]) + f"\nLibraries: {peers}.\n"
+    )
 
 
 def _hardware(results: Results, figures: Iterable[Figure]) -> str:
@@ -141,7 +143,7 @@ def _panel(measured: Measured, left: int, top: int) -> Iterator[str]:
 def chart(results: Results) -> str:
     """An SVG of bar charts, two in a row."""
     panels, top = _measured(results, CHART), 58
-    shapes = [_text(15, 24, f"{_hardware(results, CHART)}, with each peer at its best settings")]
+    shapes = [_text(15, 24, f"{_hardware(results, CHART)}, with each library at its best settings")]
     for first in range(0, len(panels), 2):
         pair = panels[first : first + 2]
         for column, measured in enumerate(pair):
@@ -171,7 +173,9 @@ def documents(results: Results, root: Path) -> dict[Path, str]:
     page, readme = root / "docs/performance.md", root / "README.md"
     sections = {name: table(results, figures) for name, figures in SECTIONS.items()}
     headlines = table(results, HEADLINES, with_limits=False)
-    headlines += f"\nMeasured on {_hardware(results, HEADLINES)}, with each peer at its best.\n"
+    headlines += (
+        f"\nMeasured on {_hardware(results, HEADLINES)}, with each library at its best settings.\n"
+    )
     return {
         page: _filled(page, sections | {"machines": _machines(results)}),
         root / "docs/comparison.svg": chart(results),

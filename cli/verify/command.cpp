@@ -22,7 +22,7 @@ class Verify final : public Command {
  public:
   void declare(Flags& flags) override {
     flags.name("verify", "Check a model's checksums, or test reads and writes in a folder",
-               "  headrace verify /mnt/nvme\n  headrace verify /mnt/nvme --route gds\n"
+               "  headrace verify /mnt/nvme\n  headrace verify /mnt/nvme --raw --route gds\n"
                "  headrace verify llama/ --cache bypass");
     flags.details =
         "A tensor or a model without checksums is skipped, and it is an error if\n"
@@ -120,6 +120,8 @@ class Verify final : public Command {
                        .kind = "models",
                        .target = choose_target(shared_.device),
                        .results = found.findings};
+    checks.target.notes.emplace_back(
+        "the folder holds models, so those were checked; add --raw to test reads and writes");
     const Engine engine{shared_.engine};
     for (const std::filesystem::path& path : found.paths) {
       checks.results.push_back(

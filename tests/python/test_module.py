@@ -58,7 +58,7 @@ def test_an_overload_goes_by_its_signature():
 
 def test_an_unknown_name_lists_the_known_ones():
     module = hr.Module(TEST_KERNELS)
-    with pytest.raises(hr.ArgumentError, match=r"are add, echo, .* template needs its <arguments>"):
+    with pytest.raises(hr.ArgumentError, match=r"are add, echo, .* template, give its arguments"):
         module.kernel("scale")
     with pytest.raises(hr.CompileError, match='"flaot" is undefined'):
         module.kernel("scale<flaot>")

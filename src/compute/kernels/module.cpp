@@ -188,9 +188,12 @@ class Module::State {
       throw cannot_find("kernel", name, "it is overloaded", "Ask for one of " + listed(texts));
     }
     if (compiler_ && base::trim(name).ends_with('>')) return instantiate(name);
-    throw cannot_find(
-        "kernel", name, "the module's kernels are " + listed(kernels()),
-        compiler_ ? "A kernel is __global__, and a template needs its <arguments>" : "");
+    throw cannot_find("kernel", name,
+                      kernels().empty() ? "the module lists no kernels"
+                                        : "the module's kernels are " + listed(kernels()),
+                      compiler_ ? "Declare a kernel as __global__. If it is a template, give its "
+                                  "arguments, as in 'add<float>'"
+                                : "");
   }
 
   /// Compiles a template into a new image. That has its own copy of each variable, so the
