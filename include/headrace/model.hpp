@@ -79,6 +79,7 @@ class HEADRACE_API Model {
   Transfer load_async(std::span<const TensorRead> reads, const TransferOptions& options = {}) const;
 
  private:
+  friend detail::Access;
   struct HEADRACE_HIDDEN State;
 
   std::shared_ptr<const State> state_;

@@ -11,7 +11,6 @@
 
 #include <fmt/core.h>
 
-#include "saves.hpp"
 #include "tensors/dtype_table.hpp"
 #include "tensors/load/layout.hpp"
 

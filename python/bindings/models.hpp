@@ -1,15 +1,31 @@
 #pragma once
 
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <tuple>
 #include <vector>
 
 #include "bindings.hpp"
 #include "tensors/load/selection.hpp"
 
+// The arguments of loads and saves, for one process and for ranks.
 namespace headrace::python {
 
 /// The reads of selections that have their memory. They borrow from the selections' model.
 std::vector<TensorRead> reads_of(const std::vector<const tensors::Selection*>& selections);
 
+/// A name, a type, a shape, its memory and a NumPy type.
+using WriteFields = std::tuple<std::string_view, std::string_view, Shape, Region, std::string_view>;
+
+/// The result borrows from the fields.
+std::vector<TensorWrite> writes_of(std::span<const WriteFields> fields);
+
+/// Their `on_progress` runs Python's signal handlers, so that Ctrl-C abandons the save.
+SaveOptions save_options(std::optional<std::uint64_t> max_shard_size, Metadata metadata,
+                         const TransferOptions& how, GilReleased& released);
+
+void bind_saves(nb::module_& module);
 void bind_ranks(nb::module_& module);
 
 }  // namespace headrace::python

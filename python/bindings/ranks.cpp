@@ -6,7 +6,6 @@
 
 #include "base/size.hpp"
 #include "models.hpp"
-#include "saves.hpp"
 
 namespace headrace::python {
 namespace {

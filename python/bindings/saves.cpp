@@ -1,9 +1,8 @@
-#include "saves.hpp"
-
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "models.hpp"
 #include "storage/local/path.hpp"
 #include "tensors/dtype_table.hpp"
 #include "tensors/formats/safetensors.hpp"

@@ -108,7 +108,7 @@ class Load {
  private:
   /// Makes the checks of a transfer, since other ranks' bytes arrive by none.
   void accept(std::span<const TensorRead> reads) {
-    tensors::require_apart(*model_, reads);
+    tensors::require_apart(tensors::catalog_of(*model_), reads);
     for (TensorRead read : reads) {
       const std::uint64_t size =
           tensors::ReadLayout{model_->at(read.name), {}, read}.memory_bytes();

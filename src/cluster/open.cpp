@@ -12,11 +12,7 @@
 #include "cluster/agreement.hpp"
 #include "storage/io_context.hpp"
 #include "storage/local/blocks.hpp"
-#include "storage/local/path.hpp"
 #include "tensors/catalog/catalog.hpp"
-#include "tensors/catalog/listing.hpp"
-#include "tensors/catalog/model_folder.hpp"
-#include "tensors/catalog/remote_model.hpp"
 
 namespace headrace {
 namespace {
@@ -52,21 +48,8 @@ std::uint32_t fingerprint_of(const tensors::Catalog& catalog) {
                              std::as_bytes(std::span{listing.bytes()}));
 }
 
-/// The one file or the index, whose renaming commits a save.
-tensors::Listing open_head(const std::filesystem::path& path) {
-  if (const auto url = base::parse_url(path.native())) return tensors::find_remote_model(*url).file;
-  for (int misses = 1;; ++misses) {
-    try {
-      return tensors::Listing{tensors::find_model_files(storage::without_file_scheme(path)).head};
-    } catch (const Error& error) {
-      // A save that changes the layout can remove the file between the finding and the opening.
-      if (error.code() != ErrorCode::not_found || misses == 3) throw;
-    }
-  }
-}
-
 bool is_current(const std::filesystem::path& path, const tensors::Listing& before) {
-  const tensors::Listing now = open_head(path);
+  const tensors::Listing now = tensors::find_model(path).head;
   return now.source()->identity() == before.source()->identity() &&
          now.version() == before.version();
 }
@@ -81,11 +64,10 @@ Model open_model(Ranks& ranks, const std::filesystem::path& path, const Engine& 
   for (int attempt = 0; attempt < attempts; ++attempt) {
     std::optional<tensors::Listing> before;
     std::optional<Model> model;
-    agreement.try_local([&] { before = open_head(path); });
+    agreement.try_local([&] { before = tensors::find_model(path).head; });
     agreement.barrier();
     const auto fingerprints = agreement.all_gather([&](cluster::Message& own) {
-      model.emplace(path, engine);
-      own.add(fingerprint_of(tensors::open_catalog(path)));
+      own.add(fingerprint_of(tensors::catalog_of(model.emplace(path, engine))));
     });
     const auto changes = agreement.all_gather([&](cluster::Message& own) {
       if (!is_current(path, *before)) own.add("changed");

@@ -6,8 +6,8 @@
 
 #include "base/text.hpp"
 #include "tensors/catalog/catalog.hpp"
-#include "tensors/catalog/listing.hpp"
 #include "tensors/load/plan.hpp"
+#include "transfer/access.hpp"
 
 namespace headrace {
 namespace {
@@ -34,9 +34,12 @@ struct Model::State {
 
 std::string_view to_string(Format format) noexcept { return tensors::file_format(format).name; }
 
+const tensors::Catalog& tensors::catalog_of(const Model& model) noexcept {
+  return *detail::Access::state(model)->catalog;
+}
+
 Model::Model(const std::filesystem::path& path, const Engine& engine)
-    : state_{std::make_shared<State>(
-          State{engine, std::make_shared<tensors::Catalog>(tensors::open_catalog(path))})} {}
+    : Model{std::span{&path, 1}, engine} {}
 
 Model::Model(std::span<const std::filesystem::path> files, const Engine& engine)
     : state_{std::make_shared<State>(
@@ -85,14 +88,14 @@ const TensorInfo& Model::at(std::string_view name) const {
 }
 
 Report Model::load(std::span<const TensorRead> reads, const TransferOptions& options) const {
-  return tensors::start_load(*this, state_->catalog, reads, state_->engine, options,
+  return tensors::start_load(state_->catalog, reads, state_->engine, options,
                              transfer::Caller::waits)
       .wait();
 }
 
 Transfer Model::load_async(std::span<const TensorRead> reads,
                            const TransferOptions& options) const {
-  return tensors::start_load(*this, state_->catalog, reads, state_->engine, options,
+  return tensors::start_load(state_->catalog, reads, state_->engine, options,
                              transfer::Caller::goes_on);
 }
 

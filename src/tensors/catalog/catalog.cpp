@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <iterator>
-#include <optional>
 #include <unordered_set>
 #include <utility>
 
@@ -10,11 +9,8 @@
 
 #include "base/text.hpp"
 #include "storage/local/path.hpp"
-#include "tensors/catalog/listing.hpp"
-#include "tensors/catalog/model_folder.hpp"
 #include "tensors/catalog/remote_model.hpp"
 #include "tensors/catalog/save_records.hpp"
-#include "tensors/catalog/shard_sets.hpp"
 
 namespace headrace::tensors {
 namespace {
@@ -134,19 +130,21 @@ void add_shards(Catalog& catalog, const Listing& index_file, const fs::path& ind
   for (const std::string_view name : unlisted) add_tensor(catalog, *chosen[name]);
 }
 
-/// `head` is open, and is the first of `files`. Their paths keep any secrets that URLs need.
-Catalog read_catalog(const Listing& head, const ModelFiles& files) {
+Catalog read_catalog(const fs::path& given, const FoundModel& found) {
+  const auto& [files, head] = found;
   Catalog catalog;
+  catalog.path =
+      base::parse_url(given.native()) ? base::without_secrets(given.native()) : given.native();
   const FileFormat* const format = head.format();
-  if (!files.further_shards.empty()) {
+  if (files.size() > 1) {
     std::vector<Listing> shards{head};
-    for (const fs::path& path : files.further_shards) {
-      shards.emplace_back(path).source()->set_group_size(files.further_shards.size() + 1);
+    for (const fs::path& path : std::span{files}.subspan(1)) {
+      shards.emplace_back(path).source()->set_group_size(files.size());
     }
     const Format common = format == nullptr ? Format::safetensors : format->format;
     for (Entry& entry : read_shards(catalog, shards, common)) add_tensor(catalog, std::move(entry));
   } else if (format == nullptr) {
-    add_shards(catalog, head, files.head);
+    add_shards(catalog, head, files.front());
   } else {
     for (Entry& entry : add_file(catalog, head, *format)) add_tensor(catalog, std::move(entry));
   }
@@ -156,7 +154,7 @@ Catalog read_catalog(const Listing& head, const ModelFiles& files) {
   catalog.numbers.reserve(catalog.tensors.size());
   for (const TensorInfo& tensor : catalog.tensors) {
     if (catalog.numbers.emplace(tensor.name, catalog.numbers.size()).second) continue;
-    if (files.further_shards.empty()) throw repeated(head.path(), tensor.name);
+    if (files.size() == 1) throw repeated(head.path(), tensor.name);
     // Such shards may each hold a part of the tensor, so no copy is taken for the whole.
     throw format_error(catalog.paths[tensor.file].native(),
                        fmt::format("an earlier shard has the tensor {} too, and there is no index "
@@ -171,33 +169,41 @@ Catalog read_catalog(const Listing& head, const ModelFiles& files) {
 
 /// Whether the path still leads to this file. Since it is open, no other can have its identity.
 bool is_current(const fs::path& path, const Listing& file) try {
-  return Listing{find_model_files(path).head}.source()->identity() == file.source()->identity();
+  return find_model(path).head.source()->identity() == file.source()->identity();
 } catch (const Error& error) {
   return error.code() != ErrorCode::not_found;
 }
 
 }  // namespace
 
-Catalog open_catalog(const fs::path& given) {
+FoundModel find_model(const fs::path& given) {
   const fs::path path = storage::without_file_scheme(given);
   if (const auto url = base::parse_url(path.native())) {
     const RemoteModel model = find_remote_model(*url);
-    Catalog catalog = read_catalog(model.file, {model.url.text()});
-    catalog.path = base::without_secrets(path.native());
-    return catalog;
+    return {{model.url.text()}, model.file};
   }
-  constexpr int attempts = 100;
-  int misses = 0;
-  for (int attempt = 0; attempt < attempts; ++attempt) {
-    std::optional<Listing> file;
+  for (int misses = 1;; ++misses) {
     try {
-      const ModelFiles found = find_model_files(path);
-      Catalog catalog = read_catalog(file.emplace(found.head), found);
-      catalog.path = path;
-      if (catalog.sources.size() < 2 || is_current(path, *file)) return catalog;
+      const ModelFiles files = find_model_files(path);
+      return {files, Listing{files.front()}};
     } catch (const Error&) {
       // A save that changes the layout can remove the file between the finding and the opening.
-      if (file ? is_current(path, *file) : ++misses == 3) throw;
+      if (misses == 3) throw;
+    }
+  }
+}
+
+Catalog open_catalog(const fs::path& given) {
+  const fs::path path = storage::without_file_scheme(given);
+  if (base::parse_url(path.native())) return read_catalog(path, find_model(path));
+  constexpr int attempts = 100;
+  for (int attempt = 0; attempt < attempts; ++attempt) {
+    const FoundModel found = find_model(path);
+    try {
+      Catalog catalog = read_catalog(path, found);
+      if (catalog.sources.size() < 2 || is_current(path, found.head)) return catalog;
+    } catch (const Error&) {
+      if (is_current(path, found.head)) throw;
     }
   }
   throw Error{{.code = ErrorCode::file_changed,
@@ -215,17 +221,9 @@ Catalog open_catalog(std::span<const fs::path> files) {
                  .hint = "Check the pattern that was to find them"}};
   }
   if (files.size() == 1) return open_catalog(files.front());
-  ModelFiles found{storage::without_file_scheme(files.front())};
-  for (const fs::path& path : files.subspan(1)) {
-    found.further_shards.push_back(storage::without_file_scheme(path));
-  }
-  Catalog catalog = open_catalog_of(found);
-  catalog.path = catalog.paths.front();
-  return catalog;
-}
-
-Catalog open_catalog_of(const ModelFiles& files) {
-  return read_catalog(Listing{files.head}, files);
+  ModelFiles parts;
+  for (const fs::path& path : files) parts.push_back(storage::without_file_scheme(path));
+  return read_catalog(parts.front(), {parts, Listing{parts.front()}});
 }
 
 base::crc::Polynomial polynomial_of(Format format) noexcept {

@@ -14,8 +14,8 @@
 
 #include "base/crc_polynomial.hpp"
 #include "storage/source.hpp"
+#include "tensors/catalog/listing.hpp"
 #include "tensors/catalog/model_folder.hpp"
-#include "tensors/formats/entry.hpp"
 
 namespace headrace::tensors {
 
@@ -44,14 +44,21 @@ struct Catalog {
   std::vector<std::string> losses;  ///< What else a load goes without, and why.
 };
 
+struct FoundModel {
+  ModelFiles files;  ///< Their paths keep any secrets that URLs need.
+  Listing head;      ///< The first of them. Renaming this file commits a save.
+};
+
+/// Takes a path or a URL, of a file or a folder.
+[[nodiscard]] FoundModel find_model(const std::filesystem::path& path);
+
 /// Gives one save's files, even while another replaces them.
 [[nodiscard]] Catalog open_catalog(const std::filesystem::path& path);
 
 /// Takes the files as the parts of one model, which have one format and no name in common.
 [[nodiscard]] Catalog open_catalog(std::span<const std::filesystem::path> files);
 
-/// For files that are found already, such as one of several sets of shards in a folder.
-[[nodiscard]] Catalog open_catalog_of(const ModelFiles& files);
+[[nodiscard]] const Catalog& catalog_of(const Model& model) noexcept;
 
 /// The arrays that the model lists, whether or not they can be loaded.
 [[nodiscard]] std::size_t count_arrays(const Catalog& catalog);

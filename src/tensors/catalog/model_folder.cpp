@@ -1,11 +1,8 @@
 #include "tensors/catalog/model_folder.hpp"
 
 #include <algorithm>
+#include <cerrno>
 #include <fstream>
-#include <map>
-#include <optional>
-#include <set>
-#include <string>
 
 #include <fmt/core.h>
 
@@ -13,7 +10,6 @@
 #include "base/text.hpp"
 #include "base/url.hpp"
 #include "tensors/catalog/listing.hpp"
-#include "tensors/catalog/shard_sets.hpp"
 #include "tensors/formats/entry.hpp"
 #include "tensors/formats/identify.hpp"
 
@@ -40,7 +36,7 @@ Models models_among(const fs::path& folder, const Names& names) {
     for (const std::string& name : names) {
       const auto parsed = parse_model_name(name);
       if (!parsed || parsed->role != role || models.contains(parsed->model)) continue;
-      models.emplace(parsed->model, Candidate{.files = {.head = folder / name}});
+      models.emplace(parsed->model, Candidate{.files = {folder / name}});
     }
   }
   // A set that lacks a shard counts too, or another model would load in its place.
@@ -114,8 +110,8 @@ ModelFiles find_in_folder(const fs::path& folder) {
                .operation = "load",
                .path = folder,
                .cause = fmt::format("it holds {} models, such as {} and {}", models.size(),
-                                    base::quote(first.head.filename().native()),
-                                    base::quote(last.head.filename().native())),
+                                    base::quote(first.front().filename().native()),
+                                    base::quote(last.front().filename().native())),
                .hint = "Name the file or the index that you mean, or move the others away"}};
 }
 
@@ -135,6 +131,12 @@ std::optional<ModelName> parse_shard_stem(std::string_view stem) {
   // One character parts the stem from the number.
   const std::string_view model = front.substr(0, std::max<std::size_t>(number_start, 1) - 1);
   return ModelName{Role::shard, std::string{model}.append(back.substr(count_end)), *number, *count};
+}
+
+/// A save of "model" gives its shards that stem, or "model2" and so on while the first is taken.
+bool is_saved_as(const ShardSet& set, std::string_view model) {
+  return set.model.starts_with(model) &&
+         set.model.find_first_not_of("0123456789", model.size()) == std::string::npos;
 }
 
 }  // namespace
@@ -188,6 +190,79 @@ bool names_model(const fs::path& path) {
   return (url ? url->is_folder() : std::filesystem::is_directory(path, ignored)) ||
          format_by_suffix(name) != nullptr || name.ends_with(".index.json") ||
          parse_model_name(fs::path{name}.filename().native());
+}
+
+std::optional<std::uint64_t> ShardSet::first_missing() const {
+  std::uint64_t number = 1;
+  while (names.contains(number)) ++number;
+  return number <= count ? std::optional{number} : std::nullopt;
+}
+
+ModelFiles ShardSet::files_in(const fs::path& folder) const {
+  ModelFiles files;
+  for (const auto& [number, name] : names) files.push_back(folder / name);
+  return files;
+}
+
+std::vector<ShardSet> shard_sets(const std::set<std::string>& names) {
+  std::vector<ShardSet> sets;
+  for (const std::string& name : names) {
+    const auto parsed = parse_model_name(name);
+    if (!parsed || parsed->role != ModelName::Role::shard) continue;
+    auto set = std::ranges::find_if(sets, [&](const ShardSet& each) {
+      return each.model == parsed->model && each.count == parsed->count;
+    });
+    if (set == sets.end()) set = sets.insert(set, {parsed->model, parsed->count});
+    set->names.emplace(parsed->number, name);
+  }
+  return sets;
+}
+
+std::vector<ShardSet> unindexed_sets(const fs::path& folder, const std::set<std::string>& names) {
+  std::vector<ShardSet> sets = shard_sets(names);
+  std::set<std::string> whole_models;
+  for (const ShardSet& set : sets) {
+    if (!set.first_missing()) whole_models.insert(set.model);
+  }
+  std::erase_if(sets, [&](const ShardSet& set) {
+    return set.first_missing() && whole_models.contains(set.model);
+  });
+  for (const std::string& name : names) {
+    const auto head = parse_model_name(name);
+    if (!head || head->role == ModelName::Role::shard) continue;
+    std::erase_if(sets, [&](const ShardSet& set) { return is_saved_as(set, head->model); });
+    if (sets.empty() || head->role != ModelName::Role::index) continue;
+    // An index may name shards of any stem.
+    std::set<std::string> indexed;
+    for (const fs::path shard : shards_named_by(folder / name)) {
+      indexed.insert(shard.lexically_normal());
+    }
+    std::erase_if(sets, [&](const ShardSet& set) {
+      return std::ranges::any_of(set.names,
+                                 [&](const auto& shard) { return indexed.contains(shard.second); });
+    });
+  }
+  return sets;
+}
+
+std::vector<std::string> shards_named_by(const fs::path& index) try {
+  return Listing{index}.as_index().shards;
+} catch (const Error&) {
+  return {};
+}
+
+std::optional<Error> find_missing_shard(const fs::path& folder, const ShardSet& set) {
+  const auto missing = set.first_missing();
+  if (!missing) return std::nullopt;
+  return Error{{.code = ErrorCode::not_found,
+                .operation = "load",
+                .path = folder,
+                .cause = fmt::format("it holds shards such as {}, but no {}{}.index.json, and "
+                                     "shard {} of {} is missing",
+                                     base::quote(set.first_name()), base::printable(set.model),
+                                     weights_suffix, *missing, set.count),
+                .hint = "Download the rest of the model, or name the file that you mean",
+                .system_error = ENOENT}};
 }
 
 }  // namespace headrace::tensors

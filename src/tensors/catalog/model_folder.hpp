@@ -2,12 +2,16 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <set>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include <headrace/error.hpp>
+
+// Finds the models in a folder by the names of their files.
 namespace headrace::tensors {
 
 inline constexpr std::string_view weights_suffix = ".safetensors";
@@ -18,11 +22,8 @@ inline constexpr std::string_view index_name = "model.safetensors.index.json";
 /// folder is, and so is a file with a format's suffix.
 [[nodiscard]] bool names_model(const std::filesystem::path& path);
 
-struct ModelFiles {
-  /// The file that the model is opened by: its one file, its index, or else its first shard.
-  std::filesystem::path head;
-  std::vector<std::filesystem::path> further_shards{};  ///< Only where there is no index.
-};
+/// What a model is opened by: its one file, its index, or all its shards if it has no index.
+using ModelFiles = std::vector<std::filesystem::path>;
 
 /// The path itself, or the model in a folder. Throws if a folder has no model or several, saying
 /// what it has.
@@ -46,5 +47,30 @@ struct ModelName {
 
 /// Whether the folder has anything of that name, even a broken link.
 [[nodiscard]] bool has_entry(const std::filesystem::path& folder, std::string_view name);
+
+/// The shards of one model that agree on the M of "N-of-M" in their names, by N.
+struct ShardSet {
+  std::string model;
+  std::uint64_t count = 0;
+  std::map<std::uint64_t, std::string> names{};
+
+  [[nodiscard]] const std::string& first_name() const { return names.begin()->second; }
+  [[nodiscard]] std::optional<std::uint64_t> first_missing() const;
+  [[nodiscard]] ModelFiles files_in(const std::filesystem::path& folder) const;
+};
+
+[[nodiscard]] std::vector<ShardSet> shard_sets(const std::set<std::string>& names);
+
+/// The sets among a folder's names that are models of their own, whole or not. Left out are those
+/// that an index there names, and what saves have left beside their model.
+[[nodiscard]] std::vector<ShardSet> unindexed_sets(const std::filesystem::path& folder,
+                                                   const std::set<std::string>& names);
+
+/// Gives no names for an index that cannot be read. Opening it as a model says why.
+[[nodiscard]] std::vector<std::string> shards_named_by(const std::filesystem::path& index);
+
+/// Nothing if the set is whole.
+[[nodiscard]] std::optional<Error> find_missing_shard(const std::filesystem::path& folder,
+                                                      const ShardSet& set);
 
 }  // namespace headrace::tensors

@@ -10,7 +10,7 @@
 #include "base/text.hpp"
 #include "tensors/formats/entry.hpp"
 #include "tensors/formats/safetensors.hpp"
-#include "tensors/formats/zip_records.hpp"
+#include "tensors/formats/zip.hpp"
 
 namespace headrace::tensors {
 namespace {

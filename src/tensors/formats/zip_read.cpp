@@ -4,7 +4,6 @@
 #include <fmt/core.h>
 
 #include "tensors/formats/zip.hpp"
-#include "tensors/formats/zip_records.hpp"
 
 namespace headrace::tensors::zip {
 namespace {

@@ -5,7 +5,6 @@
 
 #include "base/crc.hpp"
 #include "tensors/formats/zip.hpp"
-#include "tensors/formats/zip_records.hpp"
 
 // Every size and offset is written in its 64-bit form, so that small and large archives are alike.
 namespace headrace::tensors::zip {

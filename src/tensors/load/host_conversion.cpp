@@ -172,15 +172,10 @@ class Converter {
 
 }  // namespace
 
-void convert_on_host(Conversion conversion, std::span<const std::byte> stored,
-                     std::uint64_t first_index, std::byte* origin, const cuda::Order& order) {
-  Converter{conversion, false}.convert(stored, first_index, origin, order);
-}
-
-bool convert_and_check_on_host(Conversion conversion, std::span<const std::byte> stored,
-                               std::uint64_t first_index, std::byte* origin,
-                               const cuda::Order& order) {
-  return Converter{conversion, true}.convert(stored, first_index, origin, order);
+bool convert_on_host(Conversion conversion, std::span<const std::byte> stored,
+                     std::uint64_t first_index, std::byte* origin, const cuda::Order& order,
+                     bool checks) {
+  return Converter{conversion, checks}.convert(stored, first_index, origin, order);
 }
 
 }  // namespace headrace::tensors

@@ -10,13 +10,9 @@ namespace headrace::tensors {
 
 /// What the convert kernel does, on this thread: `stored` holds an array's numbers from
 /// `first_index` on, and its very first goes to `origin`. Either side may be unaligned.
-void convert_on_host(cuda::Conversion conversion, std::span<const std::byte> stored,
-                     std::uint64_t first_index, std::byte* origin, const cuda::Order& order);
-
-/// The same by a `CheckedConversion`. Gives whether any number overflows.
-[[nodiscard]] bool convert_and_check_on_host(cuda::Conversion conversion,
-                                             std::span<const std::byte> stored,
-                                             std::uint64_t first_index, std::byte* origin,
-                                             const cuda::Order& order);
+/// With `checks`, it gives whether any number overflows.
+bool convert_on_host(cuda::Conversion conversion, std::span<const std::byte> stored,
+                     std::uint64_t first_index, std::byte* origin, const cuda::Order& order,
+                     bool checks = false);
 
 }  // namespace headrace::tensors

@@ -385,10 +385,10 @@ std::span<std::byte> room_for(const TensorInfo& tensor, std::uint64_t bytes,
       "Give a larger buffer");
 }
 
-void require_apart(const Model& model, std::span<const TensorRead> reads) {
+void require_apart(const Catalog& catalog, std::span<const TensorRead> reads) {
   std::vector<Destination> all;
   for (const TensorRead& read : reads) {
-    const TensorInfo& tensor = model.at(read.name);
+    const TensorInfo& tensor = catalog.tensors[number_of(catalog, read.name)];
     ReadLayout layout{tensor, {}, read};
     if (room_for(tensor, layout.memory_bytes(), read.memory).empty()) continue;
     all.push_back({read.name, base::address_of(read.memory.data()), std::move(layout)});

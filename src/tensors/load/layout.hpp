@@ -9,7 +9,7 @@
 #include <headrace/model.hpp>
 
 #include "cuda/kernels/parameters.hpp"
-#include "tensors/formats/entry.hpp"
+#include "tensors/catalog/catalog.hpp"
 #include "transfer/plan/extents.hpp"
 
 namespace headrace::tensors {
@@ -68,6 +68,6 @@ class ReadLayout {
                                             std::span<std::byte> memory);
 
 /// Throws unless each read has room, and no two fill the same byte. Strided ones may interleave.
-void require_apart(const Model& model, std::span<const TensorRead> reads);
+void require_apart(const Catalog& catalog, std::span<const TensorRead> reads);
 
 }  // namespace headrace::tensors

@@ -159,18 +159,15 @@ std::uint32_t LoadPlan::add(std::size_t number, const TensorRead& read) {
 }
 
 void LoadPlan::add_copy(std::uint32_t tag, std::span<std::byte> memory) {
-  const Delivery& delivery = deliveries_[tag];
   const std::span<std::byte> original = targets_[tag];
   if (original.empty()) return;
   transfer::Placement placement;
   placement.add(memory.data(), original.size(), Direction::read);
   users_of_copies_.insert(placement.user());
-  Copies& copies = copies_[tag];
-  copies.original = original;
-  copies.stored_size = size_of(delivery.conversion.from);
-  copies.result_size = size_of(delivery.conversion.to);
-  copies.is_in_order = !delivery.order;
-  copies.destinations.push_back({.memory = memory.data(), .device = placement.target()});
+  std::unique_ptr<Copies>& copies = deliveries_[tag].copies;
+  if (!copies) copies = std::make_unique<Copies>();
+  copies->original = original;
+  copies->destinations.push_back({.memory = memory.data(), .device = placement.target()});
 }
 
 transfer::Request LoadPlan::request(const Engine& engine, bool verifies, Casting casting) && {
@@ -182,10 +179,7 @@ transfer::Request LoadPlan::request(const Engine& engine, bool verifies, Casting
   auto step = std::make_shared<LoadStep>(catalog_, std::move(deliveries_), verifies, casting);
   for (transfer::Piece& piece : pieces_) piece.granule = step->granule_of(piece.tag);
   request.set_extents(std::move(pieces_), targets_, step);
-  if (!copies_.empty()) {
-    request.set_step(std::make_shared<CopyingStep>(std::move(step), std::move(copies_),
-                                                   request.placement().target(), runtime.copiers));
-  }
+  step->route_copies(request.placement().target(), runtime.copiers);
   return request;
 }
 
@@ -216,7 +210,7 @@ void LoadPlan::require_unchanged(std::size_t file) const {
                .hint = "Open the model again"}};
 }
 
-Transfer start_load(const Model& model, const std::shared_ptr<const Catalog>& catalog,
+Transfer start_load(const std::shared_ptr<const Catalog>& catalog,
                     std::span<const TensorRead> reads, const Engine& engine,
                     const TransferOptions& options, transfer::Caller caller) {
   const auto start = base::Clock::now();
@@ -242,7 +236,7 @@ Transfer start_load(const Model& model, const std::shared_ptr<const Catalog>& ca
   // A request checks its own memory for overlaps, but knows of no copies, gaps or other requests.
   const bool is_one_request = plans.size() == 1 && copies.empty();
   const auto is_strided = [](const TensorRead& read) { return !read.strides.empty(); };
-  if (!is_one_request || std::ranges::any_of(reads, is_strided)) require_apart(model, reads);
+  if (!is_one_request || std::ranges::any_of(reads, is_strided)) require_apart(*catalog, reads);
   for (const std::size_t i : copies) {
     plans.at(devices[originals[i]]).add_copy(tags[originals[i]], reads[i].memory);
   }

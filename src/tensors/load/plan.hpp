@@ -12,7 +12,6 @@
 
 #include "base/clock.hpp"
 #include "tensors/catalog/catalog.hpp"
-#include "tensors/load/copies.hpp"
 #include "tensors/load/step.hpp"
 #include "transfer/runtime.hpp"
 
@@ -50,7 +49,6 @@ class LoadPlan {
   std::vector<transfer::Piece> pieces_;
   std::vector<Delivery> deliveries_;  // By tag, like the targets.
   std::vector<std::span<std::byte>> targets_;
-  CopiesByTag copies_;
   std::set<Device> users_of_copies_;
 };
 
@@ -65,9 +63,8 @@ class LoadPlan {
                                                     std::span<const Device> devices,
                                                     std::span<const TensorInfo> tensors);
 
-/// Plans one request for each device that is read to, and starts them as one transfer. `catalog` is
-/// the model's.
-[[nodiscard]] Transfer start_load(const Model& model, const std::shared_ptr<const Catalog>& catalog,
+/// Plans one request for each device that is read to, and starts them as one transfer.
+[[nodiscard]] Transfer start_load(const std::shared_ptr<const Catalog>& catalog,
                                   std::span<const TensorRead> reads, const Engine& engine,
                                   const TransferOptions& options, transfer::Caller caller);
 

@@ -1,6 +1,7 @@
 #include "tensors/load/step.hpp"
 
 #include <algorithm>
+#include <set>
 #include <stdexcept>
 #include <utility>
 
@@ -9,7 +10,9 @@
 #include "base/size.hpp"
 #include "cuda/driver.hpp"
 #include "cuda/kernels.hpp"
+#include "cuda/peers.hpp"
 #include "tensors/load/host_conversion.hpp"
+#include "transfer/job/outcome.hpp"
 
 namespace headrace::tensors {
 namespace {
@@ -66,6 +69,22 @@ LoadStep::LoadStep(std::shared_ptr<const Catalog> catalog, std::vector<Delivery>
       checksums_{polynomial_of(catalog_->format), checked_wholes(), !delivers_},
       overflows_(checks_casts_ ? deliveries_.size() : 0) {}
 
+void LoadStep::route_copies(Device home, cuda::CopierPool& copiers) {
+  home_ = home;
+  std::set<std::string> notes;
+  for (const Delivery& delivery : deliveries_) {
+    if (!delivery.copies) continue;
+    copiers_ = &copiers;
+    for (auto& [memory, device, crossing] : delivery.copies->destinations) {
+      crossing = cuda::crossing_between(home, device, memory);
+      of_copies_.routes[std::string{to_string(crossing)}] += delivery.copies->original.size();
+      of_copies_.bytes += delivery.copies->original.size();
+      if (auto note = cuda::note_on(crossing, home, device)) notes.insert(std::move(*note));
+    }
+  }
+  of_copies_.notes.assign(notes.begin(), notes.end());
+}
+
 std::vector<std::span<const std::byte>> LoadStep::checked_wholes() const {
   std::vector<std::span<const std::byte>> wholes;
   wholes.reserve(deliveries_.size());
@@ -84,16 +103,17 @@ std::uint64_t LoadStep::first_index_of(const Part& part) const {
 
 void LoadStep::run(std::span<const Part> parts) {
   checksums_.run(parts);
-  if (!delivers_) return;
-  for (const Part& part : parts) {
-    const Delivery& delivery = deliveries_[part.tag];
-    const std::uint64_t first = first_index_of(part);
-    if (!checks_casts_) {
-      convert_on_host(delivery.conversion, part.bytes, first, delivery.origin, order_of(delivery));
-    } else if (convert_and_check_on_host(delivery.conversion, part.bytes, first, delivery.origin,
-                                         order_of(delivery))) {
-      overflows_[part.tag] = true;
-    }
+  if (delivers_) {
+    for (const Part& part : parts) convert(part);
+  }
+  copy_on(parts);
+}
+
+void LoadStep::convert(const Part& part) {
+  const Delivery& delivery = deliveries_[part.tag];
+  if (convert_on_host(delivery.conversion, part.bytes, first_index_of(part), delivery.origin,
+                      order_of(delivery), checks_casts_)) {
+    overflows_[part.tag] = true;
   }
 }
 
@@ -141,6 +161,7 @@ void LoadStep::collect(std::span<const Part> parts, std::span<std::byte> argumen
                        StreamView stream) {
   checksums_.collect(parts, arguments, stream);
   if (checks_casts_) collect_overflows(parts, arguments);
+  copy_on(parts);
 }
 
 void LoadStep::collect_overflows(std::span<const Part> parts, std::span<std::byte> arguments) {
@@ -149,6 +170,29 @@ void LoadStep::collect_overflows(std::span<const Part> parts, std::span<std::byt
     const std::span of_part{next, base::divide_up(part.bytes.size(), run_size)};
     if (std::ranges::count(of_part, true) > 0) overflows_[part.tag] = true;
     next += of_part.size();
+  }
+}
+
+void LoadStep::copy_on(std::span<const Part> parts) {
+  if (copiers_ == nullptr) return;
+  copiers_->copy([&](cuda::Copier& copier) {
+    for (const Part& part : parts) add_copies(part, copier);
+  });
+}
+
+void LoadStep::add_copies(const Part& part, cuda::Copier& copier) const {
+  const Delivery& delivery = deliveries_[part.tag];
+  if (!delivery.copies) return;
+  auto& [original, destinations, arrived_bytes] = *delivery.copies;
+  const auto in_memory = [&](std::uint64_t stored) {
+    return stored * size_of(delivery.conversion.to) / size_of(delivery.conversion.from);
+  };
+  if (!delivery.order) {
+    const auto offset = in_memory(static_cast<std::uint64_t>(part.place - original.data()));
+    copier.add(original.subspan(offset, in_memory(part.bytes.size())), home_, destinations, offset);
+  } else if (in_memory(arrived_bytes += part.bytes.size()) == original.size()) {
+    // Each task writes all over a reordered original, so that is copied once it is complete.
+    copier.add(original, home_, destinations, 0);
   }
 }
 
@@ -199,6 +243,9 @@ void LoadStep::require_no_damage() const {
                      checksums_.checksum_of(damaged.front()), more);
 }
 
-void LoadStep::add_to(Report& report) const { report.verified_bytes += checksums_.bytes(); }
+void LoadStep::add_to(Report& report) const {
+  report.verified_bytes += checksums_.bytes();
+  if (copiers_ != nullptr) transfer::add_report(report, of_copies_);
+}
 
 }  // namespace headrace::tensors

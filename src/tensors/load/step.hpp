@@ -9,11 +9,19 @@
 
 #include <headrace/options.hpp>
 
+#include "cuda/copier.hpp"
 #include "cuda/kernels/parameters.hpp"
 #include "tensors/catalog/catalog.hpp"
 #include "transfer/request/steps.hpp"
 
 namespace headrace::tensors {
+
+/// Further memories, on any devices, that are filled from a read's own.
+struct Copies {
+  std::span<const std::byte> original{};
+  std::vector<cuda::Destination> destinations{};
+  std::atomic<std::uint64_t> arrived_bytes{0};
+};
 
 /// How the stored bytes of one read reach its memory. Its index is the tag of their extents.
 struct Delivery {
@@ -24,6 +32,7 @@ struct Delivery {
   cuda::Conversion conversion{};
   std::unique_ptr<cuda::Order> order{};  ///< Null if they stay in order.
   bool is_whole = false;
+  std::unique_ptr<Copies> copies{};
 
   [[nodiscard]] bool is_plain() const noexcept {
     return conversion.from == conversion.to && !conversion.swaps && !order;
@@ -39,12 +48,16 @@ inline std::size_t checksum_share(std::span<std::byte> arguments) {
 [[nodiscard]] Error damage_error(std::string path, const Entry& tensor, std::uint32_t found,
                                  std::string_view more = {});
 
-/// Checks tensors against their stored checksums as they are loaded, and converts them. It
-/// fails the transfer for a damaged tensor, and for a value that overflows in a checked cast.
+/// Checks tensors against their stored checksums as they are loaded, converts them and copies them
+/// on. It fails the transfer for a damaged tensor, and for a value that overflows in a checked
+/// cast.
 class LoadStep final : public transfer::Step {
  public:
   LoadStep(std::shared_ptr<const Catalog> catalog, std::vector<Delivery> deliveries, bool verifies,
            Casting casting = Casting::checked);
+
+  /// Chooses how each copy leaves `home`, which is where the originals are.
+  void route_copies(Device home, cuda::CopierPool& copiers);
 
   /// A step that delivers takes every tensor number by number, the plain ones too.
   [[nodiscard]] std::uint32_t granule_of(std::uint32_t tag) const noexcept {
@@ -53,7 +66,7 @@ class LoadStep final : public transfer::Step {
 
   [[nodiscard]] bool delivers() const noexcept override { return delivers_; }
   [[nodiscard]] bool is_idle() const noexcept override {
-    return !delivers_ && checksums_.bytes() == 0;
+    return !delivers_ && checksums_.bytes() == 0 && copiers_ == nullptr;
   }
   void run(std::span<const transfer::Part> parts) override;
   void launch(std::span<const transfer::Part> parts, std::span<std::byte> arguments,
@@ -72,9 +85,12 @@ class LoadStep final : public transfer::Step {
   }
   [[nodiscard]] std::vector<std::span<const std::byte>> checked_wholes() const;
   [[nodiscard]] std::uint64_t first_index_of(const transfer::Part& part) const;
+  void convert(const transfer::Part& part);
   void launch_conversions(std::span<const transfer::Part> parts, std::span<std::byte> arguments,
                           StreamView stream) const;
   void collect_overflows(std::span<const transfer::Part> parts, std::span<std::byte> arguments);
+  void copy_on(std::span<const transfer::Part> parts);
+  void add_copies(const transfer::Part& part, cuda::Copier& copier) const;
   void require_no_damage() const;
   void require_no_overflow() const;
 
@@ -85,6 +101,9 @@ class LoadStep final : public transfer::Step {
   bool checks_casts_;
   transfer::ChecksumStep checksums_;
   std::vector<std::atomic<bool>> overflows_;  // By tag.
+  Device home_;
+  cuda::CopierPool* copiers_ = nullptr;  // Null if there are no copies.
+  Report of_copies_;
 };
 
 }  // namespace headrace::tensors
