@@ -68,6 +68,7 @@ def test_closing_lets_go_of_the_file_but_not_of_a_load_in_flight(path, device):
         pending = model.load_async(device=device)
     tensors = pending.wait()
     assert_same_model(tensors, MODEL)
+    assert model.files[0] not in open_files()
     assert pending.done()
     assert pending.wait() is tensors
     assert pending.transfer.wait().bytes == 3 * 4 * 24
@@ -123,6 +124,45 @@ def test_a_list_of_files_is_one_model(tmp_path):
         hr.Model([files[0], tmp_path / "layer1.npy"])
     with pytest.raises(hr.ArgumentError, match="empty"):
         hr.Model([])
+
+
+def test_a_list_of_one_npy_file_gives_a_dict_like_a_longer_one(tmp_path):
+    np.save(tmp_path / "cube", CUBE)
+    assert_same_model(hr.load(tmp_path.glob("*.npy")), {"cube": CUBE})
+
+
+@pytest.mark.parametrize("repeat_tied", [False, True])
+def test_each_file_of_a_list_keeps_its_ties(tmp_path, repeat_tied):
+    for name, array in MODEL.items():
+        tied = {name: array, f"{name}.tied": array}
+        hr.save(tied, tmp_path / f"{name}.safetensors", repeat_tied=repeat_tied)
+    loaded = hr.load(tmp_path.glob("*"))
+    assert_same_model({name: loaded[f"{name}.tied"] for name in MODEL}, MODEL)
+    assert all(loaded[f"{name}.tied"] is loaded[name] for name in MODEL)
+
+
+def test_a_list_warns_of_a_later_checkpoint_whose_other_values_it_drops(tmp_path):
+    files = [tmp_path / "flat.safetensors", tmp_path / "nested.safetensors"]
+    hr.save({"a": CUBE, "b": CUBE}, files[0], repeat_tied=False)
+    hr.save({"model": {"w": CUBE}, "step": 3}, files[1])
+    with pytest.warns(UserWarning, match="structure of a checkpoint in a later file"):
+        assert hr.load(files).keys() == {"a", "b", "model.w"}
+
+
+def test_a_predicate_that_accepts_no_destination_is_an_error(path):
+    with pytest.raises(hr.ArgumentError, match="accepts none"):
+        hr.load(path, into={"layer0": np.zeros((4, 6))}, names=lambda name: "Layer" in name)
+
+
+def test_a_read_guesses_the_float8_type_of_a_void_array_only_if_it_is_unsafe(tmp_path):
+    saved = torch.tensor([0.5, 3.0]).to(torch.float8_e5m2)
+    np.save(tmp_path / "v", saved.view(torch.uint8).numpy().view("V1"))
+    read = hr.Read("v", into=torch.zeros_like(saved))
+    with hr.Model(tmp_path / "v.npy") as model:
+        with pytest.raises(hr.ArgumentError, match="which float8 type"):
+            model.read([read])
+        model.read([read], casting="unsafe")
+    assert read.into.tolist() == [0.5, 3.0]
 
 
 def test_a_load_starts_over_if_its_shards_change_but_not_for_ever(tmp_path, monkeypatch):

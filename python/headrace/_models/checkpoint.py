@@ -42,6 +42,8 @@ class Checkpoint:
     device: int = HOST
     elsewhere: dict[str, int] = field(default_factory=dict)
     """The tensors that were on another device."""
+    is_bare_array: bool = False
+    """For a load: the one array of a `.npy` file, which comes without a dict."""
 
     def with_devices(self, devices: Mapping[str, int]) -> "Checkpoint":
         (usual, _), *_ = Counter(devices.values()).most_common(1) or [(HOST, 0)]
@@ -85,10 +87,14 @@ def _has_modules(node: Any) -> bool:
     return isinstance(node, list) and any(map(_has_modules, node))
 
 
+def is_one_array(model: _core.Model) -> bool:
+    return model.format() == "npy" and len(model.files()) == 1
+
+
 def read_checkpoint(model: _core.Model) -> Checkpoint:
     metadata, ties = model.metadata(), dict(model.ties())
     if METADATA_KEY not in metadata:
-        return Checkpoint(ties=ties)
+        return Checkpoint(ties=ties, is_bare_array=is_one_array(model))
     path = os.fsdecode(model.files()[0])
     try:
         checkpoint, names = _parse(metadata[METADATA_KEY])

@@ -41,6 +41,8 @@ def match_destinations(
     tensors, names, ties = _tensors_to_fill(into), options.names, dict(model.ties())
     if callable(names):
         chosen = [name for name in tensors if names(text(name, "a tensor's name"))]
+        if tensors and not chosen:
+            raise ArgumentError("cannot fill into=: names= accepts none of its tensors' names")
     else:
         chosen = list(tensors if names is None else names)
     destinations = []
@@ -58,7 +60,7 @@ def match_destinations(
             if _loses_fractions(stored.dtype, view.dtype) and not is_unsafe(options.casting):
                 mismatch.truncated.append(source)
                 continue
-            if void_bits(stored.numpy_type) == 8 and _is_quantized(view.dtype):
+            if _guesses_type(stored, view.dtype):
                 mismatch.untyped.append(source)
                 continue
             if _may_need_scales(stored.dtype, view.dtype):
@@ -87,7 +89,13 @@ def match_read(
     """Selects what a `headrace.Read` asks for."""
     name = text(read.name, "a tensor's name")
     view = buffers.destination(read.into, f"the destination {name!r}", may_be_strided=True)
-    if _loses_fractions(model.at(name).dtype, view.dtype) and not is_unsafe(casting):
+    stored = model.at(name)
+    if _guesses_type(stored, view.dtype) and not is_unsafe(casting):
+        raise ArgumentError(
+            f"cannot load the tensor {name!r}: the file does not say which float8 type is stored. "
+            f'If it is {view.dtype}, give casting="unsafe".'
+        )
+    if _loses_fractions(stored.dtype, view.dtype) and not is_unsafe(casting):
         raise ArgumentError(
             f"cannot load the tensor {name!r}: floats are stored, but its destination is "
             f'{view.dtype}. Give one of floats, or casting="unsafe".'
@@ -110,6 +118,11 @@ def _add(selection: _core.Selection, name: str, index: Any, view: View) -> Desti
 
 def _is_quantized(dtype: str) -> bool:
     return dtype.startswith(("float8_", "float6_", "float4_"))
+
+
+def _guesses_type(stored: _core.TensorSpec, target: str) -> bool:
+    """NumPy saves every float8 type as the same void array."""
+    return void_bits(stored.numpy_type) == 8 and _is_quantized(target)
 
 
 def _may_need_scales(stored: str, target: str) -> bool:

@@ -6,7 +6,7 @@ import functools
 import os
 import threading
 from collections.abc import Generator, Iterable, Iterator
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from headrace import _core
@@ -66,14 +66,17 @@ class PendingLoad:
     def __init__(self, model: _core.Model, plan: Plan) -> None:
         self.transfer = Transfer(model.start(plan.selections, plan.options, plan.owners))
         """For the report and the progress, and to cancel the load."""
-        self._result = functools.cache(plan.result)
+        self._plan: Plan | None = plan
+        self._result: Any = None
         self._lock = threading.Lock()
 
     def wait(self) -> Any:
         """Gives what `load` would have given, or raises its error."""
         self.transfer.wait()
         with self._lock:
-            return self._result()
+            if self._plan is not None:  # It is dropped then, since it keeps the files open.
+                self._result, self._plan = self._plan.result(), None
+            return self._result
 
     def done(self) -> bool:
         """Whether it has ended, well or badly."""
@@ -94,6 +97,8 @@ class Model:
     def __init__(self, path: Source, *, engine: Engine | None = None) -> None:
         self._core: _core.Model | None = _core.Model(_listed_paths(path), core_engine(engine))
         self._checkpoint = read_checkpoint(self._core)
+        if not _is_one_path(path):  # The type of a result must not depend on what a glob finds.
+            self._checkpoint = replace(self._checkpoint, is_bare_array=False)
         self.format = self._core.format()
         """As in `ModelInfo`, like `files`, `tensors`, `metadata` and `ties`."""
         self.files = [os.fsdecode(file) for file in self._core.files()]
@@ -140,7 +145,8 @@ class Model:
         """Fills the memory of all the reads, on any devices, as one transfer. A name may repeat.
 
         No two reads may fill the same element, and the memory between the elements of a view stays
-        as it is. Floats fill integers only with `casting="unsafe"`. The options are as in `load`.
+        as it is. Only with `casting="unsafe"` do floats fill integers, and is a NumPy void array
+        taken for a float8 type. The options are as in `load`.
         """
         listed = list(reads) if isinstance(reads, Iterable) else [reads]
         for read in listed:
@@ -226,20 +232,24 @@ def load(
         cache: What to do about the page cache: "auto", "keep" or "bypass".
         engine: By default `default_engine()`.
     """
-    paths = _listed_paths(path)
+    path = list(path) if isinstance(path, Iterator) else path
     names = list(names) if isinstance(names, Iterator) else names
     options = LoadOptions(
         device, framework, names, slices, dtype, casting, into, strict, verify, stream, route, cache
     )
     attempts = _ATTEMPTS
     while True:
-        with Model(paths, engine=engine) as model:
+        with Model(path, engine=engine) as model:
             try:
                 return model._start(options).wait()
             except FileChangedError:
                 # Local shards are opened as they are needed, so a save may have replaced one.
                 attempts -= 1
-                if not attempts or len(model.files) < 2 or any(map(_core.is_url, paths)):
+                if (
+                    not attempts
+                    or len(model.files) < 2
+                    or any(map(_core.is_url, _listed_paths(path)))
+                ):
                     raise
 
 
@@ -295,6 +305,9 @@ def inspect(path: Source) -> ModelInfo:
         )
 
 
+def _is_one_path(path: object) -> bool:
+    return isinstance(path, str | bytes | os.PathLike) or not isinstance(path, Iterable)
+
+
 def _listed_paths(path: Any) -> list[bytes]:
-    is_one = isinstance(path, str | bytes | os.PathLike) or not isinstance(path, Iterable)
-    return [path_bytes(each) for each in ([path] if is_one else path)]
+    return [path_bytes(each) for each in ([path] if _is_one_path(path) else path)]

@@ -9,8 +9,8 @@ from headrace._errors import ArgumentError, warn
 from headrace._io.options import stream_for
 from headrace._memory.dtypes import dtype_name
 from headrace._memory.frameworks import framework_named
-from headrace._models.checkpoint import Checkpoint
-from headrace._models.into import Destination, match_destinations, match_read
+from headrace._models.checkpoint import Checkpoint, is_one_array
+from headrace._models.into import Destination, match_destinations, match_read, tensors_of
 from headrace._models.loader import Loader, LoadOptions, Names, allocate
 
 
@@ -46,7 +46,8 @@ def plan_load(model: _core.Model, checkpoint: Checkpoint, options: LoadOptions) 
     parts = []
     for holder, device in zip(holders, devices, strict=True):
         selection = _core.Selection(model)
-        named = {model.names()[0]: holder} if _is_bare_array(model, holder) else holder
+        is_array = checkpoint.is_bare_array and tensors_of(holder) is None
+        named = {model.names()[0]: holder} if is_array else holder
         destinations = match_destinations(model, selection, named, indices, casts, options)
         _require_agreement(model, selection, destinations, options._replace(device=device))
         parts.append((selection, destinations))
@@ -114,7 +115,7 @@ def _plan_new(
     tensors = [allocate(model, selection, loaders.__getitem__) for selection in selections]
 
     def as_saved(selection: _core.Selection, made: list[Any]) -> Any:
-        if _is_one_array(model) and made:
+        if checkpoint.is_bare_array and made:
             return made[0]
         loaded = selection.by_name(made)
         return checkpoint.rebuild(loaded) if options.names is None else loaded
@@ -205,14 +206,4 @@ def _by_name(model: _core.Model, given: Any) -> dict[str, Any] | None:
     """From a mapping, or from one value for the array of a `.npy` file. None for anything else."""
     if isinstance(given, Mapping):
         return {text(name, "a tensor's name"): value for name, value in given.items()}
-    return {model.names()[0]: given} if _is_one_array(model) else None
-
-
-def _is_one_array(model: _core.Model) -> bool:
-    return model.format() == "npy" and len(model.files()) == 1
-
-
-def _is_bare_array(model: _core.Model, holder: Any) -> bool:
-    return _is_one_array(model) and not (
-        isinstance(holder, Mapping) or hasattr(holder, "state_dict")
-    )
+    return {model.names()[0]: given} if is_one_array(model) else None

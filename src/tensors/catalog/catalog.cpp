@@ -31,6 +31,9 @@ std::vector<Entry> add_file(Catalog& catalog, const Listing& file, const FileFor
   catalog.versions.push_back(file.version());
   catalog.marks.push_back(contents.mark);
   catalog.metadata.merge(contents.metadata);
+  for (const auto& entry : contents.metadata) {
+    if (catalog.metadata.at(entry.first) != entry.second) catalog.other_metadata.insert(entry);
+  }
   std::ranges::move(contents.omissions, std::back_inserter(catalog.omissions));
   return std::move(contents.entries);
 }

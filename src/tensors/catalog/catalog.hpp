@@ -4,10 +4,12 @@
 #include <filesystem>
 #include <memory>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <string_view>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include <headrace/model.hpp>
@@ -23,7 +25,8 @@ namespace headrace::tensors {
 struct Catalog {
   std::filesystem::path path;  ///< As the caller gave it.
   Format format = Format::safetensors;
-  Metadata metadata;
+  Metadata metadata;  ///< Where files have a key in common, the first one's value.
+  std::set<std::pair<std::string, std::string>> other_metadata;  ///< The later files' values.
   std::optional<Error> mixed_saves;  ///< What a load that verifies must throw.
 
   // By file.

@@ -43,13 +43,18 @@ std::string without_lone_surrogates(std::string json) {
   return json;
 }
 
-/// For names that are not stored.
-void add_checkpoint_ties(Catalog& catalog, const std::string& json) {
+/// The first record of a name counts.
+using TiedNames = std::set<std::string>;
+
+/// For names that are not stored. Gives whether the checkpoint is nested.
+bool add_checkpoint_ties(Catalog& catalog, const std::string& json, TiedNames& seen) {
   constexpr std::size_t max_depth = 512;  // Each of a checkpoint's 64 levels takes three of JSON.
+  const std::size_t earlier_ties = catalog.ties.size();
   std::uint64_t version = 0;
-  std::set<std::string> seen;
+  bool is_nested = false;
   const auto visit = [&](JsonKeys keys, const JsonValue& value) {
     if (keys.size() == 1 && keys[0] == "version") version = value.natural;
+    if (keys.size() == 1 && keys[0] == "structure") is_nested = value.kind != JsonValue::Kind::null;
     if (keys.size() == 2 && keys[0] == "ties" && value.kind == JsonValue::Kind::string &&
         catalog.numbers.contains(value.text) && !catalog.numbers.contains(keys[1]) &&
         seen.insert(keys[1]).second) {
@@ -57,10 +62,21 @@ void add_checkpoint_ties(Catalog& catalog, const std::string& json) {
     }
   };
   const auto fault = read_json(without_lone_surrogates(json), visit, max_depth);
-  if (!fault && (version == 1 || version == 2)) return;
-  catalog.ties.clear();
+  if (!fault && (version == 1 || version == 2)) return is_nested;
+  catalog.ties.resize(earlier_ties);
   catalog.losses.push_back("any tied names: its headrace.checkpoint " +
                            fault.value_or("is of a version that needs a later Headrace"));
+  return false;
+}
+
+/// A repeat is stored too, so a fault in this list loses no tensor.
+void add_repeats(Catalog& catalog, const std::string& json, TiedNames& seen) {
+  std::ignore = read_json(json, [&](JsonKeys keys, const JsonValue& value) {
+    if (keys.size() == 1 && value.kind == JsonValue::Kind::string &&
+        are_stored_alike(catalog, keys[0], value.text) && seen.insert(keys[0]).second) {
+      catalog.ties.push_back({keys[0], std::string{value.text}});
+    }
+  });
 }
 
 }  // namespace
@@ -85,18 +101,18 @@ std::optional<Error> find_mixed_saves(const Catalog& catalog) {
 }
 
 void add_ties(Catalog& catalog) {
-  const Metadata& metadata = catalog.metadata;
-  if (const auto entry = metadata.find("headrace.checkpoint"); entry != metadata.end()) {
-    add_checkpoint_ties(catalog, entry->second);
-  }
-  if (const auto entry = metadata.find("headrace.repeats"); entry != metadata.end()) {
-    // A repeat is stored too, so a fault in this list loses no tensor.
-    std::ignore = read_json(entry->second, [&](JsonKeys keys, const JsonValue& value) {
-      if (keys.size() == 1 && value.kind == JsonValue::Kind::string &&
-          are_stored_alike(catalog, keys[0], value.text)) {
-        catalog.ties.push_back({keys[0], std::string{value.text}});
-      }
-    });
+  TiedNames seen;
+  const auto add_record = [&](std::string_view key, const std::string& json) {
+    if (key == "headrace.repeats") add_repeats(catalog, json, seen);
+    return key == "headrace.checkpoint" && add_checkpoint_ties(catalog, json, seen);
+  };
+  for (const auto& [key, json] : catalog.metadata) add_record(key, json);
+  bool loses_structure = false;
+  for (const auto& [key, json] : catalog.other_metadata) loses_structure |= add_record(key, json);
+  if (loses_structure) {
+    catalog.losses.emplace_back(
+        "the structure of a checkpoint in a later file, and its values that are no tensors: load "
+        "that file by itself for those");
   }
   for (const Tie& tie : catalog.ties) catalog.numbers.emplace(tie.name, catalog.numbers.at(tie.to));
 }

@@ -4,8 +4,8 @@
 
 #include <headrace/error.hpp>
 
-// Compares what a save has recorded with the files that were found. docs/formats.md has the
-// records.
+// Compares what a save has recorded with the files that were found. The records are
+// described in docs/reference/stored-formats.md.
 namespace headrace::tensors {
 
 struct Catalog;
@@ -13,8 +13,8 @@ struct Catalog;
 /// The error for a load that verifies, if shards of one `N-of-M` set have the marks of two saves.
 [[nodiscard]] std::optional<Error> find_mixed_saves(const Catalog& catalog);
 
-/// Adds the ties that the metadata records. Tools copy metadata along with tensors that they have
-/// changed, so only those count that agree with the catalog's names and checksums.
+/// Adds the ties that any file's metadata records. Tools copy metadata along with tensors that they
+/// have changed, so only those count that agree with the catalog's names and checksums.
 void add_ties(Catalog& catalog);
 
 }  // namespace headrace::tensors
