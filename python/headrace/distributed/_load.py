@@ -11,8 +11,7 @@ from headrace._io.transfer import finished
 from headrace._models.checkpoint import read_checkpoint
 from headrace._models.loader import LoadOptions, Names
 from headrace._models.plan import Plan, indices_by_name, is_saved, plan_load
-from headrace.distributed._ranks import Ranks
-from headrace.distributed._split import axes_from
+from headrace.distributed._ranks import Ranks, axes_from
 
 
 def load(
@@ -44,6 +43,9 @@ def load(
         split: For some names, the axis along which each rank gets only its part, as from
             `torch.chunk`. The last ranks' parts may be shorter or empty.
     """
+    options = LoadOptions(
+        device, framework, names, slices, dtype, casting, into, strict, verify, stream, route, cache
+    )
     ranks = Ranks(group)
     (name, core), _ = ranks.agree("load", lambda: (path_bytes(path), core_engine(engine)))
     model = _core.open_on_ranks(ranks, name, core)
@@ -56,21 +58,7 @@ def load(
             if name in parts:
                 raise ArgumentError(f"{name!r} is in both slices= and split=")
             parts[name] = tuple(_core.slice_for(ranks, model, name, axis))
-        options = LoadOptions(
-            device,
-            framework,
-            names,
-            parts,
-            dtype,
-            casting,
-            into,
-            strict,
-            verify,
-            stream,
-            route,
-            cache,
-        )
-        return plan_load(model, read_checkpoint(model), options)
+        return plan_load(model, read_checkpoint(model), options._replace(slices=parts))
 
     plan, on_gpus = ranks.agree("load", prepare, lambda plan: plan.is_on_gpu)
     if all(on_gpus):

@@ -1,15 +1,16 @@
-"""Carries bytes between the ranks of a `torch.distributed` group."""
+"""The ranks of a `torch.distributed` group, and the axes along which they split tensors."""
 
 import ctypes
 import json
+import operator
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from headrace import _errors
-from headrace._arguments import HOST, wrong_type
-from headrace._errors import ArgumentError, CancelledError, Error, UnsupportedError
+from headrace._arguments import HOST, text, wrong_type
+from headrace._errors import ArgumentError, CancelledError, Error, OutOfRangeError, UnsupportedError
 from headrace._memory.dtypes import import_optional
 
 _Result = TypeVar("_Result")
@@ -116,6 +117,22 @@ class Ranks:
     def _gpu(self) -> int:
         bound = getattr(self._group, "bound_device_id", None)
         return int(self._torch.cuda.current_device() if bound is None else bound.index)
+
+
+def axes_from(split: object) -> dict[str, int]:
+    if not isinstance(split, Mapping | None):
+        raise wrong_type("split", "a dict from names to axes", split)
+    return {text(name, "a tensor's name"): _axis(it, name) for name, it in (split or {}).items()}
+
+
+def _axis(value: Any, name: str) -> int:
+    try:
+        axis = operator.index(value)
+    except TypeError:
+        raise wrong_type(f"the axis to split {name!r} along", "an integer", value) from None
+    if abs(axis) >= 2**31:
+        raise OutOfRangeError(f"cannot split the tensor {name!r}: it has no axis {axis}")
+    return axis
 
 
 def _encode_error(error: BaseException) -> list[Any]:

@@ -11,8 +11,7 @@ from headrace._io.transfer import Report, finished
 from headrace._models.checkpoint import OWN_KEYS, Ties
 from headrace._models.save import Request
 from headrace.distributed._merge import Contribution, merge
-from headrace.distributed._ranks import Ranks
-from headrace.distributed._split import axes_from
+from headrace.distributed._ranks import Ranks, axes_from
 
 
 def save(

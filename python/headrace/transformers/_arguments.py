@@ -10,11 +10,7 @@ from transformers import integrations
 
 from headrace import _core
 from headrace._arguments import HOST, device_number, wrong_type
-from headrace._errors import (
-    ArgumentError,
-    ArgumentTypeError,
-    UnsupportedError,
-)
+from headrace._errors import ArgumentError, ArgumentTypeError, UnsupportedError
 
 Options = dict[str, Any]
 _REFUSED_OPTIONS = {

@@ -8,14 +8,8 @@ import transformers
 from transformers import dynamic_module_utils, utils
 from transformers.models.auto import auto_factory
 
-from headrace._errors import (
-    ArgumentError,
-)
-from headrace.transformers._arguments import (
-    Options,
-    is_concrete,
-    unsupported,
-)
+from headrace._errors import ArgumentError
+from headrace.transformers._arguments import Options, is_concrete, unsupported
 from headrace.transformers._source import Source
 
 # A config would take these for itself, but the model's call has the last word on them.
