@@ -37,7 +37,7 @@ nb::dict save_now(const nb::bytes& path, const std::vector<WriteFields>& fields,
 
 /// The drop-in's header, and the names in the order in which their data follows it.
 nb::tuple safetensors_header(const nb::bytes& path, const std::vector<WriteFields>& fields,
-                             const std::optional<Metadata>& metadata) {
+                             const std::optional<tensors::safetensors::OrderedMetadata>& metadata) {
   std::vector<TensorInfo> infos =
       tensors::describe_writes(writes_of(fields), path_of(path).native());
   const std::string header =

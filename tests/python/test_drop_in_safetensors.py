@@ -134,6 +134,11 @@ def test_saved_bytes_are_the_originals(folder, place, metadata):
     assert safe_open(folder / "ours", "pt").metadata() == metadata
 
 
+def test_metadata_is_saved_in_the_order_given():
+    saved = drop_in.numpy.save({}, {"z": "1", "a": "2", "m": "3"})
+    assert list(json.loads(saved[8:])["__metadata__"]) == ["z", "a", "m"]
+
+
 def test_a_file_with_no_tensors_has_the_originals_bytes():
     for metadata in (None, {"a": "b"}):
         assert drop_in.numpy.save({}, metadata) == safetensors.numpy.save({}, metadata)

@@ -67,7 +67,7 @@ def _write(tensors: Mapping[str, Any], metadata: Metadata, file: File, shown_pat
     dense = {text(name, "a tensor's name"): _dense(name, tensors[name]) for name in tensors}
     views = {name: buffers.source(it, f"the tensor {name!r}") for name, it in dense.items()}
     writes = [(name, it.dtype, it.shape, it.region, it.numpy_type) for name, it in views.items()]
-    strings = None if metadata is None else metadata_strings(metadata)
+    strings = None if metadata is None else list(metadata_strings(metadata).items())
     with raising(SafetensorError, instead_of=(ArgumentError, UnsupportedError)):
         header, names = _core.safetensors_header(path_bytes(shown_path), writes, strings)
 

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <span>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "tensors/formats/entry.hpp"
@@ -34,10 +35,12 @@ struct Header {
 [[nodiscard]] Layout lay_out(std::span<const TensorInfo> tensors, const Metadata& metadata,
                              std::string_view path);
 
+using OrderedMetadata = std::vector<std::pair<std::string, std::string>>;
+
 /// The header that the safetensors library writes, with no checksums. It sorts `tensors` into the
 /// order in which their data must follow. It throws as `lay_out` does.
 [[nodiscard]] std::string plain_header(std::vector<TensorInfo>& tensors,
-                                       const std::optional<Metadata>& metadata,
+                                       const std::optional<OrderedMetadata>& metadata,
                                        std::string_view path);
 
 }  // namespace headrace::tensors::safetensors

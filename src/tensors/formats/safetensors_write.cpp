@@ -30,7 +30,7 @@ std::vector<std::uint64_t> place(std::span<const TensorInfo> tensors) {
   return offsets;
 }
 
-void append_metadata(std::string& json, const Metadata& metadata, std::string_view path) {
+void append_metadata(std::string& json, const auto& metadata, std::string_view path) {
   for (const auto& [key, value] : metadata) {
     if (!base::is_utf8(key) || !base::is_utf8(value)) {
       throw save_refusal(path, fmt::format("the metadata under {} is not UTF-8", quote_name(key)),
@@ -102,8 +102,8 @@ Layout lay_out(std::span<const TensorInfo> tensors, const Metadata& metadata,
           }};
 }
 
-std::string plain_header(std::vector<TensorInfo>& tensors, const std::optional<Metadata>& metadata,
-                         std::string_view path) {
+std::string plain_header(std::vector<TensorInfo>& tensors,
+                         const std::optional<OrderedMetadata>& metadata, std::string_view path) {
   // clang-format off
   constexpr auto order = std::to_array<std::string_view>({
       "U64", "I64", "F64", "C64", "F32", "U32", "I32", "BF16", "F16", "U16", "I16", "F8_E5M2FNUZ",
