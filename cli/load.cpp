@@ -172,10 +172,12 @@ class Load final : public Command {
     flags.required("PATH", arguments_.path, "A file, or a model's folder, here or at a URL");
     flags.toggle("--checksum", arguments_.checksum,
                  "Compute the CRC-32C of the memory that was filled");
-    flags.toggle("--raw", arguments_.raw, "Take the file as plain bytes, whatever it holds");
+    flags.toggle("--raw", arguments_.raw,
+                 "Take the file as plain bytes, even a model or another known format");
     flags.toggle("--no-verify", arguments_.no_verify, "Do not check a model's stored checksums");
-    flags.size("--offset", arguments_.offset, "Where to start in the file");
-    flags.size("--size", arguments_.size, "The most to load");
+    flags.size("--offset", arguments_.offset,
+               "Where to start in the file; for a model's file, with --raw");
+    flags.size("--size", arguments_.size, "The most to load; of a model's file, with --raw");
     shared_.declare(flags);
   }
 

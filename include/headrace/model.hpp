@@ -31,12 +31,27 @@ struct TensorRead {
   Strides strides{};
 };
 
-/// Stored tensors, listed from their headers alone. It holds its files open, so a later save over
-/// them changes nothing here. Copies name the same model. Threads may share one.
+/// Stored tensors, listed from their headers alone. After a save over its files, a load gives the
+/// old tensors or fails with `file_changed`. Copies name the same model. Threads may share one.
 class HEADRACE_API Model {
  public:
   /// Opens a safetensors, `.npy` or `.npz` file, an index of shards, or a folder with a model.
   /// Throws `bad_format`, naming the file and the tensor, if a header is damaged or passes a limit.
+  /// That includes repeated names, holes, overlaps and trailing bytes in safetensors. The error
+  /// says when the file is a pickle, a Git LFS pointer, an error page or a truncated download.
+  ///
+  /// Every tensor of an index's shards loads, and the index decides between copies. A shard's name
+  /// may be a link, but may not be absolute or contain "..". For a URL, the shards are opened
+  /// beside the index, with the same query. Shards without an index load if all of "N-of-M" are
+  /// there and no name repeats. If one is missing, no other model of the folder is taken instead. A
+  /// plain name is preferred to a variant such as ".fp16".
+  ///
+  /// It reads versions 1 to 3 of `.npy`. An `.npz` file may be zip64, the last of a repeated name
+  /// counts, and one thread inflates each compressed member. The limits are:
+  /// - 100,000,000 bytes for a safetensors header, an index or a zip directory;
+  /// - 1 MiB for a `.npy` header, and 16 MiB for those of an `.npz` file, beyond 256 bytes each;
+  /// - 128 levels of nesting in JSON, and 64 in a `.npy` header;
+  /// - 1,032 times its stored size for a compressed member.
   explicit Model(const std::filesystem::path& path, const Engine& engine = default_engine());
 
   /// Opens files of one format as the parts of one model. No two may have a name in common.
@@ -74,6 +89,13 @@ class HEADRACE_API Model {
   /// The memory may be on any devices. Reads without strides that have the same tensor, slice and
   /// type share one read of storage, which is copied on. In either case, the call first waits for
   /// the default stream of each of those GPUs that `stream` is not on.
+  ///
+  /// With several devices, the report's `target` is the lowest GPU, a failure on one ends the
+  /// others, and `enqueue` waits for the whole load. Copies count in the report's `bytes` and
+  /// `routes`, but not in `progress` or the live counters. The first copy between two GPUs waits
+  /// for their queued work, to test the connection, and peer access then stays on. Memory from
+  /// `cudaMallocAsync` or virtual memory mapping is copied through the host, unless its allocator
+  /// grants peer access. That keeps 2 MiB of pinned memory for each thread, beyond `staging_limit`.
   // NOLINTNEXTLINE(modernize-use-nodiscard): the report is optional reading.
   Report load(std::span<const TensorRead> reads, const TransferOptions& options = {}) const;
   Transfer load_async(std::span<const TensorRead> reads, const TransferOptions& options = {}) const;

@@ -51,6 +51,11 @@ struct SaveOptions {
 /// It refuses another format's suffix, a URL other than "file://", and a folder in which diffusers
 /// or PEFT would still find their old weights.
 ///
+/// A save to "model.safetensors" or "diffusion_pytorch_model.safetensors" may become shards and an
+/// index of that stem, which the same path opens. A save of the single file removes those shards.
+/// New weights get the permissions that all the previous ones had. Links are replaced, not
+/// followed.
+///
 /// The tensors may be on several devices, which are written side by side. What cannot be stored is
 /// refused before any write. If a tensor changes during the save, the file mixes old and new
 /// values, and the checksum matches what was written.

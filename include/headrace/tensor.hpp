@@ -66,6 +66,10 @@ using Slice = std::vector<std::variant<std::int64_t, Range, Ellipsis, NewAxis>>;
 
 /// The memory that a slice of the tensor takes, as `dtype` if there is one. Throws as `shape_of`
 /// does, and `unsupported` for a cast that cannot be made or a slice that passes a limit.
+///
+/// Booleans, integers and floats of 8 bits or more can be cast to each other, except to
+/// `float8_e8m0fnu`. So can the two complex types. A slice of a packed type must cover whole bytes.
+/// A slice may need at most 4,194,304 strided ranges, which only steps on many axes can exceed.
 [[nodiscard]] HEADRACE_API std::uint64_t bytes_of(const TensorInfo& tensor, const Slice& slice,
                                                   std::optional<DType> dtype = {});
 

@@ -92,6 +92,10 @@ class Model:
 
     It takes the sources that `load` takes. It never mixes two saves: after a save over its files,
     a load gives the old tensors or raises `FileChangedError`.
+
+    Opening raises `FormatError` for a pickle, a Git LFS pointer, an error page or a truncated
+    download, and says which it is. So it does for a safetensors file with repeated names, holes,
+    overlaps or trailing bytes. `<headrace/model.hpp>` has the rules for shards, and the limits.
     """
 
     def __init__(self, path: Source, *, engine: Engine | None = None) -> None:
@@ -198,39 +202,65 @@ def load(
 ) -> Any:
     """Gives what was saved: a dict of tensors, a checkpoint's structure, or a `.npy` file's array.
 
-    Each tensor owns its memory, and those that were tied are one object if they are loaded alike.
+    Each tensor owns its memory, and those that were tied are one object if they are loaded alike
+    and onto one device. `OrderedDict` and `Counter` keep their types, unless the whole save was one
+    flat mapping of tensors, and a state dict keeps its `_metadata`. Other mappings come back as
+    dicts, named tuples as tuples, and NumPy scalars as 0-d tensors. In a nested checkpoint, dense
+    PyTorch tensors get their strides back, such as channels_last. All others are in C order.
+
+    An entry of an index that no shard holds, and a member of an `.npz` file that is an object array
+    or no array, are left out with a warning. Naming one in `names` is an error.
 
     Args:
         path: A safetensors, `.npy` or `.npz` file, an index of shards, or a model's folder.
-            It may be a URL, or a list of files that together hold the model.
+            It may be a URL, or a list of files that together hold the model. A list of `.npy`
+            files gives a dict by their stems.
         device: "cpu", "cuda:N", or "saved" for where each tensor was. By default the host, or for
             CuPy its current GPU. A dict maps names, their prefixes before a dot, or "" to devices,
-            and the longest key wins. A list of any of these gives a list of results, from one read.
-        framework: "torch", "numpy", "cupy" or "jax". By default the tensors are `Array`s.
+            and the longest key wins. It must cover every tensor. A key that matches nothing is an
+            error if a shorter one would take the tensors that it was meant for. A list of any of
+            these gives a list of results, from one read, and a device may repeat.
+        framework: "torch", "numpy", "cupy" or "jax". By default the tensors are `Array`s. JAX gets
+            64-bit tensors as they are stored, even with x64 off.
         names: The tensors to load, which then come as a flat dict: a list, or a function that says
             whether a name is wanted. In a checkpoint, a name is the keys and indices that lead to
             the tensor, joined by dots.
         slices: An index for some names, by NumPy's basic indexing. Only those bytes are moved.
-            For a `.npy` file it may be the index itself.
+            For a `.npy` file it may be the index itself. A slice of float4 or float6 counts single
+            elements, though PyTorch counts float4 in pairs, and must cover whole bytes. A slice may
+            need at most 4,194,304 strided ranges, which only steps on many axes can exceed.
         dtype: Casts on the way. A floating type applies to the floating tensors, and so for
             integer and complex ones, but not to 0-d tensors. A dict gives a type for some names,
             of any kind, and so does one type for a `.npy` file. Floats need a dict if any of them
-            is of 8 bits or fewer.
-        casting: "checked" raises `UnsupportedError` for a value that its new type cannot hold.
-            "unsafe" lets it overflow.
-        into: A module or a dict whose tensors are filled in place, cast to their own types. It is
-            also the result. Each must be in the file, or be tied to one that is, and may be a
-            strided view. A list of them is filled from one read.
-            A module must have a submodule for each of the file's
-            tensors, while a dict selects what it names. Floats fill integers only by a dict
-            for `dtype`, or with `casting="unsafe"`. Such a dict is also needed to cast a tensor of
-            8 bits or fewer to a float while one beside it, which may be its scale, stays unread.
-        strict: `False` fills those tensors of `into` that the file can, and leaves the rest.
+            is of 8 bits or fewer. bool, the integers and the floats of 8 bits or more can be cast
+            to each other, except to float8_e8m0fnu. NumPy saves bfloat16 and float8 as void arrays,
+            and for those this says which type they have.
+        casting: "checked" raises `UnsupportedError` for a value that its new type cannot hold,
+            such as NaN in an integer, or infinity in a type that has none. "unsafe" lets it
+            overflow.
+        into: A module or a dict whose tensors are filled in place, or for a `.npy` file the array
+            itself. It is also the result. A list of them is filled from one read. See below.
+        strict: `False` fills those tensors of `into` that the file can, and leaves the rest as they
+            are, with a warning for integers whose stored tensors are floats. The file's other
+            tensors are not read. A load that fills nothing is still an error.
         verify: Checks stored checksums, and raises `ChecksumError` for a damaged tensor.
-        stream: The load follows its earlier work. By default the framework's current stream.
+        stream: The load follows its earlier work. By default the framework's current stream. The
+            call waits for the current stream of each GPU that this one is not on.
         route: Forces a route, to measure or debug.
         cache: What to do about the page cache: "auto", "keep" or "bypass".
         engine: By default `default_engine()`.
+
+    Each tensor of `into` must be in the file, or be tied to one that is, and may be a strided view.
+    A dict selects what it names, and `names` narrows either kind. A module must have a place for
+    every stored layer and parameter, so a stored bias is an error where it has `bias=False`. A
+    stray buffer, such as GPT-2's `attn.bias`, and a name that transformers ignores give only a
+    warning. One error lists all the names that do not match, before any byte moves. A module on
+    the meta device is refused, since only its constructor can set the buffers that no file holds.
+
+    The tensors of `into` decide the types. Floats fill integers only by a dict for `dtype`, or with
+    `casting="unsafe"`. Such a dict is also needed to fill float8 from a void array, and to cast a
+    tensor of 8 bits or fewer to a float while one beside it, which may be its scale, stays unread.
+    Damage and overflow show only after the read, and leave unspecified values in the tensors.
     """
     path = list(path) if isinstance(path, Iterator) else path
     names = list(names) if isinstance(names, Iterator) else names

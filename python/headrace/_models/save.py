@@ -28,15 +28,23 @@ def save(
 ) -> Report:
     """Saves atomically and durably, with checksums. A failure leaves one whole model.
 
-    The tensors are read as they are written. To go on changing them, use `save_async`.
+    The tensors are read as they are written. To go on changing them, use `save_async`. It
+    stores the values that you see, and copies only tensors that are not contiguous, or are lazily
+    conjugated or negated. All other values go into the header, which holds 100 MB.
+
+    A save to "model.safetensors" or "diffusion_pytorch_model.safetensors" may become shards and an
+    index of that stem, which the same path loads. A save of the single file removes those shards.
+    New weights get the permissions that all the previous ones had. Links are replaced, not
+    followed.
 
     Args:
         tensors: A module, or dicts, lists and tuples around any frameworks' tensors, on any
-            devices, and numbers, strings, bytes and None. An `.npz` file takes only a dict of
-            tensors, and a `.npy` file one array.
+            devices, and numbers, strings, bytes and None, which may also be keys. Any other value
+            is an error that names its keys. An `.npz` file takes only a dict of tensors, and is not
+            compressed. A `.npy` file takes one array.
         path: A file that ends in `.safetensors`, `.npy` or `.npz`, or else a folder. A folder is
             made if need be, and keeps all but its previous weights. For a folder of diffusers or
-            PEFT, give the file of its weights.
+            PEFT, give the file of its weights. A "file://" URL is a path, and any other is refused.
         max_shard_size: The most bytes of tensors in one file, such as "5GB". It is for a folder,
             or for a file with the name that transformers or diffusers gives its weights.
         metadata: Strings for the header of safetensors. "format" is "pt" unless it is given.
@@ -70,13 +78,17 @@ def save_async(
     """As `save`, but it returns once the tensors are copied to host memory, and may change again.
 
     The save goes on if the result is dropped or its wait interrupted, and the exit waits for it.
-    Saves to one path end in call order. A failure that no `wait` raised is raised by the next save,
-    after that has done its own work. If none comes, the program prints it and ends with status 1.
-    A child of `multiprocessing` prints it at once. In a daemonic one, such as a `Pool`'s worker,
-    the call waits for the save, since its parent may terminate it at any time.
+    Until it has ended, a load gives the previous checkpoint. Saves to one path end in call order,
+    those by `save` too.
+
+    A failure that no `wait` raised is raised by the next save, after that has done its own work. If
+    none comes, the program prints it and ends with status 1. A child of `multiprocessing` prints it
+    at once. In a daemonic one, such as a `Pool`'s worker, the call waits for the save, since its
+    parent may terminate it at any time.
 
     `snapshot_limit` bounds all snapshots together, by default to half of the available memory. Past
-    it the call waits for the disk. Their memory is kept for reuse until `free_snapshot_memory`.
+    it the call waits for the disk. Their memory is pinned if a tensor is on a GPU, and is kept for
+    reuse until `free_snapshot_memory`.
     """
     limit = None if snapshot_limit is None else size(snapshot_limit, "snapshot_limit")
     request = Request(

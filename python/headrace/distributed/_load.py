@@ -36,12 +36,21 @@ def load(
     """As `headrace.load`, onto one device for each rank. All get the same save of the model.
 
     What all ranks ask for alike is read by one of them, and shared while the next part is read.
-    The rest, such as its own slices, each rank reads itself.
+    The rest, such as its own slices, each rank reads itself. Sharing takes two buffers of up to
+    64 MiB, beyond `staging_limit`. Shared bytes count in the `verified_bytes` of their reader.
+    `cache="auto"` decides for 64 MiB at a time, so give "bypass" to keep a model out of the cache.
+
+    NCCL shares GPU memory, on the group's `device_id` or else the current GPU, and gloo shares host
+    memory. A group with both uses NCCL if every rank's tensors are on a GPU.
+
+    Ranks may have copies of the model under different paths. Copies are refused if their headers or
+    checksums differ, or without checksums, if samples of eight tensors do.
 
     Args:
         group: A process group. By default all ranks.
         split: For some names, the axis along which each rank gets only its part, as from
-            `torch.chunk`. The last ranks' parts may be shorter or empty.
+            `torch.chunk`. The last ranks' parts may be shorter or empty. A packed type is split
+            between bytes.
     """
     options = LoadOptions(
         device, framework, names, slices, dtype, casting, into, strict, verify, stream, route, cache

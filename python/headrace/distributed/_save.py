@@ -36,7 +36,8 @@ def save(
     Args:
         group: A process group. By default all ranks.
         split: For the names of which this rank has only a part, the axis along which the parts
-            are joined, in the order of the ranks.
+            are joined, in the order of the ranks. They may have any lengths. Joining takes host
+            memory for the split tensors that this rank writes.
     """
     ranks = Ranks(group)
 

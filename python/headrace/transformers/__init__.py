@@ -3,6 +3,28 @@
 transformers builds the model from a `state_dict`, so renaming, merging, tying and the choice of
 each weight's type remain its own. The values in that dict stand for stored tensors, and each is
 read when transformers asks for it in its final type.
+
+It is tested with transformers 5.17 and 5.27, and differs from their own call in these ways:
+
+- `device_map` must come to one device, and needs no accelerate. "auto" and its like take the only
+  GPU, or the host if there is none.
+- These raise `UnsupportedError`: a `device_map` with several devices, "auto" with several GPUs,
+  `max_memory`, `tp_plan`, `tp_size`, `device_mesh`, `distributed_config`, DeepSpeed ZeRO-3,
+  quantisation, `gguf_file`, `use_safetensors=False`, a model with only `.bin` files, adapters,
+  `state_dict`, and a class with its own `from_pretrained`, such as CSM or RAG.
+- `trust_remote_code` is False unless it is given. A model's own code is used only through an auto
+  class.
+- `config` may be a path for auto classes too.
+- `dtype="auto"` takes the config's type, or else that of the first floating weight. A `dtype` in
+  the index's metadata is ignored.
+- New heads and computed buffers are made on the host and then moved, so the host's random
+  generator initialises them.
+- The model's constructor does not see the name. `name_or_path` is set afterwards.
+- Ties that `hr.save` recorded are filled too.
+- On the host, weights are read at once and own their memory. `disable_mmap` and `tqdm_class` have
+  no effect.
+- Bad files raise Headrace's errors. Stored checksums are checked, and the index decides which shard
+  gives a tensor.
 """
 
 from typing import Any
