@@ -17,7 +17,6 @@
 #include "output.hpp"
 #include "tensors/catalog/catalog.hpp"
 #include "tensors/catalog/model_folder.hpp"
-#include "tensors/catalog/shard_sets.hpp"
 #include "test_data.hpp"
 
 namespace headrace::cli::verify {
@@ -34,13 +33,13 @@ bool has_role(const std::string& name, Role role) {
 /// A fault of the set as a whole, which checking each shard alone would not show.
 std::optional<Error> fault_of(const fs::path& folder, const tensors::ShardSet& set) try {
   if (auto missing = tensors::find_missing_shard(folder, set)) return missing;
-  return tensors::open_catalog_of(set.files_in(folder)).mixed_saves;
+  return tensors::open_catalog(set.files_in(folder)).mixed_saves;
 } catch (const Error& error) {
   return error;
 }
 
 bool loads_as(const fs::path& folder, const tensors::ShardSet& set) try {
-  return tensors::find_model_files(folder).head == folder / set.first_name();
+  return tensors::find_model_files(folder).front() == folder / set.first_name();
 } catch (const Error&) {
   return false;
 }

@@ -68,7 +68,8 @@ void Processor::convert(std::uint64_t step, const Conversion& conversion) {
     order = {.rank = 2, .axes = {{length, 1}, {lines, static_cast<long long>(result_stride)}}};
   }
   if (device().is_host()) {
-    return tensors::convert_on_host(numbers, {sums, count * size}, 0, result, order);
+    tensors::convert_on_host(numbers, {sums, count * size}, 0, result, order);
+    return;
   }
   const std::uint64_t run_length = std::max(shortest_run, base::divide_up(count, most_runs));
   auto* const all_runs = reinterpret_cast<cuda::NumberRun*>(kernel_arguments_.data());

@@ -15,7 +15,6 @@
 #include "base/system_error.hpp"
 #include "tensors/catalog/catalog.hpp"
 #include "tensors/catalog/model_folder.hpp"
-#include "tensors/catalog/shard_sets.hpp"
 #include "transfer/access.hpp"
 
 namespace headrace::tensors {
@@ -45,7 +44,7 @@ Names shards_in(const WeightsPlace& place, const std::string& index) {
 
 /// Whether the folder's model is a whole set of shards of this stem, with no index.
 bool has_unindexed_shards(const WeightsPlace& place) try {
-  const fs::path head = find_model_files(place.folder).head;
+  const fs::path head = find_model_files(place.folder).front();
   const auto name = parse_model_name(head.filename().native());
   return name && name->role == ModelName::Role::shard && name->model == place.stem &&
          head.parent_path() == place.folder;
