@@ -48,7 +48,6 @@ std::vector<std::shared_ptr<Job>> Runtime::start(std::span<Request> requests,
     outcome->add_target(jobs.back()->target());
   }
 
-  running_jobs += jobs.size();
   bool must_wait = false;
   for (const auto& job : jobs) {
     try {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <memory>
 #include <span>
 #include <vector>
@@ -35,7 +34,6 @@ class Runtime {
                                                         Caller caller);
 
   const EngineSettings settings;
-  std::atomic<std::size_t> running_jobs{0};
   CounterTable counters;
   WriteLedger ledger;
   GdsGate gds;

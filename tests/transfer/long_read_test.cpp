@@ -54,21 +54,6 @@ TEST_F(LongRead, AShortOneTakesSmallerTasksAndIsExactAtAnyOffsetAndLength) {
   }
 }
 
-TEST_F(LongRead, AShortOneTakesLargerTasksBesideAnotherTransfer) {
-  const File file = long_file();
-  const Stream stream{gpu};
-  Buffer first{16 * mib, gpu};
-  Buffer second = poisoned(16 * mib, gpu);
-  std::optional<Transfer> waiting;
-  {
-    const Gate gate{stream};
-    waiting = file.read_async(first, 0, {.stream = stream});
-    file.read(second, 1 * mib);
-    EXPECT_EQ(engine().counters().at(0).operations, 9);
-  }
-  EXPECT_TRUE(same_bytes(download(second), part(bytes(), mib, 16 * mib)));
-}
-
 TEST_F(LongRead, IsExactFromAnyOffsetWarmOrCold) {
   const File file = long_file();
   for (const std::size_t offset : {0UL, 1UL, (2 * mib) - 1, (3 * mib) + 4095}) {

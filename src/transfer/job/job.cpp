@@ -32,21 +32,15 @@ nvtxRangeId_t begin_range(const char* name, std::uint64_t bytes) noexcept {
   return nvtxDomainRangeStartEx(trace_domain(), &attributes);
 }
 
-std::size_t task_size_of(const Request& request, const Runtime& runtime) {
-  const Budget& budget = runtime.settings.budget;
+std::size_t task_size_of(const Request& request, const Budget& budget) {
   // Each task of a URL costs a request, so those are never made smaller to occupy more threads.
   if (request.sources().has_remote()) return budget.task_size;
+  // PCIe is idle until the first task has been read, which matters in a short read to a GPU.
   const std::uint64_t bytes = request.extents().bytes();
-  if (request.direction() == Direction::write || request.placement().target().is_host() ||
-      budget.is_long(bytes)) {
-    return task_size_for(bytes, budget.threads, budget.task_size);
-  }
-  // A short read to a GPU leaves PCIe idle until its first task has been read, so it takes small
-  // tasks. Beside another job it has half of the threads, and fewer and larger copies are faster.
-  if (runtime.running_jobs.load() > 0) {
-    return task_size_for(bytes, (budget.threads + 1) / 2, budget.task_size);
-  }
-  return task_size_for(bytes, budget.threads, std::min(budget.task_size, base::mib));
+  const bool starts_early = request.direction() == Direction::read &&
+                            !request.placement().target().is_host() && !budget.is_long(bytes);
+  return task_size_for(bytes, budget.threads,
+                       starts_early ? std::min(budget.task_size, base::mib) : budget.task_size);
 }
 
 /// Computes `Report::crc32c` of the memory of a packed extent list.
@@ -119,7 +113,7 @@ Job::Job(Request request, StreamView stream, const TransferOptions& options, Cal
       is_durable_{options.durable},
       stream_{stream},
       outcome_{std::move(outcome)},
-      tasks_{plan(request.extents(), {.size = task_size_of(request, runtime),
+      tasks_{plan(request.extents(), {.size = task_size_of(request, runtime.settings.budget),
                                       .rows = runtime.settings.budget.task_rows()})},
       request_{std::make_unique<Request>(with_checksum(std::move(request), options))},
       router_{std::make_unique<Router>(*request_, tasks_, options, caller, runtime, *outcome_)},
@@ -220,7 +214,6 @@ void Job::end() noexcept {
   request_.reset();
   trace_.reset();
   exit_guard::withdraw(*this);
-  --runtime_->running_jobs;
   if (outcome_->end_job()) end_transfer();
 }
 
