@@ -8,7 +8,7 @@
 
 namespace support {
 
-/// Lets the reads of all chunks but the first go ahead only one by one, as they are allowed.
+/// Lets the reads of all tasks but the first go ahead only one by one, as they are allowed.
 class Turnstile {
  public:
   void allow(std::ptrdiff_t reads = 1) { passes_.release(reads); }

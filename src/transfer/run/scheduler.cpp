@@ -98,12 +98,20 @@ bool Scheduler::has_open_turn(std::size_t busy_others) const noexcept {
   return !turns_.empty() && busy_others < turns_.front().most_busy;
 }
 
+/// Whether a small job that is smaller than this one is waiting. Equal ones go in order: taking
+/// turns, they would all end at once, and leave PCIe idle until their callers start the next.
+bool Scheduler::has_smaller_turn(const Job& job) const noexcept {
+  return small_turns_ > 0 && std::ranges::any_of(turns_, [&](const Turn& turn) {
+           return turn.is_small && turn.job->total_bytes() < job.total_bytes();
+         });
+}
+
 /// Puts a turn back if its job has tasks left, and waits for the next turn. Gives an empty one when
 /// the scheduler stops.
 Scheduler::Turn Scheduler::exchange(Turn used, Mover& mover) {
   std::unique_lock lock{mutex_};
   if (used.job) {
-    if (small_turns_ == 0 && base::Clock::now() - used.taken_at < quantum) return used;
+    if (!has_smaller_turn(*used.job) && base::Clock::now() - used.taken_at < quantum) return used;
     queue(std::move(used));
     if (turns_.size() > 1 && idle_workers_ > 0) changed_.notify_one();
   }

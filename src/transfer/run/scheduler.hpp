@@ -19,7 +19,7 @@ namespace headrace::transfer {
 ///
 /// A job gets one *turn* for each worker that it can use. A worker takes the first turn in the
 /// queue, moves tasks for a short while and puts the turn at the back. It does so after each task
-/// while a small job has a turn waiting, which therefore never waits for a large one.
+/// while a smaller job of up to 64 MiB is waiting, which therefore never waits for a larger one.
 class Scheduler {
  public:
   static constexpr std::size_t all = std::numeric_limits<std::size_t>::max();
@@ -61,6 +61,7 @@ class Scheduler {
                  std::size_t most_busy) noexcept;
   void queue(Turn turn);
   [[nodiscard]] bool has_open_turn(std::size_t busy_others) const noexcept;
+  [[nodiscard]] bool has_smaller_turn(const Job& job) const noexcept;
   Turn exchange(Turn used, Mover& mover);
   void work();
   void settle_near(Device device) const noexcept;
