@@ -35,8 +35,8 @@ void remove_tree(int parent, const char* name) {
 }  // namespace
 
 Cleanup::Cleanup(std::function<void()> action)
-    : action_{std::move(action)}, older_{newest_.load()} {
-  newest_ = this;
+    : action_{std::move(action)}, older_{newest_cleanup.load()} {
+  newest_cleanup = this;
   // SIGABRT and SIGSEGV are among these because cuFile is known to crash.
   for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGPIPE, SIGXFSZ, SIGABRT, SIGSEGV}) {
     struct sigaction handling{};
@@ -48,13 +48,13 @@ Cleanup::Cleanup(std::function<void()> action)
 
 Cleanup::~Cleanup() {
   action_();
-  std::atomic<Cleanup*>* link = &newest_;
+  std::atomic<Cleanup*>* link = &newest_cleanup;
   while (*link != this) link = &link->load()->older_;
   *link = older_.load();
 }
 
 void Cleanup::run_all_and_die(int signal) {
-  for (const Cleanup* each = newest_; each != nullptr; each = each->older_) each->action_();
+  for (const Cleanup* each = newest_cleanup; each != nullptr; each = each->older_) each->action_();
   std::signal(signal, SIG_DFL);
   std::raise(signal);
 }

@@ -22,7 +22,7 @@ class Cleanup {
  private:
   static void run_all_and_die(int signal);
 
-  static inline std::atomic<Cleanup*> newest_{nullptr};
+  static inline std::atomic<Cleanup*> newest_cleanup{nullptr};
   std::function<void()> action_;
   std::atomic<Cleanup*> older_;
 };

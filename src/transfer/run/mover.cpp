@@ -18,7 +18,7 @@ void Mover::move(Claim claim) noexcept {
     slot.start = base::Clock::now();
     if (job.router().pins()) pin(slot, claim);
     if (job.outcome().has_failed()) return slot.window.reset();
-    start(slot, slot.window ? std::move(claim) : claim.take_first());
+    start(slot, slot.window ? std::exchange(claim, {}) : claim.take_first());
   }
 }
 
