@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <set>
 #include <span>
@@ -31,7 +32,16 @@ class Selection {
 
   explicit Selection(Model model) : model_{std::move(model)} {}
 
-  /// A name may be added many times. Throws as `Model::at` and `bytes_of` do.
+  /// Keeps the names below a key, and strips it from them. "model" and "model." are the same key,
+  /// and "" keeps all. Throws `no_tensor` if no name is below it, unless `may_keep_none`.
+  void strip_prefix(std::string_view prefix, bool may_keep_none = false);
+
+  /// Throws `invalid_argument` if two names become one. The keys of a map must all be names.
+  /// The later steps take and give the new names, and only the reads keep the model's.
+  void rename(const std::function<std::string(std::string_view)>& new_name);
+  void rename(const ByName<std::string>& new_names);
+
+  /// A name may be added many times. Throws as `at` and `bytes_of` do.
   const SelectedTensor& add(std::string_view name, Slice slice = {},
                             std::optional<DType> dtype = {});
 
@@ -39,7 +49,7 @@ class Selection {
   /// With `accepts`, only those for which it holds.
   void add_all(bool in_file_order, const std::function<bool(std::string_view)>& accepts = {});
 
-  /// The model must have these names, though the selection need not.
+  /// These must be among the `names`, though they need not have been added.
   void slice(const ByName<Slice>& slices);
   void cast(const ByName<DType>& dtypes);
 
@@ -63,14 +73,32 @@ class Selection {
   /// directly after its tensor.
   [[nodiscard]] std::vector<Selection> split(std::uint64_t limit) const;
 
+  /// The names that can be added: those of the stored tensors, and then the tied ones.
+  [[nodiscard]] std::vector<std::string_view> names() const;
+
+  /// As those of `Model`, for the new names. The tensor has the name that it is stored under.
+  [[nodiscard]] const TensorInfo* find(std::string_view name) const noexcept;
+  [[nodiscard]] const TensorInfo& at(std::string_view name) const;
+
+  /// What the model calls the tensor. Throws as `at` does.
+  [[nodiscard]] std::string_view model_name(std::string_view name) const;
+
   [[nodiscard]] const Model& model() const noexcept { return model_; }
   [[nodiscard]] std::span<SelectedTensor> tensors() noexcept { return tensors_; }
   [[nodiscard]] std::span<const SelectedTensor> tensors() const noexcept { return tensors_; }
 
  private:
+  struct Renaming;
+  using NewName = std::function<std::optional<std::string>(std::string_view)>;
+
+  /// Leaves out the names for which `new_name` gives nothing.
+  void map_names(const NewName& new_name);
+  /// For one of the model's own names. Nothing if it was left out.
+  [[nodiscard]] std::optional<std::string_view> new_name_of(std::string_view own) const;
   void update(SelectedTensor& tensor) const;
 
   Model model_;
+  std::shared_ptr<const Renaming> renaming_;  ///< Null while the names are the model's own.
   std::vector<SelectedTensor> tensors_;
 };
 
