@@ -61,11 +61,11 @@ def read_ahead(reads: Iterable[Read[Item]], limit: int) -> Generator[Item, None,
             yield take()
             top_up()
     finally:
-        _abandon({transfer for _, transfer, _ in started})
+        abandon({transfer for _, transfer, _ in started})
         started.clear()
 
 
-def _abandon(transfers: set[Transfer]) -> None:
+def abandon(transfers: set[Transfer]) -> None:
     """Cancels reads that nobody wants, and waits until they leave their memory alone."""
     with contextlib.suppress(ArgumentError):  # A forked child has no reads to cancel.
         for transfer in transfers:

@@ -1,6 +1,6 @@
 """A drop-in for the safetensors package: put `headrace.` before its name in an import.
 
-It follows safetensors 0.8, and saves the same bytes. As in the original, PyTorch tensors on the CPU
+It follows safetensors 0.9, and saves the same bytes. As in the original, PyTorch tensors on the CPU
 lie in a private mapping unless `backend="pread"`. They are read when touched, truncating the file
 under them raises SIGBUS, and `hr.record()` does not show them.
 
@@ -23,6 +23,8 @@ Differences in loading:
   float8_e8m0fnu.
 - A header with a repeated name, or beyond Headrace's limits, is a `SafetensorError`. That class is
   an `hr.Error`, with other messages than the original's.
+- `prefetch` also takes the CPU and the other frameworks, and ignores `threads`. It allocates all
+  the planned tensors at once, and iterating gives them in the order of the file.
 - URLs are refused.
 
 Differences in saving:
@@ -36,11 +38,12 @@ Differences in saving:
 - A file gets the permissions of the one that it replaces, or else those of the umask, and not 0600.
 - `save_model` does not change the caller's `metadata`.
 
-Absent are `serialize`, `serialize_file`, `deserialize`, `TensorSpec`, `__version__`, and the
-modules `flax`, `tensorflow`, `mlx` and `paddle`.
+Absent are `serialize`, `serialize_file`, `deserialize`, `TensorSpec`, `PySafeSlice`,
+`__version__`, and the modules `flax`, `tensorflow`, `mlx` and `paddle`.
 """
 
 from headrace.safetensors._errors import SafetensorError
-from headrace.safetensors._open import safe_open
+from headrace.safetensors._open import TensorMeta, safe_open
+from headrace.safetensors._prefetch import PrefetchLoader
 
-__all__ = ["SafetensorError", "safe_open"]
+__all__ = ["PrefetchLoader", "SafetensorError", "TensorMeta", "safe_open"]

@@ -26,6 +26,8 @@ class Contents:
     specs: dict[str, TensorSpec]
     """In the order of the data."""
     metadata: dict[str, str] | None
+    data_start: int
+    """Where the header ends."""
 
     def spec(self, name: str) -> TensorSpec:
         if text(name, "a tensor's name") not in self.specs:
@@ -71,4 +73,4 @@ def _contents(path: str, model: _core.Model, descriptor: int) -> Contents:
     entries = json.loads(os.pread(descriptor, size, _LENGTH_SIZE))
     metadata = entries.pop("__metadata__", None)
     specs = sorted(map(model.at, model.names()), key=lambda spec: (spec.offset, spec.nbytes))
-    return Contents(path, model, {spec.name: spec for spec in specs}, metadata)
+    return Contents(path, model, {spec.name: spec for spec in specs}, metadata, _LENGTH_SIZE + size)

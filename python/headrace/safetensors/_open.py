@@ -2,15 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from headrace import _core
-from headrace._arguments import Path
+from headrace._arguments import Path, natural
 from headrace.safetensors._errors import SafetensorError
+from headrace.safetensors._prefetch import PrefetchLoader
 from headrace.safetensors._reader import Reader
 
 if TYPE_CHECKING:
     from typing_extensions import Self
+
+
+@dataclass(frozen=True)
+class TensorMeta:
+    """A tensor's entry in the header."""
+
+    dtype: str
+    """Such as "BF16"."""
+    shape: list[int]
+    data_offsets: tuple[int, int]
+    """The start and the end of its bytes, counted from the end of the header."""
 
 
 class Slice:
@@ -77,6 +91,32 @@ class safe_open:  # noqa: N801
 
     def get_slice(self, name: str) -> Slice:
         return Slice(self._open(), name)
+
+    def get_tensor_meta(self, name: str) -> TensorMeta:
+        """It reads no data."""
+        contents = self._open().contents
+        spec = contents.spec(name)
+        start = spec.offset - contents.data_start
+        dtype = _core.safetensors_dtype(spec.dtype)
+        return TensorMeta(dtype, list(spec.shape), (start, start + spec.nbytes))
+
+    def prefetch(
+        self,
+        plan: Mapping[str, slice | None] | None = None,
+        *,
+        device: Any = None,
+        threads: int = 8,
+    ) -> PrefetchLoader:
+        """Allocates the tensors, and starts to load them in the background.
+
+        Args:
+            plan: The tensors to load, by default all. Each name maps to None for the whole tensor,
+                or to a slice of its rows with a step of 1.
+            device: By default the one that the file was opened with.
+            threads: It has no effect, since the engine's threads serve all transfers.
+        """
+        natural(threads, "threads")
+        return self._open().prefetch(plan, device)
 
     def __enter__(self) -> Self:
         return self

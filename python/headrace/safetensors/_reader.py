@@ -24,6 +24,7 @@ from headrace._models.loader import Loader, LoadOptions
 from headrace.safetensors._contents import opened
 from headrace.safetensors._errors import DamageError, SafetensorError, SliceError, raising
 from headrace.safetensors._mapping import Mapping
+from headrace.safetensors._prefetch import PrefetchLoader
 from headrace.safetensors._read_ahead import ReadAhead
 
 
@@ -32,6 +33,7 @@ class Reader:
 
     def __init__(self, path: Path, framework: str, device: Any, may_map: bool) -> None:
         self._loader = loader = _loader_for(framework, device)
+        self._framework = framework
         self._is_torch = isinstance(loader.framework, Torch)
         # The original too is lazy only for PyTorch, and gives the other frameworks copies.
         is_lazy = may_map and loader.device == HOST and self._is_torch
@@ -80,6 +82,10 @@ class Reader:
             rows = self.part(name, (*items[:-1], slice(items[-1].start, items[-1].stop)))
             return framework.dense(rows[..., ::step])
         return self._load(selection)[name]
+
+    def prefetch(self, plan: object, device: Any) -> PrefetchLoader:
+        loader = self._loader if device is None else _loader_for(self._framework, device)
+        return PrefetchLoader(self.contents, loader, plan)
 
     def stop_reading_ahead(self) -> None:
         self._ahead.stop()
