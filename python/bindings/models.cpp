@@ -164,10 +164,21 @@ void bind_specs(nb::module_& module) {
 }
 
 void bind_selections(nb::module_& module) {
+  using NewName = std::function<std::string(std::string_view)>;
+  using NewNames = Selection::ByName<std::string>;
   nb::class_<Selection>(module, "Selection")
       .def(nb::init<Model>())
       .def(nb::init<const Selection&>())
       .def("__len__", [](const Selection& selection) { return selection.tensors().size(); })
+      .def_prop_ro("model", &Selection::model, nb::rv_policy::copy)
+      .def("strip_prefix", &Selection::strip_prefix)
+      .def("rename", nb::overload_cast<const NewNames&>(&Selection::rename))
+      .def("rename_by", nb::overload_cast<const NewName&>(&Selection::rename))
+      .def("names", &Selection::names)
+      .def("has", [](const Selection& selection,
+                     std::string_view name) { return selection.find(name) != nullptr; })
+      .def("at", &Selection::at, nb::rv_policy::copy)
+      .def("model_name", &Selection::model_name)
       .def("add", add_read, nb::arg(), nb::arg().none() = nb::tuple{}, nb::arg() = nb::none())
       .def("add_all", &Selection::add_all, nb::arg(), nb::arg() = nb::none())
       .def("slice", apply_slices)
@@ -214,6 +225,13 @@ std::vector<TensorRead> reads_of(const std::vector<const Selection*>& selections
     }
   }
   return reads;
+}
+
+std::function<void(Progress)> showing(nb::handle show, GilReleased& released) {
+  return [show, &released](Progress progress) {
+    released.check_signals();
+    released.holding([&] { show(progress.bytes, progress.total_bytes); });
+  };
 }
 
 void bind_models(nb::module_& module) {

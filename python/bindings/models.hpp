@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <string_view>
 #include <tuple>
@@ -24,6 +25,10 @@ std::vector<TensorWrite> writes_of(std::span<const WriteFields> fields);
 /// Their `on_progress` runs Python's signal handlers, so that Ctrl-C abandons the save.
 SaveOptions save_options(std::optional<std::uint64_t> max_shard_size, Metadata metadata,
                          const TransferOptions& how, GilReleased& released);
+
+/// An `on_progress` that runs the signal handlers too, and then gives Python's `show` the bytes
+/// that have moved and their total. It borrows both arguments.
+std::function<void(Progress)> showing(nb::handle show, GilReleased& released);
 
 void bind_saves(nb::module_& module);
 void bind_ranks(nb::module_& module);

@@ -127,6 +127,15 @@ def test_into_takes_parts_and_casts(place, saved):
     assert_same_model(module.state_dict(), {k: v.astype("float64") for k, v in expected.items()})
 
 
+def test_a_split_takes_the_names_that_prefix_and_rename_give(shared):
+    hd.save({"model": {"up": MODEL["up"], "step": 3}, "bias": MODEL["bias"]}, shared)
+    part = parts_of(MODEL)["up"]
+    own = hd.load(shared, prefix="model", split={"up": -1}, framework="numpy")
+    np.testing.assert_equal(own, {"up": part, "step": 3})
+    own = hd.load(shared, prefix="model", rename={"up": "w"}, split={"w": -1})
+    assert_same_model(own, {"w": part})
+
+
 def test_a_module_that_lacks_a_part_is_refused_unless_the_load_is_lenient(shared):
     hd.save({"0.weight": np.ones(2, "float32"), "1.weight": np.ones(2, "float32")}, shared / "m")
     module = torch.nn.Sequential(torch.nn.PReLU(2))

@@ -1,12 +1,14 @@
 """Nested structures, ties and devices."""
 
+import argparse
 import collections
 import enum
 import json
 import subprocess
 import sys
 import time
-from pathlib import Path
+import types
+from pathlib import Path, PurePosixPath, PureWindowsPath
 
 import numpy as np
 import pytest
@@ -154,7 +156,53 @@ class Colour(enum.IntEnum):
     RED = 1
 
 
-@pytest.mark.parametrize("value", [object(), {1}, Colour.RED, torch.nn.ReLU(), {(1, 2): 0}])
+SETTINGS = [
+    *(Path("runs/é"), PurePosixPath("/data"), PureWindowsPath("C:/data")),
+    *(torch.bfloat16, torch.device("cuda:1"), torch.device("meta"), torch.Size([2, 3])),
+    *(set(), {"a", 1, (2.5, None)}, frozenset({frozenset({1})})),
+    *(argparse.Namespace(lr=0.1, out=Path("out")), types.SimpleNamespace(sizes=[1, (2,)])),
+    {(1, ("a",)): 0, torch.float16: 1, Path("a"): 2, frozenset("ab"): 3},
+]
+
+
+def entry_of(path):
+    with safetensors.safe_open(path, "numpy") as file:
+        return json.loads(file.metadata()["headrace.checkpoint"])
+
+
+@pytest.mark.parametrize("value", SETTINGS, ids=lambda value: type(value).__name__)
+def test_settings_come_back_equal_and_of_their_type(folder, value):
+    hr.save({"value": value}, folder / "m.safetensors")
+    loaded = hr.load(folder / "m.safetensors")["value"]
+    assert (type(loaded), loaded) == (type(value), value)
+    assert entry_of(folder / "m.safetensors")["version"] == 3
+
+
+def test_tensors_below_namespaces_and_tuple_keys_keep_their_names_and_ties(folder):
+    weight = np.arange(3)
+    hr.save({"ns": argparse.Namespace(w=weight), ("a", 1): weight}, folder)
+    assert hr.inspect(folder).ties == {"a.1": "ns.w"}
+    loaded = hr.load(folder, framework="numpy")
+    assert loaded["ns"].w is loaded["a", 1]
+    assert loaded["ns"].w.tolist() == [0, 1, 2]
+
+
+def test_a_set_is_stored_in_an_order_that_all_processes_share(folder):
+    hr.save({"tags": set("hgfedcba")}, folder / "m.safetensors")
+    expected = {"dict": [["tags", {"set": list("abcdefgh")}]]}
+    assert entry_of(folder / "m.safetensors")["structure"] == expected
+
+
+def test_a_refusal_says_what_may_be_saved_and_offers_a_state_dict(folder):
+    with pytest.raises(hr.ArgumentTypeError, match=r"type ReLU.*may hold.*Save its state_dict\(\)"):
+        hr.save({"model": torch.nn.ReLU()}, folder)
+    with pytest.raises(hr.ArgumentTypeError, match=r"type deque.*may hold.*namespaces\.$"):
+        hr.save({"losses": collections.deque()}, folder)
+
+
+@pytest.mark.parametrize(
+    "value", [object(), {object()}, Colour.RED, torch.nn.ReLU(), {(1, Colour.RED): 0}]
+)
 def test_what_cannot_be_stored_is_refused_by_its_place(tmp_path, value):
     for save in (hr.save, hr.save_async):
         with pytest.raises(hr.ArgumentTypeError, match=r"\['optimizer'\]\[1\]"):
@@ -191,8 +239,10 @@ def test_an_entry_that_another_tool_has_kept_counts_only_for_the_same_names(tmp_
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        ('"version":1', '"version":3', "later Headrace"),
+        ('"version":1', '"version":4', "later Headrace"),
         ('"dict"', '"pickle"', "cannot be read"),
+        ('"step",1', '"step",{"set":[[]]}', "cannot be read"),
+        ('"step",1', '"step",{"torch_size":["x"]}', "cannot be read"),
         ('"ties":{}', '"ties":{"x":1}', "cannot be read"),
         ('"model.w"', "[" * 5000, "cannot be read"),
     ],
@@ -202,6 +252,42 @@ def test_a_damaged_or_later_entry_is_refused(tmp_path, old, new, words):
         tmp_path / "m.safetensors", {"model.w": np.ones(2)}, lambda t: t.replace(old, new)
     )
     with pytest.raises(hr.FormatError, match=words):
+        hr.load(path)
+
+
+def with_step(folder, node):
+    def change(text):
+        return text.replace('"step",1', f'"step",{json.dumps([node])}')
+
+    return rewritten(folder / "m.safetensors", {"model.w": np.ones(2)}, change)
+
+
+@pytest.mark.parametrize(
+    ("node", "words"),
+    [
+        ({"object": "lightning.Callback"}, "the class 'lightning.Callback'"),
+        ({"torch_dtype": "load"}, "dtype 'load' of PyTorch.*does not have"),
+        ({"torch_device": "abacus"}, "device 'abacus' of PyTorch.*does not have"),
+    ],
+)
+def test_what_cannot_be_rebuilt_blocks_only_the_loads_that_would_give_it(folder, node, words):
+    path = with_step(folder, node)
+    refusal = rf"\['step'\]\[0\] is .*{words}.*prefix='model'.*names="
+    with hr.record() as reports, pytest.raises(hr.UnsupportedError, match=refusal):
+        hr.load(path)
+    assert not reports
+    with pytest.raises(hr.UnsupportedError, match=words):
+        hr.load(path, prefix="step")
+    assert list(hr.load(path, prefix="model")) == ["w"]
+    assert list(hr.load(path, names=["model.w"])) == list(hr.inspect(path).tensors) == ["model.w"]
+    assert hr.load(path, into={"model": {"w": np.zeros(2)}})["model"]["w"].all()
+
+
+def test_pytorch_is_needed_only_to_rebuild_its_own_values(folder, monkeypatch):
+    path = with_step(folder, {"torch_dtype": "float16"})
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert list(hr.load(path, prefix="model")) == ["w"]
+    with pytest.raises(hr.UnsupportedError, match="PyTorch, which is not installed"):
         hr.load(path)
 
 

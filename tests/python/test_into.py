@@ -124,7 +124,7 @@ def test_autograd_learns_that_a_parameter_changed(path):
         (lambda: zeros(dtype=object), ValueError, "objects"),
         (lambda: torch.zeros(4, 6, device="meta"), ValueError, "real device"),
         (lambda: torch.zeros(4, 6).to_sparse(), ValueError, "sparse"),
-        (lambda: [0.0], TypeError, "list"),
+        (object, TypeError, "object"),
     ],
 )
 def test_a_bad_destination_is_refused_before_any_byte_moves(path, make, error, words):

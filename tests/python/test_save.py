@@ -200,7 +200,7 @@ def test_tensors_may_be_on_several_devices(folder):
         ({"w": np.array([None])}, {}, ValueError, "w.*pickle"),
         ({"w": torch.ones(1, device="meta")}, {}, ValueError, "w.*meta"),
         ({"w": torch.ones(1).to_sparse()}, {}, ValueError, "w.*sparse"),
-        ({"w": {1.0}}, {}, TypeError, "w.*set"),
+        ({"w": range(2)}, {}, TypeError, "w.*range"),
         ({"\ud800": np.ones(1)}, {}, ValueError, "Unicode"),
         ({"__metadata__": np.ones(1)}, {}, ValueError, "reserves"),
         (np.ones(1), {}, TypeError, "dict"),

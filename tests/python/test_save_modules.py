@@ -92,7 +92,7 @@ def test_a_state_dicts_metadata_is_kept(tmp_path):
 
 def test_metadata_that_would_be_lost_is_refused(tmp_path):
     state = nn.Linear(1, 1).state_dict()
-    state._metadata[""]["type"] = torch.float16
+    state._metadata[""]["type"] = torch.ones(1)
     with pytest.raises(hr.ArgumentTypeError, match=r"\['_metadata'\]\[''\]\['type'\]"):
         hr.save(state, tmp_path)
 

@@ -4,20 +4,28 @@ import json
 import operator
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from headrace import _core
 from headrace._arguments import HOST, device_name, device_number
-from headrace._errors import FormatError, warn
+from headrace._errors import FormatError, UnsupportedError, warn
 from headrace._memory.frameworks.torch_strides import Layout, restore_layouts
-from headrace._models.structure import MODULES, decode, with_modules
+from headrace._models.structure import (
+    Decoder,
+    Survey,
+    UnbuildableError,
+    mapping_node,
+    modules_below,
+    nodes_below,
+    version_of,
+)
 
 METADATA_KEY = "headrace.checkpoint"
 REPEATS_KEY = "headrace.repeats"
 OWN_KEYS = (METADATA_KEY, REPEATS_KEY)
-VERSION = 2
+VERSION = 3
 
 Ties = Mapping[str, str]
 """Further names for stored tensors."""
@@ -44,6 +52,10 @@ class Checkpoint:
     """The tensors that were on another device."""
     is_bare_array: bool = False
     """For a load: the one array of a `.npy` file, which comes without a dict."""
+    may_be_unbuildable: bool = False
+    """For a load: whether there are foreign objects, or values that need PyTorch."""
+    prefix: str = ""
+    """For a load of a part: what the names in `structure` start with, and the result's do not."""
 
     def with_devices(self, devices: Mapping[str, int]) -> "Checkpoint":
         (usual, _), *_ = Counter(devices.values()).most_common(1) or [(HOST, 0)]
@@ -68,23 +80,63 @@ class Checkpoint:
             "device": device_name(self.device),
             "elsewhere": {name: device_name(on) for name, on in self.elsewhere.items()},
         }
-        if self.modules is not None or self.axis_orders or _has_modules(self.structure):
-            fields |= {"version": VERSION, "modules": self.modules, "axis_orders": self.axis_orders}
+        flat = mapping_node("dict", [], self.modules)
+        version = max(version_of([self.structure, flat]), 2 if self.axis_orders else 1)
+        if version > 1:
+            fields |= {"version": version, "modules": self.modules, "axis_orders": self.axis_orders}
         return fields
+
+    def has_container_at(self, prefix: str) -> bool:
+        return any(True for _ in nodes_below(self.structure, _start_of(prefix)))
+
+    def below(self, prefix: str, names: Iterable[str]) -> "Checkpoint":
+        """For rebuilding the part below a key. `names` are those of its tensors, without that."""
+        start = _start_of(prefix)
+        if self.structure is None:
+            return replace(self, modules=modules_below(self.modules, start))
+        parts, survey = list(nodes_below(self.structure, start)), Survey()
+        for part in parts:
+            survey.decode(part)
+        if len(parts) == 1 and survey.tensors == {start + name for name in names}:
+            return replace(self, structure=parts[0], prefix=start)
+        warn(f"several places have the name {prefix!r}, so their tensors load as a flat dict")
+        return Checkpoint()
+
+    def require_rebuildable(self, selection: _core.Selection) -> None:
+        """Raises now what would otherwise make `rebuild` fail after all the reading."""
+        if not self.may_be_unbuildable:
+            return
+        try:
+            self._decode(Decoder(str), {})
+        except UnbuildableError as error:
+            path = os.fsdecode(selection.model.files()[0])
+            keys = Counter(name.partition(".")[0] for name in selection.names() if "." in name)
+            others = (key for key, _ in keys.most_common() if (key,) != error.place[:1])
+            example = next((f", such as prefix={self.prefix + key!r}" for key in others), "")
+            where = f" below {self.prefix[:-1]!r}" if self.prefix else ""
+            refusal = UnsupportedError(
+                f"cannot load {path!r}{where}: {error}. Load a part by prefix={example}, or "
+                "tensors by names=."
+            )
+            refusal.path = path
+            raise refusal from None
 
     def rebuild(self, tensors: dict[str, Any]) -> Any:
         """What was saved, from the tensors of all names. It may change the dict."""
-        if self.structure is None:
-            return tensors if self.modules is None else with_modules(tensors, self.modules)
-        restore_layouts(tensors, self.layouts)
-        return decode(self.structure, tensors.__getitem__)
+        if self.prefix:
+            tensors = {self.prefix + name: tensors.pop(name) for name in list(tensors)}
+        if self.structure is not None:
+            restore_layouts(tensors, self.layouts)
+        return self._decode(Decoder(tensors.__getitem__), tensors)
+
+    def _decode(self, decoder: Decoder, flat: dict[str, Any]) -> Any:
+        if self.structure is not None:
+            return decoder.decode(self.structure)
+        return flat if self.modules is None else decoder.with_modules(flat, self.modules)
 
 
-def _has_modules(node: Any) -> bool:
-    """Whether a state dict anywhere in the structure has its `_metadata`."""
-    if isinstance(node, dict):
-        return MODULES in node or any(map(_has_modules, node.values()))
-    return isinstance(node, list) and any(map(_has_modules, node))
+def _start_of(prefix: str) -> str:
+    return f"{prefix.removesuffix('.')}."
 
 
 def is_one_array(model: _core.Model) -> bool:
@@ -133,20 +185,24 @@ def _parse(entry: str) -> tuple[Checkpoint, set[str]]:
         device=device_number(fields["device"]),
         elsewhere={name: device_number(on) for name, on in fields["elsewhere"].items()},
     )
-    needed: set[str] = set()
-    decode(checkpoint.structure, needed.add)
-    if checkpoint.modules is not None:
-        with_modules({}, checkpoint.modules)  # A fault should show before the tensors are read.
-    return checkpoint, needed
+    survey = Survey()
+    survey.decode(checkpoint.structure)
+    if checkpoint.modules is not None:  # A fault should show before the tensors are read.
+        survey.with_modules({}, checkpoint.modules)
+    if checkpoint.structure is None and survey.tensors:
+        raise ValueError("a state dict's _metadata has a tensor")
+    return replace(checkpoint, may_be_unbuildable=survey.may_be_unbuildable), survey.tensors
 
 
 def _layouts(
     model: _core.Model, axis_orders: Mapping[str, list[int]], ties: Ties
 ) -> dict[str, Layout]:
-    """A tensor has a checksum only if Headrace wrote its header. Any other may have changed."""
+    """Safetensors has checksums only if Headrace wrote the header. Any other may have changed."""
     layouts = {}
+    is_derived = model.format() != "safetensors"  # Its reader made the entry from the file itself.
     for name in filter(model.has, axis_orders):
         spec = model.at(name)
-        if spec.has_checksum and sorted(axis_orders[name]) == list(range(len(spec.shape))):
+        is_current = is_derived or spec.has_checksum
+        if is_current and sorted(axis_orders[name]) == list(range(len(spec.shape))):
             layouts[name] = Layout(spec.shape, axis_orders[name])
     return layouts | {tied: layouts[to] for tied, to in ties.items() if to in layouts}

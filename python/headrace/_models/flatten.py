@@ -10,7 +10,7 @@ from headrace._memory.frameworks import framework_of
 from headrace._memory.frameworks.torch_strides import axis_order_of
 from headrace._memory.view import View
 from headrace._models.checkpoint import Checkpoint
-from headrace._models.structure import MODULES, Place, describe, encode, is_plain
+from headrace._models.structure import MODULES, Place, describe, encode, is_plain, name_of
 
 
 def flatten(
@@ -65,6 +65,15 @@ def named_views(tensors: Mapping[Any, Any], stream: object) -> dict[str, View]:
     return views
 
 
+def _refusal(value: object, place: Place) -> ArgumentTypeError:
+    remedy = " Save its state_dict()." if hasattr(value, "state_dict") else ""
+    return ArgumentTypeError(
+        f"cannot save {describe(place)}: it is of type {type(value).__name__}. A checkpoint may "
+        "hold tensors, numbers, strings, bytes, None, paths, and PyTorch's types, devices and "
+        f"sizes, in dicts, lists, tuples, sets and namespaces.{remedy}"
+    )
+
+
 class _Tensors:
     def __init__(self, state: Any, stream: object) -> None:
         self.views: dict[str, View] = {}
@@ -82,7 +91,10 @@ class _Tensors:
         self.named += is_named
         name = text(place[0] if is_named else self._new_name(place), "a tensor's name")
         what = f"the tensor {name!r}" if is_named else f"the value at {describe(place)}"
-        view = buffers.values(value, what, self._stream)
+        try:
+            view = buffers.values(value, what, self._stream)
+        except ArgumentTypeError:
+            raise _refusal(value, place) from None
         first = name
         if view.nbytes:
             framework = framework_of(value)
@@ -97,7 +109,7 @@ class _Tensors:
         return {name: order for name in names if (order := axis_order_of(self._values[name]))}
 
     def _new_name(self, place: Place) -> str:
-        name = stem = ".".join(map(str, place))
+        name = stem = name_of(place)
         count = 1
         while name in self.views or name in self._top_keys:
             count += 1

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from headrace import _core
@@ -15,6 +15,7 @@ from headrace._io.transfer import Transfer
 from headrace._memory.frameworks import framework_named
 
 Names: TypeAlias = Iterable[str] | Callable[[str], object] | None
+Rename: TypeAlias = Mapping[str, str] | Callable[[str], str] | None
 
 BATCHES_AHEAD = 4
 """With several transfers in flight, the engine is never idle while the next is being started."""
@@ -38,6 +39,9 @@ class LoadOptions(NamedTuple):
     stream: Any = None
     route: str | None = None
     cache: str | None = None
+    prefix: str | None = None
+    rename: Rename = None
+    progress: bool = False
 
     def for_core(self, stream: Stream | None) -> _core.Options:
         return load_options(stream, self.route, self.cache, self.verify, self.casting)

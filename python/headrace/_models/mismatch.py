@@ -1,12 +1,14 @@
 """Judges the differences between a file and the tensors that it is to fill."""
 
 import re
-from collections.abc import Collection, Iterable, Sized
+from collections.abc import Collection, Iterable, Sequence, Sized
 from dataclasses import dataclass, field
 from typing import Any
 
-from headrace._errors import ArgumentError, NoTensorError, warn
+from headrace._errors import ArgumentError, ArgumentTypeError, NoTensorError, warn
+from headrace._models.destinations import uncompiled
 
+_MOST_LISTED = 5
 _TRUNCATED = "floats are stored for the integers"
 _ASK_FOR_CAST = "Ask for such a cast by dtype={name: type}"
 
@@ -26,6 +28,10 @@ class Mismatch:
     """Void arrays of single bytes, which could be of any float8 type."""
     scales: list[str] = field(default_factory=list)
     """Unread tensors beside quantized ones whose destinations are of another floating type."""
+    settings: list[str] = field(default_factory=list)
+    """Values of `into` that are no tensors, such as a step's number, and so have no memory."""
+    unplaced: list[str] = field(default_factory=list)
+    """Stored tensors for which there is no destination. `add_unused` judges them."""
     unexpected: list[str] = field(default_factory=list)
     """Stored layers and parameters that the module lacks."""
     stray: list[str] = field(default_factory=list)
@@ -39,20 +45,27 @@ class Mismatch:
             if _owner(name) in owners and (_owner(name) or re.search("scale|SCB", name)):
                 self.scales.append(name)
 
-    def add_unused(self, module: Any, destinations: Collection[str], stored: Iterable[str]) -> None:
-        if unused := [name for name in stored if name not in destinations]:
-            layout = _ModuleLayout(module, destinations)
-            for name in unused:
-                (self.stray if layout.can_do_without(name) else self.unexpected).append(name)
+    def add_unused(self, module: Any, start: str, destinations: Iterable[str]) -> None:
+        """For a module whose tensors' names have this start."""
+        if unused := _below(start, self.unplaced):
+            layout = _ModuleLayout(module, _below(start, destinations).values())
+            for name, own in unused.items():
+                (self.stray if layout.can_do_without(own) else self.unexpected).append(name)
 
     def report(self, *, strict: bool, needs_all: bool, fills_any: bool) -> None:
         """Raises or warns. With `needs_all`, a missing name is an error even if not `strict`."""
         # A load that fills nothing has the wrong file or the wrong prefix, however lenient it is.
         strict = strict or not fills_any
+        if self.settings and strict:
+            raise ArgumentTypeError(
+                f"cannot fill into=: it fills only tensors, and has other values at "
+                f"{_listed(self.settings)}. Leave those out, or load without into= to get them."
+            )
         missing = self.missing if strict or needs_all else []
         faults = {
             "the file has no tensor for": missing,
             "the module has no place for": self.unexpected,
+            "it does have": self.unplaced if missing and not self.unexpected else [],
             "quantized tensors would be cast without": self.scales,
             "the file does not say which float8 type is stored for": self.untyped,
             _TRUNCATED: self.truncated if strict else [],
@@ -77,21 +90,28 @@ class Mismatch:
         remedy = "Check that the file is of this model, or choose what to load by names="
         if offers_lenience:
             remedy += " or strict=False"
-        return f"{remedy}. {_ASK_FOR_CAST}" if self.truncated else remedy
+        if self.truncated:
+            remedy += f". {_ASK_FOR_CAST}"
+        if self.missing or self.unexpected:
+            remedy += ". If only the names differ, give prefix= or rename="
+        return remedy
 
 
 class _ModuleLayout:
     """Tells a buffer that a module no longer saves from a parameter of another architecture."""
 
-    def __init__(self, module: Any, destinations: Collection[str]) -> None:
+    def __init__(self, module: Any, destinations: Iterable[str]) -> None:
         # Wrappers may hide themselves from the state's names, so those give the structure.
         self._layers = set(map(_owner, destinations))
         self._containers = {above for layer in self._layers for above in _ancestors(layer)}
         self._submodules: dict[str, Any] = {}
         self._buffers: dict[str, Any] = {}
         if hasattr(module, "named_modules"):
-            self._submodules.update(module.named_modules(remove_duplicate=False))
-            self._buffers.update(module.named_buffers(remove_duplicate=False))
+            # A compiled module comes after its wrapper, and so takes its place.
+            for name, submodule in module.named_modules(remove_duplicate=False):
+                self._submodules[uncompiled(name)] = submodule
+            for name, buffer in module.named_buffers(remove_duplicate=False):
+                self._buffers[uncompiled(name)] = buffer
         declared = getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
         self._ignored = [re.compile(pattern) for pattern in (*_OBSOLETE_BUFFERS, *declared)]
 
@@ -110,6 +130,13 @@ class _ModuleLayout:
         return owner in self._layers and not is_parameter
 
 
+def _below(start: str, names: Iterable[str]) -> dict[str, str]:
+    """Those names that have the start, each with what an uncompiled module would call it."""
+    start = uncompiled(start)
+    plain = {name: uncompiled(name) for name in names}
+    return {name: it[len(start) :] for name, it in plain.items() if it.startswith(start)}
+
+
 def _ancestors(name: str) -> Iterable[str]:
     while name:
         name = _owner(name)
@@ -120,5 +147,6 @@ def _owner(name: str) -> str:
     return name.rpartition(".")[0]
 
 
-def _listed(names: Iterable[str]) -> str:
-    return ", ".join(map(repr, names))
+def _listed(names: Sequence[str]) -> str:
+    first = ", ".join(map(repr, names[:_MOST_LISTED]))
+    return first if len(names) <= _MOST_LISTED else f"{first} and {len(names) - _MOST_LISTED} more"

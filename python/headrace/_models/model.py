@@ -16,8 +16,9 @@ from headrace._errors import ArgumentError, ArgumentTypeError, FileChangedError,
 from headrace._io.engine import Engine, core_engine
 from headrace._io.transfer import Report, Transfer
 from headrace._models.checkpoint import OWN_KEYS, read_checkpoint
-from headrace._models.loader import BATCHES_AHEAD, Loader, LoadOptions, Names
-from headrace._models.plan import Plan, plan_load, plan_reads, select
+from headrace._models.loader import BATCHES_AHEAD, Loader, LoadOptions, Names, Rename
+from headrace._models.plan import Plan, apply_naming, plan_load, plan_reads, select
+from headrace._models.progress import require_tqdm, show_until_done
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -63,15 +64,20 @@ class Read:
 class PendingLoad:
     """A load in flight. It can be awaited, and threads may share one."""
 
-    def __init__(self, model: _core.Model, plan: Plan) -> None:
+    def __init__(self, model: _core.Model, plan: Plan, progress: bool = False) -> None:
         self.transfer = Transfer(model.start(plan.selections, plan.options, plan.owners))
         """For the report and the progress, and to cancel the load."""
         self._plan: Plan | None = plan
+        self._shows_progress = progress
         self._result: Any = None
         self._lock = threading.Lock()
 
     def wait(self) -> Any:
         """Gives what `load` would have given, or raises its error."""
+        with self._lock:  # Only the first to wait shows the bar.
+            shows_progress, self._shows_progress = self._shows_progress, False
+        if shows_progress:
+            show_until_done(self.transfer, "Loading")
         self.transfer.wait()
         with self._lock:
             if self._plan is not None:  # It is dropped then, since it keeps the files open.
@@ -131,7 +137,10 @@ class Model:
         return self.load_async(**options).wait()
 
     def load_async(self, **options: Any) -> PendingLoad:
-        """Starts such a load. A bad argument raises here, and a failed read in `wait`."""
+        """Starts such a load. A bad argument raises here, and a failed read in `wait`.
+
+        With `progress=True`, it is `wait` that shows the bar.
+        """
         if unknown := options.keys() - LoadOptions._fields:
             raise ArgumentTypeError(f"there is no option {min(unknown)!r}")
         return self._start(LoadOptions(**options))
@@ -180,7 +189,10 @@ class Model:
 
     def _start(self, options: LoadOptions) -> PendingLoad:
         model = self._open()
-        return PendingLoad(model, plan_load(model, self._checkpoint, options))
+        if options.progress:
+            require_tqdm()
+        plan = plan_load(apply_naming(model, options, self._checkpoint), self._checkpoint, options)
+        return PendingLoad(model, plan, options.progress)
 
 
 def load(
@@ -188,6 +200,8 @@ def load(
     *,
     device: Any = None,
     framework: str | None = None,
+    prefix: str | None = None,
+    rename: Rename = None,
     names: Names = None,
     slices: Any = None,
     dtype: Any = None,
@@ -195,6 +209,7 @@ def load(
     into: Any = None,
     strict: bool = True,
     verify: bool = True,
+    progress: bool = False,
     stream: Any = None,
     route: str | None = None,
     cache: str | None = None,
@@ -211,6 +226,10 @@ def load(
     An entry of an index that no shard holds, and a member of an `.npz` file that is an object array
     or no array, are left out with a warning. Naming one in `names` is an error.
 
+    An object of a foreign class in a PyTorch file is never rebuilt. It raises `UnsupportedError`
+    only if the result would hold it, so `prefix`, `names` and `into` get past it. So does a type,
+    device or size of PyTorch where that is not installed.
+
     Args:
         path: A safetensors, `.npy` or `.npz` file, an index of shards, or a model's folder.
             It may be a URL, or a list of files that together hold the model. A list of `.npy`
@@ -222,6 +241,12 @@ def load(
             these gives a list of results, from one read, and a device may repeat.
         framework: "torch", "numpy", "cupy" or "jax". By default the tensors are `Array`s. JAX gets
             64-bit tensors as they are stored, even with x64 off.
+        prefix: Takes only what is below this key, such as "model" or "state_dict.model.", and
+            strips it from the names. It is whole keys, and a last dot makes no difference. A
+            checkpoint gives its structure below the key. That nothing is there is an error.
+        rename: New names for those that `prefix` leaves, which then come as a flat dict: a dict for
+            some of them, or a function of each. No two may become one. The other options all
+            take the new names.
         names: The tensors to load, which then come as a flat dict: a list, or a function that says
             whether a name is wanted. In a checkpoint, a name is the keys and indices that lead to
             the tensor, joined by dots.
@@ -244,6 +269,7 @@ def load(
             are, with a warning for integers whose stored tensors are floats. The file's other
             tensors are not read. A load that fills nothing is still an error.
         verify: Checks stored checksums, and raises `ChecksumError` for a damaged tensor.
+        progress: Shows a progress bar on standard error. It needs the package tqdm.
         stream: The load follows its earlier work. By default the framework's current stream. The
             call waits for the current stream of each GPU that this one is not on.
         route: Forces a route, to measure or debug.
@@ -254,8 +280,15 @@ def load(
     A dict selects what it names, and `names` narrows either kind. A module must have a place for
     every stored layer and parameter, so a stored bias is an error where it has `bias=False`. A
     stray buffer, such as GPT-2's `attn.bias`, and a name that transformers ignores give only a
-    warning. One error lists all the names that do not match, before any byte moves. A module on
-    the meta device is refused, since only its constructor can set the buffers that no file holds.
+    warning. One error lists the first five names of each side that do not match, before any byte
+    moves. A module on the meta device is refused, since only its constructor can set the buffers
+    that no file holds.
+
+    A dict for `into` may nest dicts, lists, tuples, namespaces and modules, whose tensors are named
+    as in a checkpoint. Any other value, such as a step's number, cannot be filled. It is an error
+    unless `names` or `strict=False` leaves it out. The "_orig_mod." that `torch.compile` puts into
+    names is ignored, in the file and in `into`. A function for `names` gets the names of `into` as
+    they are, while `slices`, `dtype` and `device` take those of the file.
 
     The tensors of `into` decide the types. Floats fill integers only by a dict for `dtype`, or with
     `casting="unsafe"`. Such a dict is also needed to fill float8 from a void array, and to cast a
@@ -266,7 +299,7 @@ def load(
     names = list(names) if isinstance(names, Iterator) else names
     options = LoadOptions(
         device, framework, names, slices, dtype, casting, into, strict, verify, stream, route, cache
-    )
+    )._replace(prefix=prefix, rename=rename, progress=progress)
     attempts = _ATTEMPTS
     while True:
         with Model(path, engine=engine) as model:
@@ -288,6 +321,8 @@ def iter_tensors(
     *,
     device: Any = None,
     framework: str | None = None,
+    prefix: str | None = None,
+    rename: Rename = None,
     names: Names = None,
     slices: Any = None,
     dtype: Any = None,
@@ -308,8 +343,8 @@ def iter_tensors(
     model = Model(path, engine=engine)._open()
     options = LoadOptions(
         device, framework, names, slices, dtype, casting, None, True, verify, stream, route, cache
-    )
-    selection = select(model, options, in_file_order=True)
+    )._replace(prefix=prefix, rename=rename)
+    selection = select(apply_naming(model, options), options, in_file_order=True)
     selection.find_aliases()
     loader = Loader(options)
     limit = loader.read_ahead if read_ahead is None else size(read_ahead, "read_ahead")

@@ -26,10 +26,29 @@ class Plan(NamedTuple):
     """Gives what the load returns, once the memory is filled."""
 
 
-def plan_load(model: _core.Model, checkpoint: Checkpoint, options: LoadOptions) -> Plan:
+def apply_naming(
+    model: _core.Model, options: LoadOptions, checkpoint: Checkpoint | None = None
+) -> _core.Selection:
+    """An empty selection with the names that `prefix=` and `rename=` give. Other steps copy it."""
+    naming, rename = _core.Selection(model), options.rename
+    if options.prefix is not None:
+        prefix = text(options.prefix, "prefix")
+        # A part of a checkpoint, such as its hyperparameters, need not have any tensor.
+        is_part = checkpoint and _gives_structure(options) and checkpoint.has_container_at(prefix)
+        naming.strip_prefix(prefix, bool(is_part))
+    if isinstance(rename, Mapping):
+        naming.rename({text(old, "a key of rename"): _new_name(old, rename[old]) for old in rename})
+    elif callable(rename):
+        naming.rename_by(lambda old: _new_name(old, rename(old)))
+    elif rename is not None:
+        raise wrong_type("rename", "a dict of names or a function", rename)
+    return naming
+
+
+def plan_load(naming: _core.Selection, checkpoint: Checkpoint, options: LoadOptions) -> Plan:
     devices = listed_devices(options.device)
     if options.into is None:
-        return _plan_new(model, checkpoint, devices, options)
+        return _plan_new(naming, checkpoint, devices, options)
 
     framework_named(options.framework)
     options = options._replace(names=_listed_names(options.names))
@@ -38,45 +57,47 @@ def plan_load(model: _core.Model, checkpoint: Checkpoint, options: LoadOptions) 
         devices *= len(holders)
     if len(devices) != len(holders):
         raise ArgumentError(f"device= has {len(devices)} places, but into= has {len(holders)}")
-    indices = indices_by_name(model, options.slices)
-    casts = _casts_by_name(model, options.dtype) or {}
+    indices = indices_by_name(naming, options.slices)
+    casts = _casts_by_name(naming, options.dtype) or {}
     # The destinations may use only some of these names, but the model must have all.
-    _core.Selection(model).slice(indices)
-    _core.Selection(model).cast(casts)
+    naming.slice(indices)
+    naming.cast(casts)
     parts = []
     for holder, device in zip(holders, devices, strict=True):
-        selection = _core.Selection(model)
+        selection = _core.Selection(naming)
         is_array = checkpoint.is_bare_array and tensors_of(holder) is None
-        named = {model.names()[0]: holder} if is_array else holder
-        destinations = match_destinations(model, selection, named, indices, casts, options)
-        _require_agreement(model, selection, destinations, options._replace(device=device))
+        named = {naming.names()[0]: holder} if is_array else holder
+        destinations = match_destinations(selection, named, indices, casts, options)
+        _require_agreement(selection, destinations, options._replace(device=device))
         parts.append((selection, destinations))
     return _plan_existing(parts, options)
 
 
 def plan_reads(model: _core.Model, reads: Iterable[Any], options: LoadOptions) -> Plan:
     selection = _core.Selection(model)
-    destinations = [match_read(model, selection, read, options.casting) for read in reads]
+    destinations = [match_read(selection, read, options.casting) for read in reads]
     return _plan_existing([(selection, destinations)], options)
 
 
-def select(model: _core.Model, options: LoadOptions, *, in_file_order: bool) -> _core.Selection:
+def select(
+    naming: _core.Selection, options: LoadOptions, *, in_file_order: bool
+) -> _core.Selection:
     """Applies `names=`, `slices=` and `dtype=`."""
-    selection = _core.Selection(model)
+    selection = _core.Selection(naming)
     names = _listed_names(options.names)
     if isinstance(names, list):
         for name in names:
             selection.add(name)
     else:
-        warn(model.warning())
+        warn(naming.model.warning())
         selection.add_all(in_file_order, None if names is None else lambda it: bool(names(it)))
-    selection.slice(indices_by_name(model, options.slices))
-    _cast(model, selection, options.dtype)
+    selection.slice(indices_by_name(naming, options.slices))
+    _cast(selection, options.dtype)
     return selection
 
 
-def indices_by_name(model: _core.Model, slices: Any) -> dict[str, Any]:
-    indices = {} if slices is None else _by_name(model, slices)
+def indices_by_name(naming: _core.Selection, slices: Any) -> dict[str, Any]:
+    indices = {} if slices is None else _by_name(naming, slices)
     if indices is None:
         raise wrong_type("slices", "a dict from names to indices", slices)
     return indices
@@ -86,8 +107,16 @@ def is_saved(device: object) -> bool:
     return isinstance(device, str) and device == "saved"
 
 
+def _new_name(old: str, new: object) -> str:
+    return text(new, f"the name that rename= gives for {old!r}")
+
+
+def _gives_structure(options: LoadOptions) -> bool:
+    return options.names is None and options.rename is None and options.into is None
+
+
 def _plan_new(
-    model: _core.Model, checkpoint: Checkpoint, devices: list[Any], options: LoadOptions
+    naming: _core.Selection, checkpoint: Checkpoint, devices: list[Any], options: LoadOptions
 ) -> Plan:
     loaders: dict[int, Loader] = {}
     numbers: dict[str, int] = {}
@@ -99,26 +128,27 @@ def _plan_new(
             numbers[key] = loaders.setdefault(loader.device, loader).device
         return numbers[key]
 
-    selections = [select(model, options, in_file_order=False)]
+    form = Checkpoint()  # That of a flat dict.
+    if _gives_structure(options):
+        form = checkpoint.below(options.prefix, naming.names()) if options.prefix else checkpoint
+        form.require_rebuildable(naming)
+    selections = [select(naming, options, in_file_order=False)]
     selections += [_core.Selection(selections[0]) for _ in devices[1:]]
     for selection, device in zip(selections, devices, strict=True):
         if is_saved(device):
-            names = [*model.names(), *checkpoint.ties]
-            _place(
-                selection, {it: device_name(checkpoint.device_of(it)) for it in names}, number_of
-            )
+            saved = {it: checkpoint.device_of(naming.model_name(it)) for it in naming.names()}
+            _place(selection, {name: device_name(on) for name, on in saved.items()}, number_of)
         else:
             _place(selection, device, number_of)
         selection.find_aliases()
     if not loaders:  # The options are checked even if there is nothing to load.
         number_of(None if isinstance(devices[0], Mapping) or is_saved(devices[0]) else devices[0])
-    tensors = [allocate(model, selection, loaders.__getitem__) for selection in selections]
+    tensors = [allocate(naming.model, selection, loaders.__getitem__) for selection in selections]
 
     def as_saved(selection: _core.Selection, made: list[Any]) -> Any:
         if checkpoint.is_bare_array and made:
             return made[0]
-        loaded = selection.by_name(made)
-        return checkpoint.rebuild(loaded) if options.names is None else loaded
+        return form.rebuild(selection.by_name(made))
 
     def result() -> Any:
         loads = list(map(as_saved, selections, tensors))
@@ -146,14 +176,11 @@ def _plan_existing(
 
 
 def _require_agreement(
-    model: _core.Model,
-    selection: _core.Selection,
-    destinations: list[Destination],
-    options: LoadOptions,
+    selection: _core.Selection, destinations: list[Destination], options: LoadOptions
 ) -> None:
     """`into=` decides the devices and the types, so other options may only repeat them."""
     asked = _core.Selection(selection)
-    _cast(model, asked, options.dtype)
+    _cast(asked, options.dtype)
     devices: list[Any] = []
 
     def number_of(device: Any) -> int:
@@ -174,16 +201,16 @@ def _require_agreement(
         raise ArgumentError(f"the destination {name!r} is {found}, against {given}")
 
 
-def _cast(model: _core.Model, selection: _core.Selection, dtype: Any) -> None:
-    if (casts := _casts_by_name(model, dtype)) is None:
+def _cast(selection: _core.Selection, dtype: Any) -> None:
+    if (casts := _casts_by_name(selection, dtype)) is None:
         selection.cast_family(dtype_name(dtype))
     else:
         selection.cast(casts)
 
 
-def _casts_by_name(model: _core.Model, dtype: Any) -> dict[str, str] | None:
+def _casts_by_name(naming: _core.Selection, dtype: Any) -> dict[str, str] | None:
     """None if `dtype=` is meant for a whole family of types."""
-    casts = {} if dtype is None else _by_name(model, dtype)
+    casts = {} if dtype is None else _by_name(naming, dtype)
     return None if casts is None else {name: dtype_name(each) for name, each in casts.items()}
 
 
@@ -202,8 +229,8 @@ def _listed_names(names: Names) -> list[str] | Callable[[str], object] | None:
     return list(dict.fromkeys(text(name, "a tensor's name") for name in each))
 
 
-def _by_name(model: _core.Model, given: Any) -> dict[str, Any] | None:
+def _by_name(naming: _core.Selection, given: Any) -> dict[str, Any] | None:
     """From a mapping, or from one value for the array of a `.npy` file. None for anything else."""
     if isinstance(given, Mapping):
         return {text(name, "a tensor's name"): value for name, value in given.items()}
-    return {model.names()[0]: given} if is_one_array(model) else None
+    return {naming.names()[0]: given} if is_one_array(naming.model) else None

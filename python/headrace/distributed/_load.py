@@ -9,8 +9,8 @@ from headrace._errors import ArgumentError
 from headrace._io.engine import Engine, core_engine
 from headrace._io.transfer import finished
 from headrace._models.checkpoint import read_checkpoint
-from headrace._models.loader import LoadOptions, Names
-from headrace._models.plan import Plan, indices_by_name, is_saved, plan_load
+from headrace._models.loader import LoadOptions, Names, Rename
+from headrace._models.plan import Plan, apply_naming, indices_by_name, is_saved, plan_load
 from headrace.distributed._ranks import Ranks, axes_from
 
 
@@ -21,6 +21,8 @@ def load(
     split: Mapping[str, int] | None = None,
     device: Any = None,
     framework: str | None = None,
+    prefix: str | None = None,
+    rename: Rename = None,
     names: Names = None,
     slices: Any = None,
     dtype: Any = None,
@@ -54,7 +56,7 @@ def load(
     """
     options = LoadOptions(
         device, framework, names, slices, dtype, casting, into, strict, verify, stream, route, cache
-    )
+    )._replace(prefix=prefix, rename=rename)
     ranks = Ranks(group)
     (name, core), _ = ranks.agree("load", lambda: (path_bytes(path), core_engine(engine)))
     model = _core.open_on_ranks(ranks, name, core)
@@ -62,12 +64,14 @@ def load(
     def prepare() -> Plan:
         if isinstance(device, Mapping | list | tuple) or is_saved(device):
             raise ArgumentError(f"each rank loads onto one device, not {device!r}")
-        parts = indices_by_name(model, slices)
+        checkpoint = read_checkpoint(model)
+        naming = apply_naming(model, options, checkpoint)
+        parts = indices_by_name(naming, slices)
         for name, axis in axes_from(split).items():
             if name in parts:
                 raise ArgumentError(f"{name!r} is in both slices= and split=")
-            parts[name] = tuple(_core.slice_for(ranks, model, name, axis))
-        return plan_load(model, read_checkpoint(model), options._replace(slices=parts))
+            parts[name] = tuple(_core.slice_for(ranks, model, naming.model_name(name), axis))
+        return plan_load(naming, checkpoint, options._replace(slices=parts))
 
     plan, on_gpus = ranks.agree("load", prepare, lambda plan: plan.is_on_gpu)
     if all(on_gpus):

@@ -10,8 +10,8 @@ from headrace._memory.view import View
 from headrace._models.checkpoint import Checkpoint
 from headrace._models.structure import (
     MODULES,
+    Decoder,
     Place,
-    decode,
     describe,
     is_mapping,
     mapping_node,
@@ -122,9 +122,10 @@ def _merged(ours: Any, theirs: Any, rank: int, place: Place) -> Any:
         )
     tag, pairs = tag_and_content(ours)
     _, others = tag_and_content(theirs)
-    nodes = {decode(key, str): [key, node] for key, node in pairs}
+    decode = Decoder(str).decode
+    nodes = {decode(key): [key, node] for key, node in pairs}
     for encoded, node in others:
-        key = decode(encoded, str)
+        key = decode(encoded)
         both = _merged(nodes[key][1], node, rank, (*place, key)) if key in nodes else node
         nodes[key] = [encoded, both]
     modules = _merged_modules(ours.get(MODULES), theirs.get(MODULES))
