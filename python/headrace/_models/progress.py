@@ -28,8 +28,8 @@ def progress_bar(title: str, is_shown: bool = True) -> Iterator[Callable[[int, i
     with require_tqdm()(desc=title, unit="B", unit_scale=True) as bar:
 
         def show(moved: int, total: int) -> None:
-            if total:  # A save that is waiting for another reports no total.
-                bar.total = total
+            if moved or total:  # A save that is waiting for another reports neither.
+                bar.total = total or None  # An iterator's total is not known until its end.
                 bar.update(moved - bar.n)
 
         yield show
