@@ -85,7 +85,7 @@ TEST_P(Load, ATiedNameGivesItsTensorUnlessTheTiesCannotBeRead) {
   EXPECT_EQ(&model.at("head"), &model.at("w"));
   EXPECT_EQ(loaded(model, "head", target()), "ab");
   EXPECT_FALSE(model.warning());
-  for (const char* json : {R"({"version":3,"ties":{"head":"w"}})", R"({"ties":{"head":"w"})"}) {
+  for (const char* json : {R"({"version":4,"ties":{"head":"w"}})", R"({"ties":{"head":"w"})"}) {
     const Model later = with_checkpoint(json);
     EXPECT_EQ(later.find("head"), nullptr);
     EXPECT_NE(later.warning().value_or("").find("without any tied names"), std::string::npos);

@@ -62,7 +62,7 @@ bool add_checkpoint_ties(Catalog& catalog, const std::string& json, TiedNames& s
     }
   };
   const auto fault = read_json(without_lone_surrogates(json), visit, max_depth);
-  if (!fault && (version == 1 || version == 2)) return is_nested;
+  if (!fault && version >= 1 && version <= 3) return is_nested;
   catalog.ties.resize(earlier_ties);
   catalog.losses.push_back("any tied names: its headrace.checkpoint " +
                            fault.value_or("is of a version that needs a later Headrace"));
