@@ -9,6 +9,7 @@
 #include "base/text.hpp"
 #include "command.hpp"
 #include "output.hpp"
+#include "tensors/catalog/catalog.hpp"
 #include "tensors/formats/entry.hpp"
 
 namespace headrace::cli {
@@ -34,6 +35,11 @@ std::size_t column_width(const Model& model, const Text& text_of) {
   return std::min(width, widest);
 }
 
+/// A PyTorch file has none of its own. Its one entry describes its structure.
+Metadata stored_metadata(const Model& model) {
+  return model.format() == Format::pytorch ? Metadata{} : model.metadata();
+}
+
 void print_for_people(const std::string& path, const Model& model) {
   const auto tensors = model.tensors();
   const auto checked =
@@ -44,7 +50,7 @@ void print_for_people(const std::string& path, const Model& model) {
              checked == 0                ? "none"
              : checked == tensors.size() ? "each"
                                          : std::to_string(checked));
-  for (const auto& [key, value] : model.metadata()) {
+  for (const auto& [key, value] : stored_metadata(model)) {
     fmt::print("  {} = {}\n", base::printable(key), tensors::quote_name(value));
   }
   if (!tensors.empty()) fmt::print("\n");
@@ -64,6 +70,9 @@ void print_for_people(const std::string& path, const Model& model) {
     fmt::print("{:{}}  tied to {}\n", base::printable(tie.name),
                std::max<std::size_t>(name_width, 1), base::printable(tie.to));
   }
+  for (const tensors::Omission& object : tensors::catalog_of(model).objects) {
+    fmt::print("{}\n", object.reason.cause);
+  }
 }
 
 void print_for_programs(const Model& model) {
@@ -80,7 +89,8 @@ void print_for_programs(const Model& model) {
                        {"has_checksum", tensor.has_checksum}});
   }
   // Inserting into an ordered object searches all of it, so these are given as ranges.
-  const Json::object_t metadata{model.metadata().begin(), model.metadata().end()};
+  const Metadata stored = stored_metadata(model);
+  const Json::object_t metadata{stored.begin(), stored.end()};
   std::vector<std::pair<std::string, std::string>> ties;
   for (const Tie& tie : model.ties()) ties.emplace_back(tie.name, tie.to);
   print_json({{"format", to_string(model.format())},
@@ -96,8 +106,9 @@ class Inspect final : public Command {
   void declare(Flags& flags) override {
     flags.name("inspect", "List a model's tensors, types, shapes and metadata",
                "  headrace inspect llama/\n  headrace inspect arrays.npz --json");
-    flags.required("PATH", path_,
-                   "A safetensors, .npy or .npz file, or a model's folder, here or at a URL");
+    flags.required(
+        "PATH", path_,
+        "A safetensors, PyTorch, .npy or .npz file, or a model's folder, here or at a URL");
     flags.json(as_json_);
   }
 

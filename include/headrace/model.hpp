@@ -15,7 +15,7 @@
 
 namespace headrace {
 
-enum class Format { safetensors, npy, npz };
+enum class Format { safetensors, npy, npz, pytorch };
 
 [[nodiscard]] HEADRACE_API std::string_view to_string(Format format) noexcept;
 
@@ -35,10 +35,11 @@ struct TensorRead {
 /// old tensors or fails with `file_changed`. Copies name the same model. Threads may share one.
 class HEADRACE_API Model {
  public:
-  /// Opens a safetensors, `.npy` or `.npz` file, an index of shards, or a folder with a model.
+  /// Opens a safetensors, PyTorch, `.npy` or `.npz` file, an index of shards, or a model's folder.
   /// Throws `bad_format`, naming the file and the tensor, if a header is damaged or passes a limit.
   /// That includes repeated names, holes, overlaps and trailing bytes in safetensors. The error
-  /// says when the file is a pickle, a Git LFS pointer, an error page or a truncated download.
+  /// says when the file is a plain pickle, a Git LFS pointer, an error page or a truncated
+  /// download.
   ///
   /// Every tensor of an index's shards loads, and the index decides between copies. A shard's name
   /// may be a link, but may not be absolute or contain "..". For a URL, the shards are opened
@@ -52,6 +53,21 @@ class HEADRACE_API Model {
   /// - 1 MiB for a `.npy` header, and 16 MiB for those of an `.npz` file, beyond 256 bytes each;
   /// - 128 levels of nesting in JSON, and 64 in a `.npy` header;
   /// - 1,032 times its stored size for a compressed member.
+  ///
+  /// It reads both formats of `torch.save`, and never runs or imports what a file names. A tensor's
+  /// name is the keys that lead to it, joined by dots, and the rest of the file is described in the
+  /// metadata, as docs/reference/stored-formats.md specifies. A view is read through its strides.
+  /// Only a tensor that fills its storage has a checksum, and only in the zip format. An object
+  /// that code would have to rebuild, which includes sparse, quantised and lazily conjugated
+  /// tensors, is `unsupported` when it is asked for. The limits are:
+  /// - 100,000,000 bytes, 20,000,000 opcodes and 6,000,000 values for the pickle;
+  /// - 64 levels of nesting, and so no container that holds itself;
+  /// - 8 MB plus 64 times the pickle's size, and at most 500 MB, for its values with each shared
+  ///   one repeated. A value counts as 32 bytes and its text, and a tensor as about 1,500;
+  /// - 256 MiB plus 4 times the stored bytes for what broadcast and overlapping views take beyond
+  ///   their storages. A view past that is omitted;
+  /// - 256 MiB plus 1,024 times the stored bytes for all tensors, with each tied name counted;
+  /// - 4,194,304 strided ranges for the views of one load. Each repeat of a broadcast takes one.
   explicit Model(const std::filesystem::path& path, const Engine& engine = default_engine());
 
   /// Opens files of one format as the parts of one model. No two may have a name in common.
@@ -67,11 +83,12 @@ class HEADRACE_API Model {
   [[nodiscard]] std::span<const TensorInfo> tensors() const noexcept;
 
   /// The further names that a save has recorded, which serve wherever a stored name does. One that
-  /// the save stored too is also among the `tensors`.
+  /// the save stored too is also among the `tensors`, as is each of a PyTorch file.
   [[nodiscard]] std::span<const Tie> ties() const noexcept;
 
-  /// Names that the model lists, and `tensors` lacks: entries of an index that no shard holds, and
-  /// members of an archive that are object arrays or no arrays. For each, `at` throws the reason.
+  /// Names that the model lists, and `tensors` lacks: entries of an index that no shard holds,
+  /// members of an archive that are object arrays or no arrays, and objects of a PyTorch file that
+  /// hold tensors. For each, `at` throws the reason.
   [[nodiscard]] std::vector<std::string> omitted() const;
 
   /// A sentence for whoever loads the whole model, if a name is omitted, its index passes over

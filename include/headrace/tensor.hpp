@@ -28,7 +28,7 @@ struct TensorInfo {
   /// For `DType::opaque`: the `descr` of its `.npy` header, as a Python literal.
   std::string numpy_type{};
   std::size_t file = 0;       ///< An index into `Model::files`.
-  std::uint64_t offset = 0;   ///< Of its bytes in that file, or of its compressed member.
+  std::uint64_t offset = 0;   ///< Of its first element in that file, or its compressed member.
   bool has_checksum = false;  ///< Whether a load can check it.
 };
 

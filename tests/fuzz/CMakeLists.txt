@@ -18,7 +18,12 @@ set(parsers
     tensors/formats/json.cpp
     tensors/formats/npy.cpp
     tensors/formats/npy_types.cpp
+    tensors/formats/pickle.cpp
     tensors/formats/python_literal.cpp
+    tensors/formats/pytorch_files.cpp
+    tensors/formats/pytorch_structure.cpp
+    tensors/formats/pytorch_values.cpp
+    tensors/formats/pytorch_views.cpp
     tensors/formats/safetensors_checksums.cpp
     tensors/formats/safetensors_read.cpp
     tensors/formats/shard_index.cpp
@@ -29,7 +34,7 @@ set_target_properties(headrace_fuzz_parsers PROPERTIES UNITY_BUILD ON UNITY_BUIL
 target_link_libraries(headrace_fuzz_parsers PUBLIC headrace_internal PRIVATE nlohmann_json::nlohmann_json)
 
 add_custom_target(fuzzers)
-foreach(parser cubin fatbin http_reply npy ptx safetensors shard_index url zip)
+foreach(parser cubin fatbin http_reply npy pickle ptx pytorch safetensors shard_index url zip)
   add_executable(fuzz_${parser} EXCLUDE_FROM_ALL ${parser}.cpp)
   target_link_libraries(fuzz_${parser} PRIVATE headrace_fuzz_parsers)
   target_link_options(fuzz_${parser} PRIVATE -fsanitize=fuzzer)

@@ -6,7 +6,6 @@
 void headrace::fuzz(std::string_view input) {
   using namespace tensors;
   const std::string_view start = input.substr(0, identifying_size);
-  refuse_pytorch_archive(start, "");
   if (!is_safetensors(start) && guess_format(start, "") != Guess::safetensors) return;
   const std::uint64_t size = safetensors::header_size(input, input.size(), "");
   const auto header =

@@ -5,6 +5,7 @@ import io
 import json
 import struct
 import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -79,6 +80,16 @@ def tensor_seeds():
     }
 
 
+def pytorch_seeds():
+    """From files that PyTorch wrote, since the fuzzers run without it."""
+    paths = sorted(Path(__file__).with_name("pytorch").glob("*.pt"))
+    archives = map(zipfile.ZipFile, filter(zipfile.is_zipfile, paths))
+    return {
+        "pickle": [archive.read(archive.namelist()[0]) for archive in archives],
+        "pytorch": [path.read_bytes() for path in paths],
+    }
+
+
 REMOTE_SEEDS = {
     # http_reply.cpp says what each line is.
     "http_reply": [
@@ -98,7 +109,8 @@ REMOTE_SEEDS = {
 
 if __name__ == "__main__":
     root, library = sys.argv[1:]
-    for fuzzer, seeds in (code_seeds(ctypes.CDLL(library)) | tensor_seeds() | REMOTE_SEEDS).items():
+    all_seeds = code_seeds(ctypes.CDLL(library)) | tensor_seeds() | pytorch_seeds() | REMOTE_SEEDS
+    for fuzzer, seeds in all_seeds.items():
         (folder := Path(root, fuzzer)).mkdir(parents=True, exist_ok=True)
         for number, seed in enumerate(seeds):
             (folder / f"seed-{number}").write_bytes(seed)

@@ -17,4 +17,14 @@ inline void require_sound(const TensorInfo& tensor, std::uint64_t file_size) {
                                         : *elements * bits_of(tensor.dtype) == 8 * tensor.bytes);
 }
 
+/// A parser may ask only for what lies within the file.
+inline Fetch fetcher_for(std::string_view file) {
+  return [file](std::span<Frame> frames) {
+    for (auto& [offset, bytes] : frames) {
+      require(offset <= file.size() && bytes.size() <= file.size() - offset);
+      bytes = file.substr(offset, bytes.size());
+    }
+  };
+}
+
 }  // namespace headrace::tensors

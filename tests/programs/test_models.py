@@ -1,5 +1,6 @@
 import json
 import re
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -79,6 +80,21 @@ def test_inspect_lists_tensors_and_where_their_bytes_lie(no_gpu, model):
         np.testing.assert_array_equal(values.reshape(tensor["shape"]), WEIGHTS[tensor["name"]])
     assert re.search(
         r"embed +float32 +\[300, 64\] +76.8 kB", no_gpu.headrace("inspect", model).stdout
+    )
+
+
+def test_a_pytorch_file_is_listed_and_loaded_without_pytorch(machine):
+    """tests/fuzz/pytorch/make.py wrote these files."""
+    folder = Path(__file__).parents[1] / "fuzz/pytorch"
+    listing = machine.json("inspect", folder / "tensors-legacy.pt")
+    assert (listing["format"], listing["metadata"]) == ("pytorch", {})
+    assert listing["ties"] == {"views.1": "views.0"}
+    shapes = {tensor["name"]: tensor["shape"] for tensor in listing["tensors"]}
+    assert (shapes["state.weight"], shapes["views.2"]) == ([2, 2], [4, 2, 3])
+    assert machine.json("load", folder / "tensors-2.pt")["verified_bytes"] > 0
+    assert (
+        "torch.nn.modules.activation.ReLU"
+        in machine.headrace("inspect", folder / "values-4.pt").stdout
     )
 
 

@@ -64,7 +64,10 @@ BAD = {
     "cut npy": (NPY[:-1], "incomplete download"),
     "cut npz": (NPZ[:-30], "incomplete download"),
     "pickle": (pickle.dumps({"weight": [1.0]}), "pickle"),
-    "torch.save": (written_by(lambda stream: torch.save(torch.ones(1), stream)), "pickle"),
+    "cut torch.save": (
+        written_by(lambda stream: torch.save(torch.ones(1), stream))[:-30],
+        "incomplete download",
+    ),
     "objects": (npy_with("'|O'"), "pickle"),
     "objects in a record": (npy_with("[('a', '|O')]"), "pickle"),
     "objects in an archive": (archive_of(npy_with("'|O'")), "weight.*pickle"),
@@ -142,7 +145,7 @@ def test_an_index_may_not_lead_out_of_its_folder(tmp_path, is_absolute):
     ("names", "error", "words"),
     [
         (["config.json"], FileNotFoundError, "no safetensors model"),
-        (["pytorch_model.bin"], hr.FormatError, "pickle"),
+        (["a.pt", "b.ckpt"], hr.ArgumentError, "2 models"),
         (["model-00001-of-00002.safetensors"], FileNotFoundError, "index"),
         (["a.safetensors", "b.safetensors"], hr.ArgumentError, "2 models"),
     ],

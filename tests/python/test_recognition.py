@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import pickle
 import tarfile
 import zipfile
 
@@ -289,8 +290,7 @@ FOREIGN = {
     "GGUF": lambda path: path.write_bytes(b"GGUF\3" + bytes(19)),
     "gzip": lambda path: path.write_bytes(gzip.compress(npy_bytes(A))),
     "tar": write_tar,
-    "PyTorch": lambda path: torch.save({}, path),
-    "pickle": lambda path: torch.save({}, path, _use_new_zipfile_serialization=False),
+    "pickle": lambda path: path.write_bytes(pickle.dumps({"a": [1.0]}, protocol=4)),
 }
 
 

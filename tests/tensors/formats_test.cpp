@@ -157,14 +157,15 @@ TEST_F(Formats, NoChangedByteOfAnArchiveChangesATensorInSilence) {
 TEST_F(Formats, AnArchiveBeyondFourGibibytesListsAsItWasLaidOut) {
   const tensors::Layout layout = tensors::zip::lay_out({{"a", "xy", 5 * gib}, {"b", "", 3}}, "");
   const auto frames = layout.frames(std::vector<std::uint32_t>{1, 2});
-  const auto fetch = [&](std::uint64_t offset, std::size_t size) {
-    std::string bytes(size, '\0');
-    for (const auto& frame : frames) {
-      for (std::size_t i = 0; i < frame.bytes.size(); ++i) {
-        if (frame.offset + i - offset < size) bytes[frame.offset + i - offset] = frame.bytes[i];
+  const auto fetch = [&](std::span<tensors::Frame> wanted) {
+    for (auto& [offset, bytes] : wanted) {
+      for (const auto& frame : frames) {
+        for (std::size_t i = 0; i < frame.bytes.size(); ++i) {
+          const std::uint64_t place = frame.offset + i - offset;
+          if (place < bytes.size()) bytes[place] = frame.bytes[i];
+        }
       }
     }
-    return bytes;
   };
   const auto members =
       tensors::zip::list(fetch, frames.back().offset + frames.back().bytes.size(), "");
@@ -225,7 +226,7 @@ TEST_F(Folders, ARepositoryInTheHuggingFaceCacheOpensThroughItsLinks) {
 TEST_F(Folders, SaysWhatIsMissing) {
   EXPECT_TRUE(fails(ErrorCode::not_found, "no safetensors model"));
   folder().write("pytorch_model.bin", "");
-  EXPECT_TRUE(fails(ErrorCode::bad_format, "'pytorch_model.bin', are a pickle"));
+  EXPECT_TRUE(fails(ErrorCode::bad_format, "pytorch_model.bin': it is empty"));
   put_model("model-00001-of-00002.safetensors", "ab");
   EXPECT_TRUE(fails(ErrorCode::not_found, "but no model.safetensors.index.json"));
   put_index("model.safetensors.index.json", "model-00001-of-00002.safetensors", "lost");

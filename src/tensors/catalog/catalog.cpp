@@ -35,12 +35,14 @@ std::vector<Entry> add_file(Catalog& catalog, const Listing& file, const FileFor
     if (catalog.metadata.at(entry.first) != entry.second) catalog.other_metadata.insert(entry);
   }
   std::ranges::move(contents.omissions, std::back_inserter(catalog.omissions));
+  std::ranges::move(contents.objects, std::back_inserter(catalog.objects));
+  catalog.structures.push_back(std::move(contents.structure));
   return std::move(contents.entries);
 }
 
 void add_tensor(Catalog& catalog, Entry entry) {
   catalog.tensors.push_back(std::move(entry.info));
-  catalog.encodings.push_back(entry.encoding);
+  catalog.encodings.push_back(std::move(entry.encoding));
 }
 
 std::vector<Listing> open_shards(const fs::path& index, std::span<const std::string> names) try {
@@ -60,15 +62,18 @@ std::vector<Listing> open_shards(const fs::path& index, std::span<const std::str
   throw Error{std::move(details)};
 }
 
-/// Gives the entries of all shards, among which a name may repeat.
+/// Gives the entries of all shards, among which a name may repeat. They must be of the `format`, or
+/// all be PyTorch's.
 std::vector<Entry> read_shards(Catalog& catalog, std::span<const Listing> shards, Format format) {
   std::vector<Entry> all;
   for (const Listing& shard : shards) {
-    if (shard.format() != &file_format(format)) {
+    const FileFormat* const found = shard.format();
+    if (&shard == shards.data() && found == &file_format(Format::pytorch)) format = Format::pytorch;
+    if (found != &file_format(format)) {
       throw format_error(
           shard.path(),
           fmt::format("it is named as a shard, but it is no {} file", to_string(format)),
-          "Give shards of one format. If they are pickles, get the model's safetensors files");
+          "Give shards of one format");
     }
     std::vector<Entry> entries = add_file(catalog, shard, file_format(format));
     std::unordered_set<std::string_view> names;
@@ -123,10 +128,12 @@ void add_shards(Catalog& catalog, const Listing& index_file, const fs::path& ind
     if (is_first && !listed.contains(entry.info.name)) unlisted.push_back(entry.info.name);
     if (!is_first && precedence(entry.info) > precedence(copy->second->info)) copy->second = &entry;
   }
+  std::unordered_set<std::string_view> objects;
+  for (const Omission& object : catalog.objects) objects.insert(object.name);
   for (const auto& [name, shard] : index.tensors) {
     if (const auto copy = chosen.find(name); copy != chosen.end()) {
       add_tensor(catalog, *copy->second);
-    } else {
+    } else if (!objects.contains(name)) {
       catalog.omissions.push_back(in_no_shard(index_file, name, index.shards[shard]));
     }
   }
@@ -166,8 +173,14 @@ Catalog read_catalog(const fs::path& given, const FoundModel& found) {
                        "Download the index too, or load each file by itself");
   }
   catalog.mixed_saves = find_mixed_saves(catalog);
-  add_ties(catalog);
+  catalog.format == Format::pytorch ? add_pytorch_records(catalog) : add_ties(catalog);
+  catalog.structures = {};
   return catalog;
+}
+
+/// Whether the name is the key itself, or that of something within it.
+bool is_at_or_below(std::string_view name, std::string_view key) {
+  return name.starts_with(key) && (name.size() == key.size() || name[key.size()] == '.');
 }
 
 /// Whether the path still leads to this file. Since it is open, no other can have its identity.
@@ -238,12 +251,25 @@ std::size_t count_arrays(const Catalog& catalog) {
   return catalog.tensors.size() + static_cast<std::size_t>(omitted);
 }
 
+void require_no_objects(const Catalog& catalog, std::string_view prefix) {
+  if (prefix.ends_with('.')) prefix.remove_suffix(1);
+  for (const Omission& object : catalog.objects) {
+    if (prefix.empty() || is_at_or_below(object.name, prefix) ||
+        is_at_or_below(prefix, object.name)) {
+      throw Error{object.reason};
+    }
+  }
+}
+
 std::size_t number_of(const Catalog& catalog, std::string_view name) {
   if (const auto found = catalog.numbers.find(name); found != catalog.numbers.end()) {
     return found->second;
   }
   const auto omitted = std::ranges::find(catalog.omissions, name, &Omission::name);
   if (omitted != catalog.omissions.end()) throw Error{omitted->reason};
+  for (const Omission& object : catalog.objects) {
+    if (is_at_or_below(name, object.name)) throw Error{object.reason};
+  }
   const auto similar = std::ranges::find_if(catalog.tensors, [&](const TensorInfo& tensor) {
     return tensor.name.ends_with(name) || name.ends_with(tensor.name);
   });

@@ -32,8 +32,9 @@ struct Catalog {
   // By file.
   std::vector<std::filesystem::path> paths;
   std::vector<std::shared_ptr<storage::Source>> sources;
-  std::vector<storage::Version> versions;  ///< When the headers were read.
-  std::vector<std::uint32_t> marks;        ///< The shards of one save have the same.
+  std::vector<storage::Version> versions;      ///< When the headers were read.
+  std::vector<std::uint32_t> marks;            ///< The shards of one save have the same.
+  std::vector<pytorch::Structure> structures;  ///< Empty once they are in the `metadata`.
 
   // By tensor.
   std::vector<TensorInfo> tensors;
@@ -44,6 +45,8 @@ struct Catalog {
   std::unordered_map<std::string_view, std::size_t> numbers;
 
   std::vector<Omission> omissions;
+  /// What a PyTorch file has that only code could rebuild. Those with tensors are omissions too.
+  std::vector<Omission> objects;
   std::vector<std::string> losses;  ///< What else a load goes without, and why.
 };
 
@@ -66,8 +69,12 @@ struct FoundModel {
 /// The arrays that the model lists, whether or not they can be loaded.
 [[nodiscard]] std::size_t count_arrays(const Catalog& catalog);
 
-/// Throws `no_tensor` for a name that is not there, and for an omission its reason.
+/// Throws `no_tensor` for a name that is not there, and for an omission or an object its reason.
 [[nodiscard]] std::size_t number_of(const Catalog& catalog, std::string_view name);
+
+/// For a caller that takes all below a key, or with "" the whole model: throws the reason of the
+/// first of the `objects` there.
+void require_no_objects(const Catalog& catalog, std::string_view prefix);
 
 /// Of the checksums that a format stores.
 [[nodiscard]] base::crc::Polynomial polynomial_of(Format format) noexcept;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <iterator>
 #include <span>
 #include <unordered_map>
 #include <utility>
@@ -30,6 +31,27 @@ std::string fetch(const storage::Source& source, std::uint64_t offset, std::size
   storage::IoContext io{2 * storage::block_size};
   if (size > 0) source.read({&segment, 1}, mode, io);
   return bytes;
+}
+
+Fetch fetcher_for(const storage::Source& source) {
+  return [&source](std::span<Frame> frames) {
+    constexpr std::size_t most_at_once = 1024;
+    storage::IoContext io{2 * storage::block_size};
+    std::vector<storage::Segment> segments;
+    for (Frame& frame : frames) {
+      auto* const memory = reinterpret_cast<std::byte*>(frame.bytes.data());
+      if (!frame.bytes.empty()) segments.push_back({frame.offset, memory, frame.bytes.size()});
+    }
+    for (std::span rest{segments}; !rest.empty();) {
+      const std::span some = rest.first(std::min(most_at_once, rest.size()));
+      source.read(some, storage::ReadMode::cached, io);
+      rest = rest.subspan(some.size());
+    }
+  };
+}
+
+std::vector<zip::Member> members_of(const Listing& file) {
+  return zip::list(fetcher_for(*file.source()), file.version().size, file.path());
 }
 
 /// For a file that may be plain bytes, which are to stay out of the page cache.
@@ -141,16 +163,10 @@ Entry entry_for(const zip::Member& member, std::string_view header, std::string_
 
 FileContents list_npz(const Listing& file) {
   const std::string& path = file.path();
-  const std::vector<zip::Member> members =
-      zip::list([&](auto offset, auto size) { return fetch(*file.source(), offset, size); },
-                file.version().size, path);
+  const std::vector<zip::Member> members = members_of(file);
   FileContents archive;
   std::uint64_t header_bytes = 0;
   for (const zip::Member* member : one_for_each_name(members)) {
-    if (member->name == "data.pkl" || member->name.ends_with("/data.pkl")) {
-      throw format_error(path, fmt::format("it is a PyTorch archive around {}", pickle_danger),
-                         pickle_hint);
-    }
     if (!is_array(*member, file.source())) {
       const Error reason =
           format_error(path, fmt::format("the member {} is no array", quote_name(member->name)),
@@ -171,6 +187,30 @@ FileContents list_npz(const Listing& file) {
                        "Unpack it, and name the model inside");
   }
   return archive;
+}
+
+pytorch::Contents parse_pytorch(const Listing& file) {
+  const std::uint64_t size = file.version().size;
+  if (!is_zip(fetch(*file.source(), 0, std::min(zip::local_header.size, size)))) {
+    return pytorch::parse_legacy(fetcher_for(*file.source()), size, file.path());
+  }
+  // Such a file is many archives in a row, which the zip reader would call damaged.
+  if (file.path().ends_with(".distcp")) throw distributed_checkpoint_refusal(file.path());
+  const auto fetch_member = [&](const zip::Member& member) {
+    const auto [source, offset] = source_of_member(member, file.source());
+    return fetch(*source, offset, member.size);
+  };
+  return pytorch::parse_archive(members_of(file), fetch_member, file.path());
+}
+
+FileContents list_pytorch(const Listing& file) {
+  auto [entries, objects, structure] = parse_pytorch(file);
+  std::vector<Omission> omissions;
+  std::ranges::copy_if(objects, std::back_inserter(omissions), &Omission::is_array);
+  return {.entries = std::move(entries),
+          .omissions = std::move(omissions),
+          .objects = std::move(objects),
+          .structure = std::move(structure)};
 }
 
 FileContents list_npy(const Listing& file) {
@@ -224,6 +264,7 @@ constexpr auto format_table = std::to_array<FileFormat>({
      list_safetensors,
      safetensors::lay_out},
     {Format::npy, "npy", {".npy"}, Polynomial::castagnoli, has_npy_magic, list_npy, lay_out_npy},
+    {Format::pytorch, "pytorch", {}, Polynomial::zip, pytorch::recognises, list_pytorch, nullptr},
     {Format::npz, "npz", {".npz"}, Polynomial::zip, is_zip, list_npz, lay_out_npz},
 });
 
@@ -252,8 +293,13 @@ Listing::Listing(const std::filesystem::path& path) : Listing{storage::open_for_
 
 const FileFormat* Listing::format() const {
   const std::string start = fetch(*source_, 0, std::min(identifying_size, version_.size));
-  refuse_pytorch_archive(start, path());
-  if (const FileFormat* format = recognise(start)) return format;
+  if (const FileFormat* format = recognise(start)) {
+    // Some versions of PyTorch, and zip tools, put another member before the pickle.
+    const bool is_pytorch = format->format == Format::npz &&
+                            !zip::first_name(start).ends_with(member_suffix) &&
+                            pytorch::is_archive(members_of(*this));
+    return is_pytorch ? &file_format(Format::pytorch) : format;
+  }
   const bool is_hdf5 = !is_index_or_foreign(start) && has_hdf5_user_block(*source_, version_.size);
   const Guess guess = guess_format(is_hdf5 ? hdf5_signature : std::string_view{start}, path());
   return guess == Guess::index ? nullptr : &file_format(Format::safetensors);

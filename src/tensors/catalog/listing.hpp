@@ -15,6 +15,7 @@
 #include "base/crc_polynomial.hpp"
 #include "storage/source.hpp"
 #include "tensors/formats/identify.hpp"
+#include "tensors/formats/pytorch.hpp"
 #include "tensors/formats/safetensors.hpp"
 #include "tensors/formats/shard_index.hpp"
 
@@ -28,6 +29,8 @@ struct FileContents {
   std::vector<Omission> omissions{};
   Metadata metadata{};
   std::uint32_t mark = safetensors::no_mark;
+  std::vector<Omission> objects{};  ///< As in `pytorch::Contents`, like the next.
+  pytorch::Structure structure{};
 };
 
 /// All that loading and saving need to know of a format. A new format adds one to the table
@@ -35,12 +38,12 @@ struct FileContents {
 struct FileFormat {
   Format format;
   std::string_view name;
-  std::array<std::string_view, 4> suffixes;  ///< The unused ones are empty.
+  std::array<std::string_view, 4> suffixes;  ///< Those that a save goes by. The unused are empty.
   base::crc::Polynomial polynomial;          ///< Of the checksums that it stores.
   /// Whether the first `identifying_size` bytes of a file prove the format.
   bool (*recognises)(std::string_view start);
   FileContents (*list)(const Listing& file);
-  /// Places tensors in a new file. Throws for what the format cannot hold.
+  /// Places tensors in a new file. Throws for what the format cannot hold. Null if it is only read.
   Layout (*lay_out)(std::span<const TensorInfo> tensors, const Metadata& metadata,
                     std::string_view path);
 };

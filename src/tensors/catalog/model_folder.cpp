@@ -30,6 +30,29 @@ struct Candidate {
 /// yields to its "model".
 using Models = std::multimap<std::string, Candidate>;
 
+/// For a folder without safetensors. A trainer's `optimizer.pt` yields to a `model.bin` beside it.
+Models pytorch_models_among(const fs::path& folder, const Names& names) {
+  Models models;
+  const auto add_all_ending_in = [&](std::initializer_list<std::string_view> suffixes) {
+    if (!models.empty()) return;
+    for (const std::string& name : names) {
+      if (std::ranges::any_of(suffixes, [&](auto suffix) { return name.ends_with(suffix); })) {
+        models.emplace(name, Candidate{.files = {folder / name}});
+      }
+    }
+  };
+  for (const std::string_view usual : usual_names) {
+    const std::string name{usual};
+    if (names.contains(name)) return {{name, Candidate{.files = {folder / name}}}};
+  }
+  add_all_ending_in({"model.bin"});
+  add_all_ending_in({".bin.index.json"});
+  // The tensors of a distributed checkpoint are in none of the files beside them.
+  const auto is_distributed = [](const std::string& name) { return name.ends_with(".distcp"); };
+  if (std::ranges::none_of(names, is_distributed)) add_all_ending_in({".pt", ".pth", ".ckpt"});
+  return models;
+}
+
 Models models_among(const fs::path& folder, const Names& names) {
   Models models;
   for (const Role role : {Role::single, Role::index}) {
@@ -47,7 +70,7 @@ Models models_among(const fs::path& folder, const Names& names) {
     const std::size_t dot = model.first.rfind('.');
     return dot != std::string::npos && models.contains(model.first.substr(0, dot));
   });
-  return models;
+  return models.empty() ? pytorch_models_among(folder, names) : models;
 }
 
 /// In a repository's folder of the Hugging Face cache: the snapshot of its main branch.
@@ -64,31 +87,20 @@ std::optional<fs::path> main_snapshot(const fs::path& folder) {
 }
 
 Error no_model(const fs::path& folder, const Names& names) {
-  const auto first_with = [&](std::initializer_list<std::string_view> suffixes) {
-    return std::ranges::find_if(names, [&](const std::string& name) {
-      return std::ranges::any_of(suffixes, [&](auto suffix) { return name.ends_with(suffix); });
-    });
+  const auto first_with = [&](std::string_view suffix) {
+    return std::ranges::find_if(names, [&](const auto& name) { return name.ends_with(suffix); });
   };
-  if (first_with({".distcp"}) != names.end()) {
-    return distributed_checkpoint_refusal(folder.native());
-  }
-  if (const auto gguf = first_with({".gguf"}); gguf != names.end()) {
+  if (first_with(".distcp") != names.end()) return distributed_checkpoint_refusal(folder.native());
+  if (const auto gguf = first_with(".gguf"); gguf != names.end()) {
     return format_error(folder.native(),
                         fmt::format("its weights, in {}, are a GGUF file", base::quote(*gguf)),
                         "Get the model's safetensors files");
   }
-  const auto pickle = first_with({"model.bin", ".bin.index.json", ".pt", ".pth", ".ckpt"});
-  if (pickle != names.end()) {
-    return format_error(
-        folder.native(),
-        fmt::format("its weights, in {}, are {}", base::quote(*pickle), pickle_danger),
-        pickle_hint);
-  }
   return Error{{.code = ErrorCode::not_found,
                 .operation = "load",
                 .path = folder,
-                .cause = "the folder holds no safetensors model",
-                .hint = "Name a model's folder, or a .safetensors, .npy or .npz file",
+                .cause = "the folder holds no safetensors model, nor one of PyTorch's",
+                .hint = "Name a model's folder, or a safetensors, PyTorch, .npy or .npz file",
                 .system_error = ENOENT}};
 }
 

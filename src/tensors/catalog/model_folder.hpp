@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <filesystem>
 #include <map>
@@ -17,6 +18,10 @@ namespace headrace::tensors {
 inline constexpr std::string_view weights_suffix = ".safetensors";
 inline constexpr std::string_view single_name = "model.safetensors";
 inline constexpr std::string_view index_name = "model.safetensors.index.json";
+
+/// The files by which a folder's model is usually opened, in transformers' order of preference.
+inline constexpr auto usual_names = std::to_array<std::string_view>(
+    {single_name, index_name, "pytorch_model.bin", "pytorch_model.bin.index.json"});
 
 /// Whether the path is taken for tensors and not for plain bytes, where it could be either: a
 /// folder is, and so is a file with a format's suffix.

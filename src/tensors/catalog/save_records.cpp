@@ -1,5 +1,6 @@
 #include "tensors/catalog/save_records.hpp"
 
+#include <algorithm>
 #include <map>
 #include <set>
 #include <string>
@@ -14,6 +15,8 @@
 
 namespace headrace::tensors {
 namespace {
+
+constexpr const char* checkpoint_key = "headrace.checkpoint";
 
 bool are_stored_alike(const Catalog& catalog, std::string_view name, std::string_view other_name) {
   const auto first = catalog.numbers.find(name);
@@ -79,7 +82,60 @@ void add_repeats(Catalog& catalog, const std::string& json, TiedNames& seen) {
   });
 }
 
+void tie_identical_views(Catalog& catalog) {
+  using View = std::tuple<std::size_t, std::uint64_t, DType, const Shape&,
+                          const std::vector<std::uint64_t>&>;
+  std::map<View, const TensorInfo*> firsts;
+  for (std::size_t i = 0; i < catalog.tensors.size(); ++i) {
+    const TensorInfo& tensor = catalog.tensors[i];
+    if (tensor.bytes == 0) continue;
+    const auto [first, is_first] = firsts.try_emplace(
+        {tensor.file, tensor.offset, tensor.dtype, tensor.shape, catalog.encodings[i].strides},
+        &tensor);
+    if (!is_first) catalog.ties.push_back({tensor.name, first->second->name});
+  }
+}
+
+void append_item(std::string& list, std::string_view item) {
+  list.append(list.empty() ? "" : ",").append(item);
+}
+
+/// Several files load as a flat dict, which needs a node only for the sake of its axis orders.
+std::string structure_of(Catalog& catalog, bool has_axis_orders) {
+  if (catalog.structures.size() == 1) return std::move(catalog.structures.front().json);
+  if (!std::ranges::all_of(catalog.structures, &pytorch::Structure::is_flat)) {
+    catalog.losses.emplace_back(
+        "the structure of its files, and their values that are no tensors: load a file by itself "
+        "for those");
+  }
+  if (!has_axis_orders) return "null";
+  std::string pairs;
+  for (const TensorInfo& tensor : catalog.tensors) {
+    append_item(pairs, fmt::format(R"([{0},{{"tensor":{0}}}])", json_string(tensor.name)));
+  }
+  return fmt::format(R"({{"dict":[{}]}})", pairs);
+}
+
 }  // namespace
+
+void add_pytorch_records(Catalog& catalog) {
+  tie_identical_views(catalog);
+  std::string orders;
+  std::string devices;
+  for (const TensorInfo& tensor : catalog.tensors) {
+    const pytorch::Structure& file = catalog.structures[tensor.file];
+    if (const auto order = file.axis_orders.find(tensor.name); order != file.axis_orders.end()) {
+      append_item(orders, json_string(tensor.name) + ":" + format_shape(order->second));
+    }
+    if (const auto gpu = file.gpus.find(tensor.name); gpu != file.gpus.end()) {
+      append_item(devices, fmt::format(R"({}:"cuda:{}")", json_string(tensor.name), gpu->second));
+    }
+  }
+  catalog.metadata[checkpoint_key] =
+      fmt::format(R"({{"version":3,"structure":{},"modules":null,"ties":{{}},)"
+                  R"("axis_orders":{{{}}},"device":"host","elsewhere":{{{}}}}})",
+                  structure_of(catalog, !orders.empty()), orders, devices);
+}
 
 std::optional<Error> find_mixed_saves(const Catalog& catalog) {
   std::map<std::tuple<std::filesystem::path, std::string, std::uint64_t>, std::size_t> first_files;
@@ -104,7 +160,7 @@ void add_ties(Catalog& catalog) {
   TiedNames seen;
   const auto add_record = [&](std::string_view key, const std::string& json) {
     if (key == "headrace.repeats") add_repeats(catalog, json, seen);
-    return key == "headrace.checkpoint" && add_checkpoint_ties(catalog, json, seen);
+    return key == checkpoint_key && add_checkpoint_ties(catalog, json, seen);
   };
   for (const auto& [key, json] : catalog.metadata) add_record(key, json);
   bool loses_structure = false;

@@ -17,4 +17,8 @@ struct Catalog;
 /// have changed, so only those count that agree with the catalog's names and checksums.
 void add_ties(Catalog& catalog);
 
+/// For PyTorch's files: ties the names that see the same bytes alike, and records their structures
+/// in the metadata, as a save would have.
+void add_pytorch_records(Catalog& catalog);
+
 }  // namespace headrace::tensors

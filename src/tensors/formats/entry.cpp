@@ -9,6 +9,12 @@
 
 namespace headrace::tensors {
 
+std::string fetch_one(const Fetch& fetch, std::uint64_t offset, std::size_t size) {
+  Frame frame{offset, std::string(size, '\0')};
+  fetch({&frame, 1});
+  return std::move(frame.bytes);
+}
+
 std::optional<std::uint64_t> count_bits(const Shape& shape, std::uint64_t item_bits) noexcept {
   std::int64_t bits = 1;
   for (const std::uint64_t size : shape) {

@@ -29,6 +29,9 @@ struct Encoding {
   bool is_big_endian = false;
   std::uint32_t checksum = 0;  ///< If `TensorInfo::has_checksum`.
   std::optional<Deflated> deflated{};
+  /// For a view that is not in C order: in elements, one for each axis. They may leave gaps, or
+  /// take an element many times, so its bytes in the file need not number `TensorInfo::bytes`.
+  std::vector<std::uint64_t> strides{};
 };
 
 struct Entry {
@@ -48,6 +51,12 @@ struct Frame {
   std::uint64_t offset = 0;
   std::string bytes{};
 };
+
+/// Fills the bytes of each frame from its offset. It is asked only for what lies within the file,
+/// and for many places at once where that can be, since each call may take a round trip.
+using Fetch = std::function<void(std::span<Frame> frames)>;
+
+[[nodiscard]] std::string fetch_one(const Fetch& fetch, std::uint64_t offset, std::size_t size);
 
 /// A file that is to be written.
 struct Layout {

@@ -81,10 +81,9 @@ bool is_pickle(std::string_view start) {
   return start.size() > 2 && start[0] == '\x80' && start[1] >= 2 && start[1] <= 5;
 }
 
-/// A pickle with frames, or the one that begins PyTorch's older format.
+/// A pickle with frames.
 bool is_surely_pickle(std::string_view start) {
-  return start.starts_with("\x80\x04\x95") || start.starts_with("\x80\x05\x95") ||
-         start.starts_with("\x80\x02\x8a\x0a\x6c\xfc\x9c\x46");
+  return start.starts_with("\x80\x04\x95") || start.starts_with("\x80\x05\x95");
 }
 
 std::string_view as_text(std::string_view start) {
@@ -104,17 +103,6 @@ bool is_safetensors(std::string_view start) {
 bool is_zip(std::string_view start) {
   return start.starts_with(zip::local_header.signature) ||
          start.starts_with(zip::end_record.signature);
-}
-
-// PyTorch writes its pickle first. A `.distcp` file is many such archives in a row, which the zip
-// reader would call damaged.
-void refuse_pytorch_archive(std::string_view start, std::string_view path) {
-  if (!is_zip(start) || start.size() < zip::local_header.size) return;
-  const auto first_name = start.substr(zip::local_header.size, little_endian_at(start, 26, 2));
-  if (!first_name.ends_with("/data.pkl")) return;
-  if (path.ends_with(".distcp")) throw distributed_checkpoint_refusal(path);
-  throw format_error(path, fmt::format("it is a PyTorch archive around {}", pickle_danger),
-                     pickle_hint);
 }
 
 Guess guess_format(std::string_view start, std::string_view path) {
@@ -141,16 +129,19 @@ Guess guess_format(std::string_view start, std::string_view path) {
     throw format_error(path, "it is an HTML or XML page, such as a server's error, not the model",
                        "Read it, check the address and your access, and download the model again");
   }
-  if (is_pickle(start))
-    throw format_error(path, std::string{"it is "} + pickle_danger, pickle_hint);
+  if (is_pickle(start)) {
+    throw format_error(path, "it is a pickle that torch.save did not write",
+                       "If you trust it, load it in Python, and save its tensors");
+  }
   if (start.size() <= safetensors::length_size ||
       (has_header_after_length(start) && !is_text(start))) {
     return Guess::safetensors;  // Whose parser says what is wrong with the length.
   }
-  throw format_error(path,
-                     "it is not a safetensors, .npy or .npz file, nor an index: it starts with " +
-                         base::quote(start.substr(0, 40)),
-                     "Check the path. An index must be JSON with nothing around it");
+  throw format_error(
+      path,
+      "it is not a safetensors, PyTorch, .npy or .npz file, nor an index: it starts with " +
+          base::quote(start.substr(0, 40)),
+      "Check the path. An index must be JSON with nothing around it");
 }
 
 bool is_index_or_foreign(std::string_view start) {

@@ -17,9 +17,6 @@ inline constexpr std::size_t identifying_size = 512;
 /// Whether it is an index of shards, or of a format that Headrace knows and cannot read.
 [[nodiscard]] bool is_index_or_foreign(std::string_view start);
 
-/// Throws `bad_format` for the start of a zip archive that PyTorch wrote.
-void refuse_pytorch_archive(std::string_view start, std::string_view path);
-
 enum class Guess { safetensors, index };
 
 /// For a file that no format recognises: the parser that can read it, or say what is wrong with it.
@@ -36,10 +33,5 @@ inline constexpr std::size_t smallest_hdf5_user_block = 512;
 
 /// For a `.distcp` file, or a folder of them.
 [[nodiscard]] Error distributed_checkpoint_refusal(std::string_view path);
-
-/// What to say of PyTorch's own format, and any other pickle.
-inline constexpr const char* pickle_danger = "a pickle, and loading one can run any code";
-inline constexpr const char* pickle_hint =
-    "Get the model's safetensors files, or convert it if you trust it";
 
 }  // namespace headrace::tensors

@@ -2,7 +2,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -10,7 +9,7 @@
 
 #include "tensors/formats/entry.hpp"
 
-// The structure of a zip archive, as far as `.npz` needs it.
+// The structure of a zip archive, as far as `.npz` and PyTorch's files need it.
 namespace headrace::tensors::zip {
 
 /// How a kind of record starts, and the size of its fixed part.
@@ -40,8 +39,8 @@ struct Member {
   bool is_deflated = false;
 };
 
-/// Gives `size` bytes from `offset`. It is asked only for what lies within the file.
-using Fetch = std::function<std::string(std::uint64_t offset, std::size_t size)>;
+/// The name of the member that starts an archive, as far as `start` has it.
+[[nodiscard]] std::string_view first_name(std::string_view start);
 
 /// Throws unless the members lie apart, within the file, and can be read.
 [[nodiscard]] std::vector<Member> list(const Fetch& fetch, std::uint64_t file_size,

@@ -30,10 +30,12 @@ class Reader {
     order.reserve(members.size());
     for (Member& member : members) order.push_back(&member);
     std::ranges::sort(order, {}, &Member::offset);
+    const std::vector<Frame> headers = fetch_local_headers(order);
     std::uint64_t free_from = 0;
-    for (Member* member : order) {
+    for (std::size_t i = 0; i < order.size(); ++i) {
+      Member* const member = order[i];
       if (member->offset < free_from) throw fault(*member, "overlaps another");
-      skip_local_header(*member);
+      skip_local_header(*member, headers[i].bytes);
       free_from = member->offset + member->stored_size;
     }
     return members;
@@ -56,13 +58,13 @@ class Reader {
 
   /// Empty unless the record is there.
   [[nodiscard]] std::string fetch_record(std::uint64_t offset, Record record) const {
-    std::string bytes = holds(offset, record.size) ? (*fetch_)(offset, record.size) : "";
+    std::string bytes = holds(offset, record.size) ? fetch_one(*fetch_, offset, record.size) : "";
     return starts(bytes, record) ? bytes : "";
   }
 
   std::string read_directory() {
     const std::size_t tail_size = std::min<std::uint64_t>(end_, end_record.size + 0xffff);
-    const std::string tail = (*fetch_)(end_ - tail_size, tail_size);
+    const std::string tail = fetch_one(*fetch_, end_ - tail_size, tail_size);
     const std::size_t at = tail_size < end_record.size
                                ? std::string::npos
                                : tail.rfind(end_record.signature, tail_size - end_record.size);
@@ -90,7 +92,7 @@ class Reader {
     // One that stopped short of the end would hide members.
     if (!holds(offset, size) || offset + size != end_) throw damaged();
     end_ = offset;
-    return (*fetch_)(offset, size);
+    return fetch_one(*fetch_, offset, size);
   }
 
   Member take_entry(std::string_view& rest) const {
@@ -138,14 +140,30 @@ class Reader {
     }
   }
 
-  void skip_local_header(Member& member) const {
-    const std::string header = fetch_record(member.offset, local_header);
-    if (header.empty()) throw fault(member, "is not where the directory says");
+  /// Each with as much of a name as the directory gives it.
+  [[nodiscard]] std::vector<Frame> fetch_local_headers(std::span<Member* const> members) const {
+    std::vector<Frame> headers;
+    headers.reserve(members.size());
+    for (const Member* member : members) {
+      const std::size_t size = local_header.size + member->name.size();
+      if (!headers.empty() &&
+          member->offset < headers.back().offset + headers.back().bytes.size()) {
+        throw fault(*member, "overlaps another");
+      }
+      if (!holds(member->offset, size)) throw fault(*member, "is not where the directory says");
+      headers.push_back({member->offset, std::string(size, '\0')});
+    }
+    (*fetch_)(headers);
+    return headers;
+  }
+
+  void skip_local_header(Member& member, std::string_view header) const {
+    if (!starts(header, local_header)) throw fault(member, "is not where the directory says");
     const std::uint64_t name_start = member.offset + local_header.size;
     const std::uint64_t name_size = little_endian_at(header, 26, 2);
     member.offset = name_start + name_size + little_endian_at(header, 28, 2);
     if (!holds(member.offset, member.stored_size)) throw fault(member, "leaves the file");
-    if ((*fetch_)(name_start, name_size) != member.name) {
+    if (name_size != member.name.size() || !header.ends_with(member.name)) {
       throw fault(member, "has another name in its own header");
     }
   }
@@ -156,6 +174,11 @@ class Reader {
 };
 
 }  // namespace
+
+std::string_view first_name(std::string_view start) {
+  if (!starts(start, local_header)) return {};
+  return start.substr(local_header.size, little_endian_at(start, 26, 2));
+}
 
 std::vector<Member> list(const Fetch& fetch, std::uint64_t file_size, std::string_view path) {
   return Reader{fetch, file_size, path}.members();

@@ -196,9 +196,35 @@ std::vector<Axis> joined(const std::vector<Axis>& axes, const Continues& continu
   return result;
 }
 
-/// An extent covers the first two axes, so each index of the others takes one.
+/// An extent covers the first two of these, so each index of the others takes one. Its rows may not
+/// overlap, as those of a broadcast do.
+std::vector<Axis> extent_axes(const std::vector<Axis>& axes) {
+  std::vector<Axis> in_file = joined(axes, continues_in_file);
+  if (in_file.size() > 1 && in_file[1].file_stride < in_file[0].count) {
+    in_file.insert(in_file.begin() + 1, {1, in_file[0].count, 0});
+  }
+  return in_file;
+}
+
+/// The stride of each of a tensor's axes in the file, in elements, and the axes in the order in
+/// which they are read: the finest first, and those of a broadcast last.
+std::vector<std::pair<std::uint64_t, std::size_t>> stored_axes(const Shape& shape,
+                                                               const Encoding& encoding) {
+  std::vector<std::pair<std::uint64_t, std::size_t>> axes;
+  std::uint64_t stride = 1;
+  for (std::size_t n = 0; n < shape.size(); ++n) {
+    const std::size_t axis = encoding.is_fortran_order ? n : shape.size() - 1 - n;
+    axes.emplace_back(encoding.strides.empty() ? stride : encoding.strides[axis], axis);
+    stride *= shape[axis];
+  }
+  if (!encoding.strides.empty()) {
+    std::ranges::sort(axes, {}, [](const auto& axis) { return std::pair{axis.first == 0, axis}; });
+  }
+  return axes;
+}
+
 std::uint64_t count_extents(const std::vector<Axis>& axes) {
-  const std::vector<Axis> in_file = joined(axes, continues_in_file);
+  const std::vector<Axis> in_file = extent_axes(axes);
   std::uint64_t count = 1;
   for (std::size_t i = 2; i < in_file.size(); ++i) count *= in_file[i].count;
   return count;
@@ -208,7 +234,6 @@ std::uint64_t count_extents(const std::vector<Axis>& axes) {
 /// That sweeps the tensor several times, which a compressed one cannot afford.
 void limit_extents(std::vector<Axis>& axes, const TensorInfo& tensor, const Encoding& encoding) {
   constexpr std::uint64_t many = 1 << 16;
-  constexpr std::uint64_t limit = 1 << 22;
   if (count_extents(axes) > many && !encoding.deflated) {
     std::vector<Axis> turned = axes;
     const auto longest =
@@ -216,10 +241,11 @@ void limit_extents(std::vector<Axis>& axes, const TensorInfo& tensor, const Enco
     std::rotate(turned.begin() + 1, longest, longest + 1);
     if (count_extents(turned) < count_extents(axes) / 16) axes = std::move(turned);
   }
-  if (count_extents(axes) <= limit) return;
+  if (count_extents(axes) <= max_extents) return;
+  if (!encoding.strides.empty()) throw scattered_view_error(tensor);
   throw slice_error(tensor, ErrorCode::unsupported,
                     fmt::format("the slice takes {} strided ranges, with a limit of {}",
-                                count_extents(axes), limit),
+                                count_extents(axes), max_extents),
                     "Load a coarser slice, and index that");
 }
 
@@ -289,7 +315,8 @@ void require_rows_apart(std::span<const Destination> destinations) {
 
 ReadLayout::ReadLayout(const TensorInfo& tensor, const Encoding& encoding, const TensorRead& read)
     : conversion_{conversion_for(tensor, encoding, read.dtype.value_or(tensor.dtype))} {
-  if (read.slice.empty() && read.strides.empty() && !encoding.is_fortran_order) {
+  const bool is_in_c_order = !encoding.is_fortran_order && encoding.strides.empty();
+  if (read.slice.empty() && read.strides.empty() && is_in_c_order) {
     reach_ = numbers_ = tensor.bytes / size_of(conversion_.from);
   } else {
     lay_out(tensor, encoding, read);
@@ -307,9 +334,9 @@ void ReadLayout::lay_out(const TensorInfo& tensor, const Encoding& encoding,
   const Strides strides = read.strides.empty() ? c_order_strides(shape) : read.strides;
 
   std::vector<Axis> axes{{item_bits, 1, 1}};
-  std::uint64_t file_stride = reach_ = numbers_ = item_bits;
-  for (std::size_t n = 0; n < taken.size(); ++n) {
-    const std::size_t i = encoding.is_fortran_order ? n : taken.size() - 1 - n;
+  reach_ = numbers_ = item_bits;
+  for (const auto& [stored_stride, i] : stored_axes(tensor.shape, encoding)) {
+    const std::uint64_t file_stride = stored_stride * item_bits;
     const auto& [first, count, step, is_reversed, result_axis] = taken[i];
     const std::int64_t stride =
         count == 1 ? 0 : strides[result_axis] * static_cast<std::int64_t>(item_bits);
@@ -319,7 +346,6 @@ void ReadLayout::lay_out(const TensorInfo& tensor, const Encoding& encoding,
     numbers_ *= count;
     reach_ += (count - 1) * magnitude(stride);
     origin_ += axis.memory_stride < 0 ? (count - 1) * magnitude(stride) : 0;
-    file_stride *= tensor.shape[i];
   }
   axes_ = joined(axes, [](const Axis& inner, const Axis& outer) {
     return continues_in_file(inner, outer) && continues_in_memory(inner, outer);
@@ -357,7 +383,7 @@ void ReadLayout::append_extents(const transfer::Piece& whole,
                                 std::vector<transfer::Piece>& pieces) const {
   if (numbers_ == 0) return;
   const unsigned size = size_of(conversion_.from);
-  const std::vector<Axis> axes = joined(axes_, continues_in_file);
+  const std::vector<Axis> axes = extent_axes(axes_);
   transfer::Piece extent = whole;
   extent.length = axes.empty() ? stored_bytes() : axes[0].count * size;
   if (axes.size() > 1) {
@@ -374,6 +400,14 @@ void ReadLayout::append_extents(const transfer::Piece& whole,
     extent.memory = whole.memory + (n * extent.bytes());
     pieces.push_back(extent);
   }
+}
+
+Error scattered_view_error(const TensorInfo& tensor) {
+  return destination_error(
+      tensor, ErrorCode::unsupported,
+      fmt::format("it is a view, and with it the load passes the limit of {} strided ranges",
+                  max_extents),
+      "Load fewer views at once, or a slice of this one, or save it after .contiguous()");
 }
 
 std::span<std::byte> room_for(const TensorInfo& tensor, std::uint64_t bytes,

@@ -14,6 +14,9 @@
 
 namespace headrace::tensors {
 
+/// The most extents of one slice, and of all the stored views that one request takes.
+inline constexpr std::uint64_t max_extents = 1 << 22;
+
 /// Which stored bytes a read takes, and where in its memory they go. It does no I/O.
 ///
 /// It counts in *numbers*: elements, halves of complex ones, or bytes of packed and opaque ones.
@@ -62,6 +65,9 @@ class ReadLayout {
   std::uint64_t origin_ = 0;
   std::vector<Axis> axes_;
 };
+
+/// For a stored view with which a load would pass `max_extents`.
+[[nodiscard]] Error scattered_view_error(const TensorInfo& tensor);
 
 /// The first `bytes` of a read's memory. Throws `out_of_range` if it has fewer.
 [[nodiscard]] std::span<std::byte> room_for(const TensorInfo& tensor, std::uint64_t bytes,

@@ -154,6 +154,7 @@ std::uint32_t LoadPlan::add(std::size_t number, const TensorRead& read) {
                         .tag = tag};
   if (encoding.deflated) whole.source = static_cast<std::uint32_t>(sources_.size());
   layout.append_extents(whole, pieces_);
+  if (!encoding.strides.empty() && pieces_.size() > max_extents) throw scattered_view_error(tensor);
   if (encoding.deflated) add_inflater(tensor, *encoding.deflated);
   return tag;
 }
@@ -220,30 +221,34 @@ Transfer start_load(const std::shared_ptr<const Catalog>& catalog,
   const std::vector<Device> devices = devices_of(reads);
   const auto originals = originals_of(reads, numbers, devices, catalog->tensors);
 
-  std::map<Device, LoadPlan> plans;
+  // A request that reorders one tensor passes all through a kernel, so stored views get their own.
+  const auto key_of = [&](std::size_t read) {
+    return std::pair{devices[read], !catalog->encodings[numbers[read]].strides.empty()};
+  };
+  std::map<std::pair<Device, bool>, LoadPlan> plans;
   std::vector<std::uint32_t> tags(reads.size());
   std::vector<std::size_t> copies;
   for (std::size_t i = 0; i < reads.size(); ++i) {
     if (originals[i] == i) {
       tags[i] =
-          plans.try_emplace(devices[i], catalog, start).first->second.add(numbers[i], reads[i]);
+          plans.try_emplace(key_of(i), catalog, start).first->second.add(numbers[i], reads[i]);
     } else {
       copies.push_back(i);
     }
   }
-  if (plans.empty()) plans.try_emplace(Device::host(), catalog, start);
+  if (plans.empty()) plans.try_emplace({Device::host(), false}, catalog, start);
 
   // A request checks its own memory for overlaps, but knows of no copies, gaps or other requests.
   const bool is_one_request = plans.size() == 1 && copies.empty();
   const auto is_strided = [](const TensorRead& read) { return !read.strides.empty(); };
   if (!is_one_request || std::ranges::any_of(reads, is_strided)) require_apart(*catalog, reads);
   for (const std::size_t i : copies) {
-    plans.at(devices[originals[i]]).add_copy(tags[originals[i]], reads[i].memory);
+    plans.at(key_of(originals[i])).add_copy(tags[originals[i]], reads[i].memory);
   }
 
   std::vector<transfer::Request> requests;
   std::set<Device> users;
-  for (auto& [device, plan] : plans) {
+  for (auto& [key, plan] : plans) {
     users.insert(plan.users_of_copies().begin(), plan.users_of_copies().end());
     requests.push_back(std::move(plan).request(engine, options.verify, options.casting));
     users.insert(requests.back().placement().user());

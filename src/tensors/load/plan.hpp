@@ -63,7 +63,8 @@ class LoadPlan {
                                                     std::span<const Device> devices,
                                                     std::span<const TensorInfo> tensors);
 
-/// Plans one request for each device that is read to, and starts them as one transfer.
+/// Plans one request for each device that is read to, and another for its stored views, and starts
+/// them as one transfer.
 [[nodiscard]] Transfer start_load(const std::shared_ptr<const Catalog>& catalog,
                                   std::span<const TensorRead> reads, const Engine& engine,
                                   const TransferOptions& options, transfer::Caller caller);
