@@ -293,7 +293,6 @@ def test_an_automatic_device_map_needs_one_gpu_or_none(folder, monkeypatch):
         ({"device_map": {"model": 0, "lm_head": "cpu"}}, hr.UnsupportedError, "not one device"),
         ({"device_map": {"": "disk"}}, hr.UnsupportedError, "not one device"),
         ({"tp_plan": "auto"}, hr.UnsupportedError, "several devices"),
-        ({"use_safetensors": False}, hr.UnsupportedError, "pickles"),
         ({"device": "cpu", "device_map": "cpu"}, hr.ArgumentError, "not both"),
         ({"device": "cuda:99"}, hr.NoDeviceError, None),
     ],
@@ -317,11 +316,34 @@ def test_a_wrong_class_or_name_is_refused(folder):
         from_pretrained(tf.AutoModel)
 
 
-def test_pickled_and_quantised_models_are_refused(folder):
+def save_as_bin(auto_class, folder, sharded):
+    """Gives the model other values than its safetensors have."""
+    state = auto_class.from_pretrained(folder).state_dict()
+    for tensor in state.values():
+        tensor.add_(1)
+    if not sharded:
+        return torch.save(state, folder / "pytorch_model.bin")
+    files = {name: f"pytorch_model-0000{1 + ('layers.1' in name)}-of-00002.bin" for name in state}
+    for file in set(files.values()):
+        torch.save({name: state[name] for name in state if files[name] == file}, folder / file)
+    index = {"metadata": {}, "weight_map": files}
+    return (folder / "pytorch_model.bin.index.json").write_text(json.dumps(index))
+
+
+@pytest.mark.parametrize("sharded", [False, True], ids=["single", "sharded"])
+def test_bin_files_load_where_transformers_takes_them(folder, device, sharded):
+    auto_class = save("decoder", folder)
+    save_as_bin(auto_class, folder, sharded)
+    load_both_ways(auto_class, folder, device)
+    load_both_ways(auto_class, folder, device, use_safetensors=False)
+    (folder / "model.safetensors").unlink()
+    load_both_ways(auto_class, folder, device)
+    with pytest.raises(FileNotFoundError, match="found neither"):
+        from_pretrained(auto_class, folder, use_safetensors=True)
+
+
+def test_quantised_models_are_refused(folder):
     save("decoder", folder)
-    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
-    with pytest.raises(hr.UnsupportedError, match="only pickles"):
-        from_pretrained(folder)
     edit_json(folder / "config.json", quantization_config={"quant_method": "gptq", "bits": 4})
     with pytest.raises(hr.UnsupportedError, match="quantisation"):
         from_pretrained(folder)

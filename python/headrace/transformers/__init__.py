@@ -10,8 +10,10 @@ It is tested with transformers 5.17 and 5.27, and differs from their own call in
   GPU, or the host if there is none.
 - These raise `UnsupportedError`: a `device_map` with several devices, "auto" with several GPUs,
   `max_memory`, `tp_plan`, `tp_size`, `device_mesh`, `distributed_config`, DeepSpeed ZeRO-3,
-  quantisation, `gguf_file`, `use_safetensors=False`, a model with only `.bin` files, adapters,
-  `state_dict`, and a class with its own `from_pretrained`, such as CSM or RAG.
+  quantisation, `gguf_file`, adapters, `state_dict`, and a class with its own `from_pretrained`,
+  such as CSM or RAG.
+- A model with only `.bin` files is read from those, and no conversion on the hub is looked for or
+  asked for. Nothing in them is run, whatever `weights_only` says.
 - `trust_remote_code` is False unless it is given. A model's own code is used only through an auto
   class.
 - `config` may be a path for auto classes too.
@@ -40,7 +42,7 @@ from headrace.transformers._arguments import (
 )
 from headrace.transformers._classes import choose_class, take_config
 from headrace.transformers._source import Source
-from headrace.transformers._weights import loader_for, open_weights
+from headrace.transformers._weights import loader_for, open_weights, weight_files
 
 __all__ = ["from_pretrained"]
 
@@ -59,7 +61,7 @@ def from_pretrained(*arguments: Any, device: Any = None, **options: Any) -> Any:
         options: As in transformers.
 
     Raises:
-        UnsupportedError: For quantisation, several devices, adapters, pickles and transformers 4,
+        UnsupportedError: For quantisation, several devices, adapters and transformers 4,
             before any weight is read.
     """
     require_version()
@@ -74,7 +76,8 @@ def from_pretrained(*arguments: Any, device: Any = None, **options: Any) -> Any:
     model_class = choose_class(model_class, config, source)
     if "text_config" in config.sub_configs and type(config.text_config) is model_class.config_class:
         config = config.get_text_config()  # The language model of a multimodal one.
-    weights = open_weights(source, config, options.pop("variant", None), loader)
+    files = weight_files(options.pop("variant", None), options.pop("use_safetensors", None))
+    weights = open_weights(source, config, files, loader)
 
     result = model_class.from_pretrained(
         None,

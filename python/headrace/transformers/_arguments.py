@@ -60,8 +60,6 @@ def refuse_options(options: Options) -> None:
     for option, what in _REFUSED_OPTIONS.items():
         if options.pop(option, None) not in (None, {}):
             raise unsupported(f"with {option}=, which is for {what}")
-    if options.get("use_safetensors") is False:
-        raise unsupported("with use_safetensors=False, which is for pickles")
     if integrations.is_deepspeed_zero3_enabled():
         raise unsupported("under DeepSpeed ZeRO-3, which is for several devices")
 

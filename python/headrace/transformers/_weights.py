@@ -69,24 +69,35 @@ def loader_for(device: str) -> Loader:
     return Loader(LoadOptions(device, "torch", casting="unsafe", stream=stream))
 
 
+def weight_files(variant: str | None, use_safetensors: bool | None) -> list[str]:
+    """The names that the weights may have, in transformers' order of preference."""
+    infix = f".{variant}" if variant else ""
+    safetensors = [f"model{infix}.safetensors", f"model.safetensors.index{infix}.json"]
+    pytorch = [f"pytorch_model{infix}.bin", f"pytorch_model.bin.index{infix}.json"]
+    if use_safetensors is None:
+        return safetensors + pytorch
+    return safetensors if use_safetensors else pytorch
+
+
 def open_weights(
-    source: Source, config: Any, variant: str | None, loader: Loader
+    source: Source, config: Any, files: list[str], loader: Loader
 ) -> dict[str, _StoredTensor]:
-    """By file and then by name, since the first floating tensor may decide the model's type."""
+    """In transformers' order, since the first floating tensor may decide the model's type."""
     extras = filter(source.has, getattr(type(config), "extra_files", ()))
-    paths = [_find_weights(source, config, variant), *map(source.fetch, extras)]
+    paths = [_find_weights(source, config, files), *map(source.fetch, extras)]
     weights = {}
     for path in paths:
         model = Model(path)._open()
         warn(model.warning())
-        files = model.files()
-        for spec in sorted(map(model.at, model.names()), key=lambda it: (files[it.file], it.name)):
+        parts = model.files()
+        names = sorted(model.names()) if model.format() == "safetensors" else model.names()
+        for spec in sorted(map(model.at, names), key=lambda it: parts[it.file]):
             weights[spec.name] = _StoredTensor(model, spec.name, spec.dtype, loader)
         weights |= {tied: weights[name] for tied, name in model.ties()}
     return weights
 
 
-def _find_weights(source: Source, config: Any, variant: str | None) -> str:
+def _find_weights(source: Source, config: Any, files: list[str]) -> str:
     if Path(source.name).is_file():
         return source.name
     if named := getattr(config, "transformers_weights", None):
@@ -94,14 +105,10 @@ def _find_weights(source: Source, config: Any, variant: str | None) -> str:
             raise FormatError(f"the config of {source.name!r} names weights outside it: {named!r}")
         return source.fetch_weights(named)
 
-    infix = f".{variant}" if variant else ""
-    single, index = f"model{infix}.safetensors", f"model.safetensors.index{infix}.json"
     try:
-        return source.fetch_weights(single)
+        return source.fetch_weights(files[0])
     except OSError as error:
-        if source.has(index):
-            return source.fetch_weights(index)
-        for pickle in (f"pytorch_model{infix}.bin", f"pytorch_model.bin.index{infix}.json"):
-            if source.has(pickle):
-                raise unsupported(f"{source.name!r}, which has only pickles ({pickle})") from None
-        raise NotFoundError(f"found neither {single} nor {index}: {error}") from error
+        # If the first is there and only its download failed, no other may take its place.
+        if other := next(filter(source.has, files), None):
+            return source.fetch_weights(other)
+        raise NotFoundError(f"found neither {' nor '.join(files)}: {error}") from error
