@@ -47,6 +47,12 @@ SUITES = {
     "cold-models": Suite("Saves and cold loads", "models", ("disk", "cold"), 240),
     "model-memory": Suite("Memory and time per tensor", "models", ("gpu-memory", "counts")),
     "replicas": Suite("Several copies of a model from one read", "models", ("replicas",)),
+    "pytorch": Suite(
+        "A cached .pt file, beside the same weights as safetensors and `torch.load`",
+        "pytorch_files",
+        ("cached",),
+        seconds=300,
+    ),
     "safetensors": Suite(
         "The drop-in beside the original",
         "drop_ins",

@@ -22,6 +22,7 @@ SCALE = 0.0001
 SUITES = [
     *("transfers", "builds", "models", "tmpfs-models", "cold-models", "model-memory", "replicas"),
     *("safetensors", "kvikio", "transformers", "checkpoints", "matmul", "chunks", "ranks"),
+    "pytorch",
 ]
 
 # Each of these hides the peer of its name.
@@ -205,6 +206,17 @@ def test_the_pause_of_a_checkpoint_is_compared_with_pytorchs(results):
     savers = [ours, f"{ours}, the first", theirs, f"{theirs}, the first", "torch.save"]
     assert sizes(table) == dict.fromkeys(savers, size) | {limit: 4 * size}
     assert_ratios(table, {"pause / the bytes over PCIe": speedup(table, limit, ours)})
+
+
+def test_a_pt_file_is_compared_with_safetensors_and_torch_load(results):
+    table, ours, same = results["pytorch"]["cached"], "headrace, .pt", "headrace, safetensors"
+    peers = ["torch.load", "torch.load, mmap then copies"]
+    assert sizes(table) == dict.fromkeys([ours, same, *peers], model_bytes(16, 1))
+    expected = {
+        ".pt / safetensors": speedup(table, ours, same),
+        ".pt / torch.load at its best": min(speedup(table, ours, peer) for peer in peers),
+    }
+    assert_ratios(table, expected)
 
 
 def test_replicas_from_one_read_are_compared_with_a_load_for_each(results):
