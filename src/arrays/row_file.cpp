@@ -107,6 +107,11 @@ RowFile tensor_file(const fs::path& path, const ChunkOptions& options) {
                               quote_name(info.name)),
                   "Unzip the archive, and name the .npy file");
   }
+  if (!catalog.encodings[number].strides.empty()) {
+    throw refusal(path, ErrorCode::unsupported,
+                  fmt::format("the tensor {} is stored as a strided view", quote_name(info.name)),
+                  "Load it whole, or save it after .contiguous()");
+  }
   return {.path = absolute_unless_url(catalog.paths[info.file]),
           .tensor = {info, catalog.encodings[number]},
           .checksum = tensors::running_checksum_of(catalog, number),

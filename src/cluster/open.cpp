@@ -26,6 +26,7 @@ void add_samples(cluster::Message& listing, const tensors::Catalog& catalog) {
   for (std::size_t i = 0; i < catalog.tensors.size(); i += step) {
     const TensorInfo& tensor = catalog.tensors[i];
     if (tensor.has_checksum || tensor.bytes == 0 || catalog.encodings[i].deflated) continue;
+    if (!catalog.encodings[i].strides.empty()) continue;
     std::string sample(std::min<std::uint64_t>(tensor.bytes, 256), '\0');
     const storage::Segment segment{tensor.offset + ((tensor.bytes - sample.size()) / 2),
                                    reinterpret_cast<std::byte*>(sample.data()), sample.size()};

@@ -41,7 +41,7 @@ class TensorInfo:
 @dataclass(frozen=True, kw_only=True)
 class ModelInfo:
     format: str
-    """One of "safetensors", "npy" and "npz"."""
+    """One of "safetensors", "pytorch", "npy" and "npz"."""
     files: list[str]
     tensors: dict[str, TensorInfo]
     metadata: dict[str, str]
@@ -99,7 +99,7 @@ class Model:
     It takes the sources that `load` takes. It never mixes two saves: after a save over its files,
     a load gives the old tensors or raises `FileChangedError`.
 
-    Opening raises `FormatError` for a pickle, a Git LFS pointer, an error page or a truncated
+    Opening raises `FormatError` for a plain pickle, a Git LFS pointer, an error page or a truncated
     download, and says which it is. So it does for a safetensors file with repeated names, holes,
     overlaps or trailing bytes. `<headrace/model.hpp>` has the rules for shards, and the limits.
     """

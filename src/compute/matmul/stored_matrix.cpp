@@ -55,6 +55,10 @@ StoredMatrix in_file(const std::filesystem::path& path) {
     throw refusal(fmt::format("{} is compressed, and so cannot be read in tiles", name),
                   "Save it with numpy.save", ErrorCode::unsupported);
   }
+  if (!encoding.strides.empty()) {
+    throw refusal(fmt::format("{} holds a strided view, which cannot be read in tiles", name),
+                  "Save it after .contiguous()", ErrorCode::unsupported);
+  }
   StoredMatrix matrix{.name = name,
                       .dtype = tensor.dtype,
                       .shape = tensor.shape,

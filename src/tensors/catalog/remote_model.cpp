@@ -29,7 +29,7 @@ RemoteModel open_at(const base::Url& url) { return {url, Listing{url.text()}}; }
 
 RemoteModel find_in_folder(const base::Url& folder) {
   std::optional<ErrorDetails> failure;
-  for (const std::string_view name : {single_name, index_name}) {
+  for (const std::string_view name : usual_names) {
     try {
       return open_at(folder.beside(name));
     } catch (const Error& error) {
@@ -40,7 +40,8 @@ RemoteModel find_in_folder(const base::Url& folder) {
   const bool lacks_bucket = failure->cause.find("(NoSuchBucket)") != std::string::npos;
   if (failure->code == ErrorCode::not_found && !lacks_bucket) {
     failure->path = folder.text();
-    failure->cause = fmt::format("the server has neither {} nor {} there", single_name, index_name);
+    failure->cause = fmt::format("the server has neither {} nor {} there, nor PyTorch's files",
+                                 single_name, index_name);
     failure->hint = "Check the URL, or name the model's file or index";
   }
   throw Error{std::move(*failure)};
