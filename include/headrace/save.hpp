@@ -13,6 +13,7 @@
 
 #include <headrace/engine.hpp>
 #include <headrace/export.hpp>
+#include <headrace/model.hpp>
 #include <headrace/tensor.hpp>
 
 namespace headrace {
@@ -42,6 +43,9 @@ struct SaveOptions {
   std::optional<Cache> cache{};
   /// Called some 20 times a second while the call waits. What it throws abandons the save.
   std::function<void(Progress)> on_progress{};
+  /// Saves a file of this format whatever its name, such as "last.ckpt". A path that is a folder,
+  /// or ends in a slash, stays a folder.
+  std::optional<Format> format{};
 };
 
 /// Saves atomically and durably: whenever it fails or is killed, the path holds the previous
@@ -62,6 +66,19 @@ struct SaveOptions {
 // NOLINTNEXTLINE(modernize-use-nodiscard): the report is optional reading.
 HEADRACE_API Report save(const std::filesystem::path& path, std::span<const TensorWrite> tensors,
                          const SaveOptions& options = {}, const Engine& engine = default_engine());
+
+/// As `save`, for tensors that need not fit in memory together. It calls `next` until that gives
+/// nothing, and is done with each tensor before the next call. What `next` throws abandons the
+/// save.
+///
+/// A header precedes the data and depends on all tensors, so they are collected in a temporary file
+/// beside the path. Until the save ends, it therefore takes twice their size on the disk. The
+/// progress has a total of 0 until all tensors are known.
+// NOLINTNEXTLINE(modernize-use-nodiscard): the report is optional reading.
+HEADRACE_API Report save_each(const std::filesystem::path& path,
+                              const std::function<std::optional<TensorWrite>()>& next,
+                              const SaveOptions& options = {},
+                              const Engine& engine = default_engine());
 
 /// A save in the background. It goes on without this handle, and `exit` waits for it. The members
 /// are those of `Transfer`. Copies name the same save. Threads may share one.

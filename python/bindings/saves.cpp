@@ -2,6 +2,9 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <array>
+
+#include "base/text.hpp"
 #include "models.hpp"
 #include "storage/local/path.hpp"
 #include "tensors/dtype_table.hpp"
@@ -14,25 +17,65 @@ namespace {
 using SaveNow = Report (*)(const std::filesystem::path&, std::span<const TensorWrite>,
                            const SaveOptions&, const Engine&);
 
+using FormatName = std::optional<std::string>;
+
+std::optional<Format> format_to_save(const FormatName& name) {
+  if (!name) return std::nullopt;
+  for (const Format format : {Format::safetensors, Format::npy, Format::npz}) {
+    if (to_string(format) == *name) return format;
+  }
+  throw tensors::save_refusal("", "there is no format " + base::quote(*name) + " to save in",
+                              "Give 'safetensors', 'npy' or 'npz'");
+}
+
 /// Calls `save` or `save_async`.
 template <auto Save>
 auto save_by(const nb::bytes& path, const std::vector<WriteFields>& fields,
              std::optional<std::uint64_t> max_shard_size, Metadata metadata,
-             const TransferOptions& how, const Engine& engine,
-             std::optional<std::uint64_t> snapshot_limit) {
+             const TransferOptions& how, const Engine& engine, const FormatName& format,
+             std::optional<std::uint64_t> snapshot_limit, const std::optional<nb::callable>& show) {
   const std::vector<TensorWrite> writes = writes_of(fields);
   const std::filesystem::path name = path_of(path);
   GilReleased released;
   SaveOptions options = save_options(max_shard_size, std::move(metadata), how, released);
   options.snapshot_limit = snapshot_limit;
+  options.format = format_to_save(format);
+  if (show) options.on_progress = showing(*show, released);
   return Save(name, writes, options, engine);
 }
 
 nb::dict save_now(const nb::bytes& path, const std::vector<WriteFields>& fields,
                   std::optional<std::uint64_t> max_shard_size, Metadata metadata,
-                  const TransferOptions& how, const Engine& engine) {
-  return to_fields(save_by<static_cast<SaveNow>(save)>(path, fields, max_shard_size,
-                                                       std::move(metadata), how, engine, {}));
+                  const TransferOptions& how, const Engine& engine, const FormatName& format,
+                  const std::optional<nb::callable>& show) {
+  return to_fields(save_by<static_cast<SaveNow>(save)>(
+      path, fields, max_shard_size, std::move(metadata), how, engine, format, {}, show));
+}
+
+/// `next` gives the fields of a tensor that stays valid until its next call, and at last None.
+nb::dict save_iterator(const nb::bytes& path, const nb::callable& next,
+                       std::optional<std::uint64_t> max_shard_size, Metadata metadata,
+                       const TransferOptions& how, const Engine& engine, const FormatName& format,
+                       const std::optional<nb::callable>& show) {
+  const std::filesystem::path name = path_of(path);
+  nb::object fields;  // The current write borrows its strings.
+  Report report;
+  {
+    GilReleased released;
+    SaveOptions options = save_options(max_shard_size, std::move(metadata), how, released);
+    options.format = format_to_save(format);
+    if (show) options.on_progress = showing(*show, released);
+    const auto next_write = [&] {
+      std::optional<TensorWrite> write;
+      released.holding([&] {
+        fields = next();
+        if (!fields.is_none()) write = writes_of(std::array{nb::cast<WriteFields>(fields)}).front();
+      });
+      return write;
+    };
+    report = save_each(name, next_write, options, engine);
+  }
+  return to_fields(report);
 }
 
 /// The drop-in's header, and the names in the order in which their data follows it.
@@ -71,8 +114,9 @@ SaveOptions save_options(std::optional<std::uint64_t> max_shard_size, Metadata m
 void bind_saves(nb::module_& module) {
   module.def("save", save_now);
   module.def("save_async", save_by<save_async>);
-  module.def("save_format", [](const nb::bytes& path) {
-    return to_string(tensors::find_save_target(path_of(path)).format);
+  module.def("save_iterator", save_iterator);
+  module.def("save_format", [](const nb::bytes& path, const FormatName& format) {
+    return to_string(tensors::find_save_target(path_of(path), format_to_save(format)).format);
   });
   module.def("local_path", [](const nb::bytes& path) {
     return to_bytes(storage::local_path(path_of(path), "open").native());

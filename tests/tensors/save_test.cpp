@@ -38,6 +38,21 @@ class Save : public EngineTest {
   }
 };
 
+TEST_F(Save, TakesTensorsOneAtATimeUnderAnyFileName) {
+  const std::array<std::string_view, 2> names{"first", "second"};
+  Bytes reused(3);
+  std::size_t count = 0;
+  const auto next = [&]() -> std::optional<TensorWrite> {
+    if (count == names.size()) return std::nullopt;
+    std::ranges::fill(reused, static_cast<std::byte>('x' + count));
+    return TensorWrite{names[count++], DType::uint8, {3}, reused};
+  };
+  save_each(folder() / "last.ckpt", next, {.format = Format::safetensors}, engine());
+  const Model model{folder() / "last.ckpt", engine()};
+  EXPECT_EQ(model.format(), Format::safetensors);
+  EXPECT_EQ(loaded(model, "first") + loaded(model, "second"), "xxxyyy");
+}
+
 TEST_F(Save, WritesTheDocumentedHeader) {
   const std::string digits = "123456789";
   const Bytes zeros(32);

@@ -1,26 +1,31 @@
 """Saves a model or a checkpoint."""
 
-from collections.abc import Mapping
+from collections.abc import ItemsView, Iterable, Iterator, Mapping
 from typing import Any
 
 from headrace import _core
-from headrace._arguments import Path, metadata_strings, path_bytes, size, wrong_type
+from headrace._arguments import Path, metadata_strings, path_bytes, size, text, wrong_type
+from headrace._errors import ArgumentError
 from headrace._io.engine import Engine, core_engine
 from headrace._io.options import core_options, stream_for
 from headrace._io.transfer import Report, Transfer, finished
+from headrace._memory import buffers
 from headrace._models.background import start_background_save
 from headrace._models.checkpoint import OWN_KEYS, Checkpoint
 from headrace._models.flatten import flatten, named_views
 from headrace._models.into import tensors_of
+from headrace._models.progress import progress_bar
 
 
 def save(
     tensors: Any,
     path: Path,
     *,
+    format: str | None = None,
     max_shard_size: int | str | None = None,
     metadata: Mapping[str, str] | None = None,
     repeat_tied: bool | None = None,
+    progress: bool = False,
     stream: Any = None,
     route: str | None = None,
     cache: str | None = None,
@@ -37,35 +42,60 @@ def save(
     New weights get the permissions that all the previous ones had. Links are replaced, not
     followed.
 
+    An iterator of `(name, tensor)` pairs may be larger than memory, since each tensor is written
+    before the next is asked for. They are collected in a temporary file beside the path, so the
+    save needs twice their size on the disk. No ties or devices are recorded.
+
     Args:
-        tensors: A module, or dicts, lists and tuples around any frameworks' tensors, on any
-            devices, and numbers, strings, bytes and None, which may also be keys. Any other value
+        tensors: A module, or dicts, lists, tuples and namespaces around any frameworks' tensors, on
+            any devices. Numbers, strings, bytes, None, paths, and PyTorch's types, devices and
+            sizes may be values, keys or items of sets, and so may tuples of them. Any other value
             is an error that names its keys. An `.npz` file takes only a dict of tensors, and is not
-            compressed. A `.npy` file takes one array.
+            compressed. A `.npy` file takes one array. An iterator yields names and tensors.
         path: A file that ends in `.safetensors`, `.npy` or `.npz`, or else a folder. A folder is
             made if need be, and keeps all but its previous weights. For a folder of diffusers or
             PEFT, give the file of its weights. A "file://" URL is a path, and any other is refused.
+        format: "safetensors", "npy" or "npz" saves such a file under any name, as "last.ckpt".
         max_shard_size: The most bytes of tensors in one file, such as "5GB". It is for a folder,
             or for a file with the name that transformers or diffusers gives its weights.
         metadata: Strings for the header of safetensors. "format" is "pt" unless it is given.
         repeat_tied: Whether a tensor with several names is stored under each, for other readers.
             By default it is in a module or a flat dict, except for the ties that a transformers
             model declares, and is not in a nested checkpoint. Headrace always loads one tensor.
+        progress: Shows a progress bar on standard error. It needs the package tqdm.
         stream: The save follows its earlier work. By default the frameworks' current streams.
         route: Forces a route, to measure or debug.
         cache: "keep" leaves the files in the page cache.
         engine: By default `default_engine()`.
     """
+    if isinstance(tensors, Iterator | ItemsView):
+        if repeat_tied is not None and not repeat_tied:
+            raise ArgumentError("an iterator's ties are not known. For repeat_tied, save a dict.")
+        writes = _writes_from(tensors, stream)
+        with progress_bar("Saving", progress) as show:
+            fields = _core.save_iterator(
+                path_bytes(path),
+                lambda: next(writes, None),
+                _shard_limit(max_shard_size),
+                _user_metadata(metadata),
+                core_options(None, route, cache),
+                core_engine(engine),
+                _format_name(format),
+                show,
+            )
+        return finished(fields)
     request = Request(
-        tensors, path, max_shard_size, metadata, repeat_tied, stream, route, cache, engine
+        tensors, path, max_shard_size, metadata, repeat_tied, stream, route, cache, engine, format
     )
-    return finished(_core.save(*request.arguments))
+    with progress_bar("Saving", progress) as show:
+        return finished(_core.save(*request.arguments, format, show))
 
 
 def save_async(
     tensors: Any,
     path: Path,
     *,
+    format: str | None = None,
     max_shard_size: int | str | None = None,
     metadata: Mapping[str, str] | None = None,
     repeat_tied: bool | None = None,
@@ -79,7 +109,7 @@ def save_async(
 
     The save goes on if the result is dropped or its wait interrupted, and the exit waits for it.
     Until it has ended, a load gives the previous checkpoint. Saves to one path end in call order,
-    those by `save` too.
+    those by `save` too. It takes no iterator.
 
     A failure that no `wait` raised is raised by the next save, after that has done its own work. If
     none comes, the program prints it and ends with status 1. A child of `multiprocessing` prints it
@@ -92,14 +122,42 @@ def save_async(
     """
     limit = None if snapshot_limit is None else size(snapshot_limit, "snapshot_limit")
     request = Request(
-        tensors, path, max_shard_size, metadata, repeat_tied, stream, route, cache, engine
+        tensors, path, max_shard_size, metadata, repeat_tied, stream, route, cache, engine, format
     )
-    return start_background_save(lambda: _core.save_async(*request.arguments, limit))
+    return start_background_save(lambda: _core.save_async(*request.arguments, format, limit, None))
 
 
 def free_snapshot_memory() -> None:
     """Frees the host memory that finished background saves have left for the next."""
     _core.free_snapshot_memory()
+
+
+def _format_name(format: str | None) -> str | None:
+    return None if format is None else text(format, "format")
+
+
+def _shard_limit(max_shard_size: int | str | None) -> int | None:
+    return None if max_shard_size is None else size(max_shard_size, "max_shard_size")
+
+
+def _user_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:
+    strings = {} if metadata is None else metadata_strings(metadata)
+    for key in OWN_KEYS:
+        strings.pop(key, None)  # It describes the file that it was copied from.
+    return strings
+
+
+def _writes_from(pairs: Iterable[Any], stream: Any) -> Iterator[tuple[Any, ...]]:
+    """Keeps each tensor alive until the next is asked for."""
+    for pair in pairs:
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise wrong_type("each item of an iterator", "a pair of a name and a tensor", pair)
+        name = text(pair[0], "a tensor's name")
+        view = buffers.values(pair[1], f"the tensor {name!r}", stream)
+        if (producer := stream_for([view], stream)) is not None:
+            _core.synchronize(producer)
+        yield name, view.dtype, view.shape, view.region, view.numpy_type
+        del pair, view  # Otherwise two tensors would be alive while the next is made.
 
 
 class Request:
@@ -116,15 +174,14 @@ class Request:
         route: str | None,
         cache: str | None,
         engine: Engine | None,
+        format: str | None = None,
     ) -> None:
         name = path_bytes(path)
-        strings = {} if metadata is None else metadata_strings(metadata)
-        for key in OWN_KEYS:
-            strings.pop(key, None)  # It describes the file that it was copied from.
+        strings = _user_metadata(metadata)
         checkpoint = Checkpoint()
-        limit = None if max_shard_size is None else size(max_shard_size, "max_shard_size")
+        limit = _shard_limit(max_shard_size)
         named = tensors_of(tensors)
-        kind = _core.save_format(name)
+        kind = _core.save_format(name, _format_name(format))
         if kind == "npy":
             views = named_views({"array": tensors} if named is None else named, stream)
         elif named is None and (kind == "npz" or not isinstance(tensors, list | tuple)):

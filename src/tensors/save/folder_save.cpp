@@ -119,9 +119,9 @@ void name_files(FolderSave& save, std::span<NewFile> files, const Engine& engine
   ShardIndex index;
   std::uint64_t bytes = 0;
   for (std::size_t shard = 0; shard < files.size(); ++shard) {
-    for (const TensorWrite& tensor : files[shard].tensors) {
-      index.tensors.push_back({std::string{tensor.name}, shard});
-      bytes += tensor.memory.size();
+    for (const TensorInfo& tensor : files[shard].infos) {
+      index.tensors.push_back({tensor.name, shard});
+      bytes += tensor.bytes;
     }
   }
   const auto& names = save.name_shards(files.size(), std::move(index), bytes, engine);
@@ -247,12 +247,12 @@ void inherit_permissions(std::span<const fs::path> previous, std::span<const Fil
     detail::Access::source(file)->local()->inherit_permissions(*common);
 }
 
-Report save_to_folder(const WeightsPlace& place, std::vector<NewFile> files,
+Report save_to_folder(const WeightsPlace& place, std::vector<NewFile> files, const NextBatch& next,
                       const SaveOptions& options, const Engine& engine) {
   FolderSave save{place, options};
   files.front().path = save.folder() / place.single_name();
   if (files.size() > 1) name_files(save, files, engine);
-  Written written = write_files(files, Format::safetensors, options, engine);
+  Written written = write_files(files, Format::safetensors, next, options, engine);
   inherit_permissions(save.previous_files(), written.files);
   try {
     save.record_shards(engine);

@@ -90,6 +90,7 @@ void inherit_permissions(std::span<const std::filesystem::path> previous,
 
 /// Replaces a folder's model with one file or several shards, whose paths it chooses.
 [[nodiscard]] Report save_to_folder(const WeightsPlace& place, std::vector<NewFile> files,
-                                    const SaveOptions& options, const Engine& engine);
+                                    const NextBatch& next, const SaveOptions& options,
+                                    const Engine& engine);
 
 }  // namespace headrace::tensors

@@ -1,7 +1,9 @@
 #include "tensors/save/new_files.hpp"
 
 #include <algorithm>
+#include <deque>
 #include <map>
+#include <stdexcept>
 #include <utility>
 
 #include "cuda/allocation.hpp"
@@ -26,14 +28,14 @@ struct DeviceWrites {
   std::shared_ptr<transfer::ChecksumStep> step;
 };
 
-Report wait_with_progress(const Transfer& transfer, const SaveOptions& options) try {
-  while (options.on_progress && !transfer.wait_for(progress_period)) {
-    options.on_progress(transfer.progress());
+Written create_files(std::span<const NewFile> files, const Engine& engine) {
+  Written written;
+  for (const NewFile& file : files) {
+    written.files.emplace_back(file.path, Mode::replace, engine);
+    Access::source(written.files.back())->set_group_size(files.size());
+    written.checksums.emplace_back(file.tensors.size());
   }
-  return transfer.wait();
-} catch (...) {
-  transfer.cancel();
-  throw;
+  return written;
 }
 
 Report write_side_by_side(std::map<Device, DeviceWrites> devices, std::span<const File> files,
@@ -70,7 +72,133 @@ void write_to(const File& file, const std::vector<Frame>& frames) {
   Access::engine(file).write(extents, for_frames);
 }
 
+/// Allocates the whole file, so that a full disk shows at once, and no write has to extend it.
+void reserve_tensors(const NewFile& file, storage::Source& source) {
+  storage::Range all;
+  for (std::size_t i = 0; i < file.infos.size(); ++i) {
+    all.length = std::max(all.length, file.layout.offsets[i] + file.infos[i].bytes);
+  }
+  source.begin_write();
+  try {
+    source.reserve({&all, 1}, all.length);
+  } catch (...) {
+    source.end_write(false);
+    throw;
+  }
+  source.end_write(true);
+}
+
+/// Keeps a few batches on their way to the files, and sums each tensor's checksum from its pieces.
+class BatchWriter {
+ public:
+  BatchWriter(std::span<const NewFile> files, Format format, const SaveOptions& options,
+              const Engine& engine)
+      : options_{options},
+        engine_{engine},
+        polynomial_{polynomial_of(format)},
+        written_{create_files(files, engine)} {
+    for (std::uint32_t file = 0; file < files.size(); ++file) {
+      sources_.push_back(Access::source(written_.files[file]));
+      reserve_tensors(files[file], *sources_.back());
+      for (std::size_t i = 0; i < files[file].infos.size(); ++i) {
+        const std::uint64_t bytes = files[file].infos[i].bytes;
+        tensors_.push_back({file, files[file].layout.offsets[i], bytes});
+        total_bytes_ += bytes;
+      }
+    }
+  }
+
+  void start(TensorBatch batch) {
+    std::erase_if(batch.pieces, [](const TensorPiece& piece) { return piece.memory.empty(); });
+    if (batch.pieces.empty()) return;
+    if (writes_.size() == batches_in_flight) finish_oldest();
+    std::vector<transfer::Piece> pieces;
+    std::vector<std::span<std::byte>> targets;
+    for (const auto& [tensor, offset, memory] : batch.pieces) {
+      pieces.push_back({.offset = tensors_[tensor].offset + offset,
+                        .memory = memory.data(),
+                        .length = memory.size(),
+                        .source = tensors_[tensor].file,
+                        .tag = static_cast<std::uint32_t>(pieces.size())});
+      targets.push_back(memory);
+    }
+    auto step = std::make_shared<transfer::ChecksumStep>(
+        polynomial_, std::vector<std::span<const std::byte>>{targets.begin(), targets.end()},
+        /*parts_stay=*/false);
+    transfer::Request request{Direction::write, sources_, Access::runtime(engine_).ledger};
+    request.set_extents(std::move(pieces), targets, step);
+    // These are the direct writes of a durable transfer. The commit syncs them all at once.
+    const bool keeps = options_.cache.value_or(engine_.options().cache) == Cache::keep;
+    const TransferOptions how{.route = Route::automatic,
+                              .cache = keeps ? Cache::keep : Cache::bypass};
+    Transfer started = Access::start(engine_, std::move(request), how, transfer::Caller::goes_on);
+    writes_.push_back({std::move(batch), std::move(step), std::move(started)});
+  }
+
+  [[nodiscard]] Written finish() && {
+    while (!writes_.empty()) finish_oldest();
+    if (written_.report.bytes != total_bytes_) throw std::logic_error{"a save lacks some pieces"};
+    auto tensor = tensors_.begin();
+    for (std::vector<std::uint32_t>& of_file : written_.checksums) {
+      for (std::uint32_t& checksum : of_file) {
+        checksum = base::crc::finish(polynomial_, tensor->remainder, tensor->bytes);
+        ++tensor;
+      }
+    }
+    return std::move(written_);
+  }
+
+ private:
+  struct PlacedTensor {
+    std::uint32_t file;
+    std::uint64_t offset;
+    std::uint64_t bytes;
+    std::uint32_t remainder = 0;  ///< Of the pieces that are written, as base/crc.hpp explains.
+  };
+
+  struct BatchWrite {
+    TensorBatch batch;
+    std::shared_ptr<transfer::ChecksumStep> step;
+    Transfer transfer;  // After the batch, so that it ends before the memory is freed.
+  };
+
+  void finish_oldest() {
+    const auto& [batch, step, oldest] = writes_.front();
+    do {
+      if (options_.on_progress) options_.on_progress({written_.report.bytes, total_bytes_});
+    } while (!oldest.wait_for(progress_period));
+    add_report(written_.report, oldest.wait());
+    for (std::size_t tag = 0; tag < batch.pieces.size(); ++tag) {
+      const auto& [number, offset, memory] = batch.pieces[tag];
+      PlacedTensor& tensor = tensors_[number];
+      const std::uint32_t inversions = base::crc::finish(polynomial_, 0, memory.size());
+      tensor.remainder ^= base::crc::advance(polynomial_, step->checksum_of(tag) ^ inversions,
+                                             tensor.bytes - offset - memory.size());
+    }
+    writes_.pop_front();
+  }
+
+  const SaveOptions& options_;
+  const Engine& engine_;
+  base::crc::Polynomial polynomial_;
+  Written written_;
+  std::vector<std::shared_ptr<storage::Source>> sources_;
+  std::vector<PlacedTensor> tensors_;
+  std::uint64_t total_bytes_ = 0;
+  std::deque<BatchWrite> writes_;
+};
+
 }  // namespace
+
+Report wait_with_progress(const Transfer& transfer, const SaveOptions& options) try {
+  while (options.on_progress && !transfer.wait_for(progress_period)) {
+    options.on_progress(transfer.progress());
+  }
+  return transfer.wait();
+} catch (...) {
+  transfer.cancel();
+  throw;
+}
 
 std::string Written::checksum_lists() const {
   std::string lists;
@@ -80,14 +208,10 @@ std::string Written::checksum_lists() const {
 
 Written write_tensors(std::span<const NewFile> files, Format format, const SaveOptions& options,
                       const Engine& engine) {
-  Written written;
-  written.checksums.resize(files.size());
+  Written written = create_files(files, engine);
   std::map<Device, DeviceWrites> devices;
   for (std::uint32_t source = 0; source < files.size(); ++source) {
     const NewFile& file = files[source];
-    written.files.emplace_back(file.path, Mode::replace, engine);
-    Access::source(written.files.back())->set_group_size(files.size());
-    written.checksums[source].resize(file.tensors.size());
     for (std::size_t i = 0; i < file.tensors.size(); ++i) {
       const std::span memory = file.tensors[i].memory;
       if (memory.empty()) continue;
@@ -106,6 +230,15 @@ Written write_tensors(std::span<const NewFile> files, Format format, const SaveO
   return written;
 }
 
+Written write_batches(std::span<const NewFile> files, Format format, const NextBatch& next,
+                      const SaveOptions& options, const Engine& engine) {
+  BatchWriter writer{files, format, options, engine};
+  while (std::optional<TensorBatch> batch = next()) writer.start(std::move(*batch));
+  Written written = std::move(writer).finish();
+  if (options.on_progress) options.on_progress({written.report.bytes, written.report.bytes});
+  return written;
+}
+
 void write_frames(std::span<const NewFile> files, const Written& written, std::uint32_t mark) {
   for (std::size_t i = 0; i < files.size(); ++i) {
     std::vector<Frame> frames = files[i].layout.frames(written.checksums[i]);
@@ -114,9 +247,10 @@ void write_frames(std::span<const NewFile> files, const Written& written, std::u
   }
 }
 
-Written write_files(std::span<const NewFile> files, Format format, const SaveOptions& options,
-                    const Engine& engine) {
-  Written written = write_tensors(files, format, options, engine);
+Written write_files(std::span<const NewFile> files, Format format, const NextBatch& next,
+                    const SaveOptions& options, const Engine& engine) {
+  Written written = next ? write_batches(files, format, next, options, engine)
+                         : write_tensors(files, format, options, engine);
   const bool is_sharded = files.size() > 1;
   write_frames(files, written,
                is_sharded ? safetensors::mark_of(written.checksum_lists()) : safetensors::no_mark);

@@ -13,6 +13,7 @@
 #include <headrace/save.hpp>
 
 #include "tensors/formats/entry.hpp"
+#include "tensors/save/batch.hpp"
 #include "transfer/job/outcome.hpp"
 
 namespace headrace::tensors {
@@ -22,6 +23,7 @@ struct NewFile {
   std::filesystem::path path;
   std::span<const TensorWrite> tensors;
   Layout layout;
+  std::span<const TensorInfo> infos;  ///< Of the same tensors.
 };
 
 /// The files of a save, written but not committed.
@@ -41,17 +43,26 @@ using transfer::add_report;
 [[nodiscard]] Written write_tensors(std::span<const NewFile> files, Format format,
                                     const SaveOptions& options, const Engine& engine);
 
+/// The same for tensors that come in batches. It writes some while `next` fetches others.
+[[nodiscard]] Written write_batches(std::span<const NewFile> files, Format format,
+                                    const NextBatch& next, const SaveOptions& options,
+                                    const Engine& engine);
+
 /// Writes headers and all else that is not a tensor. `mark` identifies the shards of one save, and
 /// only safetensors can store it.
 void write_frames(std::span<const NewFile> files, const Written& written, std::uint32_t mark);
 
-/// Both steps, for a save that has no other files.
+/// Both steps, for a save that has no other files. Without `next`, the tensors have their memory.
 [[nodiscard]] Written write_files(std::span<const NewFile> files, Format format,
-                                  const SaveOptions& options, const Engine& engine);
+                                  const NextBatch& next, const SaveOptions& options,
+                                  const Engine& engine);
 
 /// An uncommitted file that holds `text`.
 [[nodiscard]] File write_text(const std::filesystem::path& path, std::string_view text,
                               const Engine& engine);
+
+/// Calls `options.on_progress` meanwhile, and cancels the transfer if that throws.
+[[nodiscard]] Report wait_with_progress(const Transfer& transfer, const SaveOptions& options);
 
 /// How often `SaveOptions::on_progress` is called.
 inline constexpr std::chrono::milliseconds progress_period{50};

@@ -18,10 +18,6 @@ namespace {
 namespace fs = std::filesystem;
 using Writes = std::span<const TensorWrite>;
 
-constexpr std::string_view transformers_stem = "model";
-constexpr std::string_view diffusers_stem = "diffusion_pytorch_model";
-constexpr std::string_view peft_stem = "adapter_model";
-
 // clang-format off
 constexpr std::array other_file_suffixes{
     ".7z", ".arrow", ".avro", ".bin", ".bz2", ".ckpt", ".csv", ".dduf", ".dill", ".distcp",
@@ -90,7 +86,8 @@ SaveTarget folder_target(const fs::path& folder) {
 
 SaveTarget file_target(const fs::path& path, Format format) {
   const fs::path folder = path.has_parent_path() ? path.parent_path() : ".";
-  const std::string stem = path.extension() == weights_suffix ? path.stem() : "";
+  const bool is_weights = format == Format::safetensors && path.extension() == weights_suffix;
+  const std::string stem = is_weights ? path.stem() : "";
   if (stem == transformers_stem) refuse_folder_of_other_library(folder, path);
   if (stem == transformers_stem || stem == diffusers_stem) {
     return {.path = path, .weights = WeightsPlace{folder, stem}};
@@ -101,6 +98,25 @@ SaveTarget file_target(const fs::path& path, Format format) {
         "PEFT reads no shards, so save from one process with no max_shard_size";
   }
   return target;
+}
+
+bool can_be_saved(Format format) {
+  return format == Format::safetensors || format == Format::npy || format == Format::npz;
+}
+
+SaveTarget target_of_format(const fs::path& path, Format format) {
+  if (!can_be_saved(format)) {
+    throw save_refusal(path.native(),
+                       fmt::format("Headrace only reads the format {}", to_string(format)),
+                       "Save as safetensors", ErrorCode::unsupported);
+  }
+  std::error_code ignored;
+  if (path.has_filename() && !fs::is_directory(path, ignored)) return file_target(path, format);
+  if (format == Format::safetensors) return folder_target(path);
+  throw save_refusal(
+      path.native(),
+      fmt::format("the format {} is for a file, and this is a folder", to_string(format)),
+      "Name a file");
 }
 
 /// Fills one file after another, in the caller's order. There is always at least one.
@@ -120,7 +136,7 @@ std::vector<NewFile> divide(const fs::path& path, Format format, Writes tensors,
     }
     const auto shard = infos.subspan(first, end - first);
     files.push_back({path, tensors.subspan(first, shard.size()),
-                     file_format(format).lay_out(shard, metadata, path.native())});
+                     file_format(format).lay_out(shard, metadata, path.native()), shard});
     keep_for_later_shards(metadata);
   } while (end < infos.size());
   return files;
@@ -128,22 +144,31 @@ std::vector<NewFile> divide(const fs::path& path, Format format, Writes tensors,
 
 }  // namespace
 
-SaveTarget find_save_target(const fs::path& given) {
+SaveTarget find_save_target(const fs::path& given, std::optional<Format> format) {
   const fs::path path = storage::local_path(given);
   if (path.native().find('\0') != std::string::npos) {
     throw save_refusal(path.native(), "the path holds a null byte", "");
   }
+  if (format) return target_of_format(path, *format);
   const std::string name = base::lower_case(path.filename().native());
   const bool is_of_other_format = ends_with_any(name, other_folder_suffixes);
   std::error_code ignored;
   if (fs::is_directory(path, ignored) && !is_of_other_format) return folder_target(path);
-  if (const FileFormat* format = format_by_suffix(name)) return file_target(path, format->format);
+  const FileFormat* const named = format_by_suffix(name);
+  if (named != nullptr && can_be_saved(named->format)) return file_target(path, named->format);
   if (is_of_other_format || ends_with_any(name, other_file_suffixes) || fs::exists(path, ignored)) {
     throw save_refusal(path.native(),
                        "it is not a model's folder, nor named for a format that can be saved",
-                       "End the name in .safetensors, .npy or .npz, or for a folder in a slash");
+                       "End the name in .safetensors, .npy or .npz, or for a folder in a slash. To "
+                       "keep the name, set the format to safetensors");
   }
   return folder_target(path);
+}
+
+Error shards_refusal(const SaveTarget& target) {
+  return save_refusal(target.path.native(),
+                      "the tensors pass max_shard_size, but the path is that of one file",
+                      target.hint_for_shards);
 }
 
 std::vector<TensorInfo> describe_writes(Writes tensors, std::string_view path) {
@@ -171,24 +196,29 @@ void keep_for_later_shards(Metadata& metadata) {
 }
 
 SavePlan::SavePlan(const fs::path& path, Writes tensors, const SaveOptions& options)
-    : target_{find_save_target(path)}, infos_{describe_writes(tensors, target_.path.native())} {
-  tensors_.reserve(tensors.size());
-  for (const TensorInfo& info : infos_) {
-    tensors_.push_back({.name = info.name, .memory = tensors[tensors_.size()].memory});
-  }
-  files_ = divide(target_.path, target_.format, tensors_, infos_, options);
-  if (!target_.weights && files_.size() > 1) {
-    throw save_refusal(target_.path.native(),
-                       "the tensors pass max_shard_size, but the path is that of one file",
-                       target_.hint_for_shards);
-  }
+    : target_{find_save_target(path, options.format)},
+      infos_{describe_writes(tensors, target_.path.native())} {
+  lay_out(options);
+  for (std::size_t i = 0; i < tensors.size(); ++i) tensors_[i].memory = tensors[i].memory;
 }
 
-Report SavePlan::run(const SaveOptions& options, const Engine& engine) {
+SavePlan::SavePlan(SaveTarget target, std::vector<TensorInfo> tensors, const SaveOptions& options)
+    : target_{std::move(target)}, infos_{std::move(tensors)} {
+  lay_out(options);
+}
+
+void SavePlan::lay_out(const SaveOptions& options) {
+  tensors_.reserve(infos_.size());
+  for (const TensorInfo& info : infos_) tensors_.push_back({.name = info.name});
+  files_ = divide(target_.path, target_.format, tensors_, infos_, options);
+  if (!target_.weights && files_.size() > 1) throw shards_refusal(target_);
+}
+
+Report SavePlan::run(const SaveOptions& options, const Engine& engine, const NextBatch& next) {
   if (target_.is_folder || files_.size() > 1 || (target_.weights && has_shards(*target_.weights))) {
-    return save_to_folder(target_.weights.value(), std::move(files_), options, engine);
+    return save_to_folder(target_.weights.value(), std::move(files_), next, options, engine);
   }
-  Written written = write_files(files_, target_.format, options, engine);
+  Written written = write_files(files_, target_.format, next, options, engine);
   written.files.front().commit();
   return std::move(written.report);
 }

@@ -12,6 +12,11 @@
 
 namespace headrace::tensors {
 
+/// How the libraries that find weights in a folder start the names of those files.
+inline constexpr std::string_view transformers_stem = "model";
+inline constexpr std::string_view diffusers_stem = "diffusion_pytorch_model";
+inline constexpr std::string_view peft_stem = "adapter_model";
+
 /// What the path of a save stands for.
 struct SaveTarget {
   std::filesystem::path path;  ///< A local one.
@@ -22,8 +27,12 @@ struct SaveTarget {
 };
 
 /// Throws if the path is named for another format, or if its readers would not find the new
-/// weights.
-[[nodiscard]] SaveTarget find_save_target(const std::filesystem::path& given);
+/// weights. `format` is as in `SaveOptions`.
+[[nodiscard]] SaveTarget find_save_target(const std::filesystem::path& given,
+                                          std::optional<Format> format = {});
+
+/// For tensors that pass `max_shard_size`, where the target cannot become shards.
+[[nodiscard]] Error shards_refusal(const SaveTarget& target);
 
 /// Throws for a bad or repeated name, and for memory that is not of its tensor's size.
 [[nodiscard]] std::vector<TensorInfo> describe_writes(std::span<const TensorWrite> tensors,
@@ -38,6 +47,9 @@ class SavePlan {
   /// Throws for what cannot be stored.
   SavePlan(const std::filesystem::path& path, std::span<const TensorWrite> tensors,
            const SaveOptions& options);
+
+  /// For tensors that `run` gets in batches.
+  SavePlan(SaveTarget target, std::vector<TensorInfo> tensors, const SaveOptions& options);
   SavePlan(SavePlan&&) noexcept = default;  // No copies: the members point into one another.
   SavePlan& operator=(SavePlan&&) noexcept = default;
   ~SavePlan() = default;
@@ -51,9 +63,12 @@ class SavePlan {
   [[nodiscard]] std::span<TensorWrite> tensors() noexcept { return tensors_; }
 
   /// Writes and commits the files. A plan runs only once.
-  [[nodiscard]] Report run(const SaveOptions& options, const Engine& engine);
+  [[nodiscard]] Report run(const SaveOptions& options, const Engine& engine,
+                           const NextBatch& next = {});
 
  private:
+  void lay_out(const SaveOptions& options);
+
   SaveTarget target_;
   std::vector<TensorInfo> infos_;
   std::vector<TensorWrite> tensors_;

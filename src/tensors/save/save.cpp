@@ -8,6 +8,7 @@
 #include "storage/local/path.hpp"
 #include "tensors/save/background_saves.hpp"
 #include "tensors/save/snapshot.hpp"
+#include "tensors/save/spool.hpp"
 #include "transfer/access.hpp"
 
 namespace headrace {
@@ -17,12 +18,18 @@ using tensors::BackgroundSaves;
 using tensors::SavePlan;
 
 Report run_here(SavePlan plan, const SaveOptions& options, const Engine& engine,
-                base::Clock::time_point start) {
+                base::Clock::time_point start, const tensors::NextBatch& next = {}) {
   BackgroundSaves::instance().wait_for(plan.path(), options);
-  Report report = plan.run(options, engine);
+  Report report = plan.run(options, engine, next);
   report.seconds = base::seconds_since(start);
   BackgroundSaves::instance().throw_unreported_failures();
   return report;
+}
+
+/// For a save that runs later, by when the working folder may have changed.
+std::filesystem::path absolute_target(const std::filesystem::path& path) {
+  const std::filesystem::path local = storage::local_path(path);
+  return local.empty() ? local : std::filesystem::absolute(local);
 }
 
 /// Memory that snapshots already hold counts as available, or each snapshot would lower the limit.
@@ -39,12 +46,21 @@ Report save(const std::filesystem::path& path, std::span<const TensorWrite> writ
   return run_here({path, writes, options}, options, engine, start);
 }
 
+Report save_each(const std::filesystem::path& path,
+                 const std::function<std::optional<TensorWrite>()>& next,
+                 const SaveOptions& options, const Engine& engine) {
+  const auto start = base::Clock::now();
+  const auto target = tensors::find_save_target(absolute_target(path), options.format);
+  tensors::Spool spool{target, options, engine};
+  while (const std::optional<TensorWrite> tensor = next()) spool.add(*tensor);
+  return run_here({target, spool.tensors(), options}, options, engine, start,
+                  [&] { return spool.next_batch(); });
+}
+
 PendingSave save_async(const std::filesystem::path& path, std::span<const TensorWrite> writes,
                        const SaveOptions& options, const Engine& engine) {
   const auto start = base::Clock::now();
-  const std::filesystem::path local = storage::local_path(path);
-  // The path is made absolute, since the working folder may change before the save runs.
-  SavePlan plan{local.empty() ? local : std::filesystem::absolute(local), writes, options};
+  SavePlan plan{absolute_target(path), writes, options};
   const std::uint64_t size = tensors::snapshot_size(plan);
   const std::uint64_t limit =
       options.snapshot_limit ? *options.snapshot_limit : default_snapshot_limit(engine);
