@@ -11,6 +11,8 @@ headrace_add_command_library(cli_shared)
 headrace_add_unit(headrace_cli_shared shared FILES ${shared})
 headrace_add_command_library(bench headrace_doctor)
 headrace_add_unit(headrace_bench bench FOLDERS bench gdsio)
+headrace_add_command_library(convert headrace_cli_shared)
+headrace_add_unit(headrace_convert convert FOLDERS convert)
 headrace_add_command_library(doctor headrace_cli_shared)
 headrace_add_unit(headrace_doctor facts FOLDERS doctor doctor/facts doctor/live)
 headrace_add_unit(headrace_doctor rules FOLDERS doctor/rules)
@@ -24,7 +26,8 @@ headrace_add_unit(headrace_cli commands FOLDERS . EXCEPT main.cpp ${shared})
 set_target_properties(headrace_cli PROPERTIES OUTPUT_NAME headrace)
 target_include_directories(headrace_cli PRIVATE "${CMAKE_CURRENT_BINARY_DIR}")
 target_compile_definitions(headrace_cli PRIVATE HEADRACE_VERSION="${PROJECT_VERSION}")
-target_link_libraries(headrace_cli PRIVATE headrace_doctor headrace_stats headrace_verify CLI11::CLI11)
+target_link_libraries(headrace_cli PRIVATE headrace_convert headrace_doctor headrace_stats headrace_verify
+                                           CLI11::CLI11)
 
 # Arguments and text need no speed, and this halves their time to compile.
 foreach(part cli doctor stats)

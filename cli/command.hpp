@@ -86,6 +86,9 @@ class Command {
 
   /// Returns the exit status. What it throws is a failure.
   [[nodiscard]] virtual int run() const = 0;
+
+  /// The exit status if `run` throws.
+  [[nodiscard]] virtual int status_of_failure() const noexcept { return failed; }
 };
 
 [[nodiscard]] Error usage_error(std::string_view cause, std::string hint = {});
@@ -97,6 +100,8 @@ class Command {
 
 [[nodiscard]] std::unique_ptr<Command> load_command();
 [[nodiscard]] std::unique_ptr<Command> inspect_command();
+[[nodiscard]] std::unique_ptr<Command> convert_command();
+[[nodiscard]] std::unique_ptr<Command> diff_command();
 [[nodiscard]] std::unique_ptr<Command> matmul_command();
 [[nodiscard]] std::unique_ptr<Command> bench_command();
 [[nodiscard]] std::unique_ptr<Command> gdsio_command();

@@ -1,0 +1,197 @@
+#include "convert/reader.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/crc.hpp"
+#include "storage/inflated_source.hpp"
+#include "storage/local/page_cache.hpp"
+#include "tensors/load/layout.hpp"
+#include "tensors/load/plan.hpp"
+#include "tensors/load/selection.hpp"
+#include "transfer/access.hpp"
+
+namespace headrace::cli::convert {
+namespace {
+
+using tensors::batch_bytes;
+using tensors::Catalog;
+
+/// Consecutive elements of a tensor in C order.
+struct ElementRun {
+  Slice slice;
+  std::uint64_t count;
+};
+
+/// The longest run from `position` that one slice can take, of at most `most` elements. `position`
+/// is where the run before has ended.
+ElementRun run_at(const Shape& shape, std::uint64_t position, std::uint64_t most) {
+  if (shape.empty()) return {{}, 1};
+  std::size_t axis = shape.size() - 1;
+  std::uint64_t row = 1;  // The elements that one index of `axis` stands for.
+  while (axis > 0 && row * shape[axis] <= most) row *= shape[axis--];
+  std::uint64_t rows = most / row;
+  if (rows > 4) rows -= rows % 4;  // Four elements of any packed type fill whole bytes.
+
+  std::uint64_t outer = position / row;
+  const std::uint64_t first = outer % shape[axis];
+  rows = std::min(rows, shape[axis] - first);
+  Slice slice(axis + 1);
+  slice[axis] = Range{static_cast<std::int64_t>(first), static_cast<std::int64_t>(first + rows)};
+  for (; axis > 0; --axis) {
+    outer /= shape[axis];
+    slice[axis - 1] = static_cast<std::int64_t>(outer % shape[axis - 1]);
+  }
+  return {std::move(slice), rows * row};
+}
+
+/// A compressed tensor gets one source for all its pieces, so that each goes on inflating where the
+/// one before has stopped.
+std::shared_ptr<const Catalog> catalog_of_one(const Catalog& all, std::size_t number) {
+  const auto one = std::make_shared<Catalog>();
+  TensorInfo& tensor = one->tensors.emplace_back(all.tensors[number]);
+  tensors::Encoding& encoding = one->encodings.emplace_back(all.encodings[number]);
+  const std::size_t file = std::exchange(tensor.file, 0);
+  one->format = all.format;
+  one->paths = {all.paths[file]};
+  one->sources = {all.sources[file]};
+  one->versions = {all.versions[file]};
+  if (const auto deflated = std::exchange(encoding.deflated, std::nullopt)) {
+    const std::uint64_t size = deflated->skipped + tensor.bytes;
+    one->sources[0] = std::make_shared<storage::InflatedSource>(
+        all.sources[file], storage::Range{tensor.offset, deflated->compressed_size}, size,
+        "the array " + tensors::quote_name(tensor.name));
+    one->versions[0].size = size;
+    tensor.offset = deflated->skipped;
+  }
+  return one;
+}
+
+/// Checks a tensor in a pass of its own, through its bytes as they are stored.
+void check_stored_bytes(const Catalog& one, tensors::RunningChecksum& checksum,
+                        std::span<std::byte> memory) {
+  const TensorInfo& tensor = one.tensors.front();
+  const Engine& engine = default_engine();
+  for (std::uint64_t done = 0; done < tensor.bytes;) {
+    const std::span part = memory.first(std::min(memory.size(), tensor.bytes - done));
+    transfer::Request request{Direction::read, one.sources, detail::Access::runtime(engine).ledger};
+    request.set_extents(
+        {{.offset = tensor.offset + done, .memory = part.data(), .length = part.size()}},
+        {&part, 1}, nullptr);
+    detail::Access::start(engine, std::move(request), {.route = Route::automatic},
+                          transfer::Caller::waits)
+        .wait();
+    done += part.size();
+    const std::uint32_t remainder = base::crc::remainder(checksum.polynomial(), part);
+    checksum.add(
+        {base::crc::advance(checksum.polynomial(), remainder, tensor.bytes - done), part.size()});
+  }
+}
+
+/// The engine sees one batch at a time, which always fits in the page cache. A model that does not
+/// would push all else out of it, and its own start too.
+TransferOptions options_for(std::span<const WantedTensor> wanted) {
+  std::uint64_t bytes = 0;
+  for (const WantedTensor& tensor : wanted) bytes += tensor.stored->bytes;
+  const Engine& engine = default_engine();
+  const auto& system = detail::Access::runtime(engine).settings.system;
+  TransferOptions options{.route = Route::automatic};
+  if (engine.options().cache == Cache::automatic &&
+      storage::page_cache::note_if_too_large(system, bytes, false)) {
+    options.cache = Cache::bypass;
+  }
+  return options;
+}
+
+}  // namespace
+
+BatchReader::BatchReader(Model model, std::vector<WantedTensor> wanted)
+    : model_{std::move(model)}, wanted_{std::move(wanted)}, options_{options_for(wanted_)} {
+  if (const auto& mixed = tensors::catalog_of(model_).mixed_saves) throw Error{*mixed};
+}
+
+std::optional<tensors::TensorBatch> BatchReader::next() {
+  const auto start = [this] {
+    return wanted_[next_].cost > batch_bytes ? start_piece() : start_whole_tensors();
+  };
+  while (next_ < wanted_.size() && !must_wait() && reads_.try_start(start)) continue;
+  if (reads_.empty()) return std::nullopt;
+  return reads_.take().first;
+}
+
+// Two reads of a compressed tensor could overtake each other, and one would then start over.
+bool BatchReader::must_wait() const {
+  return large_ && large_->catalog->sources.front()->traits().is_sequential && !reads_.empty();
+}
+
+BatchReader::Queue::Read BatchReader::start_whole_tensors() {
+  tensors::TensorBatch batch = pool_.empty_batch();
+  std::vector<TensorRead> reads;
+  std::span rest = batch.buffer->span();
+  std::size_t end = next_;
+  for (std::uint64_t cost = 0; end < wanted_.size(); ++end) {
+    const WantedTensor& tensor = wanted_[end];
+    cost += tensors::memory_cost({.bytes = tensor.cost});
+    if (cost > batch_bytes) break;
+    const std::span memory = rest.first(bytes_of(*tensor.stored, {}, tensor.dtype));
+    rest = rest.subspan(memory.size());
+    reads.push_back({.name = tensor.stored->name, .memory = memory, .dtype = tensor.dtype});
+    batch.pieces.push_back({end, 0, memory});
+  }
+  Transfer started = model_.load_async(reads, options_);
+  next_ = end;
+  return {std::move(batch), std::move(started)};
+}
+
+BatchReader::LargeTensor BatchReader::open_large(const TensorInfo& tensor) {
+  const Catalog& all = tensors::catalog_of(model_);
+  LargeTensor large{catalog_of_one(all, tensors::number_of(all, tensor.name)), nullptr};
+  const Catalog& one = *large.catalog;
+  large.checksum = tensors::running_checksum_of(one, 0);
+  // In any other order than C's, each piece would be scattered all over the stored bytes.
+  if (large.checksum && tensors::ReadLayout{one.tensors[0], one.encodings[0], {}}.order()) {
+    check_stored_bytes(one, *large.checksum, pool_.empty_batch().buffer->span());
+    large.checksum = nullptr;
+  }
+  return large;
+}
+
+BatchReader::Queue::Read BatchReader::start_piece() {
+  const WantedTensor& wanted = wanted_[next_];
+  if (!large_) large_ = open_large(*wanted.stored);
+  auto& [catalog, checksum, position] = *large_;
+  const TensorInfo& stored = catalog->tensors.front();
+  const std::uint64_t elements = tensors::count_bits(stored.shape, 1).value();
+  const auto bits_each = [&](std::uint64_t bytes) { return 8 * bytes / elements; };
+  const std::uint64_t most = std::max<std::uint64_t>(8 * batch_bytes / bits_each(wanted.cost), 1);
+  const ElementRun run = run_at(stored.shape, position, most);
+
+  const std::uint64_t bits = bits_each(bytes_of(stored, {}, wanted.dtype));
+  const std::uint64_t bytes = bytes_of(stored, run.slice, wanted.dtype);
+  tensors::TensorBatch batch = pool_.empty_batch(std::max(bytes, batch_bytes));
+  const std::span memory = batch.buffer->span().first(bytes);
+  batch.pieces.push_back({next_, position * bits / 8, memory});
+
+  tensors::LoadPlan plan{catalog};
+  const auto tag = plan.add(0, {.memory = memory, .slice = run.slice, .dtype = wanted.dtype});
+  transfer::Request request = std::move(plan).request(default_engine(), false, Casting::checked);
+  if (checksum) {
+    const tensors::CheckedExtent checked{
+        checksum,
+        {.offset = stored.offset + (position * bits_each(stored.bytes) / 8),
+         .memory = memory.data(),
+         .length = run.count * bits_each(stored.bytes) / 8,
+         .tag = tag}};
+    request.set_step(tensors::with_running_checksums(request.take_step(), {&checked, 1}));
+  }
+  Transfer started = detail::Access::start(default_engine(), std::move(request), options_,
+                                           transfer::Caller::goes_on);
+  position += run.count;
+  if (position == elements) {
+    large_.reset();
+    ++next_;
+  }
+  return {std::move(batch), std::move(started)};
+}
+
+}  // namespace headrace::cli::convert
