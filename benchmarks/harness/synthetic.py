@@ -45,13 +45,14 @@ class Model:
             values = torch.empty(sum(map(math.prod, block)), dtype=torch.bfloat16, device=device)
             yield self.shapes(index), values.normal_(generator=generator)
 
-    def tensors(self, device: str) -> Tensors:
-        tensors = {}
+    def each_tensor(self, device: str) -> Iterator[tuple[str, torch.Tensor]]:
         for shapes, values in self._contents(device):
             parts = values.split_with_sizes([math.prod(shape) for shape in shapes.values()])
             for (name, shape), part in zip(shapes.items(), parts, strict=True):
-                tensors[name] = part.view(shape).clone()
-        return tensors
+                yield name, part.view(shape).clone()
+
+    def tensors(self, device: str) -> Tensors:
+        return dict(self.each_tensor(device))
 
     def zeros(self, device: str) -> Tensors:
         return {

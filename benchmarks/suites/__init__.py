@@ -61,6 +61,13 @@ SUITES = {
     "kvikio": Suite("The drop-in beside the original", "drop_ins", ("cufile-read",)),
     "transformers": Suite("The drop-in beside the original", "drop_ins", ("from-pretrained",), 240),
     "checkpoints": Suite("How long a save blocks training", "checkpoints", ("pause",), 240),
+    "convert": Suite(
+        "`headrace convert` on the host, beside the disk",
+        "convert",
+        ("convert",),
+        seconds=600,
+        uses_torch=False,
+    ),
     "matmul": Suite(
         "Matrices larger than the memory limit, beside cuBLAS and cuBLASXt",
         "matmul",

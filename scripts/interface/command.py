@@ -60,6 +60,8 @@ def _runs(folder: Path) -> Iterator[list[str | Path]]:
     yield ["load", model, "--checksum"]
     yield ["load", folder / "missing"]
     yield ["inspect", model]
+    yield ["convert", model, folder / "half", "--dtype", "float16"]
+    yield ["diff", model, folder / "half"]
     yield ["matmul", matrix, matrix, "-o", folder / "product.npy"]
     yield ["verify", model]
     yield ["selftest"]

@@ -23,6 +23,7 @@ SUITES = [
     *("transfers", "builds", "models", "tmpfs-models", "cold-models", "model-memory", "replicas"),
     *("safetensors", "kvikio", "transformers", "checkpoints", "matmul", "chunks", "ranks"),
     "pytorch",
+    "convert",
 ]
 
 # Each of these hides the peer of its name.
