@@ -174,8 +174,7 @@ def delay(bench: Bench) -> None:
                 _ours(f"to {device}, {name}", path, way, device) for name, way in ways.items()
             ]
             bench.in_turns(dict.fromkeys(jobs, ROUNDS))
-            target = ">= 0.8" if device == "cpu" else ""
-            bench.speedup(f"to {device}, delayed / not", delayed, direct, relayed, target=target)
+            bench.speedup(f"to {device}, delayed / not", delayed, direct, relayed, target=">= 0.85")
             bench.speedup(f"to {device}, delayed / relayed", delayed, relayed)
 
 

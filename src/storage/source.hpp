@@ -3,6 +3,7 @@
 #include <compare>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <span>
 #include <stdexcept>
@@ -71,7 +72,11 @@ struct SourceTraits {
   bool is_sequential = false;  ///< Reads are cheap only in ascending order, by one thread.
   bool needs_server = false;   ///< Reads wait for the network.
   bool is_memory = false;      ///< The bytes are in the caller's memory, and in no file.
+  bool can_stream = false;     ///< It has `Source::stream`.
 };
+
+/// Takes the next bytes of a range.
+using Sink = std::function<void(std::span<const std::byte>)>;
 
 /// Something that bytes can be read from, and maybe written to. Threads may share one.
 class Source {
@@ -102,6 +107,12 @@ class Source {
   /// Fills all the segments, with as many requests in flight as suit the medium. None is in flight
   /// when it returns or throws.
   virtual void read(std::span<const Segment> segments, ReadMode mode, IoContext& io) const = 0;
+
+  /// Reads a range with one request, and hands its bytes to `sink` in order as they arrive. So a
+  /// request can be larger than the memory that it passes through.
+  virtual void stream(Range /*range*/, const Sink& /*sink*/, IoContext& /*io*/) const {
+    throw std::logic_error{name() + " cannot be streamed"};
+  }
 
   /// Starts a write transfer, which then calls the functions below in order. Throws if the source
   /// cannot be written.

@@ -219,3 +219,18 @@ def test_a_forked_child_has_connections_of_its_own(web):
     assert lines == [lines[0]] * 3
     _, before, child, after = (request.connection for request in web.requests)
     assert before == after != child
+
+
+@pytest.mark.gpu
+def test_requests_into_a_gpu_are_as_large_as_into_the_host(web):
+    """An engine this small has slots of 128 KiB, and less memory in all than one request brings."""
+    content = noise(9 * MIB + 5)
+    file = hr.File(web.put("data", content), engine=hr.Engine(threads=1, staging_limit="2MiB"))
+    ranges = []
+    for device in ("cpu", GPU):
+        web.requests.clear()
+        file.read(memory := hr.empty(len(content) - 70_001, "uint8", device=device), 70_001)
+        assert memory.numpy().tobytes() == content[70_001:]
+        ranges.append({request.range for request in web.requests})
+    assert ranges[0] == ranges[1]
+    assert max(map(len, ranges[1])) > 2 * MIB

@@ -21,6 +21,7 @@
 #include "storage/io_context.hpp"
 #include "storage/local/path.hpp"
 #include "storage/remote/download.hpp"
+#include "storage/remote/interruption.hpp"
 
 namespace headrace::storage::remote {
 namespace {
@@ -148,6 +149,7 @@ class Opening final : public Download {
 struct MergedRange {
   Range range;
   std::span<const Segment> segments;
+  const Sink* sink = nullptr;  ///< If there is one, it gets all the bytes of the range.
 };
 
 /// Joins segments that lie close, since a gap costs less than a request. They must ascend by
@@ -199,6 +201,7 @@ class RangeRead final : public Download {
 
   void take(std::span<const std::byte> bytes) override {
     if (bytes.size() > promised_) throw wrong_length();
+    if (rest_.sink != nullptr) (*rest_.sink)(bytes);
     const Range arrived{rest_.range.offset, bytes.size()};
     for (const Segment& segment : rest_.segments) {
       if (segment.offset >= arrived.end()) break;
@@ -268,7 +271,9 @@ class RemoteFile final : public Source {
   explicit RemoteFile(const base::Url& url) : endpoint_{url}, opened_{Opening{endpoint_}.open()} {}
 
   [[nodiscard]] const std::string& name() const noexcept override { return endpoint_.name(); }
-  [[nodiscard]] SourceTraits traits() const noexcept override { return {.needs_server = true}; }
+  [[nodiscard]] SourceTraits traits() const noexcept override {
+    return {.needs_server = true, .can_stream = true};
+  }
   [[nodiscard]] bool is_cached(std::span<const Segment> /*segments*/) const override {
     return false;
   }
@@ -318,6 +323,10 @@ class RemoteFile final : public Source {
                 wanted.memory);
   }
 
+  void stream(Range range, const Sink& sink, IoContext& io) const override {
+    download({{.range = range, .segments = {}, .sink = &sink}}, io);
+  }
+
  private:
   struct Recent {
     std::mutex mutex;
@@ -327,26 +336,38 @@ class RemoteFile final : public Source {
 
   void fetch(std::span<const Segment> segments, IoContext& io) const {
     const std::vector<Segment> wanted = fill_from(opened_.start, segments);
+    download(merge_ranges(wanted), io);
+  }
+
+  void download(const std::vector<MergedRange>& ranges, IoContext& io) const {
     Recent& recent = recent_.get();
     std::unique_lock lock{recent.mutex};
     const std::string address = recent.address.value_or(opened_.address);
     lock.unlock();
     std::deque<RangeRead> reads;
     std::vector<Download*> downloads;
-    for (const MergedRange& merged : merge_ranges(wanted)) {
+    for (const MergedRange& merged : ranges) {
       downloads.push_back(&reads.emplace_back(endpoint_, address, opened_.version, merged));
     }
-    if (!run(downloads, io.is_cancelled())) {
-      throw Error{{.code = ErrorCode::cancelled,
-                   .operation = "read",
-                   .path = name(),
-                   .cause = "it was cancelled"}};
+    std::optional<Interruption> ends_wait_for_key;
+    if (io.is_cancelled()) {
+      ends_wait_for_key.emplace([&] {
+        if (io.is_cancelled()()) throw cancelled();
+      });
     }
+    if (!run(downloads, io.is_cancelled())) throw cancelled();
     lock.lock();
     for (const RangeRead& read : reads) {
       if (read.address() != address) recent.address = read.address();
       if (!read.retry_reason().empty()) io.note("a request was repeated: " + read.retry_reason());
     }
+  }
+
+  [[nodiscard]] Error cancelled() const {
+    return Error{{.code = ErrorCode::cancelled,
+                  .operation = "read",
+                  .path = name(),
+                  .cause = "it was cancelled"}};
   }
 
   Endpoint endpoint_;

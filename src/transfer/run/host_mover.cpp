@@ -124,6 +124,15 @@ void HostMover::read_past_cpu_cache(const Claim& claim,
   if (used > 0) flush();
 }
 
+void HostMover::stream(const Claim& claim, const storage::Sink& sink) {
+  Job& job = claim.job();
+  const FileRun run = file_runs(claim.tasks()).front();
+  const TraceRange trace{"storage", run.range.length};
+  io_.cancel_when([&job] { return job.outcome().has_failed(); });
+  job.request().sources()[run.source].stream(run.range, sink, io_);
+  for (std::string& note : io_.take_notes()) job.outcome().note(std::move(note));
+}
+
 void HostMover::access(const Claim& claim, std::span<const storage::Segment> segments,
                        bool is_cached) {
   using storage::ReadMode;

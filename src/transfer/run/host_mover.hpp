@@ -25,6 +25,9 @@ class HostMover {
   /// Reads or writes segments of the claim's source, in the way that its router says. This throws.
   void access(const Claim& claim, std::span<const storage::Segment> segments, bool is_cached);
 
+  /// Reads the one run of a file that the claim's tasks make, with one request. This throws.
+  void stream(const Claim& claim, const storage::Sink& sink);
+
   /// Reads cached segments that lie back to back in a slot, and leaves them in RAM instead of in
   /// this core's cache. DMA from a core's cache runs at a third of its usual speed, and slower
   /// still while the core sleeps.

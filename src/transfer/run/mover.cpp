@@ -1,5 +1,6 @@
 #include "transfer/run/mover.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "cuda/ordering.hpp"
@@ -12,6 +13,10 @@ namespace headrace::transfer {
 void Mover::move(Claim claim) noexcept {
   Job& job = claim.job();
   if (job.target().is_host()) return move_on_host(claim);
+  if (claim.tasks().size() > 1 &&
+      job.request().sources()[claim.tasks().front().source].traits().can_stream) {
+    return move_streamed(std::move(claim));
+  }
   while (claim) {
     StagingSlot& slot = slots_[next_];
     if (slot.claim) finish(slot);
@@ -50,6 +55,41 @@ void Mover::move_on_host(const Claim& claim) noexcept try {
   host_.move(claim, (memory_ ? memory_ : host_scratch_).span().data());
 } catch (...) {
   claim.job().fail(std::current_exception(), Route::host);
+}
+
+/// Reads a run of tasks with one request, and starts each as soon as it has filled its slot. The
+/// last one stays in the claim until the request has ended, which keeps the source alive.
+void Mover::move_streamed(Claim claim) noexcept {
+  Job& job = claim.job();
+  std::size_t filled = 0;
+  auto since = base::Clock::now();
+  const auto start_filled = [&] {
+    StagingSlot& slot = slots_[next_];
+    slot.start = std::exchange(since, base::Clock::now());
+    slot.is_filled = true;
+    start(slot, claim.take_first());
+    slot.is_filled = false;
+    filled = 0;
+  };
+  const auto fill = [&](std::span<const std::byte> bytes) {
+    while (!bytes.empty() && !job.outcome().has_failed()) {
+      StagingSlot& slot = slots_[next_];
+      if (slot.claim) finish(slot);
+      const Task& task = claim.tasks().front();
+      const auto part = bytes.first(std::min<std::size_t>(bytes.size(), task.bytes - filled));
+      std::ranges::copy(part, packed_start(memory_of(slot, job.target()), task.offset) + filled);
+      bytes = bytes.subspan(part.size());
+      filled += part.size();
+      if (filled == task.bytes && claim.tasks().size() > 1) start_filled();
+    }
+  };
+  finish_all_but(job);
+  try {
+    host_.stream(claim, fill);
+  } catch (...) {
+    job.fail(std::current_exception(), Route::staged);
+  }
+  if (!job.outcome().has_failed()) start_filled();
 }
 
 /// Gives the slot a window onto the claim's run of the file. If the driver refuses, the router
@@ -151,7 +191,7 @@ void Mover::stage(StagingSlot& slot, const Claim& claim, std::span<const Piece> 
   const bool is_long = settings_->budget.is_long(job.total_bytes());
   if (slot.is_cached && !is_long && job.tasks().size() > 1) {
     host_.read_past_cpu_cache(claim, slot.segments);
-  } else if (job.direction() == Direction::read) {
+  } else if (job.direction() == Direction::read && !slot.is_filled) {
     host_.access(claim, slot.segments, slot.is_cached);
   }
 

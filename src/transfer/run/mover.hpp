@@ -62,12 +62,14 @@ class Mover {
     Route route = Route::staged;
     std::uint64_t bytes = 0;  // Those on that route. Any others went through cuFile.
     bool is_cached = false;
+    bool is_filled = false;  // Whether its task has been read already, as part of a run.
     std::optional<StreamView> stream{};  // The worker's stream, or the shared one.
     std::optional<PinnedWindow> window{};
     std::optional<Event> done{};
   };
 
   void move_on_host(const Claim& claim) noexcept;
+  void move_streamed(Claim claim) noexcept;
   void start(StagingSlot& slot, Claim claim) noexcept;
   void pin(StagingSlot& slot, const Claim& claim) noexcept;
   void start_task(StagingSlot& slot, const Claim& claim);

@@ -70,9 +70,10 @@ bool Scheduler::try_move_staged(Job& job) noexcept {
 void Scheduler::add_turns(const std::shared_ptr<Job>& job, std::size_t count,
                           std::size_t most_busy) noexcept try {
   if (count == 0) return;
-  const bool needs_no_slot = job->target().is_host() && !job->request().is_indirect();
+  // A conversion on the host has scratch for only one task.
+  const bool takes_runs = !job->target().is_host() || !job->request().is_indirect();
   const std::uint64_t run_size =
-      needs_no_slot ? std::min(pool_.run_size, job->total_bytes() / count) : 0;
+      takes_runs ? std::min(pool_.run_size, job->total_bytes() / count) : 0;
   const std::scoped_lock lock{mutex_};
   const std::size_t wanted = workers_.size() - idle_workers_ + turns_.size() + count;
   base::grow_threads(workers_, std::min(pool_.threads, wanted), "headrace-worker",

@@ -26,7 +26,7 @@ class Scheduler {
 
   struct Pool {
     std::size_t threads = 0;
-    /// The most that one reads at once into the caller's host memory, where it needs no slot.
+    /// The most that one reads with one request. With 0 it reads one task at a time.
     std::uint64_t run_size = 0;
   };
 
