@@ -45,7 +45,7 @@ class Lengths {
   std::optional<List> each_;
 };
 
-/// An open regular file, or an http, https or s3 URL. A `file://` URL is a path, and no other
+/// An open regular file, or an http, https, s3 or hf URL. A `file://` URL is a path, and no other
 /// can be written. Memory may be of any kind and alignment.
 ///
 /// Each operation has a form that waits and one that returns a `Transfer`. Both throw at once for a
@@ -59,13 +59,19 @@ class Lengths {
 /// - Credentials are read when it is opened. AWS_SECURITY_TOKEN, AWS_DEFAULT_PROFILE and
 ///   HUGGING_FACE_HUB_TOKEN are accepted as botocore and huggingface_hub accept them. If S3 names
 ///   another region for the bucket, that one is used.
+/// - A `credential_process` runs in /bin/sh with no input, for up to two minutes, and its standard
+///   error is dropped. Its key is shared and refreshed as <headrace/credentials.hpp> describes. If
+///   it fails, requests go on without a new key, and the error for a denied one says why.
+/// - "hf://a/b" is the repository "a/b", or if there is none, "b" in the repository "a". A slash in
+///   a revision is written %2F, except in "refs/pr/N" and "refs/convert/NAME".
 /// - Every reply is checked against the size and the ETag, or else the date, that the object had
 ///   when it was opened.
 /// - The statuses 408, 429 and 5xx (except 501 and 505) are retried, and Retry-After is heeded up
 ///   to the timeout. A reply that is cut short is resumed. Less than 16 KiB within the timeout is a
 ///   stall, which counts as two attempts.
-/// - S3's ExpiredToken gives `permission_denied`. A server that compresses ranges as it sends them
-///   gives `unsupported`. An object that is stored with a Content-Encoding is read as stored.
+/// - S3's ExpiredToken gives `permission_denied` if no new key can be had. A server that compresses
+/// ranges as it sends them gives `unsupported`. An object that is stored with a Content-Encoding is
+/// read as stored.
 /// - HEADRACE_HTTP_ATTEMPTS may be 1 to 100, and HEADRACE_HTTP_TIMEOUT 0.01 to 3600.
 class HEADRACE_API File {
  public:

@@ -6,6 +6,7 @@
 #include <headrace/buffer.hpp>
 #include <headrace/chunks.hpp>
 #include <headrace/counters.hpp>
+#include <headrace/credentials.hpp>
 #include <headrace/device.hpp>
 #include <headrace/dtype.hpp>
 #include <headrace/engine.hpp>

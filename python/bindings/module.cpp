@@ -71,6 +71,7 @@ NB_MODULE(_core, module) {  // NOLINT(readability-identifier-naming)
     base::set_package_folders(std::move(folders));
   });
   bind_transfers(module);
+  bind_remote(module);
   bind_arrays(module);
   bind_chunks(module);
   bind_compute(module);

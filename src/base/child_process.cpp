@@ -11,6 +11,7 @@
 #include <csignal>
 
 #include "base/clock.hpp"
+#include "base/size.hpp"
 #include "base/system_error.hpp"
 #include "base/thread.hpp"
 
@@ -40,12 +41,17 @@ Descriptor executable_in_memory(std::span<const std::byte> image) {
   return above_child_descriptors(file);
 }
 
+std::vector<char*> pointers_to(std::vector<std::string>& strings) {
+  std::vector<char*> pointers;
+  pointers.reserve(strings.size() + 1);
+  for (std::string& text : strings) pointers.push_back(text.data());
+  pointers.push_back(nullptr);
+  return pointers;
+}
+
 pid_t spawn(const Descriptor& program, std::vector<std::string>& arguments, const Descriptor& input,
             const Descriptor& output) {
-  std::vector<char*> pointers;
-  pointers.reserve(arguments.size() + 1);
-  for (std::string& argument : arguments) pointers.push_back(argument.data());
-  pointers.push_back(nullptr);
+  const std::vector<char*> pointers = pointers_to(arguments);
   const std::string path = program.proc_path();
 
   posix_spawn_file_actions_t actions;
@@ -64,8 +70,9 @@ pid_t spawn(const Descriptor& program, std::vector<std::string>& arguments, cons
   return child;
 }
 
-/// Returns false if the deadline came first.
-bool read_until_end(const Descriptor& pipe, Clock::time_point deadline, std::string& text) {
+/// Returns false if the deadline or the limit of bytes came first.
+bool read_until_end(const Descriptor& pipe, Clock::time_point deadline, std::size_t most_bytes,
+                    std::string& text) {
   std::array<char, 512> part{};
   for (;;) {
     pollfd readable{.fd = pipe.get(), .events = POLLIN, .revents = 0};
@@ -78,6 +85,7 @@ bool read_until_end(const Descriptor& pipe, Clock::time_point deadline, std::str
         uninterrupted([&] { return ::read(pipe.get(), part.data(), part.size()); });
     if (count <= 0) return true;
     text.append(part.data(), static_cast<std::size_t>(count));
+    if (text.size() > most_bytes) return false;
   }
 }
 
@@ -100,16 +108,46 @@ int kill_and_reap(pid_t child) {
 }  // namespace
 
 ChildResult supervise_child(const std::function<pid_t(const Descriptor&)>& start,
-                            std::chrono::milliseconds time_limit) {
+                            std::chrono::milliseconds time_limit, std::size_t most_bytes) {
   std::array<int, 2> ends{};
   require_started(::pipe2(ends.data(), O_CLOEXEC) == 0);
   const Descriptor from_child{ends[0]};
   const pid_t child = start(Descriptor{ends[1]});
   require_started(child > 0);
   ChildResult result;
-  result.is_in_time = read_until_end(from_child, Clock::now() + time_limit, result.output);
+  result.is_in_time =
+      read_until_end(from_child, Clock::now() + time_limit, most_bytes, result.output);
   result.status = kill_and_reap(child);
   return result;
+}
+
+ChildResult run_program(std::vector<std::string> arguments, std::vector<std::string> variables,
+                        std::chrono::milliseconds time_limit) {
+  const std::vector<char*> argv = pointers_to(arguments);
+  const std::vector<char*> envp = pointers_to(variables);
+  const auto start = [&](const Descriptor& output) {
+    posix_spawn_file_actions_t actions;
+    ::posix_spawn_file_actions_init(&actions);
+    ::posix_spawn_file_actions_adddup2(&actions, output.get(), STDOUT_FILENO);
+    for (const int standard : {STDIN_FILENO, STDERR_FILENO}) {
+      ::posix_spawn_file_actions_addopen(&actions, standard, "/dev/null", O_RDWR, 0);
+    }
+    // The library's threads block signals, and the program must still end at Ctrl-C.
+    sigset_t none;
+    ::sigemptyset(&none);
+    posix_spawnattr_t attributes;
+    ::posix_spawnattr_init(&attributes);
+    ::posix_spawnattr_setsigmask(&attributes, &none);
+    ::posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK);
+    pid_t child = 0;
+    const int error =
+        ::posix_spawn(&child, argv[0], &actions, &attributes, argv.data(), envp.data());
+    ::posix_spawnattr_destroy(&attributes);
+    ::posix_spawn_file_actions_destroy(&actions);
+    errno = error;
+    return error == 0 ? child : -1;
+  };
+  return supervise_child(start, time_limit, mib);
 }
 
 std::optional<std::string> run_child(std::span<const std::byte> image,

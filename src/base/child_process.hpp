@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstddef>
 #include <functional>
+#include <limits>
 #include <optional>
 #include <span>
 #include <string>
@@ -20,9 +21,16 @@ struct ChildResult {
 
 /// Calls `start`, which starts a child that writes to the given pipe, and collects that output
 /// until the pipe is closed or `time_limit` has passed. The child is then killed, and waited for no
-/// longer than a second.
-[[nodiscard]] ChildResult supervise_child(const std::function<pid_t(const Descriptor&)>& start,
-                                          std::chrono::milliseconds time_limit);
+/// longer than a second. A child that writes over `most_bytes` counts as out of time.
+[[nodiscard]] ChildResult supervise_child(
+    const std::function<pid_t(const Descriptor&)>& start, std::chrono::milliseconds time_limit,
+    std::size_t most_bytes = std::numeric_limits<std::size_t>::max());
+
+/// Runs the program at the path `arguments[0]` with these variables under `supervise_child`, and
+/// collects up to 1 MiB of its standard output. Its other standard streams are /dev/null.
+[[nodiscard]] ChildResult run_program(std::vector<std::string> arguments,
+                                      std::vector<std::string> variables,
+                                      std::chrono::milliseconds time_limit);
 
 /// The descriptors that `run_child` gives a child. Its standard streams are /dev/null, so that what
 /// libraries print there reaches neither the output nor the user.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
 
 #include <fmt/core.h>
 
@@ -108,7 +109,11 @@ std::optional<Url> parse_url(std::string_view path) {
   return url;
 }
 
+bool is_hub_url(std::string_view path) { return lower_case(path.substr(0, 4)) == "hf:/"; }
+
 std::string without_secrets(std::string_view path) {
+  // In an hf URL an '@' stands before the revision.
+  if (is_hub_url(path) && path.find_first_of(":?", 3) == npos) return std::string{path};
   // An S3 key may hold a '?', so a URL that parses is not left to guesses.
   const auto url = parse_url(path);
   if (!url || url->host.empty()) return without_likely_secrets(path);
@@ -127,6 +132,20 @@ std::string percent_encode(std::string_view text, std::string_view kept) {
     }
   }
   return encoded;
+}
+
+std::string percent_decode(std::string_view text) {
+  std::string plain;
+  for (std::size_t at = 0; at < text.size(); ++at) {
+    const std::string_view digits = text.substr(at + 1, 2);
+    unsigned char byte = 0;
+    const bool is_escape =
+        text[at] == '%' && digits.size() == 2 &&
+        std::from_chars(digits.begin(), digits.end(), byte, 16).ptr == digits.end();
+    plain += is_escape ? static_cast<char>(byte) : text[at];
+    if (is_escape) at += digits.size();
+  }
+  return plain;
 }
 
 }  // namespace headrace::base

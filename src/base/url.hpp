@@ -39,7 +39,12 @@ struct Url {
 /// Nothing if `path` is no URL. One slash after the scheme will do, as path libraries leave it.
 [[nodiscard]] std::optional<Url> parse_url(std::string_view path);
 
-[[nodiscard]] inline bool is_url(std::string_view path) { return parse_url(path).has_value(); }
+/// Whether it starts with "hf:/". Such a URL is no `Url`, since it names no server.
+[[nodiscard]] bool is_hub_url(std::string_view path);
+
+[[nodiscard]] inline bool is_url(std::string_view path) {
+  return is_hub_url(path) || parse_url(path).has_value();
+}
 
 /// What may be shown of a path: all of it, or a URL less its user, password and query. That holds
 /// too for a URL that is taken for a local path, since its scheme is unknown, misspelt or missing,
@@ -48,5 +53,8 @@ struct Url {
 
 /// Escapes every byte but RFC 3986's unreserved characters and those in `kept`.
 [[nodiscard]] std::string percent_encode(std::string_view text, std::string_view kept);
+
+/// The inverse. A '%' that begins no escape stays.
+[[nodiscard]] std::string percent_decode(std::string_view text);
 
 }  // namespace headrace::base

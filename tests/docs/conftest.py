@@ -22,10 +22,13 @@ def search_path(*folders):
 
 @pytest.fixture(scope="session")
 def s3_endpoint():
-    """A server on loopback with the model that the page on URLs loads."""
+    """A server on loopback with the model that the page on URLs loads, as S3 and as the Hub."""
     with Web() as server:
         model = safetensors.numpy.save({"weight": np.ones((4, 4), "float32")})
         server.put("my-bucket/model/model.safetensors", model)
+        commit = {"sha": "a" * 40, "siblings": [{"rfilename": "model.safetensors"}]}
+        server.put("api/models/my-org/my-model/revision/main", json.dumps(commit).encode())
+        server.put(f"my-org/my-model/resolve/{commit['sha']}/model.safetensors", model)
         yield server.origin
 
 
@@ -58,7 +61,10 @@ def installed(tmp_path_factory, s3_endpoint):
         "AWS_EC2_METADATA_DISABLED": "true",
         "CARGO_NET_OFFLINE": "true",
         "GLOO_SOCKET_IFNAME": "lo",
-        "HF_HUB_OFFLINE": "1",
+        "HF_ENDPOINT": s3_endpoint,
+        "HF_HOME": str(prefix / "huggingface"),
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "HF_HUB_OFFLINE": "0",
         "PET_LOCAL_ADDR": "127.0.0.1",  # torchrun's --local-addr.
         "no_proxy": "*",
         "OMP_NUM_THREADS": "1",  # Otherwise torchrun sets it, and prints a warning.

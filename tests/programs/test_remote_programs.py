@@ -67,3 +67,21 @@ def test_without_a_fit_libcurl_only_urls_fail(web, no_gpu, data, tmp_path):
     assert machine.headrace("load", data).returncode == 0
     result = machine.headrace("load", web.put("data", b"abc"))
     assert "`sudo apt-get install libcurl4`" in result.stderr
+
+
+def test_the_command_streams_from_the_hub_or_uses_its_cache(web, no_gpu, tmp_path, crc32c):
+    header = json.dumps({"w": {"dtype": "U8", "shape": [3], "data_offsets": [0, 3]}}).encode()
+    start, commit = len(header).to_bytes(8, "little") + header, "a" * 40
+    listing = {"sha": commit, "siblings": [{"rfilename": "model.safetensors"}]}
+    web.put("api/models/org/name-1.5/revision/main", json.dumps(listing).encode())
+    web.put(f"org/name-1.5/resolve/{commit}/model.safetensors", start + b"web")
+    machine = no_gpu.having(
+        no_proxy="*", HF_ENDPOINT=web.origin, HF_HOME=str(tmp_path), HF_HUB_OFFLINE="0"
+    )
+    arguments = "load", "--checksum", "hf://org/name-1.5"
+    assert machine.json(*arguments)["crc32c"] == f"{crc32c(b'web'):08x}"
+    snapshot = tmp_path / "hub/models--org--name-1.5/snapshots" / commit
+    snapshot.mkdir(parents=True)
+    (snapshot / "model.safetensors").write_bytes(start + b"own")
+    assert machine.json(*arguments)["crc32c"] == f"{crc32c(b'own'):08x}"
+    assert "write hf://org/name-1.5" in machine.headrace("load", "org/name-1.5").stderr

@@ -17,6 +17,7 @@ pytest.register_assert_rewrite("places", "processes", "references", "streams")
 
 # Idle threads of OpenMP and OpenBLAS would spin, on cores that other suites need.
 os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_THREAD_TIMEOUT="4")
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # Nothing may leave loopback.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 os.environ["CUFILE_LOGFILE_PATH"] = os.devnull  # Or the drop-ins' originals leave a log here.
 os.environ.pop("JAX_PLATFORMS", None)

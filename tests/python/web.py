@@ -21,6 +21,7 @@ class Request:
     target: str
     headers: Message
     connection: int
+    method: str
 
     @property
     def name(self):
@@ -104,7 +105,9 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def do_GET(self):
-        request = Request(self.requestline.split()[1], self.headers, self.client_address[1])
+        self.rfile.read(int(self.headers["Content-Length"] or 0))
+        target = self.requestline.split()[1]
+        request = Request(target, self.headers, self.client_address[1], self.command)
         self.server.requests.append(request)
         reply = self.server.answer(request)
         reply = self.server.meddle(request, reply) or reply
@@ -113,17 +116,20 @@ class _Handler(BaseHTTPRequestHandler):
             if text is not None:
                 self.send_header(name, text)
         self.end_headers()
-        self.wfile.write(reply.body[: reply.cut_at])
+        if self.command != "HEAD":
+            self.wfile.write(reply.body[: reply.cut_at])
         if reply.stalls:
             self.server.closing.wait()
         self.close_connection = reply.cut_at is not None
+
+    do_HEAD = do_POST = do_GET  # noqa: N815
 
 
 @pytest.fixture
 def settings(monkeypatch, tmp_path):
     """Hides this machine's credentials, proxies and endpoints. Gives a way to set variables."""
     hidden = re.compile(
-        r"(AWS_|HF_|HUGGING_FACE_|HEADRACE_HTTP|HEADRACE_BEARER|SSL_CERT).*|.*_(CA_BUNDLE|PROXY)"
+        r"(AWS_|BOTO_|HF_|HUGGING_?FACE_|TRANSFORMERS_OFFLINE|HEADRACE_HTTP|HEADRACE_BEARER|SSL_CERT).*|.*_(CA_BUNDLE|PROXY)"
     )
     for name in list(os.environ):
         if hidden.fullmatch(name.upper()):
@@ -136,7 +142,7 @@ def settings(monkeypatch, tmp_path):
             )
 
     set_variables(HOME=tmp_path, XDG_CACHE_HOME=None)
-    set_variables(AWS_ENDPOINT_URL=NOWHERE, AWS_EC2_METADATA_DISABLED="true")
+    set_variables(HF_ENDPOINT=NOWHERE, AWS_ENDPOINT_URL=NOWHERE, AWS_EC2_METADATA_DISABLED="true")
     return set_variables
 
 

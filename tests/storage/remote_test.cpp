@@ -7,6 +7,8 @@
 
 #include <fmt/core.h>
 
+#include <headrace/credentials.hpp>
+
 #include "base/descriptor.hpp"
 #include "base/url.hpp"
 #include "storage/remote/endpoint.hpp"
@@ -19,8 +21,9 @@ namespace {
 
 namespace remote = storage::remote;
 
-TEST(Url, OnlyTheThreeSchemesAreUrls) {
-  for (const char* path : {"s3://b/k", "HTTP://h", "https:/h/a"}) EXPECT_TRUE(base::is_url(path));
+TEST(Url, OnlyTheKnownSchemesAreUrls) {
+  for (const char* path : {"s3://b/k", "HTTP://h", "https:/h/a", "hf://o/n"})
+    EXPECT_TRUE(base::is_url(path));
   for (const char* path : {"", "s3", "./s3://b", "s3:b", "ftp://h", "httpss://h", "/a:/b"}) {
     EXPECT_FALSE(base::is_url(path)) << path;
   }
@@ -105,6 +108,29 @@ TEST(S3, TheBucketsNameAndTheSettingsChooseTheHost) {
   EXPECT_EQ(address("s3://abc/k", {{"AWS_ENDPOINT_URL", "http://localhost"},
                                    {"AWS_IGNORE_CONFIGURED_ENDPOINT_URLS", "true"}}),
             "https://abc.s3.us-east-1.amazonaws.com/k");
+}
+
+TEST(S3, AProvidersKeySignsUntilItIsRefusedAndYieldsToTheVariables) {
+  const auto is_signed_by = [](const remote::Call& call, const std::string& id) {
+    return call.headers.back().find("Credential=" + id + '/') != std::string::npos;
+  };
+  set_aws_credential_provider([calls = std::make_shared<int>()] {
+    if (++*calls == 3) throw std::runtime_error{"the vault is shut"};
+    return AwsCredentials{.key_id = fmt::format("key{}", *calls), .secret = "secret"};
+  });
+  const remote::Endpoint endpoint =
+      endpoint_of("s3://abc/k", {{"AWS_ACCESS_KEY_ID", ""}, {"AWS_SECRET_ACCESS_KEY", ""}});
+  const remote::Endpoint other = endpoint_of(
+      "s3://abc/k", {{"AWS_ACCESS_KEY_ID", "own"}, {"AWS_SECRET_ACCESS_KEY", "secret"}});
+  set_aws_credential_provider({});
+  const auto next_call = [&] { return endpoint.call(endpoint.address(), {0, 1}); };
+  const remote::Call first = next_call();
+  EXPECT_TRUE(is_signed_by(first, "key1") && is_signed_by(next_call(), "key1"));
+  EXPECT_TRUE(endpoint.replace_key(first.key) && endpoint.replace_key(first.key));
+  EXPECT_TRUE(is_signed_by(next_call(), "key2"));
+  EXPECT_FALSE(endpoint.replace_key(next_call().key));
+  EXPECT_NE(endpoint.access_hint().find("the vault is shut"), std::string::npos);
+  EXPECT_TRUE(is_signed_by(other.call(other.address(), {0, 1}), "own"));
 }
 
 TEST(Hub, ItsTokenGoesFromOneOfItsNamesToTheOtherAndNoFurther) {

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from headrace import _core
 from headrace._arguments import Path, natural, path_bytes
 from headrace._errors import ArgumentError, Error, warn
-from headrace._io import file_pickling
+from headrace._io import file_pickling, hub
 from headrace._io.engine import Engine, core_engine
 from headrace._io.options import ReadOptions, WriteOptions, options_for
 from headrace._io.transfer import Report, Transfer, finished
@@ -56,14 +56,21 @@ class File:
     - Credentials are read when it is opened. AWS_SECURITY_TOKEN, AWS_DEFAULT_PROFILE and
       HUGGING_FACE_HUB_TOKEN are accepted as botocore and huggingface_hub accept them. If S3 names
       another region for the bucket, that one is used.
+    - botocore runs in a child process, with the `sys.path` of the time when Headrace was imported.
+      A frozen program cannot use it. A `credential_process` runs in /bin/sh with no input, for up
+      to two minutes. Their keys are refreshed five minutes before they expire. If that fails,
+      requests go on without a new key, and the error for a denied one says why.
+    - An hf URL is downloaded whole into the cache if huggingface_hub is installed. "hf://a/b" is
+      the repository "a/b", or if there is none, "b" in the repository "a". A slash in a revision is
+      written %2F, except in "refs/pr/N" and "refs/convert/NAME".
     - Every reply is checked against the size and the ETag, or else the date, that the object had
       when it was opened.
     - The statuses 408, 429 and 5xx (except 501 and 505) are retried, and Retry-After is heeded up
       to the timeout. A reply that is cut short is resumed. Less than 16 KiB within the timeout is a
       stall, which counts as two attempts.
-    - S3's ExpiredToken gives `PermissionDeniedError`. A server that compresses ranges as it sends
-      them gives `UnsupportedError`. An object that is stored with a Content-Encoding is read as
-      stored.
+    - S3's ExpiredToken gives `PermissionDeniedError` if no new key can be had. A server that
+      compresses ranges as it sends them gives `UnsupportedError`. An object that is stored with a
+      Content-Encoding is read as stored.
     - HEADRACE_HTTP_ATTEMPTS may be 1 to 100, and HEADRACE_HTTP_TIMEOUT 0.01 to 3600.
     """
 
@@ -78,6 +85,8 @@ class File:
         self._is_url = _core.is_url(name)
         self.path = os.fsdecode(_core.without_secrets(name) if self._is_url else name)
         self.mode = mode
+        if _MODES[mode] == _core.Mode.read:
+            name = hub.fetch_file(name)
         self._engine = engine
         self._file = _core.File(name, _MODES[mode], core_engine(engine), self._variables())
         warn(self._file.warning())

@@ -2,14 +2,15 @@
 
 #include <fcntl.h>
 
-#include <charconv>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include <headrace/error.hpp>
 
 #include "base/text.hpp"
 #include "storage/local/local_file.hpp"
+#include "storage/remote/hub.hpp"
 
 namespace headrace::storage {
 namespace {
@@ -24,18 +25,13 @@ std::string url_scheme_of(std::string_view path) {
   return scheme.find_first_not_of(allowed) == std::string::npos ? scheme : std::string{};
 }
 
-std::string unescape_url(std::string_view text) {
-  std::string plain;
-  for (std::size_t at = 0; at < text.size(); ++at) {
-    const std::string_view digits = text.substr(at + 1, 2);
-    unsigned char byte = 0;
-    const bool is_escape =
-        text[at] == '%' && digits.size() == 2 &&
-        std::from_chars(digits.begin(), digits.end(), byte, 16).ptr == digits.end();
-    plain += is_escape ? static_cast<char>(byte) : text[at];
-    if (is_escape) at += digits.size();
-  }
-  return plain;
+std::shared_ptr<Source> open_local(const std::filesystem::path& path) try {
+  return std::make_shared<LocalFile>(path, O_RDONLY);
+} catch (const Error& error) {
+  if (error.code() != ErrorCode::not_found || !remote::may_name_repository(path)) throw;
+  ErrorDetails details = error.details();
+  details.hint += ". For a model on the Hugging Face Hub, write hf://" + path.native();
+  throw Error{std::move(details)};
 }
 
 }  // namespace
@@ -54,12 +50,17 @@ std::filesystem::path without_file_scheme(const std::filesystem::path& path) {
     }
     rest.remove_prefix(2 + host.size());
   }
-  return unescape_url(rest);
+  return base::percent_decode(rest);
 }
 
 std::shared_ptr<Source> open_for_reading(const std::filesystem::path& path) {
   if (const auto url = base::parse_url(path.native())) return remote::open_url(*url);
-  return std::make_shared<LocalFile>(path, O_RDONLY);
+  if (!base::is_hub_url(path.native())) return open_local(path);
+  std::vector<remote::HubPath> meanings = remote::parse_hub_url(path.native());
+  if (meanings.size() > 1 && meanings.front().path.empty()) meanings.erase(meanings.begin());
+  return remote::open_first_meaning(meanings, [](const remote::HubPath& file) {
+    return open_for_reading(remote::locate_hub_file(file));
+  });
 }
 
 std::filesystem::path local_path(const std::filesystem::path& path, const char* operation) {

@@ -137,6 +137,19 @@ base::Url server_of(const AwsSettings& settings) {
                               domain_of(settings.region))};
 }
 
+void note_key_sources(AwsSettings& settings, Section profile) {
+  settings.has_key_in_variables = !settings.key_id.empty();
+  settings.names_role = !variable({"AWS_WEB_IDENTITY_TOKEN_FILE"}).empty();
+  for (const char* key : {"role_arn", "sso_session", "sso_start_url", "login_session"}) {
+    settings.names_role = settings.names_role || !profile[key].empty();
+  }
+  settings.is_in_container =
+      !variable({"AWS_CONTAINER_CREDENTIALS_RELATIVE_URI", "AWS_CONTAINER_CREDENTIALS_FULL_URI"})
+           .empty();
+  settings.credential_process = profile["credential_process"];
+  for (const auto& [key, value] : profile) settings.profile += fmt::format("{}={}\n", key, value);
+}
+
 void check(const AwsSettings& settings, const std::string& name) {
   if (settings.key_id.empty() != settings.secret.empty()) {
     throw unusable(name, "only half of an AWS key is set",
@@ -261,6 +274,7 @@ AwsSettings AwsSettings::from_environment(const std::string& name) {
   if (is_on("AWS_IGNORE_CONFIGURED_ENDPOINT_URLS", "ignore_configured_endpoint_urls")) {
     settings.endpoint.clear();
   }
+  note_key_sources(settings, profile);
   if (settings.key_id.empty() && settings.secret.empty()) {
     settings.key_id = profile["aws_access_key_id"];
     settings.secret = profile["aws_secret_access_key"];

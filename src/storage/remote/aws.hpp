@@ -9,7 +9,7 @@
 
 namespace headrace::storage::remote {
 
-/// What AWS's variables and files say. No metadata service is ever asked, and no program run.
+/// What AWS's variables and files say. A `KeySource` gets the keys that they only point to.
 struct AwsSettings {
   std::string key_id;  ///< Empty for requests that are not signed.
   std::string secret;
@@ -20,6 +20,12 @@ struct AwsSettings {
   std::string addressing_style;  ///< "path" or "virtual". Anything else is botocore's "auto".
   bool uses_fips = false;
   bool uses_dual_stack = false;
+
+  bool has_key_in_variables = false;
+  bool names_role = false;       ///< Or a sign-in. Either comes before the profile's own key.
+  bool is_in_container = false;  ///< One that is given keys by a server.
+  std::string credential_process{};
+  std::string profile{};  ///< All its settings, to tell one profile from another. A secret.
 
   /// Throws `invalid_argument` for settings that cannot work. `name` is for messages.
   [[nodiscard]] static AwsSettings from_environment(const std::string& name);

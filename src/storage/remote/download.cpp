@@ -40,14 +40,17 @@ Download::Download(const Endpoint& endpoint, std::string address, const char* op
 Call Download::next_call() {
   const Range range = missing();
   asked_from_ = range.offset;
-  return is_resolving() ? endpoint_->resolving_call(address_) : endpoint_->call(address_, range);
+  Call call =
+      is_resolving() ? endpoint_->resolving_call(address_) : endpoint_->call(address_, range);
+  key_ = call.key;
+  return call;
 }
 
 std::optional<Download::Pause> Download::conclude(const Reply& reply) {
   if (missing().length == 0) return std::nullopt;
   if (missing().offset >= asked_from_ + worthwhile_gain) {
     if (reply.transport_error) retry_reason_ = reply.transport_error->cause;
-    failures_ = calls_failed_ = 0;
+    failures_ = calls_failed_ = keys_refused_ = 0;
     may_have_expired_ = address_ != endpoint_->address();
     return Pause{};
   }
@@ -62,6 +65,7 @@ std::optional<Download::Pause> Download::conclude(const Reply& reply) {
     return Pause{};
   }
   if (is_worth_retrying(reply)) return retry_refusal(reply);
+  if (has_new_key_after(reply)) return Pause{};
   if (!std::exchange(may_have_expired_, false)) throw refusal(reply);
   start_over();
   return Pause{};
@@ -92,6 +96,14 @@ void Download::follow(const std::string& redirect) {
                 "");
   }
   address_ = target->text();
+}
+
+/// A plain denial of a key is final, since a fresh key has the same rights.
+bool Download::has_new_key_after(const Reply& reply) {
+  constexpr unsigned most_keys_refused = 2;
+  const bool lacked_key = !key_ && (reply.status == 401 || reply.status == 403);
+  return (lacked_key || reply.refuses_token()) && redirect_note().empty() &&
+         ++keys_refused_ <= most_keys_refused && endpoint_->replace_key(key_);
 }
 
 bool Download::is_worth_retrying(const Reply& reply) const {
@@ -145,12 +157,15 @@ Error Download::refusal(const Reply& reply) const {
                  "Check AWS_REGION and AWS_ENDPOINT_URL");
   }
   if (reply.refuses_token()) {
-    return error(
-        ErrorCode::permission_denied, "the AWS session token has expired or is wrong: " + answer,
-        endpoint_->region().empty()
-            ? "Get a URL that is signed anew"
-            : "Set a new key, as `aws configure export-credentials` does, and open it again",
-        EACCES);
+    std::string hint = endpoint_->key_failure();
+    if (hint.empty()) {
+      hint = endpoint_->region().empty()
+                 ? "Get a URL that is signed anew"
+                 : "Set a new key, as `aws configure export-credentials` does, and open it again";
+    }
+    return error(ErrorCode::permission_denied,
+                 "the AWS session token has expired or is wrong: " + answer, std::move(hint),
+                 EACCES);
   }
   if (reply.status == 401 || reply.status == 403) {
     return error(

@@ -69,6 +69,7 @@ class Download {
   /// For messages: where redirects have led, if that is another server.
   [[nodiscard]] std::string redirect_note() const;
   void follow(const std::string& redirect);
+  [[nodiscard]] bool has_new_key_after(const Reply& reply);
   [[nodiscard]] bool is_worth_retrying(const Reply& reply) const;
   [[nodiscard]] Pause retry_refusal(const Reply& reply);
   [[nodiscard]] Pause retry(const TransportError& transport_error, Pause asked_for = {});
@@ -78,6 +79,8 @@ class Download {
   std::string address_;
   bool may_have_expired_;
   bool may_resolve_ = false;
+  AwsKey key_;  // Of the last call.
+  unsigned keys_refused_ = 0;
   unsigned redirects_ = 0;
   unsigned failures_ = 0;
   unsigned calls_failed_ = 0;

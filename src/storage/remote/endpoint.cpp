@@ -83,6 +83,7 @@ Endpoint::Endpoint(const base::Url& url)
     }
     aws_ = AwsSettings::from_environment(name_);
     require_general_bucket(url, *aws_, name_);
+    key_source_ = KeySource::for_settings(*aws_);
     ca_file_ = aws_->ca_file;
     address_ = address_of(url, *aws_);
   } else {
@@ -140,8 +141,16 @@ Call Endpoint::call(const std::string& address, Range range) const {
   Call call = unsigned_call(address);
   const std::string bytes = fmt::format("bytes={}-{}", range.offset, range.end() - 1);
   const base::Url url = base::parse_url(address).value();
-  if (aws_ && !aws_->key_id.empty() && is_own(url) && !has_own_credentials(url)) {
-    const auto headers = signed_headers(url, bytes, *aws_, std::time(nullptr));
+  std::optional<AwsSettings> signer =
+      is_own(url) && !has_own_credentials(url) ? aws_ : std::nullopt;
+  if (signer && key_source_) call.key = key_source_->current();
+  if (signer && call.key) {
+    signer->key_id = call.key->key_id;
+    signer->secret = call.key->secret;
+    signer->session_token = call.key->session_token;
+  }
+  if (signer && !signer->key_id.empty()) {
+    const auto headers = signed_headers(url, bytes, *signer, std::time(nullptr));
     call.headers.insert(call.headers.end(), headers.begin(), headers.end());
   } else {
     call.headers.push_back("Range: " + bytes);
@@ -155,10 +164,20 @@ Call Endpoint::resolving_call(const std::string& address) const {
   return call;
 }
 
+std::string Endpoint::key_failure() const {
+  const std::string failure = key_source_ ? key_source_->failure() : "";
+  if (failure.empty()) return {};
+  return fmt::format("Getting an AWS key failed: {}. `aws sts get-caller-identity` may tell more",
+                     base::printable(failure));
+}
+
 std::string Endpoint::access_hint() const {
+  if (std::string failure = key_failure(); !failure.empty()) return failure;
   if (aws_) {
-    return aws_->key_id.empty()
-               ? "No AWS key was found. Set one, as `aws configure export-credentials` does"
+    return aws_->key_id.empty() && !(key_source_ && key_source_->current())
+               ? "No AWS key was found. Set one, as `aws configure export-credentials` does. A "
+                 "role "
+                 "or single sign-on needs botocore in Python, and a credential_process elsewhere"
                : "Check the AWS key and its rights, this machine's clock, and the object's name";
   }
   if (!token_.value.empty()) return "Check the token and its rights";

@@ -8,6 +8,7 @@
 #include "base/url.hpp"
 #include "storage/local/blocks.hpp"
 #include "storage/remote/aws.hpp"
+#include "storage/remote/key_source.hpp"
 #include "storage/remote/variables.hpp"
 
 namespace headrace::storage::remote {
@@ -26,6 +27,7 @@ struct Call {
   bool wants_content = true;  ///< If not, a reply that has content ends with its headers.
   std::string ca_file{};
   std::chrono::duration<double> timeout{};
+  AwsKey key{};  ///< The one from a `KeySource` that signed it.
 };
 
 /// An object's address and credentials, from the URL and the environment. Only this class puts
@@ -60,6 +62,14 @@ class Endpoint {
   /// A call that only asks where the object is.
   [[nodiscard]] Call resolving_call(const std::string& address) const;
 
+  /// Whether there is another key to try, after the server has refused this one or the lack of one.
+  [[nodiscard]] bool replace_key(const AwsKey& refused) const {
+    return key_source_ && key_source_->replace(refused);
+  }
+
+  /// A sentence on why no key or no fresh one could be had. Empty if nothing failed.
+  [[nodiscard]] std::string key_failure() const;
+
   /// What to try when access is denied.
   [[nodiscard]] std::string access_hint() const;
 
@@ -71,6 +81,7 @@ class Endpoint {
   std::string name_;
   RetryPolicy retry_policy_;
   std::optional<AwsSettings> aws_;
+  std::optional<KeySource> key_source_;
   BearerToken token_;
   Origins hub_;
   std::string ca_file_;

@@ -40,13 +40,11 @@ std::string with_variables_expanded(std::string text) {
 
 /// The one that huggingface_hub sends when its caller gives none.
 std::string hub_token() {
-  const std::string is_off = base::lower_case(variable({"HF_HUB_DISABLE_IMPLICIT_TOKEN"}));
-  if (is_off == "1" || is_off == "on" || is_off == "yes" || is_off == "true") return {};
+  if (is_true({"HF_HUB_DISABLE_IMPLICIT_TOKEN"})) return {};
   std::string token = variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"});
   if (!token.empty()) return token;
-  const std::string cache = file_named_by("XDG_CACHE_HOME", "~/.cache");
-  const std::string home = file_named_by("HF_HOME", cache + "/huggingface");
-  return std::string{base::trim(read_settings(file_named_by("HF_TOKEN_PATH", home + "/token")))};
+  return std::string{
+      base::trim(read_settings(file_named_by("HF_TOKEN_PATH", hub_home() / "token")))};
 }
 
 /// A path is refused and not dropped, since the token would go to more than was asked for.
@@ -90,6 +88,11 @@ std::string variable(std::initializer_list<const char*> names) {
   return {};
 }
 
+bool is_true(std::initializer_list<const char*> names) {
+  const std::string value = base::lower_case(variable(names));
+  return value == "1" || value == "on" || value == "yes" || value == "true";
+}
+
 std::filesystem::path file_named_by(const char* name, const std::string& usual) {
   std::string path = with_variables_expanded(variable({name}));
   if (path.empty()) path = usual;
@@ -120,6 +123,10 @@ Overrides::~Overrides() { overrides = outer_; }
 
 bool includes(const Origins& origins, const base::Url& url) {
   return std::ranges::find(origins, url.origin()) != origins.end();
+}
+
+std::filesystem::path hub_home() {
+  return file_named_by("HF_HOME", file_named_by("XDG_CACHE_HOME", "~/.cache") / "huggingface");
 }
 
 Origins hub_origins() {

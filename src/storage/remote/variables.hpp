@@ -17,6 +17,9 @@ namespace headrace::storage::remote {
 /// The first of these variables that is not blank, less the white space around it.
 [[nodiscard]] std::string variable(std::initializer_list<const char*> names);
 
+/// Whether that value is one that huggingface_hub takes for true.
+[[nodiscard]] bool is_true(std::initializer_list<const char*> names);
+
 /// The file that a variable names, or else `usual`. As in botocore and huggingface_hub, a leading
 /// "~/" is the home folder, and "$NAME" or "${NAME}" is that variable if it is set.
 [[nodiscard]] std::filesystem::path file_named_by(const char* name, const std::string& usual);
@@ -49,6 +52,9 @@ class Overrides {
 using Origins = std::vector<std::string>;
 
 [[nodiscard]] bool includes(const Origins& origins, const base::Url& url);
+
+/// The folder of huggingface_hub's token and cache.
+[[nodiscard]] std::filesystem::path hub_home();
 
 /// Those of the Hugging Face Hub, and of the mirror in HF_ENDPOINT.
 [[nodiscard]] Origins hub_origins();

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cerrno>
 #include <condition_variable>
 #include <exception>
 #include <functional>
@@ -15,7 +16,6 @@
 
 #include "base/thread.hpp"
 #include "storage/remote/interruption.hpp"
-#include "tensors/catalog/model_folder.hpp"
 
 namespace headrace::tensors {
 namespace {
@@ -79,7 +79,61 @@ void on_threads(std::size_t count, const std::function<void()>& work) {
   if (reason) std::rethrow_exception(reason);
 }
 
+/// With its shards, if it is an index.
+bool is_whole_in_cache(const std::filesystem::path& file) {
+  std::error_code ignored;
+  if (!std::filesystem::exists(file, ignored)) return false;
+  if (file.extension() != ".json") return true;
+  return std::ranges::all_of(shards_named_by(file), [&](const std::string& shard) {
+    return std::filesystem::exists(file.parent_path() / shard, ignored);
+  });
+}
+
+ModelFiles find_in_repository(storage::remote::HubPath place) {
+  const auto commit = list_commit(place);
+  if (!commit) return find_model_files(require_cached(place));
+  place.revision = commit->hash;
+  ModelFiles cached;
+  ModelFiles addresses;
+  for (std::string& name : model_files_among(place, commit->files)) {
+    place.path = std::move(name);
+    if (const auto file = place.in_cache(); file && is_whole_in_cache(*file))
+      cached.push_back(*file);
+    addresses.emplace_back(place.address());
+  }
+  return cached.size() == addresses.size() ? cached : addresses;
+}
+
 }  // namespace
+
+ModelFiles find_hub_model(std::string_view url) {
+  return open_first_meaning(storage::remote::parse_hub_url(url), find_in_repository);
+}
+
+std::vector<std::string> model_files_among(const storage::remote::HubPath& place,
+                                           std::span<const std::string> files) {
+  if (std::ranges::find(files, place.path) != files.end()) return {place.path};
+  const std::string folder = place.path.empty() ? "" : place.path + '/';
+  std::set<std::string> names;
+  for (const std::string& file : files) {
+    if (!file.starts_with(folder)) continue;
+    std::string name = file.substr(folder.size(), file.find('/', folder.size()) - folder.size());
+    if (!name.starts_with('.')) names.insert(std::move(name));
+  }
+  if (names.empty() && !folder.empty()) {
+    throw Error{{.code = ErrorCode::not_found,
+                 .operation = "load",
+                 .path = place.text(),
+                 .cause = "the repository has no such file or folder",
+                 .hint = "Check the path and the revision",
+                 .system_error = ENOENT}};
+  }
+  std::vector<std::string> chosen;
+  for (const std::filesystem::path& file : find_model_among(place.text(), names)) {
+    chosen.push_back(folder + file.filename().native());
+  }
+  return chosen;
+}
 
 RemoteModel find_remote_model(const base::Url& url) {
   if (url.is_folder()) return find_in_folder(url);
