@@ -23,6 +23,7 @@ LAYERS = (
 PUBLIC = (
     dict.fromkeys(("error", "export"), "base")
     | dict.fromkeys(("buffer", "device", "memory", "stream"), "cuda")
+    | {"credentials": "storage"}
     | dict.fromkeys(("dtype", "model", "save", "tensor"), "tensors")
     | dict.fromkeys(("chunks", "writer"), "arrays")
     | dict.fromkeys(("argument", "headrace", "kernel", "matmul", "module", "timeit"), "compute")

@@ -204,7 +204,7 @@ enum {
   HEADRACE_MODE_REPLACE = 3  ///< An unseen new file that a commit puts in the path's place.
 };
 
-/// A regular file, or for HEADRACE_MODE_READ an http, https or s3 URL.
+/// A regular file, or for HEADRACE_MODE_READ an http, https, s3 or hf URL.
 headrace_status headrace_file_open(const char* path, int mode, headrace_file** file);
 headrace_status headrace_file_size(const headrace_file* file, uint64_t* size);
 

@@ -13,6 +13,7 @@ from headrace._arrays.read_ahead import Read, read_ahead
 from headrace._core import TensorSpec
 from headrace._errors import ArgumentError
 from headrace._io.engine import Engine, core_engine
+from headrace._io.hub import fetch_model
 from headrace._io.transfer import Transfer
 from headrace._memory.dtypes import dtype_name, is_big_endian
 from headrace._models.loader import Loader, LoadOptions
@@ -85,7 +86,7 @@ def chunks(
     paths: Any = [path] if is_one else path
     axes = row_shape if isinstance(row_shape, Iterable) else (row_shape,)
     rows = _core.StoredRows(
-        [path_bytes(each) for each in paths],
+        [fetch_model(path_bytes(each)) for each in paths],
         core_engine(engine),
         size=_arguments.size(size, "size"),
         name=None if name is None else text(name, "name"),

@@ -10,6 +10,7 @@ from headrace import _core
 from headrace._arguments import HOST, Shape, device_number, listed_devices, path_bytes, size
 from headrace._core import TensorSpec
 from headrace._io.engine import Engine, core_engine
+from headrace._io.hub import fetch_model
 from headrace._io.options import stream_for
 from headrace._io.transfer import Report, add_to_recordings
 from headrace._memory import buffers
@@ -91,7 +92,7 @@ def matmul(
     numbers = [] if device is None else [device_number(each) for each in listed_devices(device)]
     limit = None if memory_limit is None else size(memory_limit, "memory_limit")
     values = functools.partial(buffers.values, stream=stream)
-    left, right = _operand(a, "a", values), _operand(b, "b", values)
+    left, right = _input(a, "a", values), _input(b, "b", values)
     if out is None:
         made, result = _new_result(left, right, stream)
     else:
@@ -133,6 +134,11 @@ def _operand(value: Any, what: str, view_for: Callable[[Any, str], View]) -> _Op
         return _Operand(value)
     is_transposed = _is_in_fortran_order(value, what)
     return _Operand(value, view_for(value.T if is_transposed else value, what), is_transposed)
+
+
+def _input(value: Any, what: str, view_for: Callable[[Any, str], View]) -> _Operand:
+    operand = _operand(value, what, view_for)
+    return operand if operand.view else _Operand(fetch_model(path_bytes(value)))
 
 
 def _is_in_fortran_order(array: Any, what: str) -> bool:

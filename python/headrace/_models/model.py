@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import threading
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -14,6 +14,7 @@ from headrace._arguments import Path, Shape, path_bytes, size, wrong_type
 from headrace._arrays.read_ahead import read_ahead as in_order
 from headrace._errors import ArgumentError, ArgumentTypeError, FileChangedError, warn
 from headrace._io.engine import Engine, core_engine
+from headrace._io.hub import fetch_model, fetch_tensors
 from headrace._io.transfer import Report, Transfer
 from headrace._models.checkpoint import OWN_KEYS, read_checkpoint
 from headrace._models.loader import BATCHES_AHEAD, Loader, LoadOptions, Names, Rename
@@ -105,7 +106,8 @@ class Model:
     """
 
     def __init__(self, path: Source, *, engine: Engine | None = None) -> None:
-        self._core: _core.Model | None = _core.Model(_listed_paths(path), core_engine(engine))
+        paths = [self._locate(each) for each in _listed_paths(path)]
+        self._core: _core.Model | None = _core.Model(paths, core_engine(engine))
         self._checkpoint = read_checkpoint(self._core)
         if not _is_one_path(path):  # The type of a result must not depend on what a glob finds.
             self._checkpoint = replace(self._checkpoint, is_bare_array=False)
@@ -181,6 +183,9 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _locate(self, path: bytes) -> bytes:
+        return fetch_model(path)
+
     def _open(self) -> _core.Model:
         model = self._core
         if model is None:
@@ -193,6 +198,13 @@ class Model:
             require_tqdm()
         plan = plan_load(apply_naming(model, options, self._checkpoint), self._checkpoint, options)
         return PendingLoad(model, plan, options.progress)
+
+
+class _InspectedModel(Model):
+    """Its weights are never read, so they need not be downloaded from the Hub."""
+
+    def _locate(self, path: bytes) -> bytes:
+        return path
 
 
 def load(
@@ -231,7 +243,7 @@ def load(
     device or size of PyTorch where that is not installed.
 
     Args:
-        path: A safetensors, `.npy` or `.npz` file, an index of shards, or a model's folder.
+        path: A safetensors, PyTorch, `.npy` or `.npz` file, an index of shards, or a folder.
             It may be a URL, or a list of files that together hold the model. A list of `.npy`
             files gives a dict by their stems.
         device: "cpu", "cuda:N", or "saved" for where each tensor was. By default the host, or for
@@ -300,6 +312,7 @@ def load(
     options = LoadOptions(
         device, framework, names, slices, dtype, casting, into, strict, verify, stream, route, cache
     )._replace(prefix=prefix, rename=rename, progress=progress)
+    path = _fetch_selected(path, options)
     attempts = _ATTEMPTS
     while True:
         with Model(path, engine=engine) as model:
@@ -340,10 +353,11 @@ def iter_tensors(
     for one. By default it is 1 GiB on a GPU and 256 MiB on the host. Tied names come one after
     another, with one tensor. The rest is as in `load`, with one device.
     """
-    model = Model(path, engine=engine)._open()
+    names = list(names) if isinstance(names, Iterator) else names
     options = LoadOptions(
         device, framework, names, slices, dtype, casting, None, True, verify, stream, route, cache
     )._replace(prefix=prefix, rename=rename)
+    model = Model(_fetch_selected(path, options), engine=engine)._open()
     selection = select(apply_naming(model, options), options, in_file_order=True)
     selection.find_aliases()
     loader = Loader(options)
@@ -359,7 +373,7 @@ def iter_tensors(
 
 def inspect(path: Source) -> ModelInfo:
     """What `load` would find at the path. It reads only headers."""
-    with Model(path) as model:
+    with _InspectedModel(path) as model:
         warn(model._open().warning())
         return ModelInfo(
             format=model.format,
@@ -368,6 +382,22 @@ def inspect(path: Source) -> ModelInfo:
             metadata=model.metadata,
             ties=model.ties,
         )
+
+
+def _fetch_selected(path: Any, options: LoadOptions) -> Any:
+    """Of a model on the Hub, only the shards that hold a list of names are needed."""
+    # The keys of a map of devices are checked against all the model's tensors.
+    devices = options.device if isinstance(options.device, list | tuple) else [options.device]
+    if (
+        not _is_one_path(path)
+        or options.prefix is not None  # The index has the stored names.
+        or options.rename is not None
+        or not isinstance(options.names, list | tuple | set | frozenset)
+        or any(isinstance(device, Mapping) for device in devices)
+    ):
+        return path
+    files = fetch_tensors(path_bytes(path), options.names)
+    return files if len(files) > 1 else files[0]
 
 
 def _is_one_path(path: object) -> bool:

@@ -7,6 +7,7 @@ from headrace import _core
 from headrace._arguments import Path, path_bytes
 from headrace._errors import ArgumentError
 from headrace._io.engine import Engine, core_engine
+from headrace._io.hub import fetch_model
 from headrace._io.transfer import finished
 from headrace._models.checkpoint import read_checkpoint
 from headrace._models.loader import LoadOptions, Names, Rename
@@ -58,7 +59,9 @@ def load(
         device, framework, names, slices, dtype, casting, into, strict, verify, stream, route, cache
     )._replace(prefix=prefix, rename=rename)
     ranks = Ranks(group)
-    (name, core), _ = ranks.agree("load", lambda: (path_bytes(path), core_engine(engine)))
+    (name, core), _ = ranks.agree(
+        "load", lambda: (fetch_model(path_bytes(path)), core_engine(engine))
+    )
     model = _core.open_on_ranks(ranks, name, core)
 
     def prepare() -> Plan:

@@ -13,6 +13,7 @@ from headrace._arguments import Path, path_bytes, text
 from headrace._core import TensorSpec
 from headrace._errors import FormatError
 from headrace._io.engine import core_engine
+from headrace._io.hub import fetch_file
 from headrace.safetensors._errors import SafetensorError, raising
 
 _ATTEMPTS = 100
@@ -38,7 +39,7 @@ class Contents:
 @contextlib.contextmanager
 def opened(filename: Path) -> Iterator[tuple[Contents, int]]:
     """The contents, and for the length of the block a descriptor of the very same file."""
-    path = os.fsdecode(_core.local_path(path_bytes(filename)))
+    path = os.fsdecode(_core.local_path(fetch_file(path_bytes(filename))))
     for _ in range(_ATTEMPTS):
         with _descriptor_of(path) as descriptor:
             with raising(SafetensorError, instead_of=(FormatError,)):

@@ -49,6 +49,15 @@ def split_arguments(arguments: tuple[Any, ...], options: Options) -> tuple[Any, 
     name = rest.pop(0) if rest else options.pop("pretrained_model_name_or_path", None)
     if not isinstance(name, str | os.PathLike):
         raise wrong_type("the model's name", "a string or a path", name)
+    if _core.is_hub_url(os.fsencode(name)):
+        place = _core.parse_hub_url(os.fsdecode(name))[0]
+        if place.type != "model":
+            raise ArgumentError(f"transformers loads models, and this is a {place.type}")
+        if place.revision != "main":
+            options["revision"] = place.revision
+        if place.path:
+            options["subfolder"] = place.path
+        name = place.repository
     return model_class, os.fsdecode(_core.without_file_scheme(os.fsencode(name))), rest
 
 

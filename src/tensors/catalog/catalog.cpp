@@ -144,7 +144,7 @@ Catalog read_catalog(const fs::path& given, const FoundModel& found) {
   const auto& [files, head] = found;
   Catalog catalog;
   catalog.path =
-      base::parse_url(given.native()) ? base::without_secrets(given.native()) : given.native();
+      base::is_url(given.native()) ? base::without_secrets(given.native()) : given.native();
   const FileFormat* const format = head.format();
   if (files.size() > 1) {
     std::vector<Listing> shards{head};
@@ -194,6 +194,10 @@ bool is_current(const fs::path& path, const Listing& file) try {
 
 FoundModel find_model(const fs::path& given) {
   const fs::path path = storage::without_file_scheme(given);
+  if (base::is_hub_url(path.native())) {
+    const ModelFiles files = find_hub_model(path.native());
+    return {files, Listing{files.front()}};
+  }
   if (const auto url = base::parse_url(path.native())) {
     const RemoteModel model = find_remote_model(*url);
     return {{model.url.text()}, model.file};
@@ -211,7 +215,7 @@ FoundModel find_model(const fs::path& given) {
 
 Catalog open_catalog(const fs::path& given) {
   const fs::path path = storage::without_file_scheme(given);
-  if (base::parse_url(path.native())) return read_catalog(path, find_model(path));
+  if (base::is_url(path.native())) return read_catalog(path, find_model(path));
   constexpr int attempts = 100;
   for (int attempt = 0; attempt < attempts; ++attempt) {
     const FoundModel found = find_model(path);

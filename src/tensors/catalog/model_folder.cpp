@@ -9,6 +9,7 @@
 #include "base/system_error.hpp"
 #include "base/text.hpp"
 #include "base/url.hpp"
+#include "storage/remote/hub.hpp"
 #include "tensors/catalog/listing.hpp"
 #include "tensors/formats/entry.hpp"
 #include "tensors/formats/identify.hpp"
@@ -109,22 +110,7 @@ ModelFiles find_in_folder(const fs::path& folder) {
     if (has_entry(folder, name)) return {folder / name};
   }
   if (const auto snapshot = main_snapshot(folder)) return find_in_folder(*snapshot);
-  const Names names = visible_names(folder);
-  const Models models = models_among(folder, names);
-  if (models.empty()) throw no_model(folder, names);
-  for (const auto& [name, model] : models) {
-    if (model.fault) throw Error{*model.fault};
-  }
-  const ModelFiles& first = models.begin()->second.files;
-  if (models.size() == 1) return first;
-  const ModelFiles& last = models.rbegin()->second.files;
-  throw Error{{.code = ErrorCode::invalid_argument,
-               .operation = "load",
-               .path = folder,
-               .cause = fmt::format("it holds {} models, such as {} and {}", models.size(),
-                                    base::quote(first.front().filename().native()),
-                                    base::quote(last.front().filename().native())),
-               .hint = "Name the file or the index that you mean, or move the others away"}};
+  return find_model_among(folder, visible_names(folder));
 }
 
 /// `stem` is a name without its suffix. A variant may stand before or after the numbers.
@@ -195,7 +181,33 @@ ModelFiles find_model_files(const fs::path& path) {
   return {!fs::exists(path, ignored) && fs::exists(index, ignored) ? index : path};
 }
 
+ModelFiles find_model_among(const fs::path& folder, const std::set<std::string>& names) {
+  for (const std::string_view name : {single_name, index_name}) {
+    if (names.contains(std::string{name})) return {folder / name};
+  }
+  const Models models = models_among(folder, names);
+  if (models.empty()) throw no_model(folder, names);
+  for (const auto& [name, model] : models) {
+    if (model.fault) throw Error{*model.fault};
+  }
+  const ModelFiles& first = models.begin()->second.files;
+  if (models.size() == 1) return first;
+  const ModelFiles& last = models.rbegin()->second.files;
+  throw Error{{.code = ErrorCode::invalid_argument,
+               .operation = "load",
+               .path = folder,
+               .cause = fmt::format("it holds {} models, such as {} and {}", models.size(),
+                                    base::quote(first.front().filename().native()),
+                                    base::quote(last.front().filename().native())),
+               .hint = "Name the file or the index that you mean, or move the others away"}};
+}
+
 bool names_model(const fs::path& path) {
+  if (base::is_hub_url(path.native())) {
+    // Only the Hub knows its folders, so a path with no suffix is taken for one.
+    const fs::path inside = storage::remote::parse_hub_url(path.native()).front().path;
+    if (!inside.has_extension() || !path.has_filename()) return true;
+  }
   const auto url = base::parse_url(path.native());
   const std::string name = base::lower_case(url ? url->path : path.native());
   std::error_code ignored;

@@ -34,6 +34,10 @@ using ModelFiles = std::vector<std::filesystem::path>;
 /// what it has.
 [[nodiscard]] ModelFiles find_model_files(const std::filesystem::path& path);
 
+/// The same for a folder that has these entries, and need not be local.
+[[nodiscard]] ModelFiles find_model_among(const std::filesystem::path& folder,
+                                          const std::set<std::string>& names);
+
 /// What a file's name says of it.
 struct ModelName {
   enum class Role { single, index, shard };
