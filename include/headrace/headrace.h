@@ -284,8 +284,8 @@ typedef struct headrace_tensor_read {
   size_t slice_rank;
 } headrace_tensor_read;
 
-/// Opens a safetensors, `.npy` or `.npz` file, an index of shards, or a folder with a model. The
-/// path may be a URL.
+/// Opens a safetensors, PyTorch, `.npy` or `.npz` file, an index of shards, or a model's folder.
+/// The path may be a URL.
 headrace_status headrace_model_open(const char* path, headrace_model** model);
 headrace_status headrace_model_tensor_count(const headrace_model* model, size_t* count);
 

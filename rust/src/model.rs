@@ -100,7 +100,7 @@ impl<'a> TensorRead<'a> {
 pub struct Model(Handle<sys::headrace_model>);
 
 impl Model {
-    /// Opens a safetensors, `.npy` or `.npz` file, an index of shards, or a folder with a model.
+    /// Opens a safetensors, PyTorch, `.npy` or `.npz` file, an index of shards, or a folder.
     /// The path may be a URL.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = c_string(path.as_ref().as_os_str().as_bytes())?;
