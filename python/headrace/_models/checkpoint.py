@@ -5,6 +5,7 @@ import operator
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -26,6 +27,9 @@ METADATA_KEY = "headrace.checkpoint"
 REPEATS_KEY = "headrace.repeats"
 OWN_KEYS = (METADATA_KEY, REPEATS_KEY)
 VERSION = 3
+
+_KEYS_OF_WEIGHTS = ("state_dict", "model", "model_state_dict")
+_MOST_PREFIXES_TRIED = 5
 
 Ties = Mapping[str, str]
 """Further names for stored tensors."""
@@ -110,9 +114,8 @@ class Checkpoint:
             self._decode(Decoder(str), {})
         except UnbuildableError as error:
             path = os.fsdecode(selection.model.files()[0])
-            keys = Counter(name.partition(".")[0] for name in selection.names() if "." in name)
-            others = (key for key, _ in keys.most_common() if (key,) != error.place[:1])
-            example = next((f", such as prefix={self.prefix + key!r}" for key in others), "")
+            prefix = self._rebuildable_prefix(selection.names())
+            example = f", such as prefix={prefix!r}" if prefix else ""
             where = f" below {self.prefix[:-1]!r}" if self.prefix else ""
             refusal = UnsupportedError(
                 f"cannot load {path!r}{where}: {error}. Load a part by prefix={example}, or "
@@ -128,6 +131,18 @@ class Checkpoint:
         if self.structure is not None:
             restore_layouts(tensors, self.layouts)
         return self._decode(Decoder(tensors.__getitem__), tensors)
+
+    def _rebuildable_prefix(self, names: Iterable[str]) -> str | None:
+        """The likeliest to hold the weights, though an optimizer's state has more tensors."""
+        counts = Counter(name.partition(".")[0] for name in names if "." in name)
+        keys = sorted(counts, key=lambda key: (key not in _KEYS_OF_WEIGHTS, -counts[key]))
+        for key in keys[:_MOST_PREFIXES_TRIED]:
+            with suppress(UnbuildableError):
+                if parts := list(nodes_below(self.structure, _start_of(key))):
+                    for part in parts:
+                        Decoder(str).decode(part)
+                    return self.prefix + key
+        return None
 
     def _decode(self, decoder: Decoder, flat: dict[str, Any]) -> Any:
         if self.structure is not None:

@@ -16,6 +16,9 @@ Place = tuple[Any, ...]
 
 MAX_DEPTH = 64
 
+_IN_KEY = object()
+"""In a place, it leads to a key of a mapping rather than to a value."""
+
 MODULES = "modules"
 """The key of a state dict's `_metadata`, which has each submodule's version."""
 
@@ -230,8 +233,9 @@ class UnbuildableError(Exception):
     """A valid node stands for a value that cannot be made here."""
 
     def __init__(self, place: Place, what: str) -> None:
-        super().__init__(f"{describe(place) or 'what it holds'} is {what}")
-        self.place = place
+        is_in_key = _IN_KEY in place
+        where = describe(place[: place.index(_IN_KEY)] if is_in_key else place) or "what it holds"
+        super().__init__(f"{where} {'has a key with' if is_in_key else 'is'} {what}")
 
 
 class Decoder:
@@ -264,7 +268,7 @@ class Decoder:
             return self._of_torch(tag, fields, place)
         items = {}
         for encoded, child in content:
-            key = self.decode(encoded, (*place, ...))
+            key = self.decode(encoded, (*place, _IN_KEY))
             items[key] = self.decode(child, (*place, key))
         if tag in _NAMESPACES:
             namespace = _imported(*_NAMESPACES[tag])()
