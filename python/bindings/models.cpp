@@ -11,6 +11,7 @@
 
 #include <fmt/core.h>
 
+#include "tensors/catalog/catalog.hpp"
 #include "tensors/dtype_table.hpp"
 #include "tensors/load/layout.hpp"
 
@@ -246,6 +247,10 @@ void bind_models(nb::module_& module) {
       .def("ties", [=](const Model& model) { return list_of(model.ties(), pair); })
       .def("metadata", &Model::metadata)
       .def("warning", &Model::warning)
+      .def("warning_below",
+           [](const Model& model, std::string_view prefix) {
+             return tensors::warning_for(tensors::catalog_of(model), prefix);
+           })
       .def("at", &Model::at, nb::rv_policy::copy)
       .def("has",
            [](const Model& model, std::string_view name) { return model.find(name) != nullptr; })

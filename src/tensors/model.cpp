@@ -1,31 +1,10 @@
-#include <algorithm>
-
-#include <fmt/core.h>
-
 #include <headrace/model.hpp>
 
-#include "base/text.hpp"
 #include "tensors/catalog/catalog.hpp"
 #include "tensors/load/plan.hpp"
 #include "transfer/access.hpp"
 
 namespace headrace {
-namespace {
-
-std::string describe_omissions(std::span<const tensors::Omission> omissions) {
-  constexpr std::size_t most_names = 8;
-  if (omissions.empty()) return {};
-  std::string names;
-  for (const tensors::Omission& each : omissions.first(std::min(most_names, omissions.size()))) {
-    names.append(names.empty() ? "" : ", ").append(tensors::quote_name(each.name));
-  }
-  if (omissions.size() > most_names) {
-    names += fmt::format(" and {} more", omissions.size() - most_names);
-  }
-  return fmt::format("{}: {}", names, omissions.front().reason.cause);
-}
-
-}  // namespace
 
 struct Model::State {
   Engine engine;
@@ -64,18 +43,7 @@ std::vector<std::string> Model::omitted() const {
 }
 
 std::optional<std::string> Model::warning() const {
-  const tensors::Catalog& catalog = *state_->catalog;
-  std::string losses = describe_omissions(catalog.omissions);
-  for (const std::string& loss : catalog.losses) {
-    losses.append(losses.empty() ? "" : "; and without ").append(loss);
-  }
-  if (!losses.empty()) {
-    return fmt::format("{} loads without {}", base::quote(catalog.path.native()), losses);
-  }
-  for (const auto& source : catalog.sources) {
-    if (auto doubt = source->warning()) return doubt;
-  }
-  return std::nullopt;
+  return tensors::warning_for(*state_->catalog, "");
 }
 
 const TensorInfo* Model::find(std::string_view name) const noexcept {

@@ -246,6 +246,38 @@ def test_a_foreign_object_blocks_only_the_loads_that_ask_for_it(save):
         hr.load(save(torch.nn.Linear(1, 1)))
 
 
+def test_a_refusal_suggests_a_prefix_that_loads(save):
+    callbacks = {Callback: {"scores": [*GRID[0]]}}  # Early versions of Lightning have such keys.
+    path = save({"callbacks": callbacks, "optimizer": [*GRID], "state_dict": {"w": GRID}})
+    words = r"\['callbacks'\] has a key with an object .*\.Callback.*prefix='state_dict'"
+    with pytest.raises(hr.UnsupportedError, match=words):
+        hr.load(path)
+    with pytest.raises(hr.UnsupportedError, match="prefix=, or"):
+        hr.load(save({"first": Callback(), "model": [GRID, Callback()]}))
+    with pytest.raises(hr.UnsupportedError, match="prefix='ema'"):
+        hr.load(save({"first": Callback(), "model": [*GRID, Callback()], "ema": [GRID]}))
+
+
+def test_a_prefix_warns_only_of_the_objects_below_it(save):
+    stored = torch.nn.Linear(3, 2)
+    path = save({"model": stored.state_dict(), "model_ema": stored, "run": [GRID, Callback(GRID)]})
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert_same(hr.load(path, framework="torch", prefix="model"), stored.state_dict())
+        filled = hr.load(path, prefix="model.", into=torch.nn.Linear(3, 2))
+    assert_same(filled.state_dict(), stored.state_dict())
+    with pytest.warns(UserWarning, match=r"without 'run\.1': .*Callback"):
+        assert [*dict(hr.iter_tensors(path, prefix="run"))] == ["0"]
+
+
+@pytest.mark.parametrize("prefix", ["model", "model.0."])
+def test_a_prefix_that_leads_to_a_pickled_module_names_its_class(save, prefix):
+    path = save({"model": torch.nn.Sequential(torch.nn.Linear(3, 2))})
+    for options in {}, {"into": torch.nn.Linear(3, 2)}, {"names": ["weight"]}:
+        with pytest.raises(hr.UnsupportedError, match=r"container\.Sequential"):
+            hr.load(path, prefix=prefix, **options)
+
+
 @pytest.mark.filterwarnings("ignore:.*(quantiz|Storage|experimental)")
 @pytest.mark.parametrize(
     ("make", "words"),

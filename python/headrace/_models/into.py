@@ -72,7 +72,7 @@ def match_destinations(
         mismatch.add_scales(dequantized, _unread(selection, read))
     whole_modules = holdings.modules if options.names is None else {}
     if whole_modules or mismatch.missing:
-        warn(selection.model.warning())
+        warn(selection.model.warning_below(options.prefix or ""))
         placed = set(map(in_file.find, holdings.values))
         mismatch.unplaced = [name for name in in_file.names if name not in placed]
     if options.strict:

@@ -89,7 +89,7 @@ def select(
         for name in names:
             selection.add(name)
     else:
-        warn(naming.model.warning())
+        warn(naming.model.warning_below(options.prefix or ""))
         selection.add_all(in_file_order, None if names is None else lambda it: bool(names(it)))
     selection.slice(indices_by_name(naming, options.slices))
     _cast(selection, options.dtype)

@@ -183,6 +183,29 @@ bool is_at_or_below(std::string_view name, std::string_view key) {
   return name.starts_with(key) && (name.size() == key.size() || name[key.size()] == '.');
 }
 
+/// Whether a load of all below the prefix would take the name's value, or a part of it.
+bool is_reached_by(std::string_view prefix, std::string_view name) {
+  if (prefix.ends_with('.')) prefix.remove_suffix(1);
+  return prefix.empty() || is_at_or_below(name, prefix) || is_at_or_below(prefix, name);
+}
+
+std::string describe_omissions(const Catalog& catalog, std::string_view prefix) {
+  constexpr std::size_t most_names = 8;
+  std::vector<const Omission*> omissions;
+  for (const Omission& each : catalog.omissions) {
+    if (is_reached_by(prefix, each.name)) omissions.push_back(&each);
+  }
+  if (omissions.empty()) return {};
+  std::string names;
+  for (const Omission* each : std::span{omissions}.first(std::min(most_names, omissions.size()))) {
+    names.append(names.empty() ? "" : ", ").append(quote_name(each->name));
+  }
+  if (omissions.size() > most_names) {
+    names += fmt::format(" and {} more", omissions.size() - most_names);
+  }
+  return fmt::format("{}: {}", names, omissions.front()->reason.cause);
+}
+
 /// Whether the path still leads to this file. Since it is open, no other can have its identity.
 bool is_current(const fs::path& path, const Listing& file) try {
   return find_model(path).head.source()->identity() == file.source()->identity();
@@ -256,13 +279,23 @@ std::size_t count_arrays(const Catalog& catalog) {
 }
 
 void require_no_objects(const Catalog& catalog, std::string_view prefix) {
-  if (prefix.ends_with('.')) prefix.remove_suffix(1);
   for (const Omission& object : catalog.objects) {
-    if (prefix.empty() || is_at_or_below(object.name, prefix) ||
-        is_at_or_below(prefix, object.name)) {
-      throw Error{object.reason};
-    }
+    if (is_reached_by(prefix, object.name)) throw Error{object.reason};
   }
+}
+
+std::optional<std::string> warning_for(const Catalog& catalog, std::string_view prefix) {
+  std::string losses = describe_omissions(catalog, prefix);
+  for (const std::string& loss : catalog.losses) {
+    losses.append(losses.empty() ? "" : "; and without ").append(loss);
+  }
+  if (!losses.empty()) {
+    return fmt::format("{} loads without {}", base::quote(catalog.path.native()), losses);
+  }
+  for (const auto& source : catalog.sources) {
+    if (auto doubt = source->warning()) return doubt;
+  }
+  return std::nullopt;
 }
 
 std::size_t number_of(const Catalog& catalog, std::string_view name) {

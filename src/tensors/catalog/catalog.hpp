@@ -76,6 +76,10 @@ struct FoundModel {
 /// first of the `objects` there.
 void require_no_objects(const Catalog& catalog, std::string_view prefix);
 
+/// For the same caller: `Model::warning`, without the omissions that lie elsewhere.
+[[nodiscard]] std::optional<std::string> warning_for(const Catalog& catalog,
+                                                     std::string_view prefix);
+
 /// Of the checksums that a format stores.
 [[nodiscard]] base::crc::Polynomial polynomial_of(Format format) noexcept;
 

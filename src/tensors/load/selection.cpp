@@ -110,6 +110,7 @@ void Selection::strip_prefix(std::string_view prefix, bool may_keep_none) {
   const std::string start = fmt::format("{}.", key);
   const auto is_below = [&](std::string_view name) { return name.starts_with(start); };
   if (const auto all = names(); !may_keep_none && std::ranges::none_of(all, is_below)) {
+    require_no_objects(catalog_of(model_), start);  // Such as a whole module that was pickled.
     throw absence_error(model_, "it has no tensor below the prefix " + quote_name(prefix),
                         suggest_prefixes(all, start));
   }
