@@ -167,6 +167,19 @@ def test_some_shards_of_a_checkpoint_load_by_themselves(hub, tmp_path):
     assert run_python(code) == ["300", "300 300", "44850"]
 
 
+def test_a_model_that_lacks_a_shard_is_never_loaded_in_part(hub, tmp_path):
+    (tmp_path / "model" / SHARD_NAMES[1]).unlink()
+    hub.push("org/broken", tmp_path / "model")
+    code = """
+        try:
+            print(*hr.load("hf://org/broken"))
+        except hr.NotFoundError as error:
+            print(error)
+    """
+    [line] = run_python(code)
+    assert SHARD_NAMES[1] in line
+
+
 def test_failures_are_named_with_and_without_the_library(hub, settings):
     urls = ["hf://org/none", "hf://org/name@none", "hf://org/name/none.npy", "hf://org/name/none"]
     code = """

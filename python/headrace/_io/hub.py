@@ -81,7 +81,8 @@ class _Repository:
         if names and all(isinstance(name, str) and name in shards for name in names):
             wanted = {folder + shards[str(name)] for name in names}
         self._complete(snapshot, wanted)
-        if all(os.path.exists(snapshot + file) for file in every):  # noqa: PTH110
+        # A whole model is opened by its index, so that a shard that could not be had is an error.
+        if wanted == every or all(os.path.exists(snapshot + it) for it in every):  # noqa: PTH110
             return [head]
         return [snapshot + file for file in sorted(wanted)]
 
