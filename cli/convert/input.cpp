@@ -153,14 +153,21 @@ bool lies_in(const fs::path& path, const fs::path& folder) {
 void require_all_tensors(const Model& model, std::string_view prefix) {
   const std::string key =
       std::string{prefix} + (prefix.empty() || prefix.ends_with('.') ? "" : ".");
-  const auto& omissions = tensors::catalog_of(model).omissions;
-  for (const tensors::Omission& omission : omissions) {
+  const auto is_taken = [&](const tensors::Omission& omission) {
     const std::string name = omission.name + ".";
-    if (omission.is_array && (name.starts_with(key) || key.starts_with(name))) {
-      throw Error{omission.reason};
-    }
+    return name.starts_with(key) || key.starts_with(name);
+  };
+  const tensors::Catalog& catalog = tensors::catalog_of(model);
+  for (const tensors::Omission& omission : catalog.omissions) {
+    if (omission.is_array && is_taken(omission)) throw Error{omission.reason};
   }
-  if (prefix.empty() || omissions.empty()) warn(model.warning());
+  // A foreign object may hold weights in another form, such as a NumPy array.
+  if (const auto object = std::ranges::find_if(catalog.objects, is_taken);
+      object != catalog.objects.end()) {
+    if (catalog.tensors.empty()) throw Error{object->reason};
+    warn("foreign objects are left out: " + object->reason.cause);
+  }
+  if (prefix.empty() || catalog.omissions.empty()) warn(model.warning());
 }
 
 Input open_input(const fs::path& given, const fs::path& excluded) {

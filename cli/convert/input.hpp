@@ -30,8 +30,8 @@ struct Input {
 [[nodiscard]] Input open_input(const std::filesystem::path& path,
                                const std::filesystem::path& excluded = {});
 
-/// Throws if the model lists a tensor below `prefix` that cannot be loaded, and else prints its
-/// warning. An empty prefix stands for the whole model.
+/// Throws if the model lists a tensor below `prefix` that cannot be loaded, and else warns of
+/// what is left out. An empty prefix stands for the whole model.
 void require_all_tensors(const Model& model, std::string_view prefix);
 
 /// Whether `path` is `folder` or lies below it. Both are canonical.

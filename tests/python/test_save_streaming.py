@@ -87,6 +87,14 @@ def test_a_failed_iterator_leaves_the_previous_model(tmp_path, last, error, word
     assert contents(tmp_path) == before
 
 
+def test_an_iterator_that_is_used_up_leaves_the_previous_model(tmp_path):
+    pairs = iter(ARRAYS.items())
+    hr.save(pairs, tmp_path)
+    with pytest.raises(hr.ArgumentError, match="yields no tensor"):
+        hr.save(pairs, tmp_path)
+    assert load_file(tmp_path / "model.safetensors").keys() == ARRAYS.keys()
+
+
 def test_a_format_saves_under_any_name(tmp_path):
     with pytest.raises(ValueError, match="set the format to safetensors"):
         hr.save(ARRAYS, tmp_path / "last.ckpt")
@@ -130,6 +138,20 @@ def test_a_foreign_object_needs_a_prefix(tmp_path):
         result = headrace(command, source, out, "--prefix", "state_dict")
         assert (result.returncode, result.stderr) == (0, "")
     assert load_file(out)["w"].tolist() == [1, 1]
+
+
+def test_numpy_arrays_in_a_pytorch_file_are_never_passed_over_in_silence(tmp_path):
+    arrays, mixed = tmp_path / "arrays.pt", tmp_path / "mixed.pt"
+    torch.save({"mean": np.ones(2)}, arrays)
+    torch.save({"model": {"w": torch.ones(2), "mean": np.ones(2)}}, mixed)
+    for arguments, status in [
+        (("diff", arrays, arrays), 2),
+        (("diff", mixed, mixed), 0),
+        (("convert", mixed, tmp_path / "out", "--prefix", "model"), 0),
+    ]:
+        result = headrace(*arguments)
+        assert result.returncode == status
+        assert "mean' is an object of the class 'numpy.ndarray'" in result.stderr
 
 
 def test_a_converted_model_loads_in_transformers(tmp_path):

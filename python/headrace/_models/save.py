@@ -44,7 +44,8 @@ def save(
 
     An iterator of `(name, tensor)` pairs may be larger than memory, since each tensor is written
     before the next is asked for. They are collected in a temporary file beside the path, so the
-    save needs twice their size on the disk. No ties or devices are recorded.
+    save needs twice their size on the disk. No ties or devices are recorded. An empty iterator is
+    an error, so that one that is used up never replaces a model.
 
     Args:
         tensors: A module, or dicts, lists, tuples and namespaces around any frameworks' tensors, on
@@ -149,7 +150,9 @@ def _user_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:
 
 def _writes_from(pairs: Iterable[Any], stream: Any) -> Iterator[tuple[Any, ...]]:
     """Keeps each tensor alive until the next is asked for."""
+    is_empty = True
     for pair in pairs:
+        is_empty = False
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise wrong_type("each item of an iterator", "a pair of a name and a tensor", pair)
         name = text(pair[0], "a tensor's name")
@@ -158,6 +161,8 @@ def _writes_from(pairs: Iterable[Any], stream: Any) -> Iterator[tuple[Any, ...]]
             _core.synchronize(producer)
         yield name, view.dtype, view.shape, view.region, view.numpy_type
         del pair, view  # Otherwise two tensors would be alive while the next is made.
+    if is_empty:
+        raise ArgumentError("the iterator yields no tensor. It may have been used up.")
 
 
 class Request:
