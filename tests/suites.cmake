@@ -20,6 +20,8 @@ function(headrace_add_suite name)
   add_test(NAME ${name} COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/run_suite.py" ${command})
 
   set(variables ${sanitizer_variables} ${arg_ENVIRONMENT} "HEADRACE_BUILD=set:${PROJECT_BINARY_DIR}")
+  # After a denial, botocore would ask the instance metadata service for a key.
+  list(APPEND variables "AWS_EC2_METADATA_DISABLED=set:true")
   foreach(folder ${arg_LIBRARIES})
     list(APPEND variables "LD_LIBRARY_PATH=path_list_prepend:${folder}")
   endforeach()

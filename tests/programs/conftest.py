@@ -11,6 +11,7 @@ BUILD = Path(os.environ.get("HEADRACE_BUILD", ROOT / "build"))
 
 # Idle threads of OpenMP and OpenBLAS would spin, on cores that other suites need.
 os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_THREAD_TIMEOUT="4")
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # Nothing may leave loopback.
 
 
 def pytest_configure(config):
