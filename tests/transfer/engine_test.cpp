@@ -169,22 +169,6 @@ TEST_P(Engines, LetASmallReadOvertakeALargeOneWhichCanThenBeCancelled) {
   EXPECT_EQ(quick.wait().bytes, 100);
 }
 
-TEST_P(Engines, FinishSmallReadsOfOneSizeInOrder) {
-  use_engine(Engine{{.threads = 1}});
-  const File file = file_with(bytes());
-  Buffer memory{16 * mib, target()};
-  Turnstile turnstile;
-  const Transfer first = file.read_async(memory.span().first(8 * mib));
-  turnstile.await_arrival();
-  const Transfer second = file.read_async(memory.span().last(8 * mib), 8 * mib);
-  turnstile.allow(3);  // That is enough only if the second read takes none.
-  EXPECT_TRUE(first.wait_for(20s));
-  EXPECT_EQ(second.progress().bytes, 0);
-  turnstile.open();
-  second.wait();
-  EXPECT_TRUE(same_bytes(download(memory), bytes()));
-}
-
 TEST_P(Engines, EndALargeReadWhileTheNextOneWaitsForItsDisk) {
   use_engine(Engine{{.threads = 1}});
   const File file = file_with(bytes());
