@@ -9,6 +9,7 @@ from pathlib import Path
 # From the bottom up.
 LAYERS = (
     "base",
+    "codec",
     "platform",
     "cuda",
     "storage",

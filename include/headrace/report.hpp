@@ -18,7 +18,7 @@ struct Report {
   double seconds = 0;
   /// Where the caller's memory is.
   Device target{};
-  /// Bytes by route name. They add up to `bytes`. Later versions may add names.
+  /// Bytes by route name. They add up to `stored_bytes`. Later versions may add names.
   std::map<std::string, std::uint64_t, std::less<>> routes{};
   /// The bytes of a read that were found in the page cache. For scattered rows it is an estimate.
   std::uint64_t cached_bytes = 0;
@@ -28,6 +28,8 @@ struct Report {
   std::vector<std::string> notes{};
   /// With `TransferOptions::checksum`: the CRC-32C of the caller's memory.
   std::optional<std::uint32_t> crc32c{};
+  /// The size of `bytes` as they were moved: less for a compressed model, and otherwise the same.
+  std::uint64_t stored_bytes = 0;
 };
 
 }  // namespace headrace

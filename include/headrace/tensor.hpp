@@ -30,6 +30,8 @@ struct TensorInfo {
   std::size_t file = 0;       ///< An index into `Model::files`.
   std::uint64_t offset = 0;   ///< Of its first element in that file, or its compressed member.
   bool has_checksum = false;  ///< Whether a load can check it.
+  /// What it takes in its file, if it is compressed there.
+  std::optional<std::uint64_t> compressed_bytes{};
 };
 
 /// A further name for a stored tensor, as a model's output layer may be for its embedding.

@@ -7,6 +7,7 @@
 
 #include <headrace/stream.hpp>
 
+#include "codec/block.hpp"
 #include "cuda/kernels/parameters.hpp"
 
 // Launchers of the built-in kernels. The first use on a GPU loads them there.
@@ -27,6 +28,11 @@ enum class Repack { unpack, pack };
 /// and must not change until the kernel has run.
 void launch_repack(Repack way, std::span<const RowGroup> groups, std::byte* packed,
                    StreamView stream);
+
+/// These queue the codec's work on blocks. The lists are in mapped memory, and must not change
+/// until the kernel has run.
+void launch_decode(std::span<codec::BlockDecoding> blocks, bool verifies, StreamView stream);
+void launch_encode(std::span<codec::BlockEncoding> blocks, StreamView stream);
 
 /// The remainders of many ranges of GPU memory, by one launch. It is a view of mapped memory,
 /// so one object may launch and another collect.

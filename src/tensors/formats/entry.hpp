@@ -12,6 +12,8 @@
 #include <headrace/error.hpp>
 #include <headrace/tensor.hpp>
 
+#include "codec/block.hpp"
+
 // What the formats have in common. Their parsers and writers do no I/O.
 namespace headrace::tensors {
 
@@ -23,6 +25,12 @@ struct Deflated {
   std::uint64_t skipped = 0;  ///< The inflated bytes that come before the tensor's.
 };
 
+/// One block of a compressed tensor. With its padding, it lies within the file.
+struct StoredBlock {
+  std::uint64_t offset = 0;
+  codec::BlockCode code{};
+};
+
 /// How a tensor's bytes are stored, where that is not simply C order.
 struct Encoding {
   bool is_fortran_order = false;
@@ -32,6 +40,8 @@ struct Encoding {
   /// For a view that is not in C order: in elements, one for each axis. They may leave gaps, or
   /// take an element many times, so its bytes in the file need not number `TensorInfo::bytes`.
   std::vector<std::uint64_t> strides{};
+  /// For a compressed tensor: one for each `codec::block_size` of its bytes, which are in C order.
+  std::vector<StoredBlock> blocks{};
 };
 
 struct Entry {

@@ -79,6 +79,7 @@ void LoadStep::route_copies(Device home, cuda::CopierPool& copiers) {
       crossing = cuda::crossing_between(home, device, memory);
       of_copies_.routes[std::string{to_string(crossing)}] += delivery.copies->original.size();
       of_copies_.bytes += delivery.copies->original.size();
+      of_copies_.stored_bytes = of_copies_.bytes;
       if (auto note = cuda::note_on(crossing, home, device)) notes.insert(std::move(*note));
     }
   }

@@ -17,6 +17,7 @@ void Outcome::add_bytes(Route route, std::uint64_t bytes, std::uint64_t cached_b
   report_.routes[std::string{to_string(route)}] += bytes;
   report_.cached_bytes += cached_bytes;
   report_.bytes += bytes;
+  report_.stored_bytes += bytes;
   bytes_.store(report_.bytes);
 }
 
@@ -122,6 +123,7 @@ std::exception_ptr Outcome::take_unheard_error() const {
 void add_report(Report& total, const Report& part) {
   if (total.target.is_host()) total.target = part.target;
   total.bytes += part.bytes;
+  total.stored_bytes += part.stored_bytes;
   for (const auto& [route, bytes] : part.routes) total.routes[route] += bytes;
   for (const std::string& note : part.notes) {
     if (std::ranges::count(total.notes, note) == 0) total.notes.push_back(note);
