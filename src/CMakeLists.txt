@@ -10,7 +10,15 @@ add_custom_command(
           "${CMAKE_CURRENT_SOURCE_DIR}" kernel_images.cpp ${HEADRACE_GPU_ARCHITECTURES}
   DEPENDS compile_kernels
           base/crc_polynomial.hpp
+          codec/block.hpp
+          codec/decoder.hpp
+          codec/encoder.hpp
+          codec/layout.hpp
+          codec/planes.hpp
+          codec/statistics.hpp
+          cuda/kernels/block_threads.cuh
           cuda/kernels/built_in.cu
+          cuda/kernels/codec.cuh
           cuda/kernels/convert.cuh
           cuda/kernels/crc.cuh
           cuda/kernels/number.hpp
@@ -21,6 +29,7 @@ add_custom_command(
 # The layers that the GDS probe is built from too.
 add_library(headrace_lower OBJECT "${CMAKE_CURRENT_BINARY_DIR}/kernel_images.cpp")
 headrace_add_unit(headrace_lower base FOLDERS base)
+headrace_add_unit(headrace_lower codec FOLDERS codec)
 headrace_add_unit(headrace_lower cuda FOLDERS cuda)
 target_link_libraries(headrace_lower PUBLIC headrace_internal)
 

@@ -22,6 +22,8 @@ namespace {
 struct Kernels {
   CUfunction convert = nullptr;
   CUfunction crc = nullptr;
+  CUfunction decode = nullptr;
+  CUfunction encode = nullptr;
   CUfunction repack = nullptr;
 };
 
@@ -44,6 +46,8 @@ Kernels load(Device device) {
   check(cuda->module_load(&module, image->data), "load the built-in kernels");
   check(cuda->module_function(&kernels.convert, module, "headrace_convert"), "find a kernel");
   check(cuda->module_function(&kernels.crc, module, "headrace_crc"), "find a kernel");
+  check(cuda->module_function(&kernels.decode, module, "headrace_decode"), "find a kernel");
+  check(cuda->module_function(&kernels.encode, module, "headrace_encode"), "find a kernel");
   check(cuda->module_function(&kernels.repack, module, "headrace_repack"), "find a kernel");
   return kernels;
 }
@@ -92,6 +96,16 @@ void launch_repack(Repack way, std::span<const RowGroup> groups, std::byte* pack
                                     .packed = device_pointer(packed),
                                     .is_unpacking = way == Repack::unpack};
   launch(&Kernels::repack, groups.size(), repack_threads, parameters, stream);
+}
+
+void launch_decode(std::span<codec::BlockDecoding> blocks, bool verifies, StreamView stream) {
+  const DecodeParameters parameters{.blocks = device_pointer(blocks.data()), .verifies = verifies};
+  launch(&Kernels::decode, blocks.size(), codec_threads, parameters, stream);
+}
+
+void launch_encode(std::span<codec::BlockEncoding> blocks, StreamView stream) {
+  const EncodeParameters parameters{.blocks = device_pointer(blocks.data())};
+  launch(&Kernels::encode, blocks.size(), codec_threads, parameters, stream);
 }
 
 void CrcBatch::launch(base::crc::Polynomial polynomial,

@@ -1,8 +1,13 @@
 // Host twins of the built-in kernels.
 
 #include <array>
+#include <cstdio>
+#include <cstdlib>
 #include <cstring>
 
+#include "codec/decoder.hpp"
+#include "codec/encoder.hpp"
+#include "codec/serial_threads.hpp"
 #include "cuda/kernels/parameters.hpp"
 #include "fake/state.hpp"
 #include "fake/twins.hpp"
@@ -12,6 +17,7 @@ namespace fake {
 namespace {
 
 using namespace headrace::cuda;
+namespace codec = headrace::codec;
 
 void run_crc(const CrcParameters& parameters, unsigned blocks) {
   auto* const tiles =
@@ -61,6 +67,44 @@ void run_repack(const RepackParameters& parameters, unsigned blocks) {
   }
 }
 
+/// The codec's kernels load 16 bytes at a time, which a GPU refuses at an unaligned address.
+codec::Byte* resolve_aligned(Address address, std::size_t size) {
+  if (address % codec::block_alignment != 0) {
+    std::fputs("fake driver: a block of the codec is not aligned\n", stderr);
+    std::abort();
+  }
+  return reinterpret_cast<codec::Byte*>(resolve(address, size));
+}
+
+void run_decode(const DecodeParameters& parameters, unsigned blocks) {
+  auto* const list = reinterpret_cast<codec::BlockDecoding*>(
+      resolve(parameters.blocks, blocks * sizeof(codec::BlockDecoding)));
+  for (codec::BlockDecoding& block : std::span{list, blocks}) {
+    const codec::Byte* const stored = resolve_aligned(block.stored, block.code.stored_size);
+    const std::span plain{resolve_aligned(block.plain, block.plain_size), block.plain_size};
+    codec::DecoderMemory memory;
+    if (!codec::decode_block<codec::SerialThreads>(block.code, stored, plain.data(),
+                                                   block.plain_size, memory)) {
+      block.fault = codec::BlockFault::malformed;
+    } else if (parameters.verifies &&
+               support::reference_crc(std::as_bytes(plain)) != block.code.checksum) {
+      block.fault = codec::BlockFault::bad_checksum;
+    }
+  }
+}
+
+void run_encode(const EncodeParameters& parameters, unsigned blocks) {
+  auto* const list = reinterpret_cast<codec::BlockEncoding*>(
+      resolve(parameters.blocks, blocks * sizeof(codec::BlockEncoding)));
+  for (codec::BlockEncoding& block : std::span{list, blocks}) {
+    const std::span plain{resolve_aligned(block.plain, block.plain_size), block.plain_size};
+    codec::BlockEncoder<codec::SerialThreads> encoder;
+    block.code = codec::encode_block(plain.data(), block.plain_size, block.numbers,
+                                     resolve_aligned(block.stored, codec::encoding_room), encoder);
+    block.code.checksum = support::reference_crc(std::as_bytes(plain));
+  }
+}
+
 template <typename Parameters, void (*Run)(const Parameters&, unsigned)>
 std::function<void()> bind(void** arguments, Triple grid, Triple /*block*/) {
   return [copy = *static_cast<const Parameters*>(arguments[0]), grid] { Run(copy, grid.x); };
@@ -71,6 +115,8 @@ std::function<void()> bind(void** arguments, Triple grid, Triple /*block*/) {
 std::span<const Twin> built_in_twins() {
   static constexpr std::array twins{Twin{"headrace_convert", bind<ConvertParameters, run_convert>},
                                     Twin{"headrace_crc", bind<CrcParameters, run_crc>},
+                                    Twin{"headrace_decode", bind<DecodeParameters, run_decode>},
+                                    Twin{"headrace_encode", bind<EncodeParameters, run_encode>},
                                     Twin{"headrace_repack", bind<RepackParameters, run_repack>}};
   return twins;
 }

@@ -42,9 +42,11 @@ __device__ constexpr EndFactors<crc::Polynomial::zip> zip_factors{};
 ///
 /// The threads read consecutive words, so each sees every 256th. It treats the bytes between as
 /// zeros, and skips them with four table look-ups.
-template <crc::Polynomial Modulus>
+///
+/// Each whole word passes through `filter`, with its address.
+template <crc::Polynomial Modulus, typename Filter>
 __device__ unsigned remainder_of_words(long long begin, long long end,
-                                       const EndFactors<Modulus>& end_factors) {
+                                       const EndFactors<Modulus>& end_factors, Filter filter) {
   constexpr unsigned past_round = crc::factor_for(Modulus, crc_round_size);
   constexpr unsigned past_part = crc::factor_for(Modulus, 4);
   __shared__ unsigned table[4][256];
@@ -67,7 +69,7 @@ __device__ unsigned remainder_of_words(long long begin, long long end,
   }
 #pragma unroll 4
   for (; rounds > 0; --rounds, address += crc_round_size) {
-    const uint4 word = *reinterpret_cast<const uint4*>(address);
+    const uint4 word = filter(address, *reinterpret_cast<const uint4*>(address));
     state = make_uint4(skip(state.x) ^ word.x, skip(state.y) ^ word.y, skip(state.z) ^ word.z,
                        skip(state.w) ^ word.w);
   }
@@ -82,6 +84,17 @@ __device__ unsigned remainder_of_words(long long begin, long long end,
   return total;
 }
 
+/// The remainder once the few bytes from `begin` to `end` follow.
+__device__ inline unsigned append_bytes(crc::Polynomial modulus, unsigned remainder, Address begin,
+                                        Address end) {
+#pragma unroll 1
+  for (Address at = begin; at < end; ++at) {
+    remainder ^= *reinterpret_cast<const unsigned char*>(at);
+    for (int bit = 0; bit < 8; ++bit) remainder = crc::times_x(modulus, remainder);
+  }
+  return remainder;
+}
+
 /// Stores each tile's remainder in the tile.
 extern "C" __global__ __launch_bounds__(crc_threads) void headrace_crc(
     const CrcParameters parameters) {
@@ -94,15 +107,11 @@ extern "C" __global__ __launch_bounds__(crc_threads) void headrace_crc(
   const Address begin = shared.begin;
   const Address end = begin + shared.length;
   const Address tail = max(begin, end - end % crc_word_size);
-  unsigned state = parameters.polynomial == crc::Polynomial::zip
-                       ? remainder_of_words(begin, tail, zip_factors)
-                       : remainder_of_words(begin, tail, castagnoli_factors);
-  if (threadIdx.x != 0) return;
-  for (Address at = tail; at < end; ++at) {
-    state ^= *reinterpret_cast<const unsigned char*>(at);
-    for (int bit = 0; bit < 8; ++bit) state = crc::times_x(parameters.polynomial, state);
-  }
-  tile.remainder = state;
+  const auto as_is = [](Address, uint4 word) { return word; };
+  const unsigned state = parameters.polynomial == crc::Polynomial::zip
+                             ? remainder_of_words(begin, tail, zip_factors, as_is)
+                             : remainder_of_words(begin, tail, castagnoli_factors, as_is);
+  if (threadIdx.x == 0) tile.remainder = append_bytes(parameters.polynomial, state, tail, end);
 }
 
 }  // namespace headrace::cuda

@@ -83,4 +83,15 @@ struct ConvertParameters {
   Order order;
 };
 
+inline constexpr unsigned codec_threads = 256;
+
+struct DecodeParameters {
+  Address blocks;  ///< A `codec::BlockDecoding` for each thread block.
+  bool verifies;
+};
+
+struct EncodeParameters {
+  Address blocks;  ///< A `codec::BlockEncoding` for each thread block.
+};
+
 }  // namespace headrace::cuda
