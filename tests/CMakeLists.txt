@@ -39,7 +39,7 @@ add_library(test_main OBJECT main.cpp)
 target_link_libraries(test_main PRIVATE GTest::gtest)
 
 # Each layer's tests are a program of their own, so that a change rebuilds and runs only those.
-set(layers base platform cuda storage transfer tensors arrays compute c bench stats verify)
+set(layers base codec platform cuda storage transfer tensors arrays compute c bench stats verify)
 foreach(layer ${layers})
   add_executable(headrace_${layer}_tests)
   headrace_add_unit(headrace_${layer}_tests tests FOLDERS ${layer})

@@ -46,7 +46,7 @@ if(HEADRACE_SANITIZERS)
       "TSAN_OPTIONS=set:suppressions=${CMAKE_CURRENT_SOURCE_DIR}/tsan_suppressions.txt")
 endif()
 if(HEADRACE_SANITIZERS STREQUAL "thread")
-  list(REMOVE_ITEM layers base platform) # Their tests have no threads that share data.
+  list(REMOVE_ITEM layers base codec platform) # Their tests have no threads that share data.
   # ThreadSanitizer cannot follow a child that starts threads after a fork, and its own page faults
   # hide the huge pages that FewThreads needs. The sweeps over offsets and sizes take it minutes, and
   # order their threads as the other tests do. The schedule's simulation has no threads.

@@ -95,9 +95,9 @@ HEADRACE_AVX2_INLINE Vector look_up(const Entry* table, const Index* indices, st
   return _mm256_blend_epi32(low, high, 0xf0);
 }
 
-/// Rotates the words of the two top planes left by `Bits`.
+/// `rotate_planes` for 32 numbers.
 template <int Bits>
-HEADRACE_AVX2_INLINE void rotate_planes(Vector& low, Vector& high) {
+HEADRACE_AVX2_INLINE void rotate_vectors(Vector& low, Vector& high) {
   static_assert(Bits == 1 || Bits == 15);
   constexpr int up = Bits % 8;
   const Vector kept = _mm256_set1_epi8(static_cast<char>(0xff << up));
@@ -117,7 +117,7 @@ HEADRACE_AVX2_INLINE void join_row(const std::array<const Byte*, Size>& planes, 
     Vectors<Size> bytes;
     for (unsigned i = 0; i < Size; ++i) bytes.at[i] = load_vector(planes[i] + offset);
     if constexpr (Size > 1) {
-      if (is_rotated) rotate_planes<15>(bytes.at[Size - 2], bytes.at[Size - 1]);
+      if (is_rotated) rotate_vectors<15>(bytes.at[Size - 2], bytes.at[Size - 1]);
       for (unsigned round = 1; round < Size; round *= 2) {
         const Vectors<Size> old = bytes;
         for (unsigned i = 0; i < Size; i += 2) {
@@ -152,7 +152,7 @@ HEADRACE_AVX2_INLINE void split_row(const Byte* plain, bool is_rotated,
           bytes.at[(Size + i) / 2] = _mm256_permute4x64_epi64(odd, 0xd8);
         }
       }
-      if (is_rotated) rotate_planes<1>(bytes.at[Size - 2], bytes.at[Size - 1]);
+      if (is_rotated) rotate_vectors<1>(bytes.at[Size - 2], bytes.at[Size - 1]);
     }
     for (unsigned i = 0; i < Size; ++i) store_vector(planes[i] + offset, bytes.at[i]);
   }

@@ -151,9 +151,9 @@ class SegmentDecoder {
       for (unsigned i = 0; i < Size; ++i) next[lane].at[i] = header.arguments[i] * 0x01010101U;
     });
     load_raw<Size>(raw_planes, next);
-    for (unsigned left = segment_.rows; left > 0; --left) {
+    Threads::loop(0, segment_.rows, [&](unsigned row) {
       PerLane<Quads<Size>> planes = next;
-      if (left > 1) load_raw<Size>(raw_planes, next);
+      if (row + 1 < segment_.rows) load_raw<Size>(raw_planes, next);
       for (unsigned coded = coded_planes; coded != 0;) {
         const unsigned plane = Threads::top_bit(coded) % Size;
         coded = Size == 1 ? 0 : coded ^ (1U << plane);
@@ -164,7 +164,7 @@ class SegmentDecoder {
                        join_planes<Threads>(planes[lane], is_rotated));
       });
       segment_.plain += lane_count * sizeof(Quads<Size>);
-    }
+    });
   }
 
   template <unsigned Size>
@@ -189,7 +189,7 @@ class SegmentDecoder {
       Threads::each_lane([&](unsigned lane) {
         const unsigned state = states_[lane];
         const Slot slot = table[state % (1U << slot_bits)];
-        quads[lane] = quads[lane] >> 8 | slot.bits << 24;
+        quads[lane] = Threads::pick_bytes(quads[lane], slot.bits, 0x4321);
         states_[lane] =
             reader_.renormalise((slot.frequency() * (state >> slot_bits)) + slot.distance());
       });

@@ -57,16 +57,16 @@ class SegmentEncoder {
     // The numbers are loaded a row ahead, so that no row waits for them.
     PerLane<Quads<Size>> next;
     load_row<Size>(next);
-    for (unsigned left = segment_.rows; left > 0; --left) {
+    Threads::loop(0, segment_.rows, [&](unsigned done) {
       PerLane<Quads<Size>> planes;
       Threads::each_lane(
           [&](unsigned lane) { planes[lane] = split_planes<Threads>(next[lane], is_rotated); });
-      if (left > 1) load_row<Size>(next);
+      if (done + 1 < segment_.rows) load_row<Size>(next);
       store_raw<Size>(raw_planes, planes);
       for (unsigned coded = coded_planes; coded != 0; coded = Size == 1 ? 0 : coded & (coded - 1)) {
         encode_plane<Size>(Threads::top_bit(coded & (0U - coded)) % Size, planes);
       }
-    }
+    });
   }
 
   template <unsigned Size>
@@ -99,7 +99,7 @@ class SegmentEncoder {
     });
     for (unsigned step = lane_numbers; step-- > 0;) {
       Threads::each_lane([&](unsigned lane) {
-        const Symbol symbol = symbols[quads[lane] >> (8 * step) & 0xffU];
+        const Symbol symbol = symbols[Threads::byte_of(quads[lane], step)];
         states_[lane] = push(states_[lane], symbol, slot_bits_for(Size));
       });
     }
@@ -128,19 +128,13 @@ class SegmentEncoder {
 };
 
 /// Encodes one block. The threads share this object, which needs no initial value. They call
-/// `start`, then `count` for every whole piece of the plain bytes, then `finish`. The counting is
-/// left to the caller so that a kernel can compute the checksum in the same pass. `Segments` may
-/// replace the work on a segment with a faster equal.
+/// `start`, pass every whole `Piece` of the plain bytes to the counter that it returns, and call
+/// `finish`. That pass is left to the caller so that a kernel can compute the checksum in it too.
+/// `Segments` may replace the work on a segment with a faster equal.
 template <typename Threads, typename Segments = SegmentEncoder<Threads>>
 class BlockEncoder {
  public:
-  using Piece = typename Statistics<Threads>::Piece;
-
-  void start() { statistics_.clear(); }
-
-  void count(const Piece& piece, NumberLayout numbers) {
-    statistics_.count(piece, numbers.size, is_rotated(numbers));
-  }
+  auto start(NumberLayout numbers) { return statistics_.start(numbers.size, is_rotated(numbers)); }
 
   /// Writes the padded block. The checksum is left to the caller.
   BlockCode finish(const Byte* plain, unsigned plain_size, NumberLayout numbers, Byte* stored) {
@@ -195,7 +189,7 @@ class BlockEncoder {
     const unsigned raw_size = plain_size / numbers.size;
     const unsigned worthwhile_size = raw_size - (raw_size / 32);
     const unsigned states_size = (plain_size + segment_size - 1) / segment_size * 2 * state_words;
-    for (unsigned plane = 0; plane < numbers.size; ++plane) {
+    Threads::loop(0, numbers.size, [&](unsigned plane) {
       const unsigned values = statistics_.values_below(plane, byte_values);
       const unsigned overhead = (values * table_entry_size) + states_size;
       if (values == 1) {
@@ -205,7 +199,7 @@ class BlockEncoder {
         header.coded_planes |= static_cast<Byte>(1U << plane);
         header.arguments[plane] = static_cast<Byte>(values - 1);
       }
-    }
+    });
     layout_.arrange(plain_size);
   }
 
@@ -223,10 +217,10 @@ class BlockEncoder {
   /// Puts everything but the raw planes in its place.
   void gather(const Byte* plain_end, Byte* stored) {
     const Header& header = layout_.header;
-    for (unsigned index = 0; index < layout_.segments; ++index) {
+    Threads::loop(0, layout_.segments, [&](unsigned index) {
       const unsigned size = 2U * header.stream_words[index];
       Threads::copy(stored + layout_.streams[index], stored + stream_end(index) - size, size);
-    }
+    });
     Threads::for_each(header.number_size * byte_values, [&](unsigned index) {
       const unsigned plane = index / byte_values;
       const unsigned value = index % byte_values;
@@ -252,10 +246,9 @@ class BlockEncoder {
 template <typename Threads, typename Segments = SegmentEncoder<Threads>>
 BlockCode encode_block(const Byte* plain, unsigned plain_size, NumberLayout numbers, Byte* stored,
                        BlockEncoder<Threads, Segments>& encoder) {
-  using Piece = typename BlockEncoder<Threads, Segments>::Piece;
-  encoder.start();
+  const auto count = encoder.start(numbers);
   Threads::for_each(plain_size / unsigned{sizeof(Piece)}, [&](unsigned index) {
-    encoder.count(Threads::template load<Piece>(plain + (index * sizeof(Piece))), numbers);
+    count(Threads::template load<Piece>(plain + (index * sizeof(Piece))));
   });
   return encoder.finish(plain, plain_size, numbers, stored);
 }

@@ -12,28 +12,27 @@ struct alignas(Count < 4 ? 4 * Count : 16) Quads {
   unsigned at[Count];
 };
 
-/// The bits that are rotated in the quad with this index: the top 16 of each number. The lower
-/// bytes are left alone, so that they stay constant in a float that was widened from bfloat16.
-constexpr unsigned rotated_bits(unsigned number_size, bool is_rotated, unsigned index) {
-  if (!is_rotated || (number_size == 8 && index % 2 == 0)) return 0;
-  return number_size == 2 ? 0xffffffffU : 0xffff0000U;
+/// The bits of `chosen` where `mask` is set, and those of `other` elsewhere.
+constexpr unsigned blend_bits(unsigned mask, unsigned chosen, unsigned other) {
+  return other ^ ((chosen ^ other) & mask);
 }
 
-/// Rotates those halves of `quad` that `bits` covers by one bit.
-constexpr unsigned rotate_left(unsigned quad, unsigned bits) {
-  return (quad & ~bits) | (quad << 1 & bits & 0xfffefffeU) | (quad >> 15 & bits & 0x00010001U);
-}
-constexpr unsigned rotate_right(unsigned quad, unsigned bits) {
-  return (quad & ~bits) | (quad >> 1 & bits & 0x7fff7fffU) | (quad << 15 & bits & 0x80008000U);
+/// Rotates the top 16 bits of four numbers, which are given as two planes, left by `Bits`. The lower
+/// planes are left alone, so that they stay constant in a float that was widened from bfloat16.
+template <unsigned Bits>
+constexpr void rotate_planes(unsigned& low, unsigned& high) {
+  constexpr unsigned up = Bits % 8;
+  constexpr unsigned kept = (0xffU << up & 0xffU) * 0x01010101U;
+  const unsigned first = Bits < 8 ? low : high;
+  const unsigned second = Bits < 8 ? high : low;
+  low = blend_bits(kept, first << up, second >> (8 - up));
+  high = blend_bits(kept, second << up, first >> (8 - up));
 }
 
 /// Four numbers as a quad for each plane. Each round parts the even bytes from the odd ones.
 template <typename Threads, unsigned Size>
 constexpr Quads<Size> split_planes(Quads<Size> quads, bool is_rotated) {
   if constexpr (Size > 1) {
-    for (unsigned i = 0; i < Size; ++i) {
-      quads.at[i] = rotate_left(quads.at[i], rotated_bits(Size, is_rotated, i));
-    }
     for (unsigned round = 1; round < Size; round *= 2) {
       const Quads<Size> old = quads;
       for (unsigned i = 0; i < Size; i += 2) {
@@ -41,6 +40,7 @@ constexpr Quads<Size> split_planes(Quads<Size> quads, bool is_rotated) {
         quads.at[(Size + i) / 2] = Threads::pick_bytes(old.at[i], old.at[i + 1], 0x7531);
       }
     }
+    if (is_rotated) rotate_planes<1>(quads.at[Size - 2], quads.at[Size - 1]);
   }
   return quads;
 }
@@ -49,15 +49,13 @@ constexpr Quads<Size> split_planes(Quads<Size> quads, bool is_rotated) {
 template <typename Threads, unsigned Size>
 constexpr Quads<Size> join_planes(Quads<Size> quads, bool is_rotated) {
   if constexpr (Size > 1) {
+    if (is_rotated) rotate_planes<15>(quads.at[Size - 2], quads.at[Size - 1]);
     for (unsigned round = 1; round < Size; round *= 2) {
       const Quads<Size> old = quads;
       for (unsigned i = 0; i < Size; i += 2) {
         quads.at[i] = Threads::pick_bytes(old.at[i / 2], old.at[(Size + i) / 2], 0x5140);
         quads.at[i + 1] = Threads::pick_bytes(old.at[i / 2], old.at[(Size + i) / 2], 0x7362);
       }
-    }
-    for (unsigned i = 0; i < Size; ++i) {
-      quads.at[i] = rotate_right(quads.at[i], rotated_bits(Size, is_rotated, i));
     }
   }
   return quads;

@@ -77,6 +77,12 @@ struct SerialThreads {
 
   // Any thread may call these.
 
+  /// A plain loop that is not unrolled on a GPU, to keep the kernels small.
+  template <typename Work>
+  static void loop(unsigned begin, unsigned end, Work work) {
+    for (unsigned index = begin; index < end; ++index) work(index);
+  }
+
   static void add_atomically(unsigned& sum, unsigned value) { sum += value; }
 
   /// On a GPU, the address must be aligned for the type.
@@ -101,6 +107,8 @@ struct SerialThreads {
     }
     return picked;
   }
+
+  static unsigned byte_of(unsigned quad, unsigned index) { return quad >> (8 * index) & 0xffU; }
 
   /// The index of the highest bit that is set. There must be one.
   static unsigned top_bit(unsigned bits) {

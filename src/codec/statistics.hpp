@@ -15,28 +15,46 @@ struct alignas(8) Symbol {
   unsigned reciprocal;  ///< (2^32 - 1) / frequency.
 };
 
+/// Plain bytes are counted in pieces of this type. A shorter rest is in the tail, and not counted.
+using Piece = Quads<4>;
+
 /// The statistics of one block, shared by the `Threads` that serial_threads.hpp describes.
 template <typename Threads>
 class Statistics {
  public:
-  /// The numbers are counted in pieces of this type. A shorter rest is not counted.
-  using Piece = Quads<4>;
+  /// Counts the bytes of pieces of numbers. Any thread may call it.
+  class Counter {
+   public:
+    explicit Counter(Statistics& statistics)
+        : statistics_{&statistics}, rotated_bits_{statistics.rotated_bits_} {}
 
-  void clear() {
+    /// Bytes are counted by their offset modulo 8, whatever the size of a number. So one loop
+    /// serves all sizes, and increments of the same count are further apart.
+    void operator()(const Piece& piece) const {
+      for (unsigned i = 0; i < 4; ++i) {
+        const unsigned rotated = blend_bits(0xfffefffeU, piece.at[i] << 1, piece.at[i] >> 15);
+        const unsigned quad = blend_bits(rotated_bits_.at[i % 2], rotated, piece.at[i]);
+        for (unsigned byte = 0; byte < 4; ++byte) {
+          unsigned* const counts = statistics_->counts_[(i % 2 * 4) + byte];
+          Threads::add_atomically(counts[Threads::byte_of(quad, byte)], 1);
+        }
+      }
+    }
+
+   private:
+    Statistics* statistics_;
+    Quads<2> rotated_bits_;
+  };
+
+  Counter start(unsigned number_size, bool is_rotated) {
     Threads::for_each(byte_values, [&](unsigned value) {
       for (auto& counts : counts_) counts[value] = 0;
     });
-  }
-
-  /// Any thread may call this. Bytes are counted by their offset modulo 8, whatever the size of a
-  /// number, which keeps increments of the same counter apart.
-  void count(const Piece& piece, unsigned number_size, bool is_rotated) {
-    for (unsigned i = 0; i < 4; ++i) {
-      const unsigned quad = rotate_left(piece.at[i], rotated_bits(number_size, is_rotated, i));
-      for (unsigned byte = 0; byte < 4; ++byte) {
-        Threads::add_atomically(counts_[(i % 2 * 4) + byte][quad >> (8 * byte) & 0xffU], 1);
-      }
-    }
+    Threads::once([&] {
+      const unsigned bits = !is_rotated ? 0 : number_size == 2 ? 0xffffffffU : 0xffff0000U;
+      rotated_bits_ = {{number_size == 8 ? 0 : bits, bits}};
+    });
+    return Counter{*this};
   }
 
   /// Makes the tables, once all pieces of `plain_size` bytes have been counted.
@@ -46,9 +64,9 @@ class Statistics {
     // A value that is at least this common gets a slot even if every other value takes one.
     const unsigned min_common = (total / ((1U << slot_bits) - byte_values)) + 1;
     Threads::for_each(byte_values, [&](unsigned value) {
-      for (unsigned offset = number_size; offset < max_planes; ++offset) {
+      Threads::loop(number_size, max_planes, [&](unsigned offset) {
         counts_[offset & (number_size - 1)][value] += counts_[offset][value];
-      }
+      });
     });
     Threads::for_each_by_warp(number_size, [&](unsigned plane) {
       Threads::for_each_in_warp(1, [&](unsigned) { sum_up(plane, min_common); });
@@ -128,6 +146,7 @@ class Statistics {
     return (whole * one) + fraction + (fraction * (one - fraction) / (3 * one));
   }
 
+  Quads<2> rotated_bits_;  ///< The top 16 bits of each number within eight bytes, or none.
   unsigned counts_[max_planes][byte_values];
   Sums below_[max_planes][byte_values + 1];
   Symbol symbols_[max_planes * byte_values];

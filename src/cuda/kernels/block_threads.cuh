@@ -79,6 +79,11 @@ struct BlockThreads {
     return own;
   }
 
+  template <typename Work>
+  static void loop(unsigned begin, unsigned end, Work work) {
+    share(begin, 1, end, work);
+  }
+
   static void add_atomically(unsigned& sum, unsigned value) { atomicAdd(&sum, value); }
 
   template <typename T>
@@ -93,6 +98,10 @@ struct BlockThreads {
 
   static unsigned pick_bytes(unsigned low, unsigned high, unsigned picks) {
     return __byte_perm(low, high, picks);
+  }
+
+  static unsigned byte_of(unsigned quad, unsigned index) {
+    return __byte_perm(quad, 0, 0x4440 + index);
   }
 
   static unsigned top_bit(unsigned bits) { return 31 - __clz(bits); }

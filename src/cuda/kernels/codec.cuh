@@ -36,18 +36,30 @@ __device__ const T& fetch_once(const T& listed) {
 template <typename Visit>
 __device__ unsigned checksum_of(Address begin, unsigned size, Visit visit) {
   constexpr auto castagnoli = crc::Polynomial::castagnoli;
-  const Address end = begin + size;
-  const Address tail = end - size % crc_word_size;
-  // A CRC starts from all ones, which is the same as inverting the first four bytes.
-  const unsigned remainder = remainder_of_words<castagnoli>(begin, tail, castagnoli_factors,
-                                                            [&](Address address, uint4 word) {
-                                                              visit(word);
-                                                              if (address == begin)
-                                                                word.x = ~word.x;
-                                                              return word;
-                                                            });
+  constexpr int depth = 4;  // A thread has this many loads in flight.
+  constexpr int stride = depth * crc_threads;
+  const uint4* const words = global_pointer<const uint4>(begin);
+  const int count = size / crc_word_size;
+  CrcRounds<castagnoli> rounds;
+  // The first rounds are padded with leading zeros, which change no remainder.
+#pragma unroll 1
+  for (int first = threadIdx.x - (stride - count % stride) % stride; first < count; first += stride) {
+    uint4 loaded[depth] = {};
+    for (int i = 0, index = first; i < depth; ++i, index += crc_threads) {
+      if (index >= 0) loaded[i] = words[index];
+    }
+#pragma unroll
+    for (int i = 0, index = first; i < depth; ++i, index += crc_threads) {
+      if (index >= 0) visit(loaded[i]);
+      // A CRC starts from all ones, which is the same as inverting the first four bytes.
+      if (index == 0) loaded[i].x = ~loaded[i].x;
+      rounds.add(loaded[i]);
+    }
+  }
+  const unsigned remainder = rounds.finish(castagnoli_factors);
   if (threadIdx.x != 0) return 0;
-  return ~append_bytes(castagnoli, tail == begin ? ~0U : remainder, tail, end);
+  return ~append_bytes(castagnoli, count == 0 ? ~0U : remainder, begin + count * crc_word_size,
+                       begin + size);
 }
 
 /// Decodes a block and checks its checksum.
@@ -77,9 +89,9 @@ extern "C" __global__ __launch_bounds__(codec_threads, codec_blocks_at_once) voi
   const codec::BlockEncoding& block = fetch_once(listed);
 
   const codec::NumberLayout numbers = block.numbers;
-  encoder.start();
+  const auto count = encoder.start(numbers);
   const unsigned checksum = checksum_of(block.plain, block.plain_size, [&](uint4 word) {
-    encoder.count({word.x, word.y, word.z, word.w}, numbers);
+    count({word.x, word.y, word.z, word.w});
   });
   codec::BlockCode code = encoder.finish(global_pointer<codec::Byte>(block.plain), block.plain_size,
                                          numbers, global_pointer<codec::Byte>(block.stored));

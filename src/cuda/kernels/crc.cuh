@@ -37,51 +37,82 @@ struct EndFactors {
 __device__ constexpr EndFactors<crc::Polynomial::castagnoli> castagnoli_factors{};
 __device__ constexpr EndFactors<crc::Polynomial::zip> zip_factors{};
 
-/// The remainder of the bytes from `begin` to `end`, which is aligned to a word unless there are
-/// none. The first round is padded with leading zeros, which change no remainder.
+/// A thread block's remainder of words that come in rounds of one for each thread.
 ///
 /// The threads read consecutive words, so each sees every 256th. It treats the bytes between as
 /// zeros, and skips them with four table look-ups.
-///
-/// Each whole word passes through `filter`, with its address.
-template <crc::Polynomial Modulus, typename Filter>
-__device__ unsigned remainder_of_words(long long begin, long long end,
-                                       const EndFactors<Modulus>& end_factors, Filter filter) {
-  constexpr unsigned past_round = crc::factor_for(Modulus, crc_round_size);
-  constexpr unsigned past_part = crc::factor_for(Modulus, 4);
-  __shared__ unsigned table[4][256];
-  __shared__ unsigned total;
-  for (int byte = 0; byte < 4; ++byte) {
-    table[byte][threadIdx.x] = crc::multiply(Modulus, threadIdx.x << (8 * byte), past_round);
+template <crc::Polynomial Modulus>
+class CrcRounds {
+ public:
+  /// All threads construct it together. Each may bring a word of a round that it leaves out.
+  __device__ explicit CrcRounds(uint4 first = make_uint4(0, 0, 0, 0)) : state_{first} {
+    constexpr unsigned past_round = crc::factor_for(Modulus, crc_round_size);
+    for (int byte = 0; byte < 4; ++byte) {
+      shared().table[byte][threadIdx.x] =
+          crc::multiply(Modulus, threadIdx.x << (8 * byte), past_round);
+    }
+    if (threadIdx.x == 0) shared().total = 0;
+    __syncthreads();
   }
-  if (threadIdx.x == 0) total = 0;
-  __syncthreads();
 
-  const auto skip = [&](unsigned state) {
+  __device__ void add(uint4 word) {
+    state_ = make_uint4(skip(state_.x) ^ word.x, skip(state_.y) ^ word.y, skip(state_.z) ^ word.z,
+                        skip(state_.w) ^ word.w);
+  }
+
+  /// All threads call this together, after the last round.
+  __device__ unsigned finish(const EndFactors<Modulus>& end_factors) {
+    constexpr unsigned past_part = crc::factor_for(Modulus, 4);
+    unsigned sum = state_.x;
+#pragma unroll 1
+    for (int part = 1; part < 4; ++part) {
+      sum = crc::multiply(Modulus, sum, past_part) ^ state_.y;
+      state_ = make_uint4(0, state_.z, state_.w, 0);
+    }
+    sum = crc::multiply(Modulus, sum, end_factors.values[threadIdx.x]);
+    for (int distance = 16; distance > 0; distance /= 2) sum ^= __shfl_xor_sync(~0U, sum, distance);
+    if (threadIdx.x % 32 == 0) atomicXor(&shared().total, sum);
+    __syncthreads();
+    return shared().total;
+  }
+
+ private:
+  struct Shared {
+    unsigned table[4][256];
+    unsigned total;
+  };
+
+  __device__ static Shared& shared() {
+    __shared__ Shared memory;
+    return memory;
+  }
+
+  __device__ static unsigned skip(unsigned state) {
+    const auto& table = shared().table;
     return table[0][state & 0xff] ^ table[1][(state >> 8) & 0xff] ^ table[2][(state >> 16) & 0xff] ^
            table[3][state >> 24];
-  };
-  unsigned rounds = (end - begin + crc_round_size - 1) / crc_round_size;
-  long long address = end - 1LL * rounds * crc_round_size + threadIdx.x * crc_word_size;
-  uint4 state = make_uint4(0, 0, 0, 0);
-  for (; rounds > 0 && address < begin; --rounds, address += crc_round_size) {
-    state = load_clipped(address, begin);
-  }
-#pragma unroll 4
-  for (; rounds > 0; --rounds, address += crc_round_size) {
-    const uint4 word = filter(address, *reinterpret_cast<const uint4*>(address));
-    state = make_uint4(skip(state.x) ^ word.x, skip(state.y) ^ word.y, skip(state.z) ^ word.z,
-                       skip(state.w) ^ word.w);
   }
 
-  unsigned sum = crc::multiply(Modulus, state.x, past_part) ^ state.y;
-  sum = crc::multiply(Modulus, sum, past_part) ^ state.z;
-  sum = crc::multiply(Modulus, sum, past_part) ^ state.w;
-  sum = crc::multiply(Modulus, sum, end_factors.values[threadIdx.x]);
-  for (int distance = 16; distance > 0; distance /= 2) sum ^= __shfl_xor_sync(~0U, sum, distance);
-  if (threadIdx.x % 32 == 0) atomicXor(&total, sum);
-  __syncthreads();
-  return total;
+  uint4 state_;
+};
+
+/// The remainder of the bytes from `begin` to `end`, which is aligned to a word unless there are
+/// none. The first round is padded with leading zeros, which change no remainder.
+template <crc::Polynomial Modulus>
+__device__ unsigned remainder_of_words(long long begin, long long end,
+                                       const EndFactors<Modulus>& end_factors) {
+  unsigned rounds = (end - begin + crc_round_size - 1) / crc_round_size;
+  long long address = end - 1LL * rounds * crc_round_size + threadIdx.x * crc_word_size;
+  uint4 first = make_uint4(0, 0, 0, 0);
+  for (; rounds > 0 && address < begin; --rounds, address += crc_round_size) {
+    first = load_clipped(address, begin);
+  }
+  CrcRounds<Modulus> remainder{first};
+#pragma unroll 4
+  for (; rounds > 0; --rounds, address += crc_round_size) {
+    remainder.add(*reinterpret_cast<const uint4*>(address));
+  }
+  return remainder.finish(end_factors);
 }
 
 /// The remainder once the few bytes from `begin` to `end` follow.
@@ -107,10 +138,9 @@ extern "C" __global__ __launch_bounds__(crc_threads) void headrace_crc(
   const Address begin = shared.begin;
   const Address end = begin + shared.length;
   const Address tail = max(begin, end - end % crc_word_size);
-  const auto as_is = [](Address, uint4 word) { return word; };
   const unsigned state = parameters.polynomial == crc::Polynomial::zip
-                             ? remainder_of_words(begin, tail, zip_factors, as_is)
-                             : remainder_of_words(begin, tail, castagnoli_factors, as_is);
+                             ? remainder_of_words(begin, tail, zip_factors)
+                             : remainder_of_words(begin, tail, castagnoli_factors);
   if (threadIdx.x == 0) tile.remainder = append_bytes(parameters.polynomial, state, tail, end);
 }
 
