@@ -1,20 +1,25 @@
 #pragma once
 
+#include <cstddef>
+#include <cstdint>
+
 #include "codec/decoder.hpp"
 #include "codec/encoder.hpp"
 
-// The work on a segment with AVX2: the 32 lanes are four vectors. Only x86-64 has the definitions,
-// and only a CPU with AVX2 may call them.
-namespace headrace::codec {
+// Faster equals of `codec::SegmentDecoder` and `codec::SegmentEncoder`. Only x86-64 has the
+// definitions, and only a CPU with AVX2 may call them.
+namespace headrace::codec::avx2 {
 
-struct Avx2SegmentDecoder {
-  /// Gives what `SegmentDecoder::run` gives.
-  [[nodiscard]] static bool run(const SegmentDecoding& segment) noexcept;
+/// The first plain bytes of a block, and their remainder for CRC-32C.
+struct Summed {
+  std::size_t size = 0;
+  std::uint32_t remainder = 0;
 };
 
-struct Avx2SegmentEncoder {
-  /// Gives what `SegmentEncoder::run` gives.
-  [[nodiscard]] static unsigned run(const SegmentEncoding& segment) noexcept;
-};
+/// It also appends the segments' plain bytes to `sum`, which costs it almost nothing.
+[[nodiscard]] bool decode_segments(const Byte* stored, Byte* plain, DecoderMemory& memory,
+                                   Summed& sum) noexcept;
 
-}  // namespace headrace::codec
+[[nodiscard]] unsigned encode_segment(const SegmentEncoding& segment) noexcept;
+
+}  // namespace headrace::codec::avx2

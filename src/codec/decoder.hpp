@@ -51,6 +51,20 @@ struct SegmentDecoding {
   Word* ring;
 };
 
+constexpr SegmentDecoding segment_decoding(const Byte* stored, Byte* plain, DecoderMemory& memory,
+                                           unsigned index) {
+  const Layout& layout = memory.layout;
+  const Segment segment = layout.segment(index);
+  return {.header = &layout.header,
+          .slots = memory.slots,
+          .raw = stored + segment.raw,
+          .stream = stored + layout.streams[index],
+          .stream_words = layout.header.stream_words[index],
+          .rows = segment.rows,
+          .plain = plain + segment.plain,
+          .ring = memory.rings[index]};
+}
+
 /// Reads a stream through a ring in shared memory. Its next part is always on the way to the lanes'
 /// registers, so that no step waits for global memory. Past its end, a stream reads as zeros.
 template <typename Threads>
@@ -115,8 +129,13 @@ class StreamReader {
 template <typename Threads>
 class SegmentDecoder {
  public:
-  /// Whether the stream was well formed. On a GPU, each lane answers for itself.
-  static bool run(const SegmentDecoding& segment) { return SegmentDecoder{segment}.decode(); }
+  /// Decodes all segments, once the layout and the tables are in `memory`. It returns whether their
+  /// streams were well formed.
+  static bool run(const Byte* stored, Byte* plain, DecoderMemory& memory) {
+    return Threads::all_of_by_warp(memory.layout.segments, [&](unsigned index) {
+      return SegmentDecoder{segment_decoding(stored, plain, memory, index)}.decode();
+    });
+  }
 
  private:
   template <typename T>
@@ -145,19 +164,20 @@ class SegmentDecoder {
     const bool is_rotated = header.is_rotated != 0;
     const unsigned raw_planes = header.raw_planes();
     const unsigned coded_planes = header.coded_planes;
-    // The raw planes are loaded a row ahead, so that no row waits for them.
-    PerLane<Quads<Size>> next;
+    PerLane<Quads<Size>> planes;
     Threads::each_lane([&](unsigned lane) {
-      for (unsigned i = 0; i < Size; ++i) next[lane].at[i] = header.arguments[i] * 0x01010101U;
+      for (unsigned i = 0; i < Size; ++i) planes[lane].at[i] = header.arguments[i] * 0x01010101U;
     });
-    load_raw<Size>(raw_planes, next);
-    Threads::loop(0, segment_.rows, [&](unsigned row) {
-      PerLane<Quads<Size>> planes = next;
-      if (row + 1 < segment_.rows) load_raw<Size>(raw_planes, next);
+    Threads::loop(0, segment_.rows, [&](unsigned) {
+      // A refill waits for all loads that are in flight. So the raw planes are loaded after it, and
+      // arrive while the steps run.
+      reader_.refill();
+      load_raw<Size>(raw_planes, planes);
       for (unsigned coded = coded_planes; coded != 0;) {
         const unsigned plane = Threads::top_bit(coded) % Size;
-        coded = Size == 1 ? 0 : coded ^ (1U << plane);
         decode_plane<Size>(plane, planes);
+        coded = Size == 1 ? 0 : coded ^ (1U << plane);
+        if (coded != 0) reader_.refill();
       }
       Threads::each_lane([&](unsigned lane) {
         Threads::store(segment_.plain + (lane * sizeof(Quads<Size>)),
@@ -183,7 +203,6 @@ class SegmentDecoder {
   void decode_plane(unsigned plane, PerLane<Quads<Size>>& planes) {
     constexpr unsigned slot_bits = slot_bits_for(Size);
     const Slot* const table = segment_.slots + (plane << slot_bits);
-    reader_.refill();
     PerLane<unsigned> quads{};
     for (unsigned step = 0; step < lane_numbers; ++step) {
       Threads::each_lane([&](unsigned lane) {
@@ -258,10 +277,10 @@ bool read_table(const Byte* stored, unsigned plane, DecoderMemory& memory) {
 }
 
 /// Fills `plain` and returns true, unless the block is malformed. The checksum is left to the
-/// caller. `Segments` may replace the work on a segment with a faster equal.
-template <typename Threads, typename Segments = SegmentDecoder<Threads>>
+/// caller. `decode_segments` is `SegmentDecoder::run`, or a faster equal.
+template <typename Threads, typename Segments>
 bool decode_block(const BlockCode& code, const Byte* stored, Byte* plain, unsigned plain_size,
-                  DecoderMemory& memory) {
+                  DecoderMemory& memory, Segments decode_segments) {
   if (code.stored_size == 0 || code.stored_size > plain_size || plain_size > block_size) {
     return false;
   }
@@ -283,17 +302,14 @@ bool decode_block(const BlockCode& code, const Byte* stored, Byte* plain, unsign
   Threads::for_each(layout.tail_size, [&](unsigned index) {
     plain[plain_size - layout.tail_size + index] = stored[layout.tail + index];
   });
-  return Threads::all_of_by_warp(layout.segments, [&](unsigned index) {
-    const Segment segment = layout.segment(index);
-    return Segments::run({.header = &layout.header,
-                          .slots = memory.slots,
-                          .raw = stored + segment.raw,
-                          .stream = stored + layout.streams[index],
-                          .stream_words = layout.header.stream_words[index],
-                          .rows = segment.rows,
-                          .plain = plain + segment.plain,
-                          .ring = memory.rings[index]});
-  });
+  return decode_segments();
+}
+
+template <typename Threads>
+bool decode_block(const BlockCode& code, const Byte* stored, Byte* plain, unsigned plain_size,
+                  DecoderMemory& memory) {
+  return decode_block<Threads>(code, stored, plain, plain_size, memory,
+                               [&] { return SegmentDecoder<Threads>::run(stored, plain, memory); });
 }
 
 }  // namespace headrace::codec

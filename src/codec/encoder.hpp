@@ -23,7 +23,7 @@ template <typename Threads>
 class SegmentEncoder {
  public:
   /// Returns the length of the stream, in words.
-  static unsigned run(const SegmentEncoding& segment) { return SegmentEncoder{segment}.encode(); }
+  static unsigned encode(const SegmentEncoding& segment) { return SegmentEncoder{segment}.run(); }
 
  private:
   template <typename T>
@@ -37,7 +37,7 @@ class SegmentEncoder {
     return (lane + 1) * unsigned{sizeof(T)};
   }
 
-  unsigned encode() {
+  unsigned run() {
     Threads::each_lane([&](unsigned lane) { states_[lane] = min_state; });
     with_number_size(segment_.header->number_size,
                      [&](auto size) { encode_rows<decltype(size)::value>(); });
@@ -119,7 +119,8 @@ class SegmentEncoder {
   }
 
   void put_word(unsigned index, unsigned bits) {
-    Threads::store(segment_.stream_end - offset_from_end<Word>(index), static_cast<Word>(bits));
+    Threads::store(segment_.stream_end - sizeof(Word) + (-2LL * static_cast<int>(index)),
+                   static_cast<Word>(bits));
   }
 
   SegmentEncoding segment_;
@@ -166,12 +167,12 @@ class BlockEncoder {
       const Segment segment = layout_.segment(index);
       const unsigned plain_end = segment.plain + (segment.rows * row_numbers * numbers.size);
       const unsigned raw_end = segment.raw + (segment.rows * layout_.raw_row_size);
-      const unsigned words = Segments::run({.header = &header,
-                                            .symbols = statistics_.symbols(),
-                                            .plain_end = plain + plain_end,
-                                            .rows = segment.rows,
-                                            .raw_end = stored + raw_end,
-                                            .stream_end = stored + stream_end(index)});
+      const unsigned words = Segments::encode({.header = &header,
+                                               .symbols = statistics_.symbols(),
+                                               .plain_end = plain + plain_end,
+                                               .rows = segment.rows,
+                                               .raw_end = stored + raw_end,
+                                               .stream_end = stored + stream_end(index)});
       Threads::for_each_in_warp(
           1, [&](unsigned) { header.stream_words[index] = static_cast<Word>(words); });
     });

@@ -17,8 +17,9 @@ constexpr unsigned blend_bits(unsigned mask, unsigned chosen, unsigned other) {
   return other ^ ((chosen ^ other) & mask);
 }
 
-/// Rotates the top 16 bits of four numbers, which are given as two planes, left by `Bits`. The lower
-/// planes are left alone, so that they stay constant in a float that was widened from bfloat16.
+/// Rotates the top 16 bits of four numbers, which are given as two planes, left by `Bits`. The
+/// lower planes are left alone, so that they stay constant in a float that was widened from
+/// bfloat16.
 template <unsigned Bits>
 constexpr void rotate_planes(unsigned& low, unsigned& high) {
   constexpr unsigned up = Bits % 8;

@@ -1,5 +1,5 @@
-// The codec's kernels against the host. Each block has allocations of its own and of its exact size,
-// so that compute-sanitizer and the fake driver see any access beyond them.
+// The codec's kernels against the host. Each block has allocations of its own and of its exact
+// size, so that compute-sanitizer and the fake driver see any access beyond them.
 
 #include "cuda/kernels.hpp"
 

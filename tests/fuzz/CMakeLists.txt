@@ -6,6 +6,9 @@ set(parsers
     base/size.cpp
     base/text.cpp
     base/url.cpp
+    codec/avx2_decoder.cpp
+    codec/avx2_encoder.cpp
+    codec/codec.cpp
     compute/kernels/contents.cpp
     compute/kernels/cubin.cpp
     compute/kernels/ptx.cpp
@@ -34,7 +37,7 @@ set_target_properties(headrace_fuzz_parsers PROPERTIES UNITY_BUILD ON UNITY_BUIL
 target_link_libraries(headrace_fuzz_parsers PUBLIC headrace_internal PRIVATE nlohmann_json::nlohmann_json)
 
 add_custom_target(fuzzers)
-foreach(parser cubin fatbin http_reply npy pickle ptx pytorch safetensors shard_index url zip)
+foreach(parser codec cubin fatbin http_reply npy pickle ptx pytorch safetensors shard_index url zip)
   add_executable(fuzz_${parser} EXCLUDE_FROM_ALL ${parser}.cpp)
   target_link_libraries(fuzz_${parser} PRIVATE headrace_fuzz_parsers)
   target_link_options(fuzz_${parser} PRIVATE -fsanitize=fuzzer)

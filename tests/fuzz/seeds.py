@@ -80,6 +80,21 @@ def tensor_seeds():
     }
 
 
+def codec_seeds():
+    """codec.cpp says what the first seven bytes choose."""
+
+    def seed(type_bits, size, rest):
+        return bytes([type_bits]) + (size - 1).to_bytes(3, "little") + b"\x40\0\1" + rest
+
+    weights = np.random.default_rng(0).normal(size=200)
+    types = {0: "i1", 5: "f2", 6: "f4", 7: "f8", 3: "i8"}
+    plain = [seed(bits, 5000, (9 * weights).astype(name).tobytes()) for bits, name in types.items()]
+    # One row, of a constant plane and a coded one.
+    header = struct.pack("<4B8B8H", 2, 1, 1, 2, 3, 1, *[0] * 6, 64, *[0] * 7)
+    block = header + struct.pack("<I", 1 << 19) * 32 + struct.pack("<BHBH", 127, 0, 128, 2048)
+    return {"codec": [*plain, seed(5, 256, block), seed(1, 40000, b"\0\0\0\1\2")]}
+
+
 def pytorch_seeds():
     """From files that PyTorch wrote, since the fuzzers run without it."""
     paths = sorted(Path(__file__).with_name("pytorch").glob("*.pt"))
@@ -110,7 +125,7 @@ REMOTE_SEEDS = {
 if __name__ == "__main__":
     root, library = sys.argv[1:]
     all_seeds = code_seeds(ctypes.CDLL(library)) | tensor_seeds() | pytorch_seeds() | REMOTE_SEEDS
-    for fuzzer, seeds in all_seeds.items():
+    for fuzzer, seeds in (all_seeds | codec_seeds()).items():
         (folder := Path(root, fuzzer)).mkdir(parents=True, exist_ok=True)
         for number, seed in enumerate(seeds):
             (folder / f"seed-{number}").write_bytes(seed)

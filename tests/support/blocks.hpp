@@ -58,15 +58,17 @@ inline const std::vector<Sample>& samples() {
       // Every value but one is as rare as a table allows, and they all fall into the same stream.
       sample_of("burst", {1, false},
                 [](auto index, auto, auto bits) { return index / 16'384 == 3 ? bits : 0; }),
-      sample_of("sparse", {8, false},
-                [](auto, double x, auto bits) { return x > 1.5 ? bits : 0; }),
+      // A few values are common, and rare ones lie below, between and above them.
+      sample_of("outliers", {1, false},
+                [](auto, double x, auto bits) { return x > 3 ? bits % 30 : 5 + (bits % 10 * 2); }),
+      sample_of("sparse", {8, false}, [](auto, double x, auto bits) { return x > 1.5 ? bits : 0; }),
   };
   return all;
 }
 
 /// Sizes on both sides of a checksum's word, a row, a segment and a block.
-inline constexpr std::size_t block_sizes[] = {8,     15,     24,     128,     1'031,   4'096,  9'000,
-                                              32'768, 33'800, 99'999, 262'136, 262'144};
+inline constexpr std::size_t block_sizes[] = {8,     15,     24,     128,    1'031,   4'096,
+                                              9'000, 32'768, 33'800, 99'999, 262'136, 262'144};
 
 struct Block {
   headrace::codec::BlockCode code;
@@ -101,7 +103,8 @@ inline std::vector<Block> damaged(const Block& block, unsigned count) {
   for (std::size_t offset = 0; offset < sizeof layout.header; ++offset) flip(offset);
   for (unsigned i = 0; i < count; ++i) {
     flip(random() % block.code.stored_size);
-    if (const unsigned size = layout.tail - layout.tables[0]) flip(layout.tail - 1 - random() % size);
+    if (const unsigned size = layout.tail - layout.tables[0])
+      flip(layout.tail - 1 - random() % size);
   }
   for (const unsigned size : {1U, 27U, block.code.stored_size - 1}) {
     blocks.push_back(block);

@@ -11,8 +11,10 @@ namespace headrace::cuda {
 static_assert(codec_threads == crc_threads && codec::block_alignment == crc_word_size);
 static_assert(codec_threads == codec::max_segments * codec::lane_count);
 
-/// Four thread blocks fit a multiprocessor's shared memory, and this leaves registers for as many.
-inline constexpr unsigned codec_blocks_at_once = 4;
+/// The registers of a thread are limited so that this many thread blocks fit a multiprocessor.
+/// Only the largest GPUs have the shared memory for a fifth.
+inline constexpr unsigned encoders_at_once = 4;
+inline constexpr unsigned decoders_at_once = __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000 ? 5 : 4;
 
 template <typename T>
 __device__ T* global_pointer(Address address) {
@@ -43,7 +45,8 @@ __device__ unsigned checksum_of(Address begin, unsigned size, Visit visit) {
   CrcRounds<castagnoli> rounds;
   // The first rounds are padded with leading zeros, which change no remainder.
 #pragma unroll 1
-  for (int first = threadIdx.x - (stride - count % stride) % stride; first < count; first += stride) {
+  for (int first = threadIdx.x - (stride - count % stride) % stride; first < count;
+       first += stride) {
     uint4 loaded[depth] = {};
     for (int i = 0, index = first; i < depth; ++i, index += crc_threads) {
       if (index >= 0) loaded[i] = words[index];
@@ -63,7 +66,7 @@ __device__ unsigned checksum_of(Address begin, unsigned size, Visit visit) {
 }
 
 /// Decodes a block and checks its checksum.
-extern "C" __global__ __launch_bounds__(codec_threads, codec_blocks_at_once) void headrace_decode(
+extern "C" __global__ __launch_bounds__(codec_threads, decoders_at_once) void headrace_decode(
     const DecodeParameters parameters) {
   __shared__ codec::DecoderMemory memory;
   auto& listed = reinterpret_cast<codec::BlockDecoding*>(parameters.blocks)[blockIdx.x];
@@ -82,7 +85,7 @@ extern "C" __global__ __launch_bounds__(codec_threads, codec_blocks_at_once) voi
 }
 
 /// Encodes a block and computes its checksum.
-extern "C" __global__ __launch_bounds__(codec_threads, codec_blocks_at_once) void headrace_encode(
+extern "C" __global__ __launch_bounds__(codec_threads, encoders_at_once) void headrace_encode(
     const EncodeParameters parameters) {
   __shared__ codec::BlockEncoder<BlockThreads> encoder;
   auto& listed = reinterpret_cast<codec::BlockEncoding*>(parameters.blocks)[blockIdx.x];
@@ -90,9 +93,8 @@ extern "C" __global__ __launch_bounds__(codec_threads, codec_blocks_at_once) voi
 
   const codec::NumberLayout numbers = block.numbers;
   const auto count = encoder.start(numbers);
-  const unsigned checksum = checksum_of(block.plain, block.plain_size, [&](uint4 word) {
-    count({word.x, word.y, word.z, word.w});
-  });
+  const unsigned checksum = checksum_of(
+      block.plain, block.plain_size, [&](uint4 word) { count({word.x, word.y, word.z, word.w}); });
   codec::BlockCode code = encoder.finish(global_pointer<codec::Byte>(block.plain), block.plain_size,
                                          numbers, global_pointer<codec::Byte>(block.stored));
   code.checksum = checksum;
