@@ -119,8 +119,7 @@ class SegmentEncoder {
   }
 
   void put_word(unsigned index, unsigned bits) {
-    Threads::store(segment_.stream_end - sizeof(Word) + (-2LL * static_cast<int>(index)),
-                   static_cast<Word>(bits));
+    Threads::store(segment_.stream_end - offset_from_end<Word>(index), static_cast<Word>(bits));
   }
 
   SegmentEncoding segment_;
