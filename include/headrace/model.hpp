@@ -15,7 +15,7 @@
 
 namespace headrace {
 
-enum class Format { safetensors, npy, npz, pytorch };
+enum class Format { safetensors, npy, npz, pytorch, hrz };
 
 [[nodiscard]] HEADRACE_API std::string_view to_string(Format format) noexcept;
 

@@ -63,12 +63,14 @@ std::vector<Listing> open_shards(const fs::path& index, std::span<const std::str
 }
 
 /// Gives the entries of all shards, among which a name may repeat. They must be of the `format`, or
-/// all be PyTorch's.
+/// all be PyTorch's, or all be compressed.
 std::vector<Entry> read_shards(Catalog& catalog, std::span<const Listing> shards, Format format) {
   std::vector<Entry> all;
   for (const Listing& shard : shards) {
     const FileFormat* const found = shard.format();
-    if (&shard == shards.data() && found == &file_format(Format::pytorch)) format = Format::pytorch;
+    for (const Format other : {Format::pytorch, Format::hrz}) {
+      if (&shard == shards.data() && found == &file_format(other)) format = other;
+    }
     if (found != &file_format(format)) {
       throw format_error(
           shard.path(),

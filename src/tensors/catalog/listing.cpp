@@ -11,9 +11,13 @@
 
 #include "base/crc.hpp"
 #include "base/text.hpp"
+#include "base/url.hpp"
 #include "storage/inflated_source.hpp"
 #include "storage/io_context.hpp"
+#include "storage/local/blocks.hpp"
 #include "storage/local/path.hpp"
+#include "tensors/catalog/model_folder.hpp"
+#include "tensors/formats/hrz/container.hpp"
 #include "tensors/formats/npy.hpp"
 #include "tensors/formats/zip.hpp"
 
@@ -31,23 +35,6 @@ std::string fetch(const storage::Source& source, std::uint64_t offset, std::size
   storage::IoContext io{2 * storage::block_size};
   if (size > 0) source.read({&segment, 1}, mode, io);
   return bytes;
-}
-
-Fetch fetcher_for(const storage::Source& source) {
-  return [&source](std::span<Frame> frames) {
-    constexpr std::size_t most_at_once = 1024;
-    storage::IoContext io{2 * storage::block_size};
-    std::vector<storage::Segment> segments;
-    for (Frame& frame : frames) {
-      auto* const memory = reinterpret_cast<std::byte*>(frame.bytes.data());
-      if (!frame.bytes.empty()) segments.push_back({frame.offset, memory, frame.bytes.size()});
-    }
-    for (std::span rest{segments}; !rest.empty();) {
-      const std::span some = rest.first(std::min(most_at_once, rest.size()));
-      source.read(some, storage::ReadMode::cached, io);
-      rest = rest.subspan(some.size());
-    }
-  };
 }
 
 std::vector<zip::Member> members_of(const Listing& file) {
@@ -228,6 +215,12 @@ FileContents list_safetensors(const Listing& file) {
   return {.entries = std::move(entries), .metadata = std::move(metadata), .mark = mark};
 }
 
+FileContents list_hrz(const Listing& file) {
+  auto [entries, metadata, mark] =
+      hrz::parse(fetcher_for(*file.source()), file.version().size, file.path());
+  return {.entries = std::move(entries), .metadata = std::move(metadata), .mark = mark};
+}
+
 void require_no_metadata(const Metadata& metadata, std::string_view path) {
   if (metadata.empty()) return;
   throw save_refusal(path, "NumPy's formats have no metadata", "Save to a .safetensors file");
@@ -263,6 +256,13 @@ constexpr auto format_table = std::to_array<FileFormat>({
      is_safetensors,
      list_safetensors,
      safetensors::lay_out},
+    {Format::hrz,
+     "hrz",
+     {".hrz"},
+     Polynomial::castagnoli,
+     hrz::recognises,
+     list_hrz,
+     safetensors::lay_out},
     {Format::npy, "npy", {".npy"}, Polynomial::castagnoli, has_npy_magic, list_npy, lay_out_npy},
     {Format::pytorch, "pytorch", {}, Polynomial::zip, pytorch::recognises, list_pytorch, nullptr},
     {Format::npz, "npz", {".npz"}, Polynomial::zip, is_zip, list_npz, lay_out_npz},
@@ -275,6 +275,23 @@ const FileFormat* recognise(std::string_view start) {
 }
 
 }  // namespace
+
+Fetch fetcher_for(const storage::Source& source) {
+  return [&source](std::span<Frame> frames) {
+    constexpr std::size_t most_at_once = 1024;
+    storage::IoContext io{2 * storage::block_size};
+    std::vector<storage::Segment> segments;
+    for (Frame& frame : frames) {
+      auto* const memory = reinterpret_cast<std::byte*>(frame.bytes.data());
+      if (!frame.bytes.empty()) segments.push_back({frame.offset, memory, frame.bytes.size()});
+    }
+    for (std::span rest{segments}; !rest.empty();) {
+      const std::span some = rest.first(std::min(most_at_once, rest.size()));
+      source.read(some, storage::ReadMode::cached, io);
+      rest = rest.subspan(some.size());
+    }
+  };
+}
 
 const FileFormat* format_by_suffix(std::string_view name) noexcept {
   for (const FileFormat& format : format_table) {
@@ -323,7 +340,14 @@ ShardIndex Listing::as_index() const {
                        fmt::format("it is too large for an index: {} bytes, with a limit of {}",
                                    version_.size, ShardIndex::max_size));
   }
-  return parse_shard_index(fetch(*source_, 0, version_.size), path());
+  ShardIndex index = parse_shard_index(fetch(*source_, 0, version_.size), path());
+  const auto url = base::parse_url(path());
+  const auto name =
+      parse_model_name(std::filesystem::path{url ? url->path : path()}.filename().native());
+  if (name && name->format == Format::hrz) {
+    for (std::string& shard : index.shards) shard = name_in(Format::hrz, shard);
+  }
+  return index;
 }
 
 }  // namespace headrace::tensors

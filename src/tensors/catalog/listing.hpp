@@ -44,6 +44,7 @@ struct FileFormat {
   bool (*recognises)(std::string_view start);
   FileContents (*list)(const Listing& file);
   /// Places tensors in a new file. Throws for what the format cannot hold. Null if it is only read.
+  /// For .hrz, the new file is the safetensors file that is to be compressed.
   Layout (*lay_out)(std::span<const TensorInfo> tensors, const Metadata& metadata,
                     std::string_view path);
 };
@@ -52,6 +53,9 @@ struct FileFormat {
 
 /// The format whose suffix ends `name`, or null.
 [[nodiscard]] const FileFormat* format_by_suffix(std::string_view name) noexcept;
+
+/// The source must outlive it.
+[[nodiscard]] Fetch fetcher_for(const storage::Source& source);
 
 /// An open file whose headers are to be read. It fetches the bytes that the parsers ask for.
 class Listing {
@@ -66,6 +70,8 @@ class Listing {
 
   /// Null for an index of shards. Throws `bad_format` for a file that is no model.
   [[nodiscard]] const FileFormat* format() const;
+
+  /// An index that is named as one of .hrz files gives their names.
   [[nodiscard]] ShardIndex as_index() const;
 
   /// Unlike `format`, these take any file.

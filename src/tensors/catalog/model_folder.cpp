@@ -27,6 +27,20 @@ struct Candidate {
   std::optional<Error> fault{};
 };
 
+std::string_view suffix_of(Format format) {
+  return format == Format::hrz ? compressed_suffix : weights_suffix;
+}
+
+/// The last suffix of weights in a name, and where it starts.
+std::optional<std::pair<Format, std::size_t>> find_suffix(std::string_view name) {
+  std::optional<std::pair<Format, std::size_t>> last;
+  for (const Format format : {Format::safetensors, Format::hrz}) {
+    const std::size_t start = name.rfind(suffix_of(format));
+    if (start != std::string_view::npos && (!last || start > last->second)) last = {format, start};
+  }
+  return last;
+}
+
 /// By name. One file comes before an index, as in transformers, and a variant such as "model.fp16"
 /// yields to its "model".
 using Models = std::multimap<std::string, Candidate>;
@@ -42,7 +56,7 @@ Models pytorch_models_among(const fs::path& folder, const Names& names) {
       }
     }
   };
-  for (const std::string_view usual : usual_names) {
+  for (const std::string_view usual : usual_pytorch_names) {
     const std::string name{usual};
     if (names.contains(name)) return {{name, Candidate{.files = {folder / name}}}};
   }
@@ -54,24 +68,54 @@ Models pytorch_models_among(const fs::path& folder, const Names& names) {
   return models;
 }
 
-Models models_among(const fs::path& folder, const Names& names) {
+/// The models that have a single file or an index.
+Models headed_models_among(const fs::path& folder, const Names& names) {
   Models models;
-  for (const Role role : {Role::single, Role::index}) {
-    for (const std::string& name : names) {
-      const auto parsed = parse_model_name(name);
-      if (!parsed || parsed->role != role || models.contains(parsed->model)) continue;
-      models.emplace(parsed->model, Candidate{.files = {folder / name}});
+  for (const Format format : {Format::safetensors, Format::hrz}) {
+    for (const Role role : {Role::single, Role::index}) {
+      for (const std::string& name : names) {
+        const auto parsed = parse_model_name(name);
+        if (!parsed || parsed->role != role || parsed->format != format) continue;
+        auto model = models.find(parsed->model);
+        if (model == models.end())
+          model = models.emplace(parsed->model, Candidate{{folder / name}});
+        const std::string first = model->second.files.front().filename();
+        if (name_in(format, first) != first && !model->second.fault) {
+          model->second.fault = both_formats_error(folder, first, name);
+        }
+      }
     }
   }
+  return models;
+}
+
+/// Adds what transformers or diffusers saved with PyTorch, unless `models` has that very model. A
+/// variant or an adapter would otherwise load in its place.
+void add_rivals_from_pytorch(Models& models, const fs::path& folder, const Names& names) {
+  for (const std::string_view usual : usual_pytorch_names) {
+    for (const std::string& name : names) {
+      if (!name.ends_with(usual)) continue;
+      const std::string stem = name.substr(0, name.rfind(".bin"));
+      const std::string model = name == usual ? "model" : stem;
+      if (models.contains(model) || models.contains(stem)) continue;
+      models.emplace(model, Candidate{.files = {folder / name}});
+    }
+  }
+}
+
+Models models_among(const fs::path& folder, const Names& names) {
+  Models models = headed_models_among(folder, names);
   // A set that lacks a shard counts too, or another model would load in its place.
   for (const ShardSet& set : unindexed_sets(folder, names)) {
     models.emplace(set.model, Candidate{set.files_in(folder), find_missing_shard(folder, set)});
   }
+  if (models.empty()) return pytorch_models_among(folder, names);
+  add_rivals_from_pytorch(models, folder, names);
   std::erase_if(models, [&](const auto& model) {
     const std::size_t dot = model.first.rfind('.');
     return dot != std::string::npos && models.contains(model.first.substr(0, dot));
   });
-  return models.empty() ? pytorch_models_among(folder, names) : models;
+  return models;
 }
 
 /// In a repository's folder of the Hugging Face cache: the snapshot of its main branch.
@@ -101,16 +145,45 @@ Error no_model(const fs::path& folder, const Names& names) {
                 .operation = "load",
                 .path = folder,
                 .cause = "the folder holds no safetensors model, nor one of PyTorch's",
-                .hint = "Name a model's folder, or a safetensors, PyTorch, .npy or .npz file",
+                .hint = "Name a model's folder, or a safetensors, .hrz, PyTorch, .npy or .npz file",
                 .system_error = ENOENT}};
 }
 
-ModelFiles find_in_folder(const fs::path& folder) {
-  for (const std::string_view name : {single_name, index_name}) {
-    if (has_entry(folder, name)) return {folder / name};
+Names usual_names_where(const auto& is_there) {
+  Names names;
+  for (const std::string_view name : usual_names) {
+    if (is_there(std::string{name})) names.emplace(name);
   }
-  if (const auto snapshot = main_snapshot(folder)) return find_in_folder(*snapshot);
-  return find_model_among(folder, visible_names(folder));
+  return names;
+}
+
+/// Leaves out what a save has put beside a model of the other format, and not yet committed.
+Names committed_among(const fs::path& folder, Names names) {
+  std::set<std::pair<std::string, Format>> heads;
+  for (const std::string& name : names) {
+    const auto head = parse_model_name(name);
+    if (head && head->role != Role::shard) heads.emplace(head->model, head->format);
+  }
+  const auto is_pending = [&](const std::string& model, Format format) {
+    return has_entry(folder, pending_name(model, format));
+  };
+  std::erase_if(names, [&](const std::string& name) {
+    const auto head = parse_model_name(name);
+    if (!head || head->role == Role::shard) return false;
+    const Format other = head->format == Format::hrz ? Format::safetensors : Format::hrz;
+    return heads.contains({head->model, other}) && is_pending(head->model, head->format) &&
+           !is_pending(head->model, other);
+  });
+  return names;
+}
+
+ModelFiles find_in_folder(const fs::path& folder) {
+  Names names = usual_names_where([&](const auto& name) { return has_entry(folder, name); });
+  if (names.empty()) {
+    if (const auto snapshot = main_snapshot(folder)) return find_in_folder(*snapshot);
+    names = visible_names(folder);
+  }
+  return find_model_among(folder, committed_among(folder, std::move(names)));
 }
 
 /// `stem` is a name without its suffix. A variant may stand before or after the numbers.
@@ -140,11 +213,16 @@ bool is_saved_as(const ShardSet& set, std::string_view model) {
 }  // namespace
 
 std::optional<ModelName> parse_model_name(std::string_view name) {
-  const std::size_t suffix = name.rfind(weights_suffix);
-  if (suffix == std::string_view::npos) return std::nullopt;
+  const auto found = find_suffix(name);
+  if (!found) return std::nullopt;
+  const auto [format, suffix] = *found;
   const std::string_view stem = name.substr(0, suffix);
-  std::string rest{name.substr(suffix + weights_suffix.size())};
-  if (rest.empty()) return parse_shard_stem(stem).value_or(ModelName{.model = std::string{stem}});
+  std::string rest{name.substr(suffix + suffix_of(format).size())};
+  if (rest.empty()) {
+    ModelName weights = parse_shard_stem(stem).value_or(ModelName{.model = std::string{stem}});
+    weights.format = format;
+    return weights;
+  }
 
   // Both ".index.fp16.json" and ".fp16.index.json" are in use.
   constexpr std::string_view index_word = ".index";
@@ -153,7 +231,28 @@ std::optional<ModelName> parse_model_name(std::string_view name) {
   if (index == std::string::npos || !rest.ends_with(json_suffix)) return std::nullopt;
   rest.erase(index, index_word.size());
   rest.resize(rest.size() - json_suffix.size());
-  return ModelName{Role::index, std::string{stem} + rest};
+  return ModelName{.role = Role::index, .model = std::string{stem} + rest, .format = format};
+}
+
+std::string name_in(Format format, std::string_view name) {
+  std::string changed{name};
+  const auto found = find_suffix(name);
+  if (!found || !parse_model_name(name.substr(name.rfind('/') + 1))) return changed;
+  return changed.replace(found->second, suffix_of(found->first).size(), suffix_of(format));
+}
+
+std::string pending_name(std::string_view model, Format format) {
+  return fmt::format(".headrace-pending.{}{}", model, suffix_of(format));
+}
+
+Error both_formats_error(const fs::path& folder, std::string_view plain,
+                         std::string_view compressed) {
+  return Error{{.code = ErrorCode::invalid_argument,
+                .operation = "load",
+                .path = folder,
+                .cause = fmt::format("it holds a model in both formats, as {} and as {}",
+                                     base::quote(plain), base::quote(compressed)),
+                .hint = "Remove the one that is stale, or name the file that you mean"}};
 }
 
 std::set<std::string> visible_names(const fs::path& folder) {
@@ -182,10 +281,9 @@ ModelFiles find_model_files(const fs::path& path) {
 }
 
 ModelFiles find_model_among(const fs::path& folder, const std::set<std::string>& names) {
-  for (const std::string_view name : {single_name, index_name}) {
-    if (names.contains(std::string{name})) return {folder / name};
-  }
-  const Models models = models_among(folder, names);
+  const Names usual = usual_names_where([&](const auto& name) { return names.contains(name); });
+  const Models models =
+      usual.empty() ? models_among(folder, names) : headed_models_among(folder, usual);
   if (models.empty()) throw no_model(folder, names);
   for (const auto& [name, model] : models) {
     if (model.fault) throw Error{*model.fault};
@@ -234,9 +332,10 @@ std::vector<ShardSet> shard_sets(const std::set<std::string>& names) {
     const auto parsed = parse_model_name(name);
     if (!parsed || parsed->role != ModelName::Role::shard) continue;
     auto set = std::ranges::find_if(sets, [&](const ShardSet& each) {
-      return each.model == parsed->model && each.count == parsed->count;
+      return each.model == parsed->model && each.count == parsed->count &&
+             each.format == parsed->format;
     });
-    if (set == sets.end()) set = sets.insert(set, {parsed->model, parsed->count});
+    if (set == sets.end()) set = sets.insert(set, {parsed->model, parsed->count, parsed->format});
     set->names.emplace(parsed->number, name);
   }
   return sets;
@@ -284,7 +383,7 @@ std::optional<Error> find_missing_shard(const fs::path& folder, const ShardSet& 
                 .cause = fmt::format("it holds shards such as {}, but no {}{}.index.json, and "
                                      "shard {} of {} is missing",
                                      base::quote(set.first_name()), base::printable(set.model),
-                                     weights_suffix, *missing, set.count),
+                                     suffix_of(set.format), *missing, set.count),
                 .hint = "Download the rest of the model, or name the file that you mean",
                 .system_error = ENOENT}};
 }

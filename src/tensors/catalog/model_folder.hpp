@@ -11,17 +11,34 @@
 #include <vector>
 
 #include <headrace/error.hpp>
+#include <headrace/model.hpp>
 
 // Finds the models in a folder by the names of their files.
 namespace headrace::tensors {
 
 inline constexpr std::string_view weights_suffix = ".safetensors";
+inline constexpr std::string_view compressed_suffix = ".hrz";
 inline constexpr std::string_view single_name = "model.safetensors";
 inline constexpr std::string_view index_name = "model.safetensors.index.json";
 
 /// The files by which a folder's model is usually opened, in transformers' order of preference.
-inline constexpr auto usual_names = std::to_array<std::string_view>(
-    {single_name, index_name, "pytorch_model.bin", "pytorch_model.bin.index.json"});
+inline constexpr auto usual_names =
+    std::to_array<std::string_view>({single_name, index_name, "model.hrz", "model.hrz.index.json"});
+inline constexpr auto usual_pytorch_names =
+    std::to_array<std::string_view>({"pytorch_model.bin", "pytorch_model.bin.index.json"});
+
+/// What a file of weights or an index is called in the `format`, which is safetensors or .hrz.
+/// Other names stay as they are. An .hrz index has the bytes of the plain one, so the names in it
+/// take this change too.
+[[nodiscard]] std::string name_in(Format format, std::string_view name);
+
+/// A save that changes a model's format keeps an empty file of this name, for its own format, until
+/// it has removed the other. While the folder has both, readers take the other.
+[[nodiscard]] std::string pending_name(std::string_view model, Format format);
+
+/// For a folder that has one model in both formats, of which either may be stale.
+[[nodiscard]] Error both_formats_error(const std::filesystem::path& folder, std::string_view plain,
+                                       std::string_view compressed);
 
 /// Whether the path is taken for tensors and not for plain bytes, where it could be either: a
 /// folder is, and so is a file with a format's suffix.
@@ -46,9 +63,10 @@ struct ModelName {
   std::string model;         ///< The stem with its variant, such as "unet.fp16".
   std::uint64_t number = 0;  ///< A shard is this one of `count`.
   std::uint64_t count = 0;
+  Format format = Format::safetensors;
 };
 
-/// Nothing unless it is the name of a safetensors file or an index.
+/// Nothing unless it is the name of a safetensors or .hrz file, or of an index of those.
 [[nodiscard]] std::optional<ModelName> parse_model_name(std::string_view name);
 
 /// The folder's entries, but for hidden ones.
@@ -61,6 +79,7 @@ struct ModelName {
 struct ShardSet {
   std::string model;
   std::uint64_t count = 0;
+  Format format = Format::safetensors;
   std::map<std::uint64_t, std::string> names{};
 
   [[nodiscard]] const std::string& first_name() const { return names.begin()->second; }

@@ -29,7 +29,9 @@ RemoteModel open_at(const base::Url& url) { return {url, Listing{url.text()}}; }
 
 RemoteModel find_in_folder(const base::Url& folder) {
   std::optional<ErrorDetails> failure;
-  for (const std::string_view name : usual_names) {
+  std::vector<std::string_view> names{usual_names.begin(), usual_names.end()};
+  names.insert(names.end(), usual_pytorch_names.begin(), usual_pytorch_names.end());
+  for (const std::string_view name : names) {
     try {
       return open_at(folder.beside(name));
     } catch (const Error& error) {

@@ -42,6 +42,7 @@ struct Encoding {
   std::vector<std::uint64_t> strides{};
   /// For a compressed tensor: one for each `codec::block_size` of its bytes, which are in C order.
   std::vector<StoredBlock> blocks{};
+  std::optional<codec::BlockKind> unknown_kind{};  ///< Of one of those, from a later version.
 };
 
 struct Entry {

@@ -139,7 +139,7 @@ Guess guess_format(std::string_view start, std::string_view path) {
   }
   throw format_error(
       path,
-      "it is not a safetensors, PyTorch, .npy or .npz file, nor an index: it starts with " +
+      "it is not a safetensors, .hrz, PyTorch, .npy or .npz file, nor an index: it starts with " +
           base::quote(start.substr(0, 40)),
       "Check the path. An index must be JSON with nothing around it");
 }
