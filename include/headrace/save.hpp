@@ -31,7 +31,7 @@ struct SaveOptions {
   /// The most bytes of tensors in one file. A larger tensor gets a file of its own. It is for a
   /// folder, or for a file with the name that transformers or diffusers gives its weights.
   std::optional<std::uint64_t> max_shard_size{};
-  /// For safetensors. "format" is "pt" unless it is given, since transformers expects one.
+  /// For safetensors and .hrz. "format" is "pt" unless it is given, since transformers expects one.
   /// Keys that start with "headrace." go into the first shard only.
   Metadata metadata{};
   /// For `save_async`: the most host memory that all snapshots may take together. By default it is
@@ -46,17 +46,23 @@ struct SaveOptions {
   /// Saves a file of this format whatever its name, such as "last.ckpt". A path that is a folder,
   /// or ends in a slash, stays a folder.
   std::optional<Format> format{};
+  /// Stores the tensors in .hrz files, without loss. A path that ends in ".hrz" implies it, and one
+  /// that is named for another format is refused. Tensors on a GPU are encoded there, in at most
+  /// 192 MiB of its memory, and take the route `staged`. `max_shard_size` counts the plain bytes.
+  bool compress = false;
 };
 
 /// Saves atomically and durably: whenever it fails or is killed, the path holds the previous
-/// tensors or the new ones. A path that ends in ".safetensors", ".npy" or ".npz" is a file of that
-/// format. Any other is a folder, which is made if need be, and keeps all but its previous weights.
+/// tensors or the new ones. A path that ends in ".safetensors", ".hrz", ".npy" or ".npz" is a file
+/// of that format. Any other is a folder, which is made if need be, and keeps all but its previous
+/// weights, whether those were compressed or not.
 ///
 /// It refuses another format's suffix, a URL other than "file://", and a folder in which diffusers
 /// or PEFT would still find their old weights.
 ///
 /// A save to "model.safetensors" or "diffusion_pytorch_model.safetensors" may become shards and an
 /// index of that stem, which the same path opens. A save of the single file removes those shards.
+/// The same holds for those names with ".hrz", and a save in either format removes the other.
 /// New weights get the permissions that all the previous ones had. Links are replaced, not
 /// followed.
 ///
@@ -113,7 +119,8 @@ HEADRACE_API PendingSave save_async(const std::filesystem::path& path,
                                     const SaveOptions& options = {},
                                     const Engine& engine = default_engine());
 
-/// Snapshots' memory is kept for the next ones. This frees all that is not in use.
+/// Snapshots' memory is kept for the next ones, and so is the pinned memory of a compressed save
+/// from a GPU. This frees all that is not in use.
 HEADRACE_API void free_snapshot_memory();
 
 }  // namespace headrace

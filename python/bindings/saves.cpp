@@ -21,11 +21,11 @@ using FormatName = std::optional<std::string>;
 
 std::optional<Format> format_to_save(const FormatName& name) {
   if (!name) return std::nullopt;
-  for (const Format format : {Format::safetensors, Format::npy, Format::npz}) {
+  for (const Format format : {Format::safetensors, Format::hrz, Format::npy, Format::npz}) {
     if (to_string(format) == *name) return format;
   }
   throw tensors::save_refusal("", "there is no format " + base::quote(*name) + " to save in",
-                              "Give 'safetensors', 'npy' or 'npz'");
+                              "Give 'safetensors', 'hrz', 'npy' or 'npz'");
 }
 
 /// Calls `save` or `save_async`.
@@ -33,13 +33,15 @@ template <auto Save>
 auto save_by(const nb::bytes& path, const std::vector<WriteFields>& fields,
              std::optional<std::uint64_t> max_shard_size, Metadata metadata,
              const TransferOptions& how, const Engine& engine, const FormatName& format,
-             std::optional<std::uint64_t> snapshot_limit, const std::optional<nb::callable>& show) {
+             bool compress, std::optional<std::uint64_t> snapshot_limit,
+             const std::optional<nb::callable>& show) {
   const std::vector<TensorWrite> writes = writes_of(fields);
   const std::filesystem::path name = path_of(path);
   GilReleased released;
   SaveOptions options = save_options(max_shard_size, std::move(metadata), how, released);
   options.snapshot_limit = snapshot_limit;
   options.format = format_to_save(format);
+  options.compress = compress;
   if (show) options.on_progress = showing(*show, released);
   return Save(name, writes, options, engine);
 }
@@ -47,16 +49,16 @@ auto save_by(const nb::bytes& path, const std::vector<WriteFields>& fields,
 nb::dict save_now(const nb::bytes& path, const std::vector<WriteFields>& fields,
                   std::optional<std::uint64_t> max_shard_size, Metadata metadata,
                   const TransferOptions& how, const Engine& engine, const FormatName& format,
-                  const std::optional<nb::callable>& show) {
+                  bool compress, const std::optional<nb::callable>& show) {
   return to_fields(save_by<static_cast<SaveNow>(save)>(
-      path, fields, max_shard_size, std::move(metadata), how, engine, format, {}, show));
+      path, fields, max_shard_size, std::move(metadata), how, engine, format, compress, {}, show));
 }
 
 /// `next` gives the fields of a tensor that stays valid until its next call, and at last None.
 nb::dict save_iterator(const nb::bytes& path, const nb::callable& next,
                        std::optional<std::uint64_t> max_shard_size, Metadata metadata,
                        const TransferOptions& how, const Engine& engine, const FormatName& format,
-                       const std::optional<nb::callable>& show) {
+                       bool compress, const std::optional<nb::callable>& show) {
   const std::filesystem::path name = path_of(path);
   nb::object fields;  // The current write borrows its strings.
   Report report;
@@ -64,6 +66,7 @@ nb::dict save_iterator(const nb::bytes& path, const nb::callable& next,
     GilReleased released;
     SaveOptions options = save_options(max_shard_size, std::move(metadata), how, released);
     options.format = format_to_save(format);
+    options.compress = compress;
     if (show) options.on_progress = showing(*show, released);
     const auto next_write = [&] {
       std::optional<TensorWrite> write;
@@ -115,8 +118,9 @@ void bind_saves(nb::module_& module) {
   module.def("save", save_now);
   module.def("save_async", save_by<save_async>);
   module.def("save_iterator", save_iterator);
-  module.def("save_format", [](const nb::bytes& path, const FormatName& format) {
-    return to_string(tensors::find_save_target(path_of(path), format_to_save(format)).format);
+  module.def("save_format", [](const nb::bytes& path, const FormatName& format, bool compress) {
+    return to_string(
+        tensors::find_save_target(path_of(path), format_to_save(format), compress).format);
   });
   module.def("local_path", [](const nb::bytes& path) {
     return to_bytes(storage::local_path(path_of(path), "open").native());

@@ -73,7 +73,6 @@ def test_the_drop_in_loads_from_the_file_url_that_it_saved_to(tmp_path):
         "w.hdf5",
         "a.tfrecord",
         "a.tif",
-        "a.hrz",
     ],
 )
 def test_the_suffix_of_another_format_is_refused_and_a_slash_makes_a_folder(tmp_path, name):

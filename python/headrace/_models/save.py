@@ -22,6 +22,7 @@ def save(
     path: Path,
     *,
     format: str | None = None,
+    compress: bool = False,
     max_shard_size: int | str | None = None,
     metadata: Mapping[str, str] | None = None,
     repeat_tied: bool | None = None,
@@ -39,6 +40,7 @@ def save(
 
     A save to "model.safetensors" or "diffusion_pytorch_model.safetensors" may become shards and an
     index of that stem, which the same path loads. A save of the single file removes those shards.
+    The same holds for those names with ".hrz", and a save in either format removes the other.
     New weights get the permissions that all the previous ones had. Links are replaced, not
     followed.
 
@@ -53,13 +55,18 @@ def save(
             sizes may be values, keys or items of sets, and so may tuples of them. Any other value
             is an error that names its keys. An `.npz` file takes only a dict of tensors, and is not
             compressed. A `.npy` file takes one array. An iterator yields names and tensors.
-        path: A file that ends in `.safetensors`, `.npy` or `.npz`, or else a folder. A folder is
-            made if need be, and keeps all but its previous weights. For a folder of diffusers or
-            PEFT, give the file of its weights. A "file://" URL is a path, and any other is refused.
-        format: "safetensors", "npy" or "npz" saves such a file under any name, as "last.ckpt".
+        path: A file that ends in `.safetensors`, `.hrz`, `.npy` or `.npz`, or else a folder. A
+            folder is made if need be, and keeps all but its previous weights, compressed or not.
+            For a folder of diffusers or PEFT, give the file of its weights. A "file://" URL is a
+            path, and any other is refused.
+        format: "safetensors", "hrz", "npy" or "npz" saves such a file under any name, as
+            "last.ckpt". A compressed file cannot have the suffix of one of the others.
+        compress: Stores the tensors in `.hrz` files, without loss. Only Headrace loads them. A path
+            that ends in `.hrz` implies it. Tensors on a GPU are encoded there, in at most 192 MiB
+            of its memory. `max_shard_size` counts the plain bytes, like the report's `bytes`.
         max_shard_size: The most bytes of tensors in one file, such as "5GB". It is for a folder,
             or for a file with the name that transformers or diffusers gives its weights.
-        metadata: Strings for the header of safetensors. "format" is "pt" unless it is given.
+        metadata: Strings for the header. "format" is "pt" unless it is given.
         repeat_tied: Whether a tensor with several names is stored under each, for other readers.
             By default it is in a module or a flat dict, except for the ties that a transformers
             model declares, and is not in a nested checkpoint. Headrace always loads one tensor.
@@ -82,14 +89,25 @@ def save(
                 core_options(None, route, cache),
                 core_engine(engine),
                 _format_name(format),
+                bool(compress),
                 show,
             )
         return finished(fields)
     request = Request(
-        tensors, path, max_shard_size, metadata, repeat_tied, stream, route, cache, engine, format
+        tensors,
+        path,
+        max_shard_size,
+        metadata,
+        repeat_tied,
+        stream,
+        route,
+        cache,
+        engine,
+        format,
+        compress,
     )
     with progress_bar("Saving", progress) as show:
-        return finished(_core.save(*request.arguments, format, show))
+        return finished(_core.save(*request.arguments, format, bool(compress), show))
 
 
 def save_async(
@@ -97,6 +115,7 @@ def save_async(
     path: Path,
     *,
     format: str | None = None,
+    compress: bool = False,
     max_shard_size: int | str | None = None,
     metadata: Mapping[str, str] | None = None,
     repeat_tied: bool | None = None,
@@ -119,17 +138,30 @@ def save_async(
 
     `snapshot_limit` bounds all snapshots together, by default to half of the available memory. Past
     it the call waits for the disk. Their memory is pinned if a tensor is on a GPU, and is kept for
-    reuse until `free_snapshot_memory`.
+    reuse until `free_snapshot_memory`. With `compress`, tensors on a GPU are encoded on their way
+    to the snapshot, which still has room for their plain bytes, and others in the background.
     """
     limit = None if snapshot_limit is None else size(snapshot_limit, "snapshot_limit")
     request = Request(
-        tensors, path, max_shard_size, metadata, repeat_tied, stream, route, cache, engine, format
+        tensors,
+        path,
+        max_shard_size,
+        metadata,
+        repeat_tied,
+        stream,
+        route,
+        cache,
+        engine,
+        format,
+        compress,
     )
-    return start_background_save(lambda: _core.save_async(*request.arguments, format, limit, None))
+    return start_background_save(
+        lambda: _core.save_async(*request.arguments, format, bool(compress), limit, None)
+    )
 
 
 def free_snapshot_memory() -> None:
-    """Frees the host memory that finished background saves have left for the next."""
+    """Frees the host memory that background saves and compressed ones have left for the next."""
     _core.free_snapshot_memory()
 
 
@@ -180,13 +212,14 @@ class Request:
         cache: str | None,
         engine: Engine | None,
         format: str | None = None,
+        compress: bool = False,
     ) -> None:
         name = path_bytes(path)
         strings = _user_metadata(metadata)
         checkpoint = Checkpoint()
         limit = _shard_limit(max_shard_size)
         named = tensors_of(tensors)
-        kind = _core.save_format(name, _format_name(format))
+        kind = _core.save_format(name, _format_name(format), bool(compress))
         if kind == "npy":
             views = named_views({"array": tensors} if named is None else named, stream)
         elif named is None and (kind == "npz" or not isinstance(tensors, list | tuple)):

@@ -11,6 +11,7 @@
 #include <headrace/save.hpp>
 
 #include "storage/local/locked_folder.hpp"
+#include "tensors/catalog/model_folder.hpp"
 #include "tensors/formats/shard_index.hpp"
 #include "tensors/save/new_files.hpp"
 
@@ -20,9 +21,14 @@ namespace headrace::tensors {
 struct WeightsPlace {
   std::filesystem::path folder;
   std::string stem;
+  Format format = Format::safetensors;  ///< Or .hrz.
 
-  [[nodiscard]] std::string single_name() const { return stem + ".safetensors"; }
+  [[nodiscard]] std::string single_name() const { return name_in(format, stem + ".safetensors"); }
   [[nodiscard]] std::string index_name() const { return single_name() + ".index.json"; }
+
+  [[nodiscard]] WeightsPlace in_other_format() const {
+    return {folder, stem, format == Format::hrz ? Format::safetensors : Format::hrz};
+  }
 };
 
 /// A folder whose model is being replaced, by one process or by the leader of several.
@@ -31,6 +37,9 @@ struct WeightsPlace {
 /// them: renaming the index or the single file, or removing whichever of the two readers would
 /// prefer to the new one. Once the previous shards are gone, the new ones are hard-linked to the
 /// usual names, unless a foreign file has one of those, and a second index commits the links.
+///
+/// If the previous model is in the other format, a marker makes readers pass over the new files,
+/// and the commit is the removal of the previous index or single file.
 ///
 /// A save calls the members in the order below.
 class FolderSave {
@@ -49,7 +58,7 @@ class FolderSave {
                                               std::uint64_t bytes, const Engine& engine);
 
   /// Lists the old and new shards in a journal, before any file is committed. If the process is
-  /// killed, the next save removes them by that list.
+  /// killed, the next save removes them by that list. It also sets the marker.
   void record_shards(const Engine& engine) const;
 
   /// Makes the new files the model. They must all have been committed.
@@ -58,12 +67,18 @@ class FolderSave {
   /// After the commit: removes the previous model, and gives the shards their usual names.
   void clean_up(Report& report) const;
 
-  /// After a failure: removes the new shards, unless they have become the model.
+  /// After a failure: removes the new files, unless they have become the model.
   void abandon() const;
 
  private:
   /// Gives false, and leaves none, if a link cannot be made.
   [[nodiscard]] bool link_usual_names() const;
+
+  /// Gives false if the new files have become the model, or could not be removed.
+  [[nodiscard]] bool undo_change_of_format() const;
+
+  /// Where `missing_index_` belongs.
+  [[nodiscard]] WeightsPlace unindexed_place() const;
 
   storage::LockedFolder locked_;
   WeightsPlace place_;
@@ -74,11 +89,13 @@ class FolderSave {
   std::optional<File> index_;
   std::vector<std::string> usual_names_;  // Empty, like `usual_index_`, if `names_` are final.
   std::optional<File> usual_index_;
+  bool changes_format_ = false;
   bool is_committed_ = false;
 };
 
-/// Whether the folder has shards, of a model or of a killed save.
-[[nodiscard]] bool has_shards(const WeightsPlace& place);
+/// Whether the single file is not all that a save must replace. The folder then has shards, weights
+/// in the other format, or what a killed save has left.
+[[nodiscard]] bool has_other_files(const WeightsPlace& place);
 
 /// Whether the journal lists this shard, in the folder as this process sees it.
 [[nodiscard]] bool is_recorded(const WeightsPlace& place, const std::string& shard);
@@ -90,7 +107,7 @@ void inherit_permissions(std::span<const std::filesystem::path> previous,
 
 /// Replaces a folder's model with one file or several shards, whose paths it chooses.
 [[nodiscard]] Report save_to_folder(const WeightsPlace& place, std::vector<NewFile> files,
-                                    const NextBatch& next, const SaveOptions& options,
-                                    const Engine& engine);
+                                    const NextBatch& next, const CheckFiles& check,
+                                    const SaveOptions& options, const Engine& engine);
 
 }  // namespace headrace::tensors

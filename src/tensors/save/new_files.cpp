@@ -1,14 +1,15 @@
 #include "tensors/save/new_files.hpp"
 
 #include <algorithm>
-#include <deque>
 #include <map>
-#include <stdexcept>
 #include <utility>
 
 #include "cuda/allocation.hpp"
 #include "tensors/catalog/catalog.hpp"
+#include "tensors/formats/hrz/container.hpp"
 #include "tensors/formats/safetensors_checksums.hpp"
+#include "tensors/save/compressed_files.hpp"
+#include "tensors/save/write_queue.hpp"
 #include "transfer/access.hpp"
 #include "transfer/request/steps.hpp"
 
@@ -27,16 +28,6 @@ struct DeviceWrites {
   std::vector<std::uint32_t*> checksums;
   std::shared_ptr<transfer::ChecksumStep> step;
 };
-
-Written create_files(std::span<const NewFile> files, const Engine& engine) {
-  Written written;
-  for (const NewFile& file : files) {
-    written.files.emplace_back(file.path, Mode::replace, engine);
-    Access::source(written.files.back())->set_group_size(files.size());
-    written.checksums.emplace_back(file.tensors.size());
-  }
-  return written;
-}
 
 Report write_side_by_side(std::map<Device, DeviceWrites> devices, std::span<const File> files,
                           Format format, const SaveOptions& options, const Engine& engine) {
@@ -88,22 +79,21 @@ void reserve_tensors(const NewFile& file, storage::Source& source) {
   source.end_write(true);
 }
 
-/// Keeps a few batches on their way to the files, and sums each tensor's checksum from its pieces.
+/// Writes batches to their places in the files, and sums each tensor's checksum from its pieces.
 class BatchWriter {
  public:
   BatchWriter(std::span<const NewFile> files, Format format, const SaveOptions& options,
               const Engine& engine)
-      : options_{options},
-        engine_{engine},
+      : engine_{engine},
         polynomial_{polynomial_of(format)},
-        written_{create_files(files, engine)} {
+        written_{create_files(files, engine)},
+        writes_{tensor_bytes_in(files), options, engine} {
     for (std::uint32_t file = 0; file < files.size(); ++file) {
       sources_.push_back(Access::source(written_.files[file]));
       reserve_tensors(files[file], *sources_.back());
       for (std::size_t i = 0; i < files[file].infos.size(); ++i) {
         const std::uint64_t bytes = files[file].infos[i].bytes;
         tensors_.push_back({file, files[file].layout.offsets[i], bytes});
-        total_bytes_ += bytes;
       }
     }
   }
@@ -111,7 +101,6 @@ class BatchWriter {
   void start(TensorBatch batch) {
     std::erase_if(batch.pieces, [](const TensorPiece& piece) { return piece.memory.empty(); });
     if (batch.pieces.empty()) return;
-    if (writes_.size() == batches_in_flight) finish_oldest();
     std::vector<transfer::Piece> pieces;
     std::vector<std::span<std::byte>> targets;
     for (const auto& [tensor, offset, memory] : batch.pieces) {
@@ -125,19 +114,15 @@ class BatchWriter {
     auto step = std::make_shared<transfer::ChecksumStep>(
         polynomial_, std::vector<std::span<const std::byte>>{targets.begin(), targets.end()},
         /*parts_stay=*/false);
+    const std::uint64_t bytes = transfer::count_bytes(pieces);
     transfer::Request request{Direction::write, sources_, Access::runtime(engine_).ledger};
     request.set_extents(std::move(pieces), targets, step);
-    // These are the direct writes of a durable transfer. The commit syncs them all at once.
-    const bool keeps = options_.cache.value_or(engine_.options().cache) == Cache::keep;
-    const TransferOptions how{.route = Route::automatic,
-                              .cache = keeps ? Cache::keep : Cache::bypass};
-    Transfer started = Access::start(engine_, std::move(request), how, transfer::Caller::goes_on);
-    writes_.push_back({std::move(batch), std::move(step), std::move(started)});
+    writes_.start(std::move(request), bytes,
+                  [this, done = std::move(batch), step] { add_checksums(done, *step); });
   }
 
   [[nodiscard]] Written finish() && {
-    while (!writes_.empty()) finish_oldest();
-    if (written_.report.bytes != total_bytes_) throw std::logic_error{"a save lacks some pieces"};
+    written_.report = writes_.finish();
     auto tensor = tensors_.begin();
     for (std::vector<std::uint32_t>& of_file : written_.checksums) {
       for (std::uint32_t& checksum : of_file) {
@@ -156,39 +141,42 @@ class BatchWriter {
     std::uint32_t remainder = 0;  ///< Of the pieces that are written, as base/crc.hpp explains.
   };
 
-  struct BatchWrite {
-    TensorBatch batch;
-    std::shared_ptr<transfer::ChecksumStep> step;
-    Transfer transfer;  // After the batch, so that it ends before the memory is freed.
-  };
-
-  void finish_oldest() {
-    const auto& [batch, step, oldest] = writes_.front();
-    do {
-      if (options_.on_progress) options_.on_progress({written_.report.bytes, total_bytes_});
-    } while (!oldest.wait_for(progress_period));
-    add_report(written_.report, oldest.wait());
+  void add_checksums(const TensorBatch& batch, const transfer::ChecksumStep& step) {
     for (std::size_t tag = 0; tag < batch.pieces.size(); ++tag) {
       const auto& [number, offset, memory] = batch.pieces[tag];
       PlacedTensor& tensor = tensors_[number];
       const std::uint32_t inversions = base::crc::finish(polynomial_, 0, memory.size());
-      tensor.remainder ^= base::crc::advance(polynomial_, step->checksum_of(tag) ^ inversions,
+      tensor.remainder ^= base::crc::advance(polynomial_, step.checksum_of(tag) ^ inversions,
                                              tensor.bytes - offset - memory.size());
     }
-    writes_.pop_front();
   }
 
-  const SaveOptions& options_;
   const Engine& engine_;
   base::crc::Polynomial polynomial_;
   Written written_;
   std::vector<std::shared_ptr<storage::Source>> sources_;
   std::vector<PlacedTensor> tensors_;
-  std::uint64_t total_bytes_ = 0;
-  std::deque<BatchWrite> writes_;
+  WriteQueue writes_;
 };
 
 }  // namespace
+
+NewFile verbatim_file(std::filesystem::path path, std::span<const TensorInfo> infos,
+                      std::string header) {
+  Layout layout{{}, [header = std::move(header)](std::span<const std::uint32_t>) {
+                  return std::vector<Frame>{{0, header}};
+                }};
+  for (const TensorInfo& tensor : infos) layout.offsets.push_back(tensor.offset);
+  return {std::move(path), {}, std::move(layout), infos, {}, /*is_verbatim=*/true};
+}
+
+std::uint64_t tensor_bytes_in(std::span<const NewFile> files) {
+  std::uint64_t bytes = 0;
+  for (const NewFile& file : files) {
+    for (const TensorInfo& tensor : file.infos) bytes += tensor.bytes;
+  }
+  return bytes;
+}
 
 Report wait_with_progress(const Transfer& transfer, const SaveOptions& options) try {
   while (options.on_progress && !transfer.wait_for(progress_period)) {
@@ -206,8 +194,26 @@ std::string Written::checksum_lists() const {
   return lists;
 }
 
+std::vector<std::filesystem::path> Written::temporary_paths() const {
+  std::vector<std::filesystem::path> paths;
+  paths.reserve(files.size());
+  for (const File& file : files) paths.push_back(Access::source(file)->local()->temporary_name());
+  return paths;
+}
+
+Written create_files(std::span<const NewFile> files, const Engine& engine) {
+  Written written;
+  for (const NewFile& file : files) {
+    written.files.emplace_back(file.path, Mode::replace, engine);
+    Access::source(written.files.back())->set_group_size(files.size());
+    written.checksums.emplace_back(file.infos.size());
+  }
+  return written;
+}
+
 Written write_tensors(std::span<const NewFile> files, Format format, const SaveOptions& options,
                       const Engine& engine) {
+  if (format == Format::hrz) return write_compressed(files, {}, options, engine);
   Written written = create_files(files, engine);
   std::map<Device, DeviceWrites> devices;
   for (std::uint32_t source = 0; source < files.size(); ++source) {
@@ -232,17 +238,22 @@ Written write_tensors(std::span<const NewFile> files, Format format, const SaveO
 
 Written write_batches(std::span<const NewFile> files, Format format, const NextBatch& next,
                       const SaveOptions& options, const Engine& engine) {
+  if (format == Format::hrz) return write_compressed(files, next, options, engine);
   BatchWriter writer{files, format, options, engine};
   while (std::optional<TensorBatch> batch = next()) writer.start(std::move(*batch));
-  Written written = std::move(writer).finish();
-  if (options.on_progress) options.on_progress({written.report.bytes, written.report.bytes});
-  return written;
+  return std::move(writer).finish();
 }
 
 void write_frames(std::span<const NewFile> files, const Written& written, std::uint32_t mark) {
   for (std::size_t i = 0; i < files.size(); ++i) {
     std::vector<Frame> frames = files[i].layout.frames(written.checksums[i]);
-    if (mark != safetensors::no_mark) safetensors::set_mark(frames.front().bytes, mark);
+    if (mark != safetensors::no_mark && !files[i].is_verbatim) {
+      safetensors::set_mark(frames.front().bytes, mark);
+    }
+    if (!written.blocks.empty()) {
+      std::string& header = frames.front().bytes;
+      header = hrz::format_front(header, files[i].infos, written.blocks[i]);
+    }
     write_to(written.files[i], frames);
   }
 }

@@ -21,7 +21,7 @@ using Writes = std::span<const TensorWrite>;
 // clang-format off
 constexpr std::array other_file_suffixes{
     ".7z", ".arrow", ".avro", ".bin", ".bz2", ".ckpt", ".csv", ".dduf", ".dill", ".distcp",
-    ".engine", ".feather", ".ggml", ".gguf", ".gz", ".h5", ".hdf", ".hdf5", ".hrz", ".joblib",
+    ".engine", ".feather", ".ggml", ".gguf", ".gz", ".h5", ".hdf", ".hdf5", ".joblib",
     ".json", ".jsonl", ".keras", ".lz4", ".mat", ".mlmodel", ".msgpack", ".nc", ".nemo", ".nii",
     ".onnx", ".orc", ".pb", ".pdparams", ".pickle", ".pkl", ".pt", ".pt2", ".pte", ".pth",
     ".safetensor", ".sft", ".tar", ".tflite", ".tfrecord", ".tfrecords", ".tgz", ".tif", ".tiff",
@@ -37,7 +37,7 @@ bool ends_with_any(std::string_view name, std::span<const char* const> suffixes)
 
 /// Finds a file of weights with that stem: a single file, an index, a variant or a pickle.
 std::optional<std::string> weights_in(const fs::path& folder, std::string_view stem) {
-  constexpr std::array suffixes{".safetensors", ".bin", ".json"};
+  constexpr std::array suffixes{".safetensors", ".hrz", ".bin", ".json"};
   const std::string start = fmt::format("{}.", stem);
   std::error_code error;
   for (fs::directory_iterator entry{folder, error}; !error && entry != end(entry);
@@ -49,10 +49,10 @@ std::optional<std::string> weights_in(const fs::path& folder, std::string_view s
 }
 
 void refuse_weights_of(std::string_view library, std::string_view stem, const fs::path& folder,
-                       const fs::path& path) {
+                       const fs::path& path, Format format) {
   const auto name = weights_in(folder, stem);
   if (!name) return;
-  const fs::path file = folder / WeightsPlace{folder, std::string{stem}}.single_name();
+  const fs::path file = folder / WeightsPlace{folder, std::string{stem}, format}.single_name();
   throw save_refusal(
       path.native(),
       fmt::format("{} would still load the folder's {}", library, base::quote(*name)),
@@ -61,36 +61,41 @@ void refuse_weights_of(std::string_view library, std::string_view stem, const fs
 
 /// A save to `path` writes transformers' file names. Throws if `folder` is for a library that would
 /// ignore those.
-void refuse_folder_of_other_library(const fs::path& folder, const fs::path& path) {
-  refuse_weights_of("diffusers", diffusers_stem, folder, path);
+void refuse_folder_of_other_library(const fs::path& folder, const fs::path& path, Format format) {
+  refuse_weights_of("diffusers", diffusers_stem, folder, path, format);
   if (has_entry(folder, "model_index.json")) {
-    const WeightsPlace example{folder / "unet", std::string{diffusers_stem}};
+    const WeightsPlace example{folder / "unet", std::string{diffusers_stem}, format};
     throw save_refusal(path.native(),
                        "the folder is a pipeline of diffusers, which loads only its subfolders",
                        fmt::format("Give a component's weights as the path, such as {}",
                                    base::quote((example.folder / example.single_name()).native())));
   }
   // PEFT ignores an adapter that lies beside a model and has no configuration.
-  if (has_entry(folder, "adapter_config.json") ||
-      !(has_entry(folder, single_name) || has_entry(folder, index_name))) {
-    refuse_weights_of("PEFT", peft_stem, folder, path);
+  const auto is_there = [&](std::string_view name) { return has_entry(folder, name); };
+  if (is_there("adapter_config.json") || std::ranges::none_of(usual_names, is_there)) {
+    refuse_weights_of("PEFT", peft_stem, folder, path, format);
   }
 }
 
-SaveTarget folder_target(const fs::path& folder) {
-  refuse_folder_of_other_library(folder, folder);
+SaveTarget folder_target(const fs::path& folder, Format format) {
+  refuse_folder_of_other_library(folder, folder, format);
   return {.path = folder,
+          .format = format,
           .is_folder = true,
-          .weights = WeightsPlace{folder, std::string{transformers_stem}}};
+          .weights = WeightsPlace{folder, std::string{transformers_stem}, format}};
 }
+
+bool is_for_models(Format format) { return format == Format::safetensors || format == Format::hrz; }
 
 SaveTarget file_target(const fs::path& path, Format format) {
   const fs::path folder = path.has_parent_path() ? path.parent_path() : ".";
-  const bool is_weights = format == Format::safetensors && path.extension() == weights_suffix;
+  const bool is_weights =
+      is_for_models(format) &&
+      path.filename() == WeightsPlace{folder, path.stem(), format}.single_name();
   const std::string stem = is_weights ? path.stem() : "";
-  if (stem == transformers_stem) refuse_folder_of_other_library(folder, path);
+  if (stem == transformers_stem) refuse_folder_of_other_library(folder, path, format);
   if (stem == transformers_stem || stem == diffusers_stem) {
-    return {.path = path, .weights = WeightsPlace{folder, stem}};
+    return {.path = path, .format = format, .weights = WeightsPlace{folder, stem, format}};
   }
   SaveTarget target{.path = path, .format = format};
   if (stem == peft_stem) {
@@ -101,7 +106,7 @@ SaveTarget file_target(const fs::path& path, Format format) {
 }
 
 bool can_be_saved(Format format) {
-  return format == Format::safetensors || format == Format::npy || format == Format::npz;
+  return is_for_models(format) || format == Format::npy || format == Format::npz;
 }
 
 SaveTarget target_of_format(const fs::path& path, Format format) {
@@ -112,11 +117,52 @@ SaveTarget target_of_format(const fs::path& path, Format format) {
   }
   std::error_code ignored;
   if (path.has_filename() && !fs::is_directory(path, ignored)) return file_target(path, format);
-  if (format == Format::safetensors) return folder_target(path);
+  if (is_for_models(format)) return folder_target(path, format);
   throw save_refusal(
       path.native(),
       fmt::format("the format {} is for a file, and this is a folder", to_string(format)),
       "Name a file");
+}
+
+Error compression_refusal(const fs::path& path, std::string_view obstacle) {
+  return save_refusal(path.native(),
+                      fmt::format("only the format hrz is compressed, but {}", obstacle),
+                      "Save to a folder or to a name that ends in .hrz, or do not compress");
+}
+
+/// Other libraries would take a compressed file for one of theirs if it had their suffix.
+void require_compressible(const SaveTarget& target) {
+  if (target.is_folder) return;
+  const FileFormat* const named =
+      format_by_suffix(base::lower_case(target.path.filename().native()));
+  if (named == nullptr || named->format == Format::hrz || !can_be_saved(named->format)) return;
+  throw compression_refusal(target.path, fmt::format("the name is that of {}", named->name));
+}
+
+SaveTarget target_by_name(const fs::path& path, Format of_folder) {
+  const std::string name = base::lower_case(path.filename().native());
+  const bool is_of_other_format = ends_with_any(name, other_folder_suffixes);
+  std::error_code ignored;
+  if (fs::is_directory(path, ignored) && !is_of_other_format) return folder_target(path, of_folder);
+  const FileFormat* const named = format_by_suffix(name);
+  if (named != nullptr && can_be_saved(named->format)) return file_target(path, named->format);
+  if (is_of_other_format || ends_with_any(name, other_file_suffixes) || fs::exists(path, ignored)) {
+    throw save_refusal(
+        path.native(), "it is not a model's folder, nor named for a format that can be saved",
+        fmt::format("End the name in .safetensors, .hrz, .npy or .npz, or for a folder in a slash. "
+                    "To keep the name, set the format to {}",
+                    to_string(of_folder)));
+  }
+  return folder_target(path, of_folder);
+}
+
+/// Encoded blocks reach their file from host memory, so no other route can be honoured.
+void require_route_through_host(const fs::path& path, Route route) {
+  if (route == Route::automatic || route == Route::host || route == Route::staged) return;
+  throw save_refusal(
+      path.native(),
+      fmt::format("the route {} was forced, but the file is compressed", to_string(route)),
+      "Leave the route on auto", ErrorCode::unsupported);
 }
 
 /// Fills one file after another, in the caller's order. There is always at least one.
@@ -144,25 +190,18 @@ std::vector<NewFile> divide(const fs::path& path, Format format, Writes tensors,
 
 }  // namespace
 
-SaveTarget find_save_target(const fs::path& given, std::optional<Format> format) {
+SaveTarget find_save_target(const fs::path& given, std::optional<Format> format, bool compress) {
   const fs::path path = storage::local_path(given);
   if (path.native().find('\0') != std::string::npos) {
     throw save_refusal(path.native(), "the path holds a null byte", "");
   }
-  if (format) return target_of_format(path, *format);
-  const std::string name = base::lower_case(path.filename().native());
-  const bool is_of_other_format = ends_with_any(name, other_folder_suffixes);
-  std::error_code ignored;
-  if (fs::is_directory(path, ignored) && !is_of_other_format) return folder_target(path);
-  const FileFormat* const named = format_by_suffix(name);
-  if (named != nullptr && can_be_saved(named->format)) return file_target(path, named->format);
-  if (is_of_other_format || ends_with_any(name, other_file_suffixes) || fs::exists(path, ignored)) {
-    throw save_refusal(path.native(),
-                       "it is not a model's folder, nor named for a format that can be saved",
-                       "End the name in .safetensors, .npy or .npz, or for a folder in a slash. To "
-                       "keep the name, set the format to safetensors");
+  if (compress && format && *format != Format::hrz) {
+    throw compression_refusal(path, fmt::format("the format is set to {}", to_string(*format)));
   }
-  return folder_target(path);
+  SaveTarget target = format ? target_of_format(path, *format)
+                             : target_by_name(path, compress ? Format::hrz : Format::safetensors);
+  if (compress || target.format == Format::hrz) require_compressible(target);
+  return target;
 }
 
 Error shards_refusal(const SaveTarget& target) {
@@ -196,7 +235,7 @@ void keep_for_later_shards(Metadata& metadata) {
 }
 
 SavePlan::SavePlan(const fs::path& path, Writes tensors, const SaveOptions& options)
-    : target_{find_save_target(path, options.format)},
+    : target_{find_save_target(path, options.format, options.compress)},
       infos_{describe_writes(tensors, target_.path.native())} {
   lay_out(options);
   for (std::size_t i = 0; i < tensors.size(); ++i) tensors_[i].memory = tensors[i].memory;
@@ -207,18 +246,29 @@ SavePlan::SavePlan(SaveTarget target, std::vector<TensorInfo> tensors, const Sav
   lay_out(options);
 }
 
+SavePlan::SavePlan(SaveTarget target, std::vector<TensorInfo> tensors, std::string header)
+    : target_{std::move(target)},
+      infos_{std::move(tensors)},
+      files_{verbatim_file(target_.path, infos_, std::move(header))} {}
+
 void SavePlan::lay_out(const SaveOptions& options) {
+  if (target_.format == Format::hrz && options.route) {
+    require_route_through_host(target_.path, *options.route);
+  }
   tensors_.reserve(infos_.size());
   for (const TensorInfo& info : infos_) tensors_.push_back({.name = info.name});
   files_ = divide(target_.path, target_.format, tensors_, infos_, options);
   if (!target_.weights && files_.size() > 1) throw shards_refusal(target_);
 }
 
-Report SavePlan::run(const SaveOptions& options, const Engine& engine, const NextBatch& next) {
-  if (target_.is_folder || files_.size() > 1 || (target_.weights && has_shards(*target_.weights))) {
-    return save_to_folder(target_.weights.value(), std::move(files_), next, options, engine);
+Report SavePlan::run(const SaveOptions& options, const Engine& engine, const NextBatch& next,
+                     const CheckFiles& check) {
+  if (target_.is_folder || files_.size() > 1 ||
+      (target_.weights && has_other_files(*target_.weights))) {
+    return save_to_folder(target_.weights.value(), std::move(files_), next, check, options, engine);
   }
   Written written = write_files(files_, target_.format, next, options, engine);
+  if (check) check(written.temporary_paths());
   written.files.front().commit();
   return std::move(written.report);
 }

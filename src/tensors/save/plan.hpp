@@ -27,9 +27,9 @@ struct SaveTarget {
 };
 
 /// Throws if the path is named for another format, or if its readers would not find the new
-/// weights. `format` is as in `SaveOptions`.
+/// weights. `format` and `compress` are as in `SaveOptions`.
 [[nodiscard]] SaveTarget find_save_target(const std::filesystem::path& given,
-                                          std::optional<Format> format = {});
+                                          std::optional<Format> format = {}, bool compress = false);
 
 /// For tensors that pass `max_shard_size`, where the target cannot become shards.
 [[nodiscard]] Error shards_refusal(const SaveTarget& target);
@@ -50,6 +50,10 @@ class SavePlan {
 
   /// For tensors that `run` gets in batches.
   SavePlan(SaveTarget target, std::vector<TensorInfo> tensors, const SaveOptions& options);
+
+  /// The same for one file with a given header, as in `verbatim_file`.
+  SavePlan(SaveTarget target, std::vector<TensorInfo> tensors, std::string header);
+
   SavePlan(SavePlan&&) noexcept = default;  // No copies: the members point into one another.
   SavePlan& operator=(SavePlan&&) noexcept = default;
   ~SavePlan() = default;
@@ -57,6 +61,7 @@ class SavePlan {
   [[nodiscard]] const std::filesystem::path& path() const noexcept { return target_.path; }
   [[nodiscard]] const SaveTarget& target() const noexcept { return target_; }
   [[nodiscard]] std::span<const NewFile> files() const noexcept { return files_; }
+  [[nodiscard]] std::span<NewFile> files() noexcept { return files_; }
 
   /// The tensors of all files, in order, with only their names and memory. A snapshot replaces the
   /// memory with its copies.
@@ -64,7 +69,7 @@ class SavePlan {
 
   /// Writes and commits the files. A plan runs only once.
   [[nodiscard]] Report run(const SaveOptions& options, const Engine& engine,
-                           const NextBatch& next = {});
+                           const NextBatch& next = {}, const CheckFiles& check = {});
 
  private:
   void lay_out(const SaveOptions& options);

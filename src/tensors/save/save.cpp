@@ -50,7 +50,8 @@ Report save_each(const std::filesystem::path& path,
                  const std::function<std::optional<TensorWrite>()>& next,
                  const SaveOptions& options, const Engine& engine) {
   const auto start = base::Clock::now();
-  const auto target = tensors::find_save_target(absolute_target(path), options.format);
+  const auto target =
+      tensors::find_save_target(absolute_target(path), options.format, options.compress);
   tensors::Spool spool{target, options, engine};
   while (const std::optional<TensorWrite> tensor = next()) spool.add(*tensor);
   return run_here({target, spool.tensors(), options}, options, engine, start,
@@ -73,7 +74,7 @@ PendingSave save_async(const std::filesystem::path& path, std::span<const Tensor
     state->bytes = state->total_bytes = report.bytes;
     state->finish(std::move(report));
   } else {
-    Buffer snapshot = tensors::take_snapshot(plan, limit, options, engine.options().threads);
+    Buffer snapshot = tensors::take_snapshot(plan, limit, options, engine);
     BackgroundSaves& saves = BackgroundSaves::instance();
     saves.start(state, std::move(plan), std::move(snapshot), options, engine, start);
     saves.throw_unreported_failures(state.get());

@@ -12,8 +12,9 @@ namespace headrace::tensors {
 
 /// Copies the tensors to host memory, after the earlier work on the stream, and points the plan at
 /// the copies. Waits until the memory of all snapshots fits in `limit`, which this one alone must.
+/// For a compressed save, the tensors on GPUs are encoded on their way.
 [[nodiscard]] Buffer take_snapshot(SavePlan& plan, std::uint64_t limit, const SaveOptions& options,
-                                   unsigned threads);
+                                   const Engine& engine);
 
 /// The bytes of this process's snapshots, with those that are kept for the next ones.
 [[nodiscard]] std::uint64_t snapshot_memory();
