@@ -16,14 +16,17 @@ import headrace as hr
 NAMES = {f"t{i}" for i in range(6)}
 
 # Each save fills all tensors with one byte. A "folder" goes through every change of layout. Saves
-# of "shards" always find their names in use, so each ends with the second commit.
+# of "shards" always find their names in use, so each ends with the second commit. Those of "formats"
+# make every change between the layouts of the two formats.
 SAVER = """
     import itertools
     value = int(sys.argv[2])
     limits = dict(folder=[None, None, 70_000, 70_000, 140_000], shards=[140_000], file=[None])
-    for limit in itertools.cycle(limits[sys.argv[3]]):
+    limits["formats"] = [None, None, 140_000, 140_000, None, 140_000, 140_000, None, None]
+    for count, limit in enumerate(itertools.cycle(limits[sys.argv[3]])):
         tensors = {f"t{i}": bytearray([value % 256]) * 65536 for i in range(6)}
-        hr.save(tensors, sys.argv[1], max_shard_size=limit)
+        compress = sys.argv[3] == "formats" and count % 2 == 0
+        hr.save(tensors, sys.argv[1], max_shard_size=limit, compress=compress)
         print(value, flush=True)
         value += 2
 """
@@ -56,7 +59,20 @@ def test_a_killed_save_leaves_the_last_model_or_the_next(folder, kind, seed):
         assert shards == [f"model-0000{number}-of-00003.safetensors" for number in (1, 2, 3)]
 
 
-@pytest.mark.parametrize("kind", ["folder", "shards", "file"])
+def test_a_save_that_is_killed_as_it_changes_the_format_leaves_one_model(folder):
+    moments = random.Random(0)
+    for _ in range(200 if IS_STRESS else 4):
+        with running_python(SAVER, folder, 0, "formats") as saver:
+            first = saver.stdout.readline()
+            time.sleep(moments.uniform(0, 0.1))
+            saver.kill()
+            last = int([first, *saver.stdout][-1])
+        assert value_of(hr.load(folder, framework="numpy")) in {last % 256, (last + 2) % 256}
+    hr.save({name: bytearray(1) for name in NAMES}, folder, compress=True)
+    assert [path.name for path in folder.iterdir()] == ["model.hrz"]
+
+
+@pytest.mark.parametrize("kind", ["folder", "shards", "file", "formats"])
 def test_a_reader_sees_whole_models_while_two_savers_race(folder, kind):
     path = folder / "m.safetensors" if kind == "file" else folder
     with running_python(SAVER, path, 0, kind) as even, running_python(SAVER, path, 1, kind) as odd:
@@ -90,14 +106,16 @@ def test_savers_in_threads_leave_one_model_and_nothing_else(folder):
 
 @pytest.mark.parametrize("before", [None, 1])
 @pytest.mark.parametrize("after", [None, 1])
-def test_a_save_that_runs_out_of_space_leaves_the_previous_model(folder, before, after):
+@pytest.mark.parametrize("compress", [False, True])
+def test_a_save_that_runs_out_of_space_leaves_the_previous_model(folder, before, after, compress):
     hr.save({name: bytearray([7]) for name in NAMES}, folder, max_shard_size=before)
     files = set(folder.iterdir())
     code = f"""
-        import errno, resource
+        import errno, os, resource
         resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
         try:
-            hr.save(dict(a=bytearray(1), b=bytearray(3 << 20)), sys.argv[1], max_shard_size={after})
+            tensors = dict(a=bytearray(1), b=bytearray(os.urandom(5 << 20)))
+            hr.save(tensors, sys.argv[1], max_shard_size={after}, compress={compress})
         except hr.NoSpaceError as error:
             print(errno.errorcode[error.errno])
     """

@@ -2,6 +2,7 @@
 #include <sys/file.h>
 
 #include <atomic>
+#include <deque>
 #include <thread>
 
 #include <fmt/core.h>
@@ -18,23 +19,71 @@ using Names = std::vector<std::string>;
 
 constexpr std::size_t tensor_size = 70'000;
 
+/// How a folder holds its model.
+struct Form {
+  std::uint64_t shards;
+  bool is_compressed = false;
+
+  [[nodiscard]] std::size_t files() const { return shards == 1 ? 1 : shards + 1; }
+};
+
+/// Every change between one file and shards, and between the formats.
+std::vector<std::pair<Form, Form>> all_changes() {
+  constexpr std::array forms{Form{1}, Form{3}, Form{1, true}, Form{3, true}};
+  std::vector<std::pair<Form, Form>> changes;
+  for (const Form from : forms) {
+    for (const Form to : forms) changes.emplace_back(from, to);
+  }
+  return changes;
+}
+
+std::string describe(Form from, Form to) {
+  return fmt::format("from {} to {} files, compressed: {} to {}", from.shards, to.shards,
+                     from.is_compressed, to.is_compressed);
+}
+
 class Save : public EngineTest {
  protected:
   /// Three tensors that are all `letter`, in `shards` files.
   void save_version(char letter, std::uint64_t shards, SaveOptions options = {}) const {
+    save_version(letter, Form{shards}, folder(), std::move(options));
+  }
+
+  void save_version(char letter, Form form, const Folder& place, SaveOptions options = {}) const {
     const Bytes data(tensor_size, static_cast<std::byte>(letter));
     Writes writes;
     for (const char* name : {"a", "b", "c"})
       writes.push_back({name, DType::uint8, {data.size()}, data});
-    options.max_shard_size = (4 - shards) * tensor_size;
-    save(folder().path(), writes, options, engine());
+    options.max_shard_size = (4 - form.shards) * tensor_size;
+    options.compress = form.is_compressed;
+    save(place.path(), writes, options, engine());
   }
 
   /// The letter that all of the model holds, or '?'.
-  [[nodiscard]] char version() const {
-    const Model model{folder().path(), engine()};
+  [[nodiscard]] char version(const Folder& place) const {
+    const Model model{place.path(), engine()};
     const std::string all = loaded(model, "a") + loaded(model, "b") + loaded(model, "c");
     return all == std::string(3 * tensor_size, all[0]) ? all[0] : '?';
+  }
+  [[nodiscard]] char version() const { return version(folder()); }
+
+  /// Saves, and gives what a kill would have left at each sync. The last state is the finished one.
+  [[nodiscard]] std::deque<Folder> states_during_save(char letter, Form form,
+                                                      const Folder& place) const {
+    std::deque<Folder> states;
+    const auto keep_state = [&] {
+      const Folder& state = states.emplace_back();
+      for (const std::string& name : place.names())
+        std::filesystem::create_hard_link(place / name, state / name);
+    };
+    const auto saver = std::this_thread::get_id();
+    const IoFaults faults{[&](Call call, std::uint64_t) {
+      if (call == Call::sync && std::this_thread::get_id() == saver) keep_state();
+      return Fault{};
+    }};
+    save_version(letter, form, place);
+    keep_state();
+    return states;
   }
 };
 
@@ -123,25 +172,70 @@ TEST_F(Save, AnOldIndexCannotMakeItDeleteOtherFiles) {
 }
 
 TEST_F(Save, AFailureAtAnyCallLeavesOneWholeModel) {
-  for (const auto& [from, to] : {std::pair{1U, 1U}, {1U, 3U}, {3U, 1U}, {3U, 3U}}) {
+  for (const auto& [from, to] : all_changes()) {
+    SCOPED_TRACE(describe(from, to));
     bool has_failed = true;
     for (int successes = 0; has_failed; ++successes) {
-      save_version('o', from);
+      save_version('o', from, folder());
       std::atomic<int> left{successes};
       try {
         const IoFaults faults{[&](Call call, std::uint64_t) {
           const bool fails = (call == Call::write || call == Call::sync) && left-- <= 0;
           return Fault{.error = fails ? EIO : 0};
         }};
-        save_version('n', to);
+        save_version('n', to, folder());
         has_failed = false;
       } catch (const Error& error) {
         EXPECT_EQ(error.details().system_error, EIO);
       }
       const char now = version();
-      ASSERT_TRUE(now == 'n' || (now == 'o' && has_failed)) << from << to << " at " << successes;
-      save_version('x', 2);
+      ASSERT_TRUE(now == 'n' || (now == 'o' && has_failed)) << "at " << successes;
+      save_version('x', {2, successes % 2 == 0}, folder());
       EXPECT_EQ(folder().names().size(), 3U) << "the next save must remove what this one left";
+    }
+  }
+}
+
+TEST_F(Save, AKillAtAnyStepOfAChangeOfFormatLeavesOneWholeModel) {
+  for (const auto& [from, to] : all_changes()) {
+    if (from.is_compressed == to.is_compressed) continue;
+    for (const bool lacks_index : {false, true}) {
+      if (lacks_index && from.shards == 1) continue;
+      SCOPED_TRACE(describe(from, to) + (lacks_index ? ", with no index" : ""));
+      const Folder place;
+      save_version('o', from, place);
+      if (lacks_index) std::filesystem::remove(place / place.names().back());
+      std::string versions;
+      for (const Folder& state : states_during_save('n', to, place)) {
+        versions += version(state);
+        // The next save, in either format, may be killed too.
+        const Form next = versions.size() % 2 == 0 ? from : to;
+        for (const Folder& later : states_during_save('x', next, state)) {
+          const char now = version(later);
+          ASSERT_TRUE(now == versions.back() || now == 'x') << versions << now;
+        }
+        EXPECT_EQ(state.names().size(), next.files()) << versions;
+      }
+      EXPECT_TRUE(std::ranges::is_sorted(versions, std::greater{})) << versions;
+      EXPECT_EQ(std::pair(versions.front(), versions.back()), std::pair('o', 'n'));
+      EXPECT_EQ(place.names().size(), to.files());
+    }
+  }
+}
+
+TEST_F(Save, AFailedChangeOfFormatRemovesWhatItHadCommitted) {
+  for (const auto& [from, to] : all_changes()) {
+    if (from.is_compressed == to.is_compressed) continue;
+    SCOPED_TRACE(describe(from, to));
+    save_version('o', from, folder());
+    const Names before = folder().names();
+    for (int successes = 0; version() == 'o'; ++successes) {
+      ASSERT_EQ(folder().names(), before) << "at " << successes;
+      std::atomic<int> left{successes};
+      const IoFaults faults{[&](Call call, std::uint64_t) {
+        return Fault{.error = call == Call::sync && left-- == 0 ? EIO : 0};
+      }};
+      EXPECT_THROW(save_version('n', to, folder()), Error);
     }
   }
 }
@@ -164,11 +258,12 @@ TEST_F(Save, BothCommitsOfShardsLeaveOneWholeModelAtEveryStep) {
             (Names{"o model-00001-of-00003", "n model2-00001-of-00003", "n model-00001-of-00003"}));
 }
 
-TEST_F(Save, AReaderSeesOneVersionWhileTwoSaversChangeTheLayout) {
+TEST_F(Save, AReaderSeesOneVersionWhileTwoSaversChangeTheLayoutAndTheFormat) {
   save_version('a', 1);
   std::atomic<int> savers{2};
   const auto keep_saving = [&](char letter) {
-    for (std::uint64_t round = 0; round < 15; ++round) save_version(letter++, 1 + (round % 3));
+    for (std::uint64_t round = 0; round < 15; ++round)
+      save_version(letter++, {1 + (round % 3), round % 4 == 1}, folder());
     --savers;
   };
   const std::jthread first{keep_saving, 'a'};
@@ -240,6 +335,11 @@ TEST_F(Save, RefusesWhatCannotBeStoredBeforeMakingAnything) {
   EXPECT_TRUE(refuses("m.pt", "nor named for a format", {good}));
   EXPECT_TRUE(
       refuses("m.safetensors", "path is that of one file", {good, other}, {.max_shard_size = 16}));
+  EXPECT_TRUE(refuses("m.safetensors", "that of safetensors", {good}, {.compress = true}));
+  EXPECT_TRUE(refuses("m.npz", "that of npz", {good}, {.format = Format::hrz}));
+  EXPECT_TRUE(refuses("m", "set to npy", {good}, {.format = Format::npy, .compress = true}));
+  EXPECT_TRUE(
+      refuses("m.hrz", "was forced", {good}, {.route = Route::gds}, ErrorCode::unsupported));
   EXPECT_TRUE(folder().names().empty());
 }
 
