@@ -3,10 +3,12 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include <headrace/error.hpp>
@@ -31,6 +33,25 @@ struct StoredBlock {
   codec::BlockCode code{};
 };
 
+/// A tensor's blocks. Copies share them, since a large tensor has millions.
+class BlockList {
+ public:
+  BlockList() = default;
+  explicit BlockList(std::vector<StoredBlock> blocks)
+      : blocks_{std::make_shared<const std::vector<StoredBlock>>(std::move(blocks))} {}
+
+  [[nodiscard]] std::size_t size() const noexcept { return blocks_ ? blocks_->size() : 0; }
+  [[nodiscard]] bool empty() const noexcept { return size() == 0; }
+  [[nodiscard]] const StoredBlock* begin() const noexcept {
+    return blocks_ ? blocks_->data() : nullptr;
+  }
+  [[nodiscard]] const StoredBlock* end() const noexcept { return begin() + size(); }
+  [[nodiscard]] const StoredBlock& operator[](std::size_t i) const { return (*blocks_)[i]; }
+
+ private:
+  std::shared_ptr<const std::vector<StoredBlock>> blocks_;
+};
+
 /// How a tensor's bytes are stored, where that is not simply C order.
 struct Encoding {
   bool is_fortran_order = false;
@@ -41,7 +62,7 @@ struct Encoding {
   /// take an element many times, so its bytes in the file need not number `TensorInfo::bytes`.
   std::vector<std::uint64_t> strides{};
   /// For a compressed tensor: one for each `codec::block_size` of its bytes, which are in C order.
-  std::vector<StoredBlock> blocks{};
+  BlockList blocks{};
   std::optional<codec::BlockKind> unknown_kind{};  ///< Of one of those, from a later version.
 };
 

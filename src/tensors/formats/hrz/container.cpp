@@ -151,15 +151,16 @@ class TableReader {
           path_, fmt::format("its table lacks blocks of the tensor {}", quote_name(info.name)));
     }
     std::uint64_t stored_bytes = 0;
-    encoding.blocks.reserve(count);
+    std::vector<StoredBlock> blocks;
+    blocks.reserve(count);
     for (std::uint64_t number = 0; number < count; ++number) {
-      const StoredBlock& block = encoding.blocks.emplace_back(next_block());
+      const StoredBlock& block = blocks.emplace_back(next_block());
       check(block, info, number);
       if (block.code.kind > codec::BlockKind::rans) encoding.unknown_kind = block.code.kind;
       stored_bytes += padded_size(block.code);
       end_of_blocks_ = std::max(end_of_blocks_, block.offset + padded_size(block.code));
     }
-    const std::uint32_t checksum = checksum_of(encoding.blocks, info.bytes);
+    const std::uint32_t checksum = checksum_of(blocks, info.bytes);
     if (info.has_checksum && checksum != encoding.checksum) {
       throw damage(path_, fmt::format("the blocks of the tensor {} do not have the checksum that "
                                       "its header gives it",
@@ -168,7 +169,8 @@ class TableReader {
     encoding.checksum = checksum;
     info.has_checksum = true;
     info.compressed_bytes = stored_bytes;
-    info.offset = count == 0 ? front_.size() : encoding.blocks.front().offset;
+    info.offset = count == 0 ? front_.size() : blocks.front().offset;
+    if (count > 0) encoding.blocks = BlockList{std::move(blocks)};
   }
 
   void finish() const {
