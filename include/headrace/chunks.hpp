@@ -61,7 +61,7 @@ struct ChunkOptions {
   std::optional<Cache> cache{};
   /// Checks the stored checksum of each tensor whose rows are all read. For a damaged one, `next`
   /// throws `bad_checksum` in place of its last chunk, or sooner. The chunks' `verified_bytes` add
-  /// up to the tensors that were checked.
+  /// up to the tensors that were checked. Of an .hrz file, each chunk is checked by itself.
   bool verify = true;
   Casting casting = Casting::checked;
 };

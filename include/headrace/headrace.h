@@ -171,12 +171,13 @@ typedef struct headrace_report {
   double seconds;           ///< From the call until the last byte was in place.
   uint64_t cached_bytes;    ///< Those of a read that were found in the page cache.
   uint64_t verified_bytes;  ///< Those of a model that agreed with their stored checksums.
-  const headrace_route_bytes* routes;  ///< They add up to `bytes`.
+  const headrace_route_bytes* routes;  ///< They add up to `stored_bytes`.
   size_t route_count;
   const char* const* notes;  ///< Why a faster route was passed over, in words for people.
   size_t note_count;
   const uint32_t* crc32c;  ///< Of the caller's memory. Null without HEADRACE_TRANSFER_CHECKSUM.
   int target;              ///< The device of the caller's memory.
+  uint64_t stored_bytes;   ///< `bytes` as they were moved: less for a compressed model.
 } headrace_report;
 
 headrace_status headrace_report_destroy(headrace_report* report);
@@ -259,6 +260,7 @@ typedef struct headrace_tensor_info {
   const uint64_t* shape;
   size_t rank;
   uint64_t bytes;
+  const uint64_t* compressed_bytes;  ///< What its blocks take in an .hrz file, or else null.
 } headrace_tensor_info;
 
 /// A further name for the stored tensor `to`. It serves wherever a stored name does.

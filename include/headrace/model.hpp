@@ -35,7 +35,7 @@ struct TensorRead {
 /// old tensors or fails with `file_changed`. Copies name the same model. Threads may share one.
 class HEADRACE_API Model {
  public:
-  /// Opens a safetensors, PyTorch, `.npy` or `.npz` file, an index of shards, or a model's folder.
+  /// Opens a safetensors, `.hrz`, PyTorch, `.npy` or `.npz` file, an index, or a model's folder.
   /// Throws `bad_format`, naming the file and the tensor, if a header is damaged or passes a limit.
   /// That includes repeated names, holes, overlaps and trailing bytes in safetensors. The error
   /// says when the file is a plain pickle, a Git LFS pointer, an error page or a truncated
@@ -45,12 +45,14 @@ class HEADRACE_API Model {
   /// may be a link, but may not be absolute or contain "..". For a URL, the shards are opened
   /// beside the index, with the same query. Shards without an index load if all of "N-of-M" are
   /// there and no name repeats. If one is missing, no other model of the folder is taken instead. A
-  /// plain name is preferred to a variant such as ".fp16".
+  /// plain name is preferred to a variant such as ".fp16". A folder that has a model's file or
+  /// index both as safetensors and as `.hrz` is an error.
   ///
   /// It reads versions 1 to 3 of `.npy`. An `.npz` file may be zip64, the last of a repeated name
   /// counts, and one thread inflates each compressed member. The limits are:
   /// - 100,000,000 bytes for a safetensors header, an index or a zip directory;
   /// - 1 MiB for a `.npy` header, and 16 MiB for those of an `.npz` file, beyond 256 bytes each;
+  /// - 16,777,216 blocks, which hold 4 TiB, for an `.hrz` file;
   /// - 128 levels of nesting in JSON, and 64 in a `.npy` header;
   /// - 1,032 times its stored size for a compressed member.
   ///

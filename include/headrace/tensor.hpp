@@ -28,9 +28,9 @@ struct TensorInfo {
   /// For `DType::opaque`: the `descr` of its `.npy` header, as a Python literal.
   std::string numpy_type{};
   std::size_t file = 0;       ///< An index into `Model::files`.
-  std::uint64_t offset = 0;   ///< Of its first element in that file, or its compressed member.
+  std::uint64_t offset = 0;   ///< In that file: of its first element, block or compressed member.
   bool has_checksum = false;  ///< Whether a load can check it.
-  /// What it takes in its file, if it is compressed there.
+  /// What its blocks take, if it is in an `.hrz` file.
   std::optional<std::uint64_t> compressed_bytes{};
 };
 

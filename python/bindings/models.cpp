@@ -158,6 +158,7 @@ void bind_specs(nb::module_& module) {
       .def_prop_ro("dtype", [](const TensorInfo& spec) { return to_string(spec.dtype); })
       .def_prop_ro("shape", [](const TensorInfo& spec) { return nb::tuple{nb::cast(spec.shape)}; })
       .def_ro("nbytes", &TensorInfo::bytes)
+      .def_ro("compressed_bytes", &TensorInfo::compressed_bytes)
       .def_ro("numpy_type", &TensorInfo::numpy_type)
       .def_ro("file", &TensorInfo::file)
       .def_ro("offset", &TensorInfo::offset)
@@ -193,6 +194,11 @@ void bind_selections(nb::module_& module) {
       .def("set_memory", set_memory)
       .def("by_name", by_name)
       .def("costs", costs_of);
+}
+
+std::vector<std::string> in_one_format(const nb::bytes& folder,
+                                       const std::vector<std::string>& names) {
+  return without_gil([&, path = path_of(folder)] { return tensors::in_one_format(path, names); });
 }
 
 void open_files(Model* model, const std::vector<nb::bytes>& files, const Engine& engine) {
@@ -239,6 +245,9 @@ void bind_models(nb::module_& module) {
   const auto file_name = [](const std::filesystem::path& path) { return to_bytes(path.native()); };
   const auto pair = [](const Tie& tie) { return std::pair{tie.name, tie.to}; };
   bind_specs(module);
+  module.def("in_one_format", in_one_format);
+  module.def("compressed_name",
+             [](std::string_view name) { return tensors::name_in(Format::hrz, name); });
   nb::class_<Model>(module, "Model")
       .def("__init__", open_files)
       .def("format", [](const Model& model) { return to_string(model.format()); })

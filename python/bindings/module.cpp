@@ -35,6 +35,7 @@ void translate_error(const std::exception_ptr& thrown, void* /*payload*/) try {
 nb::dict to_fields(const Report& report) {
   nb::dict fields;
   fields["bytes"] = report.bytes;
+  fields["stored_bytes"] = report.stored_bytes;
   fields["seconds"] = report.seconds;
   fields["target"] = to_string(report.target);
   fields["routes"] = report.routes;

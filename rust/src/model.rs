@@ -24,8 +24,10 @@ pub struct TensorInfo {
     pub dtype: String,
     /// Its sizes, in C order.
     pub shape: Vec<u64>,
-    /// What it takes as it is stored.
+    /// What it takes in memory, in its stored type.
     pub bytes: u64,
+    /// What its blocks take, if it is in an `.hrz` file.
+    pub compressed_bytes: Option<u64>,
 }
 
 impl TensorInfo {
@@ -43,6 +45,7 @@ impl TensorInfo {
                 dtype: string_at(found.dtype).into_owned(),
                 shape: list_at(found.shape, found.rank).to_vec(),
                 bytes: found.bytes,
+                compressed_bytes: found.compressed_bytes.as_ref().copied(),
             })
         }
     }

@@ -26,6 +26,11 @@ impl Report {
         self.fields().bytes
     }
 
+    /// The size of [`bytes`](Self::bytes) as they were moved: less for a compressed model.
+    pub fn stored_bytes(&self) -> u64 {
+        self.fields().stored_bytes
+    }
+
     /// From the call until the last byte was in place.
     pub fn seconds(&self) -> f64 {
         self.fields().seconds
@@ -52,7 +57,7 @@ impl Report {
         unsafe { self.fields().crc32c.as_ref() }.copied()
     }
 
-    /// Bytes by route name. They add up to [`bytes`](Self::bytes).
+    /// Bytes by route name. They add up to [`stored_bytes`](Self::stored_bytes).
     pub fn routes(&self) -> BTreeMap<String, u64> {
         let fields = self.fields();
         // SAFETY: the report owns the list and its strings.

@@ -58,6 +58,7 @@ pub struct headrace_report {
     pub note_count: usize,
     pub crc32c: *const u32,
     pub target: c_int,
+    pub stored_bytes: u64,
 }
 
 #[repr(C)]
@@ -73,6 +74,7 @@ pub struct headrace_tensor_info {
     pub shape: *const u64,
     pub rank: usize,
     pub bytes: u64,
+    pub compressed_bytes: *const u64,
 }
 
 #[repr(C)]

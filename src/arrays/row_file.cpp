@@ -14,6 +14,7 @@
 #include "tensors/catalog/catalog.hpp"
 #include "tensors/catalog/listing.hpp"
 #include "tensors/catalog/model_folder.hpp"
+#include "tensors/formats/hrz/container.hpp"
 
 namespace headrace::arrays {
 namespace {
@@ -112,9 +113,13 @@ RowFile tensor_file(const fs::path& path, const ChunkOptions& options) {
                   fmt::format("the tensor {} is stored as a strided view", quote_name(info.name)),
                   "Load it whole, or save it after .contiguous()");
   }
+  tensors::hrz::require_decodable(info, catalog.encodings[number],
+                                  catalog.paths[info.file].native());
   return {.path = absolute_unless_url(catalog.paths[info.file]),
           .tensor = {info, catalog.encodings[number]},
-          .checksum = tensors::running_checksum_of(catalog, number),
+          .checksum = catalog.encodings[number].blocks.empty()
+                          ? tensors::running_checksum_of(catalog, number)
+                          : nullptr,
           .identity = catalog.sources[info.file]->identity(),
           .version = catalog.versions[info.file],
           .source = catalog.sources[info.file]};

@@ -18,7 +18,7 @@ namespace headrace::arrays {
 struct RowFile {
   std::filesystem::path path;  ///< Absolute, since the working folder may change.
   tensors::Entry tensor;
-  /// Null if the tensor has no stored checksum.
+  /// Null if the tensor has no stored checksum, or is in blocks, which each have their own.
   std::shared_ptr<tensors::RunningChecksum> checksum{};
   storage::Identity identity;
   storage::Version version;  ///< When the header was read.

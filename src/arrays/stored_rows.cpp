@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <map>
 #include <utility>
 
 #include <headrace/error.hpp>
@@ -49,9 +50,17 @@ std::vector<std::uint64_t> ends_of(std::span<const RowFile> files) {
 }
 
 /// Where rows of a file in C order lie.
-storage::Segment segment_of(const TensorInfo& tensor, RowRange rows) {
+storage::Segment segment_of(const TensorInfo& tensor, const tensors::Encoding& encoding,
+                            RowRange rows) {
   const std::uint64_t row_bytes = tensor.bytes / tensor.shape.front();
-  return {.offset = tensor.offset + (rows.first * row_bytes), .length = rows.count() * row_bytes};
+  if (encoding.blocks.empty()) {
+    return {.offset = tensor.offset + (rows.first * row_bytes), .length = rows.count() * row_bytes};
+  }
+  const auto [first, last] =
+      std::minmax(encoding.blocks[rows.first * row_bytes / codec::block_size],
+                  encoding.blocks[(rows.stop * row_bytes - 1) / codec::block_size],
+                  [](const auto& one, const auto& other) { return one.offset < other.offset; });
+  return {.offset = first.offset, .length = last.offset + last.code.stored_size - first.offset};
 }
 
 /// Where rows of a file in either order lie. In Fortran order, each column holds a run of them.
@@ -71,7 +80,7 @@ transfer::Piece extent_of_rows(const tensors::Entry& tensor, RowRange rows) {
 bool fits_in_cache(std::span<const RowFile> files, const RowCuts& cuts, const Engine& engine) {
   std::uint64_t bytes = 0;
   for (const auto& [file, rows] : cuts.by_file(cuts.wanted())) {
-    bytes += segment_of(files[file].tensor.info, rows).length;
+    bytes += segment_of(files[file].tensor.info, files[file].tensor.encoding, rows).length;
   }
   const auto& system = detail::Access::runtime(engine).settings.system;
   return !storage::page_cache::note_if_too_large(system, bytes, false);
@@ -81,7 +90,8 @@ bool fits_in_cache(std::span<const RowFile> files, const RowCuts& cuts, const En
 /// Fortran order gives, share their blocks with the next chunks.
 bool is_cold_run(const tensors::Catalog& catalog, std::span<const FileRows> parts) {
   for (std::size_t i = 0; i < parts.size(); ++i) {
-    const storage::Segment segment = segment_of(catalog.tensors[i], parts[i].rows);
+    const storage::Segment segment =
+        segment_of(catalog.tensors[i], catalog.encodings[i], parts[i].rows);
     if (catalog.encodings[i].is_fortran_order || segment.length < base::mib ||
         catalog.sources[i]->is_cached({&segment, 1})) {
       return false;
@@ -135,10 +145,13 @@ Transfer StoredRows::read_async(RowRange rows, std::span<std::byte> memory,
   if (!fits_in_cache_ && picks_cache(options) && is_cold_run(*catalog, parts)) {
     options.cache = Cache::bypass;
   }
-  tensors::LoadPlan plan{catalog};
+  // A request is for plain tensors or for blocks, and a stream may have files of both kinds.
+  std::map<bool, tensors::LoadPlan> plans;
   const auto add = [&](std::size_t part, RowRange some) {
     const std::span place = memory.first(bytes_of(some));
     memory = memory.subspan(place.size());
+    const bool has_blocks = !catalog->encodings[part].blocks.empty();
+    tensors::LoadPlan& plan = plans.try_emplace(has_blocks, catalog).first->second;
     return plan.add(part, {.memory = place, .slice = slice_for(some), .dtype = array_.dtype});
   };
   std::vector<tensors::CheckedExtent> checked;
@@ -160,9 +173,14 @@ Transfer StoredRows::read_async(RowRange rows, std::span<std::byte> memory,
     extent.tag = add(i, rest);
     checked.push_back({file.checksum, extent});
   }
-  transfer::Request request = std::move(plan).request(engine_, false, options.casting);
-  request.set_step(tensors::with_running_checksums(request.take_step(), checked));
-  return detail::Access::start(engine_, std::move(request), options, transfer::Caller::computes);
+  std::vector<transfer::Request> requests;
+  for (auto& [has_blocks, plan] : plans) {
+    transfer::Request& request = requests.emplace_back(
+        std::move(plan).request(engine_, has_blocks && options.verify, options.casting));
+    if (!has_blocks)
+      request.set_step(tensors::with_running_checksums(request.take_step(), checked));
+  }
+  return detail::Access::start(engine_, requests, options, transfer::Caller::computes);
 }
 
 }  // namespace headrace::arrays

@@ -29,7 +29,8 @@ headrace_tensor_info describe(const TensorInfo& tensor) {
           .dtype = to_string(tensor.dtype).data(),  // NOLINT(*-stringview-*): it is a literal.
           .shape = tensor.shape.data(),
           .rank = tensor.shape.size(),
-          .bytes = tensor.bytes};
+          .bytes = tensor.bytes,
+          .compressed_bytes = tensor.compressed_bytes ? &*tensor.compressed_bytes : nullptr};
 }
 
 /// Gives the caller one of the model's lists.

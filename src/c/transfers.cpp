@@ -32,7 +32,8 @@ class OwnedReport : public headrace_report {
                                             .notes = notes_.data(),
                                             .note_count = notes_.size(),
                                             .crc32c = report_.crc32c ? &*report_.crc32c : nullptr,
-                                            .target = number_of(report_.target)};
+                                            .target = number_of(report_.target),
+                                            .stored_bytes = report_.stored_bytes};
   }
   OwnedReport(const OwnedReport&) = delete;
   OwnedReport& operator=(const OwnedReport&) = delete;

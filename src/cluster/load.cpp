@@ -184,11 +184,14 @@ class Load {
     return common;
   }
 
-  /// A checksum covers a whole tensor, and a member of an archive may be compressed.
+  /// A checksum covers a whole tensor unless that is in blocks, and a member of an archive may be
+  /// one deflate stream.
   [[nodiscard]] bool is_divisible(const TensorRead& read) const {
     const TensorInfo& tensor = model_->at(read.name);
+    const bool is_checked_whole =
+        tensor.has_checksum && options_->verify && model_->format() != Format::hrz;
     return read.slice.empty() && !tensor.shape.empty() && bits_of(tensor.dtype) % 8 == 0 &&
-           !(tensor.has_checksum && options_->verify) && model_->format() != Format::npz;
+           !is_checked_whole && model_->format() != Format::npz;
   }
 
   /// Cuts large tensors into runs of rows, which can be read by different ranks and shared early.
@@ -231,6 +234,7 @@ class Load {
       } else {
         report_.routes[ranks_route] += sizes[i];
         report_.bytes += sizes[i];
+        report_.stored_bytes += sizes[i];
       }
     }
     return shared;

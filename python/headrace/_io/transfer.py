@@ -21,7 +21,7 @@ class Report:
     target: str
     """Where the memory is: "host" or "cuda:N"."""
     routes: dict[str, int]
-    """Bytes by route. They add up to `bytes`."""
+    """Bytes by route. They add up to `stored_bytes`."""
     notes: list[str]
     """Why a faster route was not used, or a check was skipped."""
     cached_bytes: int
@@ -30,6 +30,8 @@ class Report:
     """The bytes of a model that agreed with their stored checksums."""
     crc32c: int | None
     """The checksum of the memory, with `checksum=True`."""
+    stored_bytes: int
+    """The size of `bytes` as they were moved: less for a compressed model."""
 
 
 class _Recording:

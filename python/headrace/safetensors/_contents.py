@@ -1,4 +1,4 @@
-"""Opens one safetensors file, and lists it as it is stored."""
+"""Opens one safetensors file, or the one that an .hrz file holds, and lists it as it is stored."""
 
 import contextlib
 import errno
@@ -18,6 +18,7 @@ from headrace.safetensors._errors import SafetensorError, raising
 
 _ATTEMPTS = 100
 _LENGTH_SIZE = 8
+_HEADER_STARTS = {"safetensors": 0, "hrz": 32}
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,8 @@ class Contents:
     specs: dict[str, TensorSpec]
     """In the order of the data."""
     metadata: dict[str, str] | None
-    data_start: int
-    """Where the header ends."""
+    starts: dict[str, int]
+    """Of each tensor's plain bytes, counted from the end of the header."""
 
     def spec(self, name: str) -> TensorSpec:
         if text(name, "a tensor's name") not in self.specs:
@@ -68,10 +69,12 @@ def _leads_to(path: str, descriptor: int) -> bool:
 
 def _contents(path: str, model: _core.Model, descriptor: int) -> Contents:
     """The model has checked the header, but does not tell its metadata as it is stored."""
-    if model.format() != "safetensors" or model.files() != [path_bytes(path)]:
+    start = _HEADER_STARTS.get(model.format())
+    if start is None or model.files() != [path_bytes(path)]:
         raise SafetensorError(f"{path!r} is not a safetensors file. Use headrace.load for it.")
-    size = int.from_bytes(os.pread(descriptor, _LENGTH_SIZE, 0), "little")
-    entries = json.loads(os.pread(descriptor, size, _LENGTH_SIZE))
+    size = int.from_bytes(os.pread(descriptor, _LENGTH_SIZE, start), "little")
+    entries = json.loads(os.pread(descriptor, size, start + _LENGTH_SIZE))
     metadata = entries.pop("__metadata__", None)
-    specs = sorted(map(model.at, model.names()), key=lambda spec: (spec.offset, spec.nbytes))
-    return Contents(path, model, {spec.name: spec for spec in specs}, metadata, _LENGTH_SIZE + size)
+    starts = {name: entry["data_offsets"][0] for name, entry in entries.items()}
+    specs = sorted(map(model.at, model.names()), key=lambda spec: (starts[spec.name], spec.nbytes))
+    return Contents(path, model, {spec.name: spec for spec in specs}, metadata, starts)

@@ -49,7 +49,8 @@ class safe_open:  # noqa: N801
     """An open safetensors file. Threads may share one, and its tensors outlive it.
 
     Args:
-        filename: One file, not a folder or an index.
+        filename: One file, not a folder or an index. An .hrz file stands for the safetensors file
+            that it holds, and is never mapped.
         framework: "pt", "numpy", "flax", "cupy", or "headrace" for `hr.Array`s.
         device: "cpu", "cuda:N" or a GPU's number.
         backend: Matters only for PyTorch on the CPU. With "mmap" its tensors lie in a private
@@ -96,7 +97,7 @@ class safe_open:  # noqa: N801
         """It reads no data."""
         contents = self._open().contents
         spec = contents.spec(name)
-        start = spec.offset - contents.data_start
+        start = contents.starts[name]
         dtype = _core.safetensors_dtype(spec.dtype)
         return TensorMeta(dtype, list(spec.shape), (start, start + spec.nbytes))
 

@@ -38,6 +38,7 @@ class Reader:
         # The original too is lazy only for PyTorch, and gives the other frameworks copies.
         is_lazy = may_map and loader.device == HOST and self._is_torch
         with opened(path) as (contents, descriptor):
+            is_lazy &= contents.model.format() == "safetensors"
             self._mapping = Mapping(descriptor, contents.path) if is_lazy else None
         self.contents = contents
         # These must not refer to the reader, or its file would stay open until a collection.

@@ -62,7 +62,12 @@ class Source:
         if file.endswith(".json") and not Path(self.name).is_dir():
             # Index and shards must be of one commit, even if the branch moves meanwhile.
             commit = Path(path).parents[len(PurePath(self.hub["subfolder"], file).parts) - 1].name
-            utils.hub.get_checkpoint_shard_files(self.name, path, **self.hub | {"revision": commit})
+            hub = self.hub | {"revision": commit}
+            if ".hrz." in file:  # Its text names the plain shards.
+                shards = _core.shards_by_tensor(path_bytes(path)) or {}
+                utils.hub.cached_files(self.name, sorted({*shards.values()}), **hub)
+            else:
+                utils.hub.get_checkpoint_shard_files(self.name, path, **hub)
         return path
 
     def has(self, file: str) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from headrace import _core
-from headrace._arguments import device_number
+from headrace._arguments import device_number, path_bytes
 from headrace._errors import FormatError, NotFoundError, warn
 from headrace._memory.dtypes import dtype_name
 from headrace._models.loader import Loader, LoadOptions
@@ -73,6 +73,7 @@ def weight_files(variant: str | None, use_safetensors: bool | None) -> list[str]
     """The names that the weights may have, in transformers' order of preference."""
     infix = f".{variant}" if variant else ""
     safetensors = [f"model{infix}.safetensors", f"model.safetensors.index{infix}.json"]
+    safetensors += [f"model{infix}.hrz", f"model.hrz.index{infix}.json"]
     pytorch = [f"pytorch_model{infix}.bin", f"pytorch_model.bin.index{infix}.json"]
     if use_safetensors is None:
         return safetensors + pytorch
@@ -90,7 +91,8 @@ def open_weights(
         model = Model(path)._open()
         warn(model.warning())
         parts = model.files()
-        names = sorted(model.names()) if model.format() == "safetensors" else model.names()
+        is_sorted = model.format() in ("safetensors", "hrz")
+        names = sorted(model.names()) if is_sorted else model.names()
         for spec in sorted(map(model.at, names), key=lambda it: parts[it.file]):
             weights[spec.name] = _StoredTensor(model, spec.name, spec.dtype, loader)
         weights |= {tied: weights[name] for tied, name in model.ties()}
@@ -103,8 +105,11 @@ def _find_weights(source: Source, config: Any, files: list[str]) -> str:
     if named := getattr(config, "transformers_weights", None):
         if PurePath(named).is_absolute() or ".." in PurePath(named).parts:
             raise FormatError(f"the config of {source.name!r} names weights outside it: {named!r}")
-        return source.fetch_weights(named)
+        files = [named, *{_core.compressed_name(named)} - {named}]
 
+    if Path(source.name).is_dir():
+        folder = Path(source.name, source.hub["subfolder"])
+        files = _core.in_one_format(path_bytes(folder), files)
     try:
         return source.fetch_weights(files[0])
     except OSError as error:

@@ -55,6 +55,11 @@ StoredMatrix in_file(const std::filesystem::path& path) {
     throw refusal(fmt::format("{} is compressed, and so cannot be read in tiles", name),
                   "Save it with numpy.save", ErrorCode::unsupported);
   }
+  if (catalog.format == Format::hrz) {
+    throw refusal(fmt::format("{} is an .hrz file, whose blocks cannot be read in tiles", name),
+                  "Load it first, or restore it with `headrace convert --decompress`",
+                  ErrorCode::unsupported);
+  }
   if (!encoding.strides.empty()) {
     throw refusal(fmt::format("{} holds a strided view, which cannot be read in tiles", name),
                   "Save it after .contiguous()", ErrorCode::unsupported);
@@ -278,7 +283,7 @@ void require_usable_output(const std::filesystem::path& output, const StoredMatr
     for (const StoredMatrix* input : {&a, &b}) require_outside({{*file}}, *input);
   }
   const std::string suffix = base::lower_case(path.extension().native());
-  if (!path.has_filename() || suffix == ".safetensors" || suffix == ".npz") {
+  if (!path.has_filename() || suffix == ".safetensors" || suffix == ".hrz" || suffix == ".npz") {
     throw refusal(fmt::format("{} is no name for a .npy file", base::quote(path.native())),
                   "Give it the suffix .npy");
   }

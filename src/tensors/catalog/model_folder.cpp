@@ -300,6 +300,19 @@ ModelFiles find_model_among(const fs::path& folder, const std::set<std::string>&
                .hint = "Name the file or the index that you mean, or move the others away"}};
 }
 
+std::vector<std::string> in_one_format(const fs::path& folder, std::vector<std::string> names) {
+  Names present{names.begin(), names.end()};
+  std::erase_if(present, [&](const std::string& name) { return !has_entry(folder, name); });
+  const Names committed = committed_among(folder, present);
+  for (const auto& [name, model] : headed_models_among(folder, committed)) {
+    if (model.fault) throw Error{*model.fault};
+  }
+  std::erase_if(names, [&](const std::string& name) {
+    return present.contains(name) && !committed.contains(name);
+  });
+  return names;
+}
+
 bool names_model(const fs::path& path) {
   if (base::is_hub_url(path.native())) {
     // Only the Hub knows its folders, so a path with no suffix is taken for one.

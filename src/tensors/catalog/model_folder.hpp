@@ -55,6 +55,11 @@ using ModelFiles = std::vector<std::filesystem::path>;
 [[nodiscard]] ModelFiles find_model_among(const std::filesystem::path& folder,
                                           const std::set<std::string>& names);
 
+/// For a caller that has names of its own for one model's file or index: leaves out those that a
+/// save has not committed. Throws if the folder still has the model in both formats.
+[[nodiscard]] std::vector<std::string> in_one_format(const std::filesystem::path& folder,
+                                                     std::vector<std::string> names);
+
 /// What a file's name says of it.
 struct ModelName {
   enum class Role { single, index, shard };

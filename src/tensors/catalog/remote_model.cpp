@@ -27,28 +27,6 @@ bool may_be_missing(const Error& error) {
 
 RemoteModel open_at(const base::Url& url) { return {url, Listing{url.text()}}; }
 
-RemoteModel find_in_folder(const base::Url& folder) {
-  std::optional<ErrorDetails> failure;
-  std::vector<std::string_view> names{usual_names.begin(), usual_names.end()};
-  names.insert(names.end(), usual_pytorch_names.begin(), usual_pytorch_names.end());
-  for (const std::string_view name : names) {
-    try {
-      return open_at(folder.beside(name));
-    } catch (const Error& error) {
-      if (!may_be_missing(error)) throw;
-      if (!failure || failure->code == ErrorCode::not_found) failure = error.details();
-    }
-  }
-  const bool lacks_bucket = failure->cause.find("(NoSuchBucket)") != std::string::npos;
-  if (failure->code == ErrorCode::not_found && !lacks_bucket) {
-    failure->path = folder.text();
-    failure->cause = fmt::format("the server has neither {} nor {} there, nor PyTorch's files",
-                                 single_name, index_name);
-    failure->hint = "Check the URL, or name the model's file or index";
-  }
-  throw Error{std::move(*failure)};
-}
-
 /// Does `work` on each of `count` new threads. The caller's `Interruption` holds for them all.
 void on_threads(std::size_t count, const std::function<void()>& work) {
   using storage::remote::Interruption;
@@ -79,6 +57,70 @@ void on_threads(std::size_t count, const std::function<void()>& work) {
   }
   for (std::thread& thread : threads) thread.join();
   if (reason) std::rethrow_exception(reason);
+}
+
+/// A file, or why it could not be opened.
+struct Opening {
+  std::optional<Listing> file{};
+  std::exception_ptr failure{};
+};
+
+/// With `stops`, no more are tried after a failure.
+std::vector<Opening> try_beside(const base::Url& url, std::span<const std::string> names,
+                                bool stops) {
+  constexpr std::size_t most_threads = 16;
+  std::vector<Opening> openings(names.size());
+  std::atomic<std::size_t> next{0};
+  if (names.empty()) return {};
+  on_threads(std::min(most_threads, names.size()), [&] {
+    for (std::size_t index = next++; index < names.size(); index = next++) {
+      try {
+        openings[index].file.emplace(url.beside(names[index]).text());
+      } catch (...) {
+        openings[index].failure = std::current_exception();
+        if (stops) next = names.size();
+      }
+    }
+  });
+  return openings;
+}
+
+/// Some servers answer every name with a page of their own.
+bool is_model(const Opening& opening) { return opening.file && opening.file->has_known_format(); }
+
+/// The usual names are tried at once, so the check for both formats adds no round trip.
+RemoteModel find_in_folder(const base::Url& folder) {
+  std::vector<std::string> names{usual_names.begin(), usual_names.end()};
+  std::vector<Opening> openings = try_beside(folder, names, false);
+  names.insert(names.end(), usual_pytorch_names.begin(), usual_pytorch_names.end());
+  std::optional<ErrorDetails> failure;
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    try {
+      if (i >= openings.size()) return open_at(folder.beside(names[i]));
+      if (openings[i].failure) std::rethrow_exception(openings[i].failure);
+    } catch (const Error& error) {
+      if (!may_be_missing(error)) throw;
+      if (!failure || failure->code == ErrorCode::not_found) failure = error.details();
+      continue;
+    }
+    for (std::size_t later = i + 1; later < openings.size(); ++later) {
+      const bool is_rival = name_in(Format::hrz, names[i]) != names[i] &&
+                            name_in(Format::hrz, names[later]) == names[later];
+      if (is_rival && is_model(openings[later])) {
+        throw both_formats_error(base::without_secrets(folder.text()), names[i], names[later]);
+      }
+    }
+    return {folder.beside(names[i]), std::move(openings[i].file.value())};
+  }
+  const bool lacks_bucket = failure->cause.find("(NoSuchBucket)") != std::string::npos;
+  if (failure->code == ErrorCode::not_found && !lacks_bucket) {
+    failure->path = folder.text();
+    failure->cause =
+        fmt::format("the server has neither {} nor {} there, nor .hrz files, nor PyTorch's",
+                    single_name, index_name);
+    failure->hint = "Check the URL, or name the model's file or index";
+  }
+  throw Error{std::move(*failure)};
 }
 
 /// With its shards, if it is an index.
@@ -162,26 +204,10 @@ RemoteModel find_remote_model(const base::Url& url) {
 }
 
 std::vector<Listing> open_beside(const base::Url& url, std::span<const std::string> names) {
-  constexpr std::size_t most_threads = 16;
-  std::vector<std::optional<Listing>> opened(names.size());
-  std::vector<std::exception_ptr> failures(names.size());
-  std::atomic<std::size_t> next{0};
-  if (names.empty()) return {};
-  on_threads(std::min(most_threads, names.size()), [&] {
-    for (std::size_t index = next++; index < names.size(); index = next++) {
-      try {
-        opened[index].emplace(url.beside(names[index]).text());
-      } catch (...) {
-        failures[index] = std::current_exception();
-        next = names.size();
-      }
-    }
-  });
-
   std::vector<Listing> files;
-  for (std::size_t index = 0; index < names.size(); ++index) {
-    if (failures[index]) std::rethrow_exception(failures[index]);
-    files.push_back(std::move(opened[index].value()));
+  for (auto& [file, failure] : try_beside(url, names, true)) {
+    if (failure) std::rethrow_exception(failure);
+    files.push_back(std::move(file.value()));
   }
   return files;
 }
