@@ -58,13 +58,11 @@ class RankSave {
   Report run(Writes own, const SplitAxes& split) && {
     const auto offers = agreement_.all_gather([&](Message& message) {
       check_request(own, split);
+      message.add(to_string(place_.format));
       write_offers(message, own, split);
     });
-    agreement_.try_local([&] {
-      std::vector<std::vector<Offer>> by_rank;
-      for (const std::string& each : offers) by_rank.push_back(read_offers(Fields{each}));
-      assignments_ = choose_writers(by_rank, path_.native());
-    });
+    agreement_.try_local(
+        [&] { assignments_ = choose_writers(offers_by_rank(offers), path_.native()); });
     adopt_metadata();
     require_equal_replicas(agreement_, assignments_, own, path_.native());
     const std::vector<Buffer> joined = join_parts(agreement_, assignments_, own);
@@ -98,6 +96,21 @@ class RankSave {
   [[nodiscard]] std::size_t first_writer() const {
     if (assignments_.empty()) return 0;
     return writer_of(*std::ranges::min_element(assignments_, {}, writer_of));
+  }
+
+  /// Throws unless all ranks save in one format.
+  [[nodiscard]] std::vector<std::vector<Offer>> offers_by_rank(
+      std::span<const std::string> messages) const {
+    std::vector<std::vector<Offer>> by_rank;
+    for (const std::string& message : messages) {
+      Fields fields{message};
+      if (fields.text() != to_string(place_.format)) {
+        throw tensors::save_refusal(path_.native(), "only some of the ranks would compress it",
+                                    "Give all ranks the same path and `compress`");
+      }
+      by_rank.push_back(read_offers(fields));
+    }
+    return by_rank;
   }
 
   void check_request(Writes own, const SplitAxes& split) {
@@ -219,7 +232,7 @@ class RankSave {
   void write_shards(std::span<const fs::path> previous) {
     tensors::Written written;
     const auto messages = agreement_.all_gather([&](Message& message) {
-      written = tensors::write_tensors(files_, Format::safetensors, options_, *engine_);
+      written = tensors::write_tensors(files_, place_.format, options_, *engine_);
       message.add(written.checksum_lists());
     });
     agreement_.barrier_after([&] {

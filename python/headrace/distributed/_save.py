@@ -20,6 +20,7 @@ def save(
     *,
     group: Any = None,
     split: Mapping[str, int] | None = None,
+    compress: bool = False,
     max_shard_size: int | str | None = None,
     metadata: Mapping[str, str] | None = None,
     repeat_tied: bool | None = None,
@@ -43,7 +44,16 @@ def save(
 
     def prepare() -> tuple[Request, dict[str, int], Contribution]:
         request = Request(
-            tensors, path, max_shard_size, metadata, repeat_tied, stream, route, cache, engine
+            tensors,
+            path,
+            max_shard_size,
+            metadata,
+            repeat_tied,
+            stream,
+            route,
+            cache,
+            engine,
+            compress=compress,
         )
         own = Contribution.of(request.checkpoint, request.views)
         return request, _by_stored_name(axes_from(split), own.ties), own
@@ -59,7 +69,8 @@ def save(
     axes = {name: axis for name, axis in axes.items() if name not in merged.ties}
     if all({*each.devices.values()} - {HOST} for each in contributions):
         ranks.prefer_gpu()
-    return finished(_core.save_on_ranks(ranks, axes, folder, writes, *request.arguments[2:]))
+    options = (*request.arguments[2:], bool(compress))
+    return finished(_core.save_on_ranks(ranks, axes, folder, writes, *options))
 
 
 def _by_stored_name(axes: dict[str, int], ties: Ties) -> dict[str, int]:
