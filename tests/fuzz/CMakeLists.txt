@@ -14,6 +14,7 @@ set(parsers
     storage/remote/variables.cpp
     tensors/dtype_table.cpp
     tensors/formats/entry.cpp
+    tensors/formats/hrz/container.cpp
     tensors/formats/identify.cpp
     tensors/formats/json.cpp
     tensors/formats/npy.cpp
@@ -34,7 +35,7 @@ set_target_properties(headrace_fuzz_parsers PROPERTIES UNITY_BUILD ON UNITY_BUIL
 target_link_libraries(headrace_fuzz_parsers PUBLIC headrace_internal PRIVATE nlohmann_json::nlohmann_json)
 
 add_custom_target(fuzzers)
-foreach(parser cubin fatbin http_reply npy pickle ptx pytorch safetensors shard_index url zip)
+foreach(parser cubin fatbin hrz http_reply npy pickle ptx pytorch safetensors shard_index url zip)
   add_executable(fuzz_${parser} EXCLUDE_FROM_ALL ${parser}.cpp)
   target_link_libraries(fuzz_${parser} PRIVATE headrace_fuzz_parsers)
   target_link_options(fuzz_${parser} PRIVATE -fsanitize=fuzzer)

@@ -72,7 +72,9 @@ def tensor_seeds():
     arrays = {"a": np.ones((2, 3), "f4"), "é": np.ones((0, 2), "i8"), "c": np.array(True)}
     records = np.zeros(2, [("a", "U2", (2,)), ("b", [("c", "M8[s]")])])
     index = {"metadata": {"total_size": 1}, "weight_map": {"a": "one", "b": "sub/./two.."}}
+    compressed = sorted(STORED.parent.rglob("*.hrz"))
     return {
+        "hrz": [path.read_bytes() for path in compressed],
         "npy": [saved(np.save, np.ones((2, 3), ">c8", order="F")), saved(np.save, records)],
         "safetensors": [safetensors.numpy.save(arrays, {"k": "v"}), *stored("*.safetensors")],
         "shard_index": [json.dumps(index).encode()],
