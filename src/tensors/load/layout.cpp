@@ -5,10 +5,9 @@
 
 #include <fmt/core.h>
 
-#include "base/size.hpp"
 #include "tensors/dtype_table.hpp"
 #include "tensors/formats/npy_types.hpp"
-#include "transfer/plan/overlap.hpp"
+#include "tensors/load/indexing.hpp"
 
 namespace headrace {
 namespace tensors {
@@ -17,105 +16,12 @@ namespace {
 using Axis = ReadLayout::Axis;
 using cuda::Number;
 
-/// What a slice takes of one axis: `count` indices, ascending from `first`.
-struct Taken {
-  std::uint64_t first = 0;
-  std::uint64_t count = 1;
-  std::uint64_t step = 1;
-  bool is_reversed = false;     ///< The result has them in descending order.
-  std::size_t result_axis = 0;  ///< Unless an integer has removed the axis.
-};
-
-struct Indexing {
-  std::vector<Taken> axes;  ///< One for each of the tensor's.
-  Shape shape;              ///< Of the result.
-};
-
-Error slice_error(const TensorInfo& tensor, ErrorCode code, std::string cause,
-                  std::string hint = {}) {
-  return Error{{.code = code,
-                .operation = fmt::format("slice the tensor {} of shape {}", quote_name(tensor.name),
-                                         format_shape(tensor.shape)),
-                .cause = std::move(cause),
-                .hint = std::move(hint)}};
-}
-
 Error destination_error(const TensorInfo& tensor, ErrorCode code, std::string cause,
                         std::string hint) {
   return Error{{.code = code,
                 .operation = "load the tensor " + quote_name(tensor.name),
                 .cause = std::move(cause),
                 .hint = std::move(hint)}};
-}
-
-std::uint64_t magnitude(std::int64_t number) {
-  return number < 0 ? 0 - static_cast<std::uint64_t>(number) : static_cast<std::uint64_t>(number);
-}
-
-Taken take_range(const Range& range, std::int64_t size) {
-  const bool is_reversed = range.step < 0;
-  const std::int64_t lowest = is_reversed ? -1 : 0;
-  const std::int64_t highest = size + lowest;
-  const auto bound = [&](std::optional<std::int64_t> index, std::int64_t otherwise) {
-    return index ? std::clamp(*index < 0 ? *index + size : *index, lowest, highest) : otherwise;
-  };
-  const std::int64_t start = bound(range.start, is_reversed ? highest : lowest);
-  const std::int64_t stop = bound(range.stop, is_reversed ? lowest : highest);
-  const std::int64_t distance = is_reversed ? start - stop : stop - start;
-  if (distance <= 0) return {.count = 0};
-  const std::uint64_t step = magnitude(range.step);
-  const std::uint64_t steps = static_cast<std::uint64_t>(distance - 1) / step;
-  return {.first = static_cast<std::uint64_t>(start) - (is_reversed ? steps * step : 0),
-          .count = steps + 1,
-          .step = steps == 0 ? 1 : step,
-          .is_reversed = is_reversed};
-}
-
-template <typename Item>
-std::size_t count_of(const Slice& slice) {
-  return static_cast<std::size_t>(std::ranges::count_if(
-      slice, [](const auto& item) { return std::holds_alternative<Item>(item); }));
-}
-
-/// NumPy's basic indexing.
-Indexing apply_slice(const TensorInfo& tensor, const Slice& slice) {
-  const std::size_t rank = tensor.shape.size();
-  const std::size_t named = count_of<std::int64_t>(slice) + count_of<Range>(slice);
-  if (named > rank) {
-    throw slice_error(tensor, ErrorCode::out_of_range,
-                      fmt::format("too many indices: {} for {} axes", named, rank));
-  }
-  if (count_of<Ellipsis>(slice) > 1) {
-    throw slice_error(tensor, ErrorCode::out_of_range, "there is more than one ellipsis");
-  }
-  Indexing result;
-  const auto next_size = [&] {
-    return static_cast<std::int64_t>(tensor.shape[result.axes.size()]);
-  };
-  const auto keep = [&](const Range& range) {
-    result.axes.push_back(take_range(range, next_size()));
-    result.axes.back().result_axis = result.shape.size();
-    result.shape.push_back(result.axes.back().count);
-  };
-  for (const auto& item : slice) {
-    if (const auto* const index = std::get_if<std::int64_t>(&item)) {
-      if (*index < -next_size() || *index >= next_size()) {
-        throw slice_error(
-            tensor, ErrorCode::out_of_range,
-            fmt::format("the index {} is outside axis {}", *index, result.axes.size()));
-      }
-      result.axes.push_back({static_cast<std::uint64_t>(*index + (*index < 0 ? next_size() : 0))});
-    } else if (const auto* const range = std::get_if<Range>(&item)) {
-      if (range->step == 0) throw slice_error(tensor, ErrorCode::invalid_argument, "a step is 0");
-      keep(*range);
-    } else if (std::holds_alternative<NewAxis>(item)) {
-      result.shape.push_back(1);
-    } else {
-      for (std::size_t axis = named; axis < rank; ++axis) keep({});
-    }
-  }
-  while (result.axes.size() < rank) keep({});
-  return result;
 }
 
 cuda::Conversion conversion_for(const TensorInfo& tensor, const Encoding& encoding, DType wanted) {
@@ -249,68 +155,6 @@ void limit_extents(std::vector<Axis>& axes, const TensorInfo& tensor, const Enco
                     "Load a coarser slice, and index that");
 }
 
-/// Adds the memory that a read fills, as rows along its longest axis.
-void append_rows(const ReadLayout& layout, std::uint64_t start,
-                 std::vector<transfer::Stripe>& rows) {
-  constexpr std::size_t limit = 1 << 20;
-  const unsigned size = size_of(layout.conversion().to);
-  std::vector<Axis> axes = layout.axes();
-  for (Axis& axis : axes) axis.memory_stride = std::abs(axis.memory_stride);
-  if (!axes.empty()) std::ranges::sort(axes.begin() + 1, axes.end(), {}, &Axis::memory_stride);
-  axes = joined(axes, continues_in_memory);
-  if (axes.size() < 2) {
-    return rows.push_back({0, start, layout.memory_bytes(), 1, layout.memory_bytes()});
-  }
-
-  std::iter_swap(axes.begin() + 1,
-                 std::ranges::max_element(axes.begin() + 1, axes.end(), {}, &Axis::count));
-  const std::size_t first = rows.size();
-  rows.push_back(
-      {0, start, axes[0].count * size, axes[1].count, magnitude(axes[1].memory_stride) * size});
-  for (const Axis& axis : std::span{axes}.subspan(2)) {
-    const std::size_t inner = rows.size() - first;
-    if (first + (inner * axis.count) > limit) {
-      throw Error{{.code = ErrorCode::unsupported,
-                   .operation = "load",
-                   .cause = "its destinations interleave too finely to rule out an overlap",
-                   .hint = "Fill them by separate calls"}};
-    }
-    for (std::size_t i = 0; i < inner * (axis.count - 1); ++i) {
-      rows.emplace_back(rows[first + i]).start += magnitude(axis.memory_stride) * size;
-    }
-  }
-}
-
-struct Destination {
-  std::string_view name;
-  std::uint64_t start;
-  ReadLayout layout;
-};
-
-void require_rows_apart(std::span<const Destination> destinations) {
-  std::vector<transfer::Stripe> rows;
-  for (const Destination& each : destinations) append_rows(each.layout, each.start, rows);
-  const auto overlap = transfer::find_overlap(std::move(rows));
-  if (!overlap) return;
-
-  const auto has_position = [&](const transfer::Stripe& stripe) {
-    const std::uint64_t offset = overlap->position - stripe.start;
-    return overlap->position >= stripe.start && offset / stripe.stride < stripe.count &&
-           offset % stripe.stride < stripe.length;
-  };
-  std::vector<std::string> names;
-  for (const Destination& each : destinations) {
-    std::vector<transfer::Stripe> own;
-    append_rows(each.layout, each.start, own);
-    if (std::ranges::any_of(own, has_position)) names.push_back(quote_name(each.name));
-  }
-  throw Error{{.code = ErrorCode::invalid_argument,
-               .operation = "load the tensor " + names.at(0),
-               .cause = fmt::format("its memory overlaps that of {}: they would both fill {:#x}",
-                                    names.at(1), overlap->position),
-               .hint = "Give each its own place"}};
-}
-
 }  // namespace
 
 ReadLayout::ReadLayout(const TensorInfo& tensor, const Encoding& encoding, const TensorRead& read)
@@ -379,6 +223,13 @@ std::optional<cuda::Order> ReadLayout::order() const {
   return order;
 }
 
+std::vector<Axis> ReadLayout::axes_in_memory() const {
+  std::vector<Axis> axes = axes_;
+  for (Axis& axis : axes) axis.memory_stride = std::abs(axis.memory_stride);
+  if (!axes.empty()) std::ranges::sort(axes.begin() + 1, axes.end(), {}, &Axis::memory_stride);
+  return joined(axes, continues_in_memory);
+}
+
 void ReadLayout::append_extents(const transfer::Piece& whole,
                                 std::vector<transfer::Piece>& pieces) const {
   if (numbers_ == 0) return;
@@ -419,30 +270,7 @@ std::span<std::byte> room_for(const TensorInfo& tensor, std::uint64_t bytes,
       "Give a larger buffer");
 }
 
-void require_apart(const Catalog& catalog, std::span<const TensorRead> reads) {
-  std::vector<Destination> all;
-  for (const TensorRead& read : reads) {
-    const TensorInfo& tensor = catalog.tensors[number_of(catalog, read.name)];
-    ReadLayout layout{tensor, {}, read};
-    if (room_for(tensor, layout.memory_bytes(), read.memory).empty()) continue;
-    all.push_back({read.name, base::address_of(read.memory.data()), std::move(layout)});
-  }
-  std::ranges::sort(all, {}, &Destination::start);
-  // Only reads whose spans of memory meet need to be compared row by row.
-  for (auto next = all.begin(); next != all.end();) {
-    const auto first = next;
-    for (std::uint64_t end = first->start + 1; next != all.end() && next->start < end; ++next) {
-      end = std::max(end, next->start + next->layout.memory_bytes());
-    }
-    if (next != first + 1) require_rows_apart({first, next});
-  }
-}
-
 }  // namespace tensors
-
-Shape shape_of(const TensorInfo& tensor, const Slice& slice) {
-  return tensors::apply_slice(tensor, slice).shape;
-}
 
 std::uint64_t bytes_of(const TensorInfo& tensor, const Slice& slice, std::optional<DType> dtype) {
   return tensors::ReadLayout{tensor, {}, {.slice = slice, .dtype = dtype}}.memory_bytes();

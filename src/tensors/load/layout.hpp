@@ -51,6 +51,9 @@ class ReadLayout {
   /// In the order in which they are read, the fastest first. None for a whole tensor in C order.
   [[nodiscard]] const std::vector<Axis>& axes() const noexcept { return axes_; }
 
+  /// The same memory by ascending, positive strides. Only the counts and those strides are valid.
+  [[nodiscard]] std::vector<Axis> axes_in_memory() const;
+
   /// Appends extents like `whole`, whose offset is the tensor's. Their `memory` counts the stored
   /// bytes without gaps.
   void append_extents(const transfer::Piece& whole, std::vector<transfer::Piece>& pieces) const;

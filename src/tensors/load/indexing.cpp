@@ -1,0 +1,95 @@
+#include "tensors/load/indexing.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include <fmt/core.h>
+
+#include "tensors/formats/entry.hpp"
+
+namespace headrace {
+namespace tensors {
+namespace {
+
+Taken take_range(const Range& range, std::int64_t size) {
+  const bool is_reversed = range.step < 0;
+  const std::int64_t lowest = is_reversed ? -1 : 0;
+  const std::int64_t highest = size + lowest;
+  const auto bound = [&](std::optional<std::int64_t> index, std::int64_t otherwise) {
+    return index ? std::clamp(*index < 0 ? *index + size : *index, lowest, highest) : otherwise;
+  };
+  const std::int64_t start = bound(range.start, is_reversed ? highest : lowest);
+  const std::int64_t stop = bound(range.stop, is_reversed ? lowest : highest);
+  const std::int64_t distance = is_reversed ? start - stop : stop - start;
+  if (distance <= 0) return {.count = 0};
+  const std::uint64_t step = magnitude(range.step);
+  const std::uint64_t steps = static_cast<std::uint64_t>(distance - 1) / step;
+  return {.first = static_cast<std::uint64_t>(start) - (is_reversed ? steps * step : 0),
+          .count = steps + 1,
+          .step = steps == 0 ? 1 : step,
+          .is_reversed = is_reversed};
+}
+
+template <typename Item>
+std::size_t count_of(const Slice& slice) {
+  return static_cast<std::size_t>(std::ranges::count_if(
+      slice, [](const auto& item) { return std::holds_alternative<Item>(item); }));
+}
+
+}  // namespace
+
+Indexing apply_slice(const TensorInfo& tensor, const Slice& slice) {
+  const std::size_t rank = tensor.shape.size();
+  const std::size_t named = count_of<std::int64_t>(slice) + count_of<Range>(slice);
+  if (named > rank) {
+    throw slice_error(tensor, ErrorCode::out_of_range,
+                      fmt::format("too many indices: {} for {} axes", named, rank));
+  }
+  if (count_of<Ellipsis>(slice) > 1) {
+    throw slice_error(tensor, ErrorCode::out_of_range, "there is more than one ellipsis");
+  }
+  Indexing result;
+  const auto next_size = [&] {
+    return static_cast<std::int64_t>(tensor.shape[result.axes.size()]);
+  };
+  const auto keep = [&](const Range& range) {
+    result.axes.push_back(take_range(range, next_size()));
+    result.axes.back().result_axis = result.shape.size();
+    result.shape.push_back(result.axes.back().count);
+  };
+  for (const auto& item : slice) {
+    if (const auto* const index = std::get_if<std::int64_t>(&item)) {
+      if (*index < -next_size() || *index >= next_size()) {
+        throw slice_error(
+            tensor, ErrorCode::out_of_range,
+            fmt::format("the index {} is outside axis {}", *index, result.axes.size()));
+      }
+      result.axes.push_back({static_cast<std::uint64_t>(*index + (*index < 0 ? next_size() : 0))});
+    } else if (const auto* const range = std::get_if<Range>(&item)) {
+      if (range->step == 0) throw slice_error(tensor, ErrorCode::invalid_argument, "a step is 0");
+      keep(*range);
+    } else if (std::holds_alternative<NewAxis>(item)) {
+      result.shape.push_back(1);
+    } else {
+      for (std::size_t axis = named; axis < rank; ++axis) keep({});
+    }
+  }
+  while (result.axes.size() < rank) keep({});
+  return result;
+}
+
+Error slice_error(const TensorInfo& tensor, ErrorCode code, std::string cause, std::string hint) {
+  return Error{{.code = code,
+                .operation = fmt::format("slice the tensor {} of shape {}", quote_name(tensor.name),
+                                         format_shape(tensor.shape)),
+                .cause = std::move(cause),
+                .hint = std::move(hint)}};
+}
+
+}  // namespace tensors
+
+Shape shape_of(const TensorInfo& tensor, const Slice& slice) {
+  return tensors::apply_slice(tensor, slice).shape;
+}
+
+}  // namespace headrace
