@@ -286,6 +286,21 @@ fn a_model_is_listed_sliced_and_cast() -> Result<()> {
 }
 
 #[test]
+fn a_compressed_model_loads_and_tells_its_sizes() -> Result<()> {
+    let model = Model::open(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/stored/0.3/shards"))?;
+    let compressed_bytes = model.tensor("ramp")?.compressed_bytes.unwrap();
+    let expected: Vec<f32> = (0..70_000).map(|i| (i / 5000) as f32).collect();
+    for device in devices() {
+        let mut ramp = Buffer::<f32>::zeroed(expected.len(), device)?;
+        let report = model.load([TensorRead::new("ramp", &mut ramp)], TransferOptions::new())?;
+        assert_eq!(ramp.to_vec()?, expected);
+        assert_eq!((report.bytes(), report.stored_bytes()), (280_000, compressed_bytes));
+    }
+    assert!(compressed_bytes < 140_000);
+    Ok(())
+}
+
+#[test]
 fn a_model_tells_its_ties_and_what_it_omits() -> Result<()> {
     let header = r#"{"__metadata__":{"headrace.checkpoint":"{\"version\":1,\"ties\":{\"head\":\"w\"}}"},
         "w":{"dtype":"U8","shape":[],"data_offsets":[0,1]}}"#;

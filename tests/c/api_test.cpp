@@ -138,10 +138,28 @@ TEST_F(CApi, AModelListsItsTensors) {
   EXPECT_STREQ(named->dtype, "float32");
   EXPECT_EQ(Shape(named->shape, named->shape + named->rank), (Shape{3, 2}));
   EXPECT_EQ(named->bytes, 24);
+  EXPECT_EQ(named->compressed_bytes, nullptr);
   EXPECT_TRUE(
       is_error(headrace_model_tensor(model, 2, &second), HEADRACE_ERROR_OUT_OF_RANGE, "2 tensors"));
   EXPECT_TRUE(is_error(headrace_model_find(model, "v", &named), HEADRACE_ERROR_NO_TENSOR, "'v'"));
   EXPECT_EQ(named, nullptr);
+}
+
+TEST_F(CApi, ACompressedModelLoadsAndTellsItsSizes) {
+  const std::vector<float> ones(100'000, 1);
+  const TensorWrite write{"w", DType::float32, {ones.size()}, std::as_bytes(std::span{ones})};
+  save(folder / "ones.hrz", {&write, 1}, {.compress = true});
+  ASSERT_TRUE(is_ok(headrace_model_open((folder / "ones.hrz").c_str(), model.out())));
+  const headrace_tensor_info* tensor = nullptr;
+  ASSERT_TRUE(is_ok(headrace_model_find(model, "w", &tensor)));
+  std::vector<float> values(ones.size());
+  const headrace_tensor_read read{sizeof read, "w", values.data(), 400'000, nullptr, nullptr, 0};
+  ASSERT_TRUE(is_ok(headrace_model_load(model, &read, 1, nullptr, report.out())));
+  EXPECT_EQ(values, ones);
+  EXPECT_EQ(report->bytes, 400'000);
+  EXPECT_LT(report->stored_bytes, 40'000);
+  ASSERT_NE(tensor->compressed_bytes, nullptr);
+  EXPECT_EQ(*tensor->compressed_bytes, report->stored_bytes);
 }
 
 TEST_F(CApi, AModelTellsItsTiesAndWhatItOmits) {

@@ -102,6 +102,25 @@ def test_a_replicated_load_reads_each_byte_once(place, saved, groups):
         assert [(it.bytes, it.routes.get("ranks", 0)) for it in reports] == [(BYTES, BYTES - read)]
 
 
+@pytest.mark.parametrize("place", NATIVE)
+def test_ranks_replace_a_model_by_a_compressed_one_and_load_that(place, saved):
+    own = hd.load(saved, split=SPLIT, **place.options)
+    report = hd.save(own, saved, split=SPLIT, compress=True)
+    assert not any(".safetensors" in path.name for path in saved.iterdir())
+    assert sum(everyones(report.stored_bytes)) < 0.9 * sum(everyones(report.bytes)) == 0.9 * BYTES
+    assert_same_model(hd.load(saved, split=SPLIT, **place.options), parts_of(MODEL))
+    with hr.record() as reports:
+        assert_same_model(hd.load(saved, **place.options), MODEL)
+    (report,) = reports
+    assert (report.bytes, report.stored_bytes) == (BYTES, sum(report.routes.values()))
+    assert sum(everyones(report.verified_bytes)) == BYTES
+    if SIZE > 1:
+        with pytest.raises(hr.ArgumentError, match="only some of the ranks would compress"):
+            hd.save(own, saved, split=SPLIT, compress=IS_LAST)
+    hd.save(own, saved, split=SPLIT)
+    assert_same_model(stored(saved), MODEL)
+
+
 def test_a_replicated_load_takes_a_url(saved, web):
     assert_same_model(hd.load(web.put_folder("model", saved) + "?key=1"), MODEL)
 

@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 import transformers as tf
+from hrz_reference import wrap_folder
 from machine import GPU, HAS_REAL_GPU, require_hub
 from safetensors.torch import load_file, save_file
 
@@ -99,6 +100,31 @@ def test_the_model_is_the_usual_one(folder, device, kind, shard_size):
     auto_class = save(kind, folder, max_shard_size=shard_size)
     assert (folder / "model.safetensors").exists() == (shard_size == "1GB")
     load_both_ways(auto_class, folder, device)
+
+
+@pytest.mark.parametrize("shard_size", ["1GB", "4KB"], ids=["single", "sharded"])
+def test_a_compressed_model_is_the_usual_one(folder, device, shard_size):
+    repository, commit = folder / "models--someone--tiny", "a" * 40
+    auto_class = save("decoder", snapshot := repository / "snapshots" / commit)
+    theirs = auto_class.from_pretrained(str(snapshot)).to(device)
+    hr.save(theirs, snapshot, compress=True, max_shard_size=shard_size)
+    assert_same(from_pretrained(auto_class, snapshot, device=device), theirs)
+    with pytest.raises(OSError, match="no file named"):
+        auto_class.from_pretrained(str(snapshot))
+
+    hub = {"cache_dir": folder, "revision": commit, "local_files_only": True}
+    cached = from_pretrained(auto_class, "someone/tiny", device=device, **hub)
+    assert torch.equal(output_of(cached), output_of(theirs))
+
+    theirs.save_pretrained(snapshot)
+    with pytest.raises(hr.ArgumentError, match="both formats"):
+        from_pretrained(auto_class, snapshot)
+
+
+def test_a_compressed_variant_is_found(folder):
+    auto_class = save("decoder", folder, variant="fp16", max_shard_size="4KB")
+    theirs = auto_class.from_pretrained(str(folder), variant="fp16")
+    assert_same(from_pretrained(auto_class, wrap_folder(folder), variant="fp16"), theirs)
 
 
 def test_a_flawed_index_gives_what_transformers_makes_of_it(folder):

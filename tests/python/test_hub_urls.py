@@ -10,6 +10,7 @@ from urllib.parse import unquote
 import numpy as np
 import pytest
 from fetching import SECRET, read
+from hrz_reference import wrap_folder
 from places import assert_same_model
 from processes import run_python
 from references import reference_save, reference_save_shards
@@ -93,6 +94,18 @@ def test_a_model_is_streamed_from_one_commit_in_one_format(hub, device, tmp_path
     assert not any("/resolve/main/" in request.name for request in hub.web.requests)
     assert hub.take_fetched() == {INDEX, *SHARD_NAMES}
     assert not (tmp_path / "hf").exists()
+
+
+def test_a_compressed_model_is_streamed_and_downloaded(hub, tmp_path):
+    hub.push("org/small", wrap_folder(tmp_path / "model"))
+    files = {name.replace(".safetensors", ".hrz") for name in (INDEX, *SHARD_NAMES)}
+    assert_same_model(hr.load("hf://org/small"), WHOLE)
+    assert hub.take_fetched() == files
+    run_python("import headrace as hr; assert hr.load('hf://org/small')['b'].shape == (40_000,)")
+    assert hub.take_fetched() == files
+    hub.push("org/small", reference_save_shards(SHARDS, tmp_path / "model"))
+    with pytest.raises(hr.ArgumentError, match="both formats"):
+        hr.load("hf://org/small")
 
 
 @pytest.mark.parametrize(

@@ -15,10 +15,15 @@ import headrace as hr
 STORED = Path(__file__).resolve().parents[1] / "stored/0.1"
 STORED_2 = STORED.with_name("0.2")
 """With version 2 of the metadata."""
+STORED_3 = STORED.with_name("0.3")
+"""In version 1 of .hrz."""
 
 GRID = np.array([[1, 2, 4], [8, 16, 32]], np.float32)
 EVERY_TYPE = {name: GRID.astype(numpy_type(name)) for name in CODES}
 PLAIN = {"grid": GRID, "scalar": np.array(7, np.int64), "empty": np.zeros((0, 3), np.float16)}
+RAMP = (np.arange(70_000) // 5000).astype(np.float32)
+"""Two blocks, which shrink."""
+EVERY_TYPE_CODED = {name: np.tile(array, 100) for name, array in EVERY_TYPE.items()}
 VALUES = {
     "step": 2**70,
     "rates": [0.1, float("inf"), 1 - 2j],
@@ -34,6 +39,8 @@ VALUES = {
         (STORED / "plain.npz", PLAIN),
         (STORED_2 / "types.safetensors", EVERY_TYPE),
         (STORED_2 / "shards", PLAIN),
+        (STORED_3 / "types.hrz", EVERY_TYPE_CODED),
+        (STORED_3 / "shards", PLAIN | {"ramp": RAMP}),
     ],
 )
 def test_a_model_opens_whole_with_its_checksums(path, arrays, device):
