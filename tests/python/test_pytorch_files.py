@@ -220,7 +220,7 @@ def test_shards_load_from_a_folder_and_a_url_unless_there_are_safetensors(save, 
         assert loaded["b"].stride() == VIEWS["transposed"].stride()
     save({"single": GRID}, "pytorch_model.bin")
     assert [*hr.load(folder)] == ["single"]
-    hr.save({"safe": GRID}, folder / "other.safetensors")
+    hr.save({"safe": GRID}, folder / "model.safetensors")
     assert [*hr.load(folder)] == ["safe"]
 
 
