@@ -37,12 +37,14 @@ class TensorInfo:
     nbytes: int
     file: str
     has_checksum: bool
+    compressed_bytes: int | None
+    """What its blocks take, if it is in an `.hrz` file."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelInfo:
     format: str
-    """One of "safetensors", "pytorch", "npy" and "npz"."""
+    """One of "safetensors", "hrz", "pytorch", "npy" and "npz"."""
     files: list[str]
     tensors: dict[str, TensorInfo]
     metadata: dict[str, str]
@@ -126,6 +128,7 @@ class Model:
                 nbytes=spec.nbytes,
                 file=self.files[spec.file],
                 has_checksum=spec.has_checksum,
+                compressed_bytes=spec.compressed_bytes,
             )
             for spec in map(model.at, model.names())
         }
