@@ -79,7 +79,8 @@ HEADRACE_API Report save(const std::filesystem::path& path, std::span<const Tens
 ///
 /// A header precedes the data and depends on all tensors, so they are collected in a temporary file
 /// beside the path. Until the save ends, it therefore takes twice their size on the disk. The
-/// progress has a total of 0 until all tensors are known.
+/// progress has a total of 0 until all tensors are known. For a compressed save, that file holds
+/// the plain bytes, and the host encodes them.
 // NOLINTNEXTLINE(modernize-use-nodiscard): the report is optional reading.
 HEADRACE_API Report save_each(const std::filesystem::path& path,
                               const std::function<std::optional<TensorWrite>()>& next,

@@ -47,7 +47,8 @@ def save(
     An iterator of `(name, tensor)` pairs may be larger than memory, since each tensor is written
     before the next is asked for. They are collected in a temporary file beside the path, so the
     save needs twice their size on the disk. No ties or devices are recorded. An empty iterator is
-    an error, so that one that is used up never replaces a model.
+    an error, so that one that is used up never replaces a model. With `compress`, the temporary
+    file holds the plain bytes, and the host encodes them.
 
     Args:
         tensors: A module, or dicts, lists, tuples and namespaces around any frameworks' tensors, on

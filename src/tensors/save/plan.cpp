@@ -156,15 +156,6 @@ SaveTarget target_by_name(const fs::path& path, Format of_folder) {
   return folder_target(path, of_folder);
 }
 
-/// Encoded blocks reach their file from host memory, so no other route can be honoured.
-void require_route_through_host(const fs::path& path, Route route) {
-  if (route == Route::automatic || route == Route::host || route == Route::staged) return;
-  throw save_refusal(
-      path.native(),
-      fmt::format("the route {} was forced, but the file is compressed", to_string(route)),
-      "Leave the route on auto", ErrorCode::unsupported);
-}
-
 /// Fills one file after another, in the caller's order. There is always at least one.
 std::vector<NewFile> divide(const fs::path& path, Format format, Writes tensors,
                             std::span<const TensorInfo> infos, const SaveOptions& options) {
@@ -204,6 +195,20 @@ SaveTarget find_save_target(const fs::path& given, std::optional<Format> format,
   return target;
 }
 
+SaveTarget target_for_options(const fs::path& path, const SaveOptions& options) {
+  SaveTarget target = find_save_target(path, options.format, options.compress);
+  // Encoded blocks reach their file from host memory, so no other route can be honoured.
+  const Route route = options.route.value_or(Route::automatic);
+  if (target.format != Format::hrz || route == Route::automatic || route == Route::host ||
+      route == Route::staged) {
+    return target;
+  }
+  throw save_refusal(
+      target.path.native(),
+      fmt::format("the route {} was forced, but the file is compressed", to_string(route)),
+      "Leave the route on auto", ErrorCode::unsupported);
+}
+
 Error shards_refusal(const SaveTarget& target) {
   return save_refusal(target.path.native(),
                       "the tensors pass max_shard_size, but the path is that of one file",
@@ -235,7 +240,7 @@ void keep_for_later_shards(Metadata& metadata) {
 }
 
 SavePlan::SavePlan(const fs::path& path, Writes tensors, const SaveOptions& options)
-    : target_{find_save_target(path, options.format, options.compress)},
+    : target_{target_for_options(path, options)},
       infos_{describe_writes(tensors, target_.path.native())} {
   lay_out(options);
   for (std::size_t i = 0; i < tensors.size(); ++i) tensors_[i].memory = tensors[i].memory;
@@ -252,9 +257,6 @@ SavePlan::SavePlan(SaveTarget target, std::vector<TensorInfo> tensors, std::stri
       files_{verbatim_file(target_.path, infos_, std::move(header))} {}
 
 void SavePlan::lay_out(const SaveOptions& options) {
-  if (target_.format == Format::hrz && options.route) {
-    require_route_through_host(target_.path, *options.route);
-  }
   tensors_.reserve(infos_.size());
   for (const TensorInfo& info : infos_) tensors_.push_back({.name = info.name});
   files_ = divide(target_.path, target_.format, tensors_, infos_, options);

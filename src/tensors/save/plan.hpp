@@ -31,6 +31,10 @@ struct SaveTarget {
 [[nodiscard]] SaveTarget find_save_target(const std::filesystem::path& given,
                                           std::optional<Format> format = {}, bool compress = false);
 
+/// The same, and it also throws for options that do not suit the target.
+[[nodiscard]] SaveTarget target_for_options(const std::filesystem::path& path,
+                                            const SaveOptions& options);
+
 /// For tensors that pass `max_shard_size`, where the target cannot become shards.
 [[nodiscard]] Error shards_refusal(const SaveTarget& target);
 

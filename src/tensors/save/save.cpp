@@ -50,8 +50,7 @@ Report save_each(const std::filesystem::path& path,
                  const std::function<std::optional<TensorWrite>()>& next,
                  const SaveOptions& options, const Engine& engine) {
   const auto start = base::Clock::now();
-  const auto target =
-      tensors::find_save_target(absolute_target(path), options.format, options.compress);
+  const auto target = tensors::target_for_options(absolute_target(path), options);
   tensors::Spool spool{target, options, engine};
   while (const std::optional<TensorWrite> tensor = next()) spool.add(*tensor);
   return run_here({target, spool.tensors(), options}, options, engine, start,
