@@ -208,9 +208,9 @@ TEST_F(CompressedBatches, MayBeCutAnywhereKeepAGivenHeaderAndBeCheckedBeforeTheC
   };
   const auto reject = [&](std::span<const std::filesystem::path> paths) {
     EXPECT_TRUE(loaded(Model{paths.front(), engine()}, "late") == as_text(part(data, 2, size)));
-    throw std::runtime_error{"rejected"};
+    throw std::domain_error{"rejected"};
   };
-  EXPECT_THROW(rewrite("m.hrz", reject), std::runtime_error);
+  EXPECT_THROW(rewrite("m.hrz", reject), std::domain_error);
   EXPECT_EQ(folder().names().size(), 1U);
   EXPECT_EQ(rewrite("m.hrz", {}).bytes, data.size());
   EXPECT_NE(as_text(contents_of(folder() / "m.hrz")).find(header), std::string::npos);
