@@ -16,8 +16,8 @@ import headrace as hr
 NAMES = {f"t{i}" for i in range(6)}
 
 # Each save fills all tensors with one byte. A "folder" goes through every change of layout. Saves
-# of "shards" always find their names in use, so each ends with the second commit. Those of "formats"
-# make every change between the layouts of the two formats.
+# of "shards" always find their names in use, so each ends with the second commit. Those of
+# "formats" make every change between the layouts of the two formats.
 SAVER = """
     import itertools
     value = int(sys.argv[2])

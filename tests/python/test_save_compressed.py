@@ -76,7 +76,7 @@ def test_shards_of_two_saves_do_not_load_together(folder):
     others = {name: -array for name, array in WEIGHTS.items()}
     hr.save(others, folder / "two", compress=True, max_shard_size=SHARD)
     (folder / "two/model-00002-of-00003.hrz").replace(folder / "one/model-00002-of-00003.hrz")
-    with pytest.raises(hr.ChecksumError):
+    with pytest.raises(hr.FormatError, match="shard of another save"):
         hr.load(folder / "one")
 
 
