@@ -13,6 +13,7 @@
 #include "transfer/request/request.hpp"
 #include "transfer/run/event_watcher.hpp"
 #include "transfer/run/scheduler.hpp"
+#include "transfer/run/scratch_pool.hpp"
 #include "transfer/run/stream_queue.hpp"
 #include "transfer/settings.hpp"
 
@@ -38,6 +39,7 @@ class Runtime {
   WriteLedger ledger;
   GdsGate gds;
   cuda::CopierPool copiers;
+  ScratchPool scratch{settings};
   /// Runs callers' callbacks, so that a slow one holds up no task and no stream.
   EventWatcher notifier{"headrace-notify"};
 

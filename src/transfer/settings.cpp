@@ -35,14 +35,16 @@ Error refusal(std::string cause, std::string hint) {
 
 }  // namespace
 
+std::size_t staging_limit_for(std::size_t task_size, unsigned threads) noexcept {
+  return task_size * limit_per_task_byte(threads);
+}
+
 Budget divide_budget(const EngineOptions& options, unsigned usable_cpus) {
   if (options.threads > EngineOptions::max_threads) {
     throw refusal(fmt::format("{} threads are too many", options.threads),
                   fmt::format("Use at most {}", EngineOptions::max_threads));
   }
-  const auto needed = [](unsigned count) {
-    return smallest_task_size * limit_per_task_byte(count);
-  };
+  const auto needed = [](unsigned count) { return staging_limit_for(smallest_task_size, count); };
   unsigned threads = options.threads;
   if (threads == 0) {
     threads = std::clamp(usable_cpus, 1U, most_default_threads);

@@ -52,6 +52,9 @@ struct Budget {
   }
 };
 
+/// The smallest staging limit that gives so many threads tasks of that size.
+[[nodiscard]] std::size_t staging_limit_for(std::size_t task_size, unsigned threads) noexcept;
+
 /// Throws `invalid_argument` if the options cannot work.
 [[nodiscard]] Budget divide_budget(const EngineOptions& options, unsigned usable_cpus);
 

@@ -140,7 +140,7 @@ std::uint64_t count_extents(const std::vector<Axis>& axes) {
 /// That sweeps the tensor several times, which a compressed one cannot afford.
 void limit_extents(std::vector<Axis>& axes, const TensorInfo& tensor, const Encoding& encoding) {
   constexpr std::uint64_t many = 1 << 16;
-  if (count_extents(axes) > many && !encoding.deflated) {
+  if (count_extents(axes) > many && !encoding.deflated && encoding.blocks.empty()) {
     std::vector<Axis> turned = axes;
     const auto longest =
         std::ranges::max_element(turned.begin() + 1, turned.end(), {}, &Axis::count);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
+#include <stdexcept>
 #include <tuple>
 #include <utility>
 
@@ -10,8 +11,10 @@
 #include "cuda/allocation.hpp"
 #include "cuda/ordering.hpp"
 #include "storage/inflated_source.hpp"
+#include "tensors/load/decode_step.hpp"
 #include "tensors/load/layout.hpp"
 #include "transfer/access.hpp"
+#include "transfer/plan/plan.hpp"
 
 namespace headrace::tensors {
 namespace {
@@ -139,7 +142,8 @@ std::uint32_t LoadPlan::add(std::size_t number, const TensorRead& read) {
                                  .dtype = read.dtype.value_or(tensor.dtype),
                                  .conversion = layout.conversion(),
                                  .order = order ? std::make_unique<cuda::Order>(*order) : nullptr,
-                                 .is_whole = layout.stored_bytes() == tensor.bytes});
+                                 .is_whole = layout.stored_bytes() == tensor.bytes,
+                                 .is_decoded = !encoding.blocks.empty()});
   if (!read.strides.empty() && !target.empty()) {
     // The gaps may belong to other reads, so the request is told of the first byte alone.
     transfer::Placement{}.add(target.data(), target.size(), Direction::read);
@@ -152,6 +156,13 @@ std::uint32_t LoadPlan::add(std::size_t number, const TensorRead& read) {
                         .memory = read.memory.data(),
                         .source = source_of(tensor.file),
                         .tag = tag};
+  if (!encoding.blocks.empty()) {
+    whole.offset = 0;
+    std::vector<transfer::Piece> extents;
+    layout.append_extents(whole, extents);
+    blocks_.add(tag, encoding.blocks, tensor.bytes, std::move(extents));
+    return tag;
+  }
   if (encoding.deflated) whole.source = static_cast<std::uint32_t>(sources_.size());
   layout.append_extents(whole, pieces_);
   if (!encoding.strides.empty() && pieces_.size() > max_extents) throw scattered_view_error(tensor);
@@ -178,8 +189,19 @@ transfer::Request LoadPlan::request(const Engine& engine, bool verifies, Casting
   // The request has just noted the files' versions, so no change can fall between the two checks.
   for (std::size_t file = 0; file < source_numbers_.size(); ++file) require_unchanged(file);
   auto step = std::make_shared<LoadStep>(catalog_, std::move(deliveries_), verifies, casting);
-  for (transfer::Piece& piece : pieces_) piece.granule = step->granule_of(piece.tag);
-  request.set_extents(std::move(pieces_), targets_, step);
+  if (blocks_.empty()) {
+    for (transfer::Piece& piece : pieces_) piece.granule = step->granule_of(piece.tag);
+    request.set_extents(std::move(pieces_), targets_, step);
+  } else {
+    if (!pieces_.empty()) throw std::logic_error{"a load mixes blocks with plain tensors"};
+    const transfer::Budget& budget = runtime.settings.budget;
+    const std::size_t task_size =
+        transfer::task_size_for(blocks_.stored_bytes(), budget.threads, budget.task_size);
+    std::vector<transfer::Piece> runs = blocks_.cut_into_runs(task_size - storage::block_size);
+    request.set_extents(
+        std::move(runs), targets_,
+        std::make_shared<DecodeStep>(std::move(blocks_), step, verifies, runtime.scratch));
+  }
   step->route_copies(request.placement().target(), runtime.copiers);
   return request;
 }

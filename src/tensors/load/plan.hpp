@@ -12,12 +12,14 @@
 
 #include "base/clock.hpp"
 #include "tensors/catalog/catalog.hpp"
+#include "tensors/load/block_plan.hpp"
 #include "tensors/load/step.hpp"
 #include "transfer/runtime.hpp"
 
 namespace headrace::tensors {
 
-/// Turns reads into the extents and the step of one device's request.
+/// Turns reads into the extents and the step of one device's request. Either all of its tensors
+/// are in blocks, or none is.
 class LoadPlan {
  public:
   explicit LoadPlan(std::shared_ptr<const Catalog> catalog,
@@ -47,6 +49,7 @@ class LoadPlan {
   std::vector<std::optional<std::uint32_t>> source_numbers_;  // By file, for those that are used.
   std::vector<std::shared_ptr<storage::Source>> sources_;
   std::vector<transfer::Piece> pieces_;
+  BlockPlan blocks_;  // For compressed tensors, which have no other extents.
   std::vector<Delivery> deliveries_;  // By tag, like the targets.
   std::vector<std::span<std::byte>> targets_;
   std::set<Device> users_of_copies_;

@@ -45,17 +45,28 @@ const cuda::Order& order_of(const Delivery& delivery) {
   return delivery.order ? *delivery.order : in_order;
 }
 
-}  // namespace
-
-Error damage_error(std::string path, const Entry& tensor, std::uint32_t found,
-                   std::string_view more) {
+Error damaged_tensor(std::string path, std::string_view name, std::string_view flaw,
+                     std::string hint) {
   return Error{{.code = ErrorCode::bad_checksum,
                 .operation = "load",
                 .path = std::move(path),
-                .cause = fmt::format(
-                    "the tensor {} is damaged: its checksum is {:08x}, but {:08x} was stored{}",
-                    quote_name(tensor.info.name), found, tensor.encoding.checksum, more),
-                .hint = "Get a new copy of the file, or turn `verify` off to take it as it is"}};
+                .cause = fmt::format("the tensor {} is damaged: {}", quote_name(name), flaw),
+                .hint = std::move(hint)}};
+}
+
+std::string checksum_flaw(std::uint32_t found, const Encoding& encoding) {
+  return fmt::format("its checksum is {:08x}, but {:08x} was stored", found, encoding.checksum);
+}
+
+bool needs_delivering(const Delivery& delivery) {
+  return delivery.is_decoded || !delivery.is_plain();
+}
+
+}  // namespace
+
+Error damage_error(std::string path, const Entry& tensor, std::uint32_t found) {
+  return damaged_tensor(std::move(path), tensor.info.name, checksum_flaw(found, tensor.encoding),
+                        damage_hint);
 }
 
 LoadStep::LoadStep(std::shared_ptr<const Catalog> catalog, std::vector<Delivery> deliveries,
@@ -63,7 +74,7 @@ LoadStep::LoadStep(std::shared_ptr<const Catalog> catalog, std::vector<Delivery>
     : catalog_{std::move(catalog)},
       deliveries_{std::move(deliveries)},
       verifies_{verifies},
-      delivers_{!std::ranges::all_of(deliveries_, &Delivery::is_plain)},
+      delivers_{std::ranges::any_of(deliveries_, needs_delivering)},
       checks_casts_{delivers_ && casting == Casting::checked &&
                     std::ranges::any_of(deliveries_, can_overflow)},
       checksums_{polynomial_of(catalog_->format), checked_wholes(), !delivers_},
@@ -165,6 +176,23 @@ void LoadStep::collect(std::span<const Part> parts, std::span<std::byte> argumen
   copy_on(parts);
 }
 
+void LoadStep::deliver(std::span<const Part> parts, std::span<std::byte> arguments,
+                       StreamView stream) {
+  while (!parts.empty()) {
+    std::size_t room = conversion_share(arguments).runs.size();
+    std::size_t count = 0;
+    for (; count < parts.size(); ++count) {
+      const std::size_t runs = base::divide_up(parts[count].bytes.size(), run_size);
+      if (runs > room) break;
+      room -= runs;
+    }
+    launch(parts.first(count), arguments, stream);
+    stream.synchronize();
+    collect(parts.first(count), arguments, stream);
+    parts = parts.subspan(count);
+  }
+}
+
 void LoadStep::collect_overflows(std::span<const Part> parts, std::span<std::byte> arguments) {
   const bool* next = conversion_share(arguments).overflows;
   for (const Part& part : parts) {
@@ -233,15 +261,20 @@ void LoadStep::require_no_damage() const {
     }
   }
   if (damaged.empty()) return;
-  const Delivery& first = deliveries_[damaged.front()];
-  std::string more;
-  if (damaged.size() > 1) {
-    more = fmt::format("; so is {}, with {} damaged in all",
-                       quote_name(tensor_of(deliveries_[damaged[1]]).name), damaged.size());
+  const std::size_t first = damaged.front();
+  throw damage_error(damaged, checksum_flaw(checksums_.checksum_of(first),
+                                            catalog_->encodings[deliveries_[first].tensor]));
+}
+
+Error LoadStep::damage_error(std::span<const std::size_t> tags, std::string_view flaw,
+                             std::string hint) const {
+  std::string flaws{flaw};
+  if (tags.size() > 1) {
+    flaws += fmt::format("; so is {}, with {} damaged in all",
+                         quote_name(tensor_of(deliveries_[tags[1]]).name), tags.size());
   }
-  throw damage_error(catalog_->paths[tensor_of(first).file],
-                     {tensor_of(first), catalog_->encodings[first.tensor]},
-                     checksums_.checksum_of(damaged.front()), more);
+  const TensorInfo& first = tensor_of(deliveries_[tags.front()]);
+  return damaged_tensor(catalog_->paths[first.file], first.name, flaws, std::move(hint));
 }
 
 void LoadStep::add_to(Report& report) const {

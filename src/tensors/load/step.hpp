@@ -32,6 +32,7 @@ struct Delivery {
   cuda::Conversion conversion{};
   std::unique_ptr<cuda::Order> order{};  ///< Null if they stay in order.
   bool is_whole = false;
+  bool is_decoded = false;  ///< Whether they come from blocks, which have checksums of their own.
   std::unique_ptr<Copies> copies{};
 
   [[nodiscard]] bool is_plain() const noexcept {
@@ -44,13 +45,15 @@ inline std::size_t checksum_share(std::span<std::byte> arguments) {
   return arguments.size() / 8 * 3;
 }
 
-/// The error for a tensor whose bytes gave the checksum `found`. `more` continues its cause.
-[[nodiscard]] Error damage_error(std::string path, const Entry& tensor, std::uint32_t found,
-                                 std::string_view more = {});
+/// The error for a tensor whose bytes gave the checksum `found`.
+[[nodiscard]] Error damage_error(std::string path, const Entry& tensor, std::uint32_t found);
+
+inline constexpr const char* damage_hint =
+    "Get a new copy of the file, or turn `verify` off to take it as it is";
 
 /// Checks tensors against their stored checksums as they are loaded, converts them and copies them
 /// on. It fails the transfer for a damaged tensor, and for a value that overflows in a checked
-/// cast.
+/// cast. For compressed tensors, it takes what a `DecodeStep` has decoded and checked.
 class LoadStep final : public transfer::Step {
  public:
   LoadStep(std::shared_ptr<const Catalog> catalog, std::vector<Delivery> deliveries, bool verifies,
@@ -76,12 +79,31 @@ class LoadStep final : public transfer::Step {
   void verify() const override;
   void add_to(Report& report) const override;
 
+  /// Launches, waits and collects, for any number of parts that are each no larger than a task.
+  void deliver(std::span<const transfer::Part> parts, std::span<std::byte> arguments,
+               StreamView stream);
+
+  /// Whether the bytes with that tag go to their places as they are.
+  [[nodiscard]] bool is_plain(std::uint32_t tag) const noexcept {
+    return deliveries_[tag].is_plain();
+  }
+
+  [[nodiscard]] bool has_copies() const noexcept { return copiers_ != nullptr; }
+
+  /// Makes the copies of parts that have reached their places.
+  void copy_on(std::span<const transfer::Part> parts);
+
+  /// For the tags of damaged tensors. `flaw` says what is wrong with the first.
+  [[nodiscard]] Error damage_error(std::span<const std::size_t> tags, std::string_view flaw,
+                                   std::string hint = damage_hint) const;
+
  private:
   [[nodiscard]] const TensorInfo& tensor_of(const Delivery& delivery) const noexcept {
     return catalog_->tensors[delivery.tensor];
   }
   [[nodiscard]] bool checks(const Delivery& delivery) const noexcept {
-    return verifies_ && delivery.is_whole && tensor_of(delivery).has_checksum;
+    return verifies_ && delivery.is_whole && !delivery.is_decoded &&
+           tensor_of(delivery).has_checksum;
   }
   [[nodiscard]] std::vector<std::span<const std::byte>> checked_wholes() const;
   [[nodiscard]] std::uint64_t first_index_of(const transfer::Part& part) const;
@@ -89,7 +111,6 @@ class LoadStep final : public transfer::Step {
   void launch_conversions(std::span<const transfer::Part> parts, std::span<std::byte> arguments,
                           StreamView stream) const;
   void collect_overflows(std::span<const transfer::Part> parts, std::span<std::byte> arguments);
-  void copy_on(std::span<const transfer::Part> parts);
   void add_copies(const transfer::Part& part, cuda::Copier& copier) const;
   void require_no_damage() const;
   void require_no_overflow() const;

@@ -20,7 +20,8 @@ struct Piece {
   std::uint32_t allocation = 0;
   /// Tells a step what the bytes belong to. Pieces with different tags are never merged.
   std::uint32_t tag = 0;
-  /// A row is cut only at multiples of this, so that a step never sees part of a number.
+  /// A row is cut only at multiples of this, so that a step never sees part of a number or
+  /// of a compressed block.
   std::uint32_t granule = 1;
 
   [[nodiscard]] std::uint64_t bytes() const noexcept { return length * count; }
@@ -107,6 +108,8 @@ class ExtentList {
   [[nodiscard]] std::uint64_t bytes() const noexcept { return bytes_; }
   [[nodiscard]] bool is_packed() const noexcept { return is_packed_; }
 
+  [[nodiscard]] std::uint32_t largest_granule() const noexcept { return largest_granule_; }
+
   /// Whether it is packed, with one length for all.
   [[nodiscard]] bool is_uniform() const noexcept { return is_packed_ && starts_.empty(); }
 
@@ -124,6 +127,7 @@ class ExtentList {
  private:
   bool is_packed_ = false;
   std::uint64_t bytes_ = 0;
+  std::uint32_t largest_granule_ = 1;
   std::vector<Piece> pieces_;
 
   std::byte* memory_ = nullptr;

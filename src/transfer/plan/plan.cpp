@@ -134,12 +134,13 @@ ExtentList ExtentList::sorted(std::vector<Piece> pieces) {
     return left.source != right.source ? left.source < right.source : left.offset < right.offset;
   };
   if (!std::ranges::is_sorted(pieces, by_file)) std::ranges::sort(pieces, by_file);
+  ExtentList list;
   for (Piece& piece : pieces) {
+    list.largest_granule_ = std::max(list.largest_granule_, piece.granule);
     if (piece.is_dense_in_file() && piece.is_dense_in_memory()) {
       piece = piece.within(0, 0, piece.bytes());
     }
   }
-  ExtentList list;
   list.bytes_ = count_bytes(pieces);
   list.pieces_ = std::move(pieces);
   return list;

@@ -112,7 +112,7 @@ void Request::set_extents(std::vector<Piece> pieces, std::span<const std::span<s
   for (Piece& piece : pieces) {
     piece.memory_stride = piece.length;
     settle_in_file(piece);
-    piece.allocation = allocations[piece.tag];
+    if (!is_indirect()) piece.allocation = allocations[piece.tag];
   }
   extents_ = ExtentList::sorted(std::move(pieces));
   check_file_overlap();

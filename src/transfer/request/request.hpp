@@ -40,7 +40,7 @@ class Request {
   void set_extents(std::vector<Piece> pieces);
 
   /// Extents that a step works on. They are dense in memory, and `targets` is the memory of each
-  /// tag. If the step delivers, a piece's `memory` is only the step's to interpret.
+  /// tag. If the step delivers, a piece's `memory` and `tag` are only the step's to interpret.
   void set_extents(std::vector<Piece> pieces, std::span<const std::span<std::byte>> targets,
                    std::shared_ptr<Step> step);
 
@@ -64,6 +64,11 @@ class Request {
 
   /// Whether the bytes reach the caller's memory only through the step.
   [[nodiscard]] bool is_indirect() const noexcept { return step_ && step_->delivers(); }
+
+  /// Whether a task for a GPU must pass through its worker's scratch, which only a slot can fill.
+  [[nodiscard]] bool needs_worker_scratch() const noexcept {
+    return is_indirect() && !step_->has_scratch();
+  }
 
   /// Whether it is a write with a step. The caller may change its memory meanwhile, so the step
   /// and the file must both be given one copy of each task.

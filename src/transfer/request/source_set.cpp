@@ -54,6 +54,11 @@ bool SourceSet::has_remote() const noexcept {
       members_, [](const Member& member) { return member.source->traits().needs_server; });
 }
 
+bool SourceSet::can_stream() const noexcept {
+  return std::ranges::all_of(
+      members_, [](const Member& member) { return member.source->traits().can_stream; });
+}
+
 void SourceSet::prepare(const ExtentList& extents, std::span<const Task> tasks,
                         bool must_grow_now) {
   if (direction_ != Direction::write) return;

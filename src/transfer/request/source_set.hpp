@@ -48,6 +48,7 @@ class SourceSet {
 
   [[nodiscard]] bool has_sequential() const noexcept;
   [[nodiscard]] bool has_remote() const noexcept;
+  [[nodiscard]] bool can_stream() const noexcept;
 
   /// The file's size when the transfer was asked for.
   [[nodiscard]] std::uint64_t size_of(std::size_t index) const {

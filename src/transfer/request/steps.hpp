@@ -39,6 +39,13 @@ class Step {
   /// bring them to the caller's in another form.
   [[nodiscard]] virtual bool delivers() const noexcept { return false; }
 
+  /// Whether a step that delivers has GPU scratch of its own. Any route can fill that as it would
+  /// the caller's memory, and the step may keep a task there after `collect`.
+  [[nodiscard]] virtual bool has_scratch() const noexcept { return false; }
+
+  /// For such a step: points the pieces of some tasks at scratch, before they are moved.
+  virtual void place(std::span<Piece> /*pieces*/, Device /*device*/) {}
+
   /// Whether it has nothing to do for the tasks, so that the transfer can still be queued.
   [[nodiscard]] virtual bool is_idle() const noexcept { return false; }
 
@@ -50,8 +57,8 @@ class Step {
   virtual void launch(std::span<const Part> parts, std::span<std::byte> arguments,
                       StreamView stream) = 0;
 
-  /// Called once that work has run. It may use the arguments and the stream again, until it
-  /// returns.
+  /// Called once that work has run. It may use the arguments again, until it returns. The step must
+  /// wait for what it queues on the stream, at the latest in the last call or its destructor.
   virtual void collect(std::span<const Part> parts, std::span<std::byte> arguments,
                        StreamView stream) = 0;
 

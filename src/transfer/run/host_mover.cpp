@@ -41,6 +41,7 @@ void HostMover::move(const Claim& claim, std::byte* scratch) noexcept {
       for (const Task& task : claim.tasks()) write_copy(claim, task, scratch);
       return;
     }
+    if (scratch != nullptr && claim.tasks().size() > 1) return deliver_streamed(claim, scratch);
     pieces_of(job.request().extents(), claim.tasks(), pieces_);
     if (scratch == nullptr) {
       segments_in_place(pieces_, segments_);
@@ -70,6 +71,30 @@ void HostMover::write_copy(const Claim& claim, const Task& task, std::byte* scra
   }
   request.task_step()->run(parts_);
   move_segments(claim, start);
+}
+
+/// Reads a run of tasks with one request, and gives each to the step once it has filled the scratch.
+void HostMover::deliver_streamed(const Claim& claim, std::byte* scratch) {
+  Job& job = claim.job();
+  std::span rest = claim.tasks();
+  std::size_t filled = 0;
+  auto since = base::Clock::now();
+  stream(claim, [&](std::span<const std::byte> bytes) {
+    while (!bytes.empty()) {
+      const Task& task = rest.front();
+      const auto part = bytes.first(std::min<std::size_t>(bytes.size(), task.bytes - filled));
+      std::ranges::copy(part, scratch + filled);
+      bytes = bytes.subspan(part.size());
+      filled += part.size();
+      if (filled < task.bytes) return;
+      job.count(Route::host, task.bytes, false, std::exchange(since, base::Clock::now()));
+      pieces_of(job.request().extents(), rest.first(1), pieces_);
+      parts_of(pieces_, scratch, parts_);
+      job.request().task_step()->run(parts_);
+      rest = rest.subspan(1);
+      filled = 0;
+    }
+  });
 }
 
 void HostMover::move_staged(const Claim& claim, std::byte* slot) noexcept {

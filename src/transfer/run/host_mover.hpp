@@ -35,6 +35,7 @@ class HostMover {
 
  private:
   void write_copy(const Claim& claim, const Task& task, std::byte* scratch);
+  void deliver_streamed(const Claim& claim, std::byte* scratch);
   void move_segments(const Claim& claim, base::Clock::time_point start);
 
   storage::IoContext io_;

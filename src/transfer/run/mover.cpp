@@ -124,6 +124,7 @@ void Mover::start(StagingSlot& slot, Claim claim) noexcept {
     slot.stream = worker.stream();
     if (!slot.done || slot.done->device() != job.target()) slot.done.emplace(job.target());
     pieces_of(job.request().extents(), claim.tasks(), slot.pieces);
+    if (Step* step = job.request().step()) step->place(slot.pieces, job.target());
     if (slot.window) {
       slot.bytes = count_bytes(slot.pieces);
       copy_staged(Direction::read, slot.pieces, slot.window->data(), *slot.stream);
@@ -131,7 +132,8 @@ void Mover::start(StagingSlot& slot, Claim claim) noexcept {
       start_task(slot, claim);
     }
     if (Step* step = job.request().task_step(); step != nullptr && !job.request().steps_on_copy()) {
-      parts_of(slot.pieces, step->delivers() ? worker.scratch() : nullptr, slot.parts);
+      const bool is_in_scratch = job.request().needs_worker_scratch();
+      parts_of(slot.pieces, is_in_scratch ? worker.scratch() : nullptr, slot.parts);
       step->launch(slot.parts, step_arguments(slot, job), *slot.stream);
     }
     slot.done->record(*slot.stream);
@@ -196,7 +198,7 @@ void Mover::stage(StagingSlot& slot, const Claim& claim, std::span<const Piece> 
   }
 
   WorkerStream& worker = worker_on(job.target());
-  if (job.request().is_indirect()) {
+  if (job.request().needs_worker_scratch()) {
     const Piece whole{.memory = worker.scratch(), .length = slot.bytes};
     copy_staged(Direction::read, {&whole, 1}, staging, *slot.stream);
   } else if (slot.route == Route::packed && !is_one_run_of_memory(pieces)) {
@@ -256,7 +258,7 @@ std::span<std::byte> Mover::arguments_of(const StagingSlot& slot, Device device)
   return arguments_.span().subspan(slot.index * size, size);
 }
 
-/// No route runs a kernel before a step that delivers, so that step gets all the room.
+/// A step that delivers never launches behind a route's kernel, so it gets all the room.
 std::span<std::byte> Mover::step_arguments(const StagingSlot& slot, const Job& job) {
   const auto whole = arguments_of(slot, job.target());
   return job.request().is_indirect() ? whole : whole.first(settings_->budget.step_arguments_size());

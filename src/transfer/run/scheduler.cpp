@@ -70,8 +70,9 @@ bool Scheduler::try_move_staged(Job& job) noexcept {
 void Scheduler::add_turns(const std::shared_ptr<Job>& job, std::size_t count,
                           std::size_t most_busy) noexcept try {
   if (count == 0) return;
-  // A conversion on the host has scratch for only one task.
-  const bool takes_runs = !job->target().is_host() || !job->request().is_indirect();
+  // A conversion on the host has scratch for only one task, so a run must stream through that.
+  const bool takes_runs = !job->target().is_host() || !job->request().is_indirect() ||
+                          job->request().sources().can_stream();
   const std::uint64_t run_size =
       takes_runs ? std::min(pool_.run_size, job->total_bytes() / count) : 0;
   const std::scoped_lock lock{mutex_};
