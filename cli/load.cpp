@@ -64,7 +64,7 @@ void print_for_people(const std::string& path, const Loaded& loaded) {
   if (report.bytes > 0) {
     fmt::print("  speed   {} ({})\n",
                format_speed(static_cast<double>(report.bytes) / report.seconds),
-               format_time(report.seconds));
+               base::format_time(report.seconds));
     fmt::print("  from    {}\n", format_source(report));
     fmt::print("  route   {}\n", format_routes(report));
   }

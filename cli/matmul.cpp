@@ -5,6 +5,7 @@
 
 #include <headrace/matmul.hpp>
 
+#include "base/clock.hpp"
 #include "base/size.hpp"
 #include "base/text.hpp"
 #include "command.hpp"
@@ -25,7 +26,7 @@ std::string format_arithmetic(std::uint64_t operations, double seconds) {
 }
 
 void print_flow(const char* name, std::uint64_t bytes, double seconds) {
-  fmt::print("  {:<7} {} in {} ({})\n", name, base::format_size(bytes), format_time(seconds),
+  fmt::print("  {:<7} {} in {} ({})\n", name, base::format_size(bytes), base::format_time(seconds),
              format_speed(per_second(bytes, seconds)));
 }
 
@@ -34,10 +35,10 @@ void print_for_people(const MatmulReport& report, const Target& target, const st
              tensors::format_shape(report.shape), to_string(report.dtype),
              target.device.is_host() ? "the host" : target.description);
   fmt::print("  speed   {} ({})\n", format_arithmetic(report.operations, report.seconds),
-             format_time(report.seconds));
+             base::format_time(report.seconds));
   fmt::print("  limit   {}\n", to_string(report.limit));
   print_flow("read", report.read_bytes, report.read_seconds);
-  fmt::print("  compute {} ({})\n", format_time(report.arithmetic_seconds),
+  fmt::print("  compute {} ({})\n", base::format_time(report.arithmetic_seconds),
              format_arithmetic(report.operations, report.arithmetic_seconds));
   print_flow("write", report.written_bytes, report.write_seconds);
   if (report.verified_bytes > 0) {

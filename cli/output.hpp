@@ -40,9 +40,6 @@ void print_notes(std::span<const std::string> notes);
 /// "1 tensor", "2 tensors".
 [[nodiscard]] std::string format_count(std::uint64_t count, std::string_view noun);
 
-/// "85.0 us", "3.25 ms", "1.40 s".
-[[nodiscard]] std::string format_time(double seconds);
-
 /// "52.1 GB/s".
 [[nodiscard]] std::string format_speed(double bytes_per_second);
 

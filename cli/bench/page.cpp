@@ -13,6 +13,7 @@
 
 #include <fmt/core.h>
 
+#include "base/clock.hpp"
 #include "bench/print.hpp"
 #include "output.hpp"
 
@@ -112,7 +113,7 @@ std::string plot_bars(const Results& results, double Measurement::* figure) {
       content += svg_line("mark", x, y - 10, x, y + 10);
     }
     content +=
-        svg_text(plot_width - 4, y, "end", is_speed ? format_speed(value) : format_time(value));
+        svg_text(plot_width - 4, y, "end", is_speed ? format_speed(value) : base::format_time(value));
   }
   return svg(static_cast<double>(results.size()) * row_height, content);
 }
@@ -135,7 +136,7 @@ std::string plot_latencies(const Results& results) {
   for (int power = first; power <= last; ++power) {
     const double seconds = std::pow(10, power);
     content += svg_line("grid", x_of(seconds), 0, x_of(seconds), bottom);
-    content += svg_text(x_of(seconds), row_middle(results.size()), "middle", format_time(seconds));
+    content += svg_text(x_of(seconds), row_middle(results.size()), "middle", base::format_time(seconds));
   }
   for (std::size_t row = 0; row < results.size(); ++row) {
     const Measurement& measured = *results[row]->measurement;
@@ -144,7 +145,7 @@ std::string plot_latencies(const Results& results) {
     content += svg_text(label_width - 10, y, "end", label_of(results[row]->workload));
     content += svg_line("span", x_of(seconds.front()), y, x_of(seconds.back()), y);
     for (std::size_t i = seconds.size(); i-- > 0;) {
-      content += svg_dot(i, x_of(seconds[i]), y, format_time(seconds[i]));
+      content += svg_dot(i, x_of(seconds[i]), y, base::format_time(seconds[i]));
     }
   }
   return svg(bottom + row_height, content);

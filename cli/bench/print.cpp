@@ -8,6 +8,7 @@
 #include <fmt/core.h>
 #include <nlohmann/json.hpp>
 
+#include "base/clock.hpp"
 #include "base/text.hpp"
 #include "output.hpp"
 
@@ -125,8 +126,8 @@ TextTable results_table(const BenchResults& results) {
     Row& row = table.rows.emplace_back(start_row(result.workload));
     row.insert(row.end(),
                {format_speed(measured.bytes_per_second), format_noise(measured.noise),
-                format_time(measured.p50_seconds), format_time(measured.p99_seconds),
-                format_time(measured.p999_seconds), format_time(measured.cpu_seconds_per_gb),
+                base::format_time(measured.p50_seconds), base::format_time(measured.p99_seconds),
+                base::format_time(measured.p999_seconds), base::format_time(measured.cpu_seconds_per_gb),
                 base::format_size(measured.host_memory_bytes),
                 fmt::format("{:.0f}%", 100 * result.share_of_limit()), in_words(result.limit.name),
                 format_routes(measured.report) + (is_forced ? " (forced)" : "")});
@@ -148,8 +149,8 @@ TextTable comparison_table(const BenchResults& results) {
     add(format_speed, &Measurement::bytes_per_second);
     row.push_back(on && off ? fmt::format("{:.2f}", on->bytes_per_second / off->bytes_per_second)
                             : "-");
-    add(format_time, &Measurement::p99_seconds);
-    add(format_time, &Measurement::cpu_seconds_per_gb);
+    add(base::format_time, &Measurement::p99_seconds);
+    add(base::format_time, &Measurement::cpu_seconds_per_gb);
   }
   return table;
 }

@@ -137,7 +137,7 @@ class Conversion {
                format_count(tensor_count_, "tensor"), format_count(file_count_, "file"),
                base::quote(output_.native()));
     fmt::print("  speed   {} ({})\n", format_speed(static_cast<double>(total_bytes_) / seconds_),
-               format_time(seconds_));
+               base::format_time(seconds_));
     if (!input_.other_files.empty()) {
       fmt::print("  copied  {}\n", format_count(input_.other_files.size(), "other file"));
     }

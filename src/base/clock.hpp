@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <string>
 
 namespace headrace::base {
 
@@ -18,5 +19,8 @@ using Clock = std::chrono::steady_clock;
   return std::clamp<Clock::duration>((Clock::now() - start) / 16, microseconds{10},
                                      microseconds{1000});
 }
+
+/// Three digits and a unit: "85.0 us", "3.25 ms", "1.40 s".
+[[nodiscard]] std::string format_time(double seconds);
 
 }  // namespace headrace::base
