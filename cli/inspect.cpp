@@ -21,6 +21,16 @@ std::uint64_t total_bytes(const Model& model) {
   return bytes;
 }
 
+std::uint64_t stored_bytes(const TensorInfo& tensor) {
+  return tensor.compressed_bytes.value_or(tensor.bytes);
+}
+
+std::uint64_t stored_bytes(const Model& model) {
+  std::uint64_t bytes = 0;
+  for (const TensorInfo& tensor : model.tensors()) bytes += stored_bytes(tensor);
+  return bytes;
+}
+
 std::string_view type_of(const TensorInfo& tensor) {
   return tensor.dtype == DType::opaque ? std::string_view{tensor.numpy_type}
                                        : to_string(tensor.dtype);
@@ -50,6 +60,9 @@ void print_for_people(const std::string& path, const Model& model) {
              checked == 0                ? "none"
              : checked == tensors.size() ? "each"
                                          : std::to_string(checked));
+  if (model.format() == Format::hrz) {
+    fmt::print("  stored in {}\n", format_compressed(stored_bytes(model), total_bytes(model)));
+  }
   for (const auto& [key, value] : stored_metadata(model)) {
     fmt::print("  {} = {}\n", base::printable(key), tensors::quote_name(value));
   }
@@ -62,9 +75,13 @@ void print_for_people(const std::string& path, const Model& model) {
   const std::size_t type_width = column_width(model, type);
   const std::size_t shape_width = column_width(model, shape);
   for (const TensorInfo& tensor : tensors) {
-    fmt::print("{:{}}  {:{}}  {:{}}  {:>7}\n", name(tensor), std::max<std::size_t>(name_width, 1),
+    const std::string ratio =
+        tensor.compressed_bytes
+            ? fmt::format("  ratio {:.2f}", compression_ratio(stored_bytes(tensor), tensor.bytes))
+            : "";
+    fmt::print("{:{}}  {:{}}  {:{}}  {:>7}{}\n", name(tensor), std::max<std::size_t>(name_width, 1),
                type(tensor), type_width, shape(tensor), shape_width,
-               base::format_size(tensor.bytes));
+               base::format_size(tensor.bytes), ratio);
   }
   for (const Tie& tie : model.ties()) {
     fmt::print("{:{}}  tied to {}\n", base::printable(tie.name),
@@ -84,6 +101,7 @@ void print_for_programs(const Model& model) {
                        {"dtype", type_of(tensor)},
                        {"shape", tensor.shape},
                        {"bytes", tensor.bytes},
+                       {"stored_bytes", stored_bytes(tensor)},
                        {"file", files[tensor.file]},
                        {"offset", tensor.offset},
                        {"has_checksum", tensor.has_checksum}});
@@ -95,6 +113,7 @@ void print_for_programs(const Model& model) {
   for (const Tie& tie : model.ties()) ties.emplace_back(tie.name, tie.to);
   print_json({{"format", to_string(model.format())},
               {"bytes", total_bytes(model)},
+              {"stored_bytes", stored_bytes(model)},
               {"files", std::move(files)},
               {"metadata", metadata},
               {"tensors", std::move(tensors)},
@@ -108,7 +127,7 @@ class Inspect final : public Command {
                "  headrace inspect llama/\n  headrace inspect arrays.npz --json");
     flags.required(
         "PATH", path_,
-        "A safetensors, PyTorch, .npy or .npz file, or a model's folder, here or at a URL");
+        "A safetensors, .hrz, PyTorch, .npy or .npz file, or a model's folder, here or at a URL");
     flags.json(as_json_);
   }
 

@@ -44,10 +44,10 @@ Report watch(const Transfer& transfer) {
 }
 
 std::string format_source(const Report& report) {
-  if (report.cached_bytes == report.bytes) return "the page cache";
+  if (report.cached_bytes == report.stored_bytes) return "the page cache";
   if (report.cached_bytes == 0) return "storage";
   return fmt::format("the page cache for {}, storage for the rest",
-                     format_share(report.cached_bytes, report.bytes));
+                     format_share(report.cached_bytes, report.stored_bytes));
 }
 
 struct Loaded {
@@ -65,6 +65,9 @@ void print_for_people(const std::string& path, const Loaded& loaded) {
     fmt::print("  speed   {} ({})\n",
                format_speed(static_cast<double>(report.bytes) / report.seconds),
                base::format_time(report.seconds));
+    if (report.stored_bytes != report.bytes) {
+      fmt::print("  stored  {}\n", format_compressed(report.stored_bytes, report.bytes));
+    }
     fmt::print("  from    {}\n", format_source(report));
     fmt::print("  route   {}\n", format_routes(report));
   }
@@ -78,11 +81,9 @@ void print_for_people(const std::string& path, const Loaded& loaded) {
 
 void print_for_programs(const Loaded& loaded) {
   const auto& [target, report, tensors] = loaded;
-  Json document{{"bytes", report.bytes},
-                {"seconds", report.seconds},
-                {"target", to_string(target.device)},
-                {"routes", report.routes},
-                {"cached_bytes", report.cached_bytes},
+  Json document{{"bytes", report.bytes},     {"stored_bytes", report.stored_bytes},
+                {"seconds", report.seconds}, {"target", to_string(target.device)},
+                {"routes", report.routes},   {"cached_bytes", report.cached_bytes},
                 {"notes", report.notes}};
   if (tensors) {
     document["tensors"] = *tensors;

@@ -57,6 +57,7 @@ void print_for_programs(const MatmulReport& report) {
               {"limit", to_string(report.limit)},
               {"operations", report.operations},
               {"bytes", report.bytes},
+              {"stored_bytes", report.stored_bytes},
               {"read_bytes", report.read_bytes},
               {"written_bytes", report.written_bytes},
               {"cached_bytes", report.cached_bytes},

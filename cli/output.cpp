@@ -91,11 +91,21 @@ std::string format_share(std::uint64_t part, std::uint64_t whole) {
   return fmt::format("{}%", std::clamp(std::lround(percent), 1L, 99L));
 }
 
+double compression_ratio(std::uint64_t stored_bytes, std::uint64_t plain_bytes) {
+  return stored_bytes == 0 ? 1
+                           : static_cast<double>(plain_bytes) / static_cast<double>(stored_bytes);
+}
+
+std::string format_compressed(std::uint64_t stored_bytes, std::uint64_t plain_bytes) {
+  return fmt::format("{}, a ratio of {:.2f}", base::format_size(stored_bytes),
+                     compression_ratio(stored_bytes, plain_bytes));
+}
+
 std::string format_routes(const Report& report) {
   if (report.routes.size() == 1) return report.routes.begin()->first;
   std::vector<std::string> shares;
   for (const auto& [route, bytes] : report.routes) {
-    shares.push_back(route + " " + format_share(bytes, report.bytes));
+    shares.push_back(route + " " + format_share(bytes, report.stored_bytes));
   }
   return join(shares, ", ");
 }

@@ -43,6 +43,12 @@ void print_notes(std::span<const std::string> notes);
 /// "52.1 GB/s".
 [[nodiscard]] std::string format_speed(double bytes_per_second);
 
+/// The plain size divided by the stored one, and 1 if both are 0.
+[[nodiscard]] double compression_ratio(std::uint64_t stored_bytes, std::uint64_t plain_bytes);
+
+/// "1.08 GB, a ratio of 1.49".
+[[nodiscard]] std::string format_compressed(std::uint64_t stored_bytes, std::uint64_t plain_bytes);
+
 /// "staged" for one route; "pinned 75%, staged 25%" for several.
 [[nodiscard]] std::string format_routes(const Report& report);
 

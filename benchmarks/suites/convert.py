@@ -1,30 +1,68 @@
-"""`headrace convert` on a model of 16 GB, beside the speed at which the disk writes."""
+"""`headrace convert` on a model of 16 GB, beside the speed at which the disk writes.
 
-import json
+The model lies in tmpfs, so that the disk has only to write. The disk's limit is measured on as many
+new bytes as the conversion writes, half before it and half after. Nothing is deleted in between,
+since a drive may still be discarding a file's blocks when the next trial starts.
+"""
+
+import math
+import mmap
 import os
-import shutil
 import subprocess
+import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from harness.bench import GIB, MIB, Bench, Job
+import numpy as np
+
+from harness.bench import MIB, Bench, Job
 from harness.synthetic import Model, transformer
 from harness.worker import Values
 
+THREADS, REQUEST = 16, 4 * MIB  # As for the limit that `headrace bench` measures.
+
 
 def create(model: Model) -> Values:
-    """Leaves the model in the page cache, so that the disk has only to write."""
+    """Each tensor is another window on the same random bits, which is quick to make."""
     import headrace as hr
 
-    hr.save(model.each_tensor("cpu"), model.folder, max_shard_size="5GB", cache="keep")
+    shapes = {n: s for index in range(len(model.blocks)) for n, s in model.shapes(index).items()}
+    count = max(map(math.prod, shapes.values())) + len(shapes)
+    bits = np.random.default_rng(0).bit_generator.random_raw(count // 4 + 1).view(np.uint16)
+    tensors = {
+        name: bits[start : start + math.prod(shape)].reshape(shape)
+        for start, (name, shape) in enumerate(shapes.items())
+    }
+    hr.save(tensors, model.folder, max_shard_size="5GB")
     return {}
 
 
-def disk_write(headrace: Path, folder: Path, size: int) -> Values:
-    flags = f"--io write --request {4 * MIB} --size {size} --device host --state cold --json"
-    output = subprocess.check_output([headrace, "bench", folder, *flags.split()])
-    return {"speed": json.loads(output)["ceilings"]["disk-write"]["bytes_per_second"]}
+def disk_write(folder: Path, size: int) -> Values:
+    """Direct writes of random bytes into a new file, until they are durable."""
+    offsets = range(0, size, REQUEST)
+    buffers = [mmap.mmap(-1, REQUEST, mmap.MAP_PRIVATE) for _ in range(THREADS)]
+    for buffer in buffers:
+        buffer.madvise(mmap.MADV_HUGEPAGE)
+        buffer.write(os.urandom(REQUEST))
+    file = os.open(
+        Path(tempfile.mkdtemp(dir=folder), "limit"), os.O_CREAT | os.O_WRONLY | os.O_DIRECT
+    )
+    unwritten = iter(offsets)
+
+    def write(buffer: mmap.mmap) -> int:
+        return sum(os.pwrite(file, buffer, offset) for offset in unwritten)
+
+    os.sync()
+    start = time.perf_counter()
+    os.posix_fallocate(file, 0, len(offsets) * REQUEST)
+    with ThreadPoolExecutor(THREADS) as pool:
+        written = sum(pool.map(write, buffers))
+    os.fsync(file)
+    seconds = time.perf_counter() - start
+    os.close(file)
+    return {"bytes": written, "seconds": seconds}
 
 
 def peak_memory_of(process: "subprocess.Popen[bytes]") -> int:
@@ -37,8 +75,7 @@ def peak_memory_of(process: "subprocess.Popen[bytes]") -> int:
     return peak
 
 
-def conversion(headrace: Path, model: Model) -> Values:
-    output = model.folder.with_name("converted")
+def conversion(headrace: Path, model: Model, output: Path) -> Values:
     os.sync()
     start = time.perf_counter()
     command = [headrace, "convert", model.folder, output, "--max-shard-size", "2GB"]
@@ -47,18 +84,19 @@ def conversion(headrace: Path, model: Model) -> Values:
     seconds = time.perf_counter() - start
     if process.returncode != 0:
         raise RuntimeError(f"exit status {process.returncode}")
-    subprocess.run([headrace, "diff", model.folder, output], check=True, capture_output=True)
-    shutil.rmtree(output)
+    environment = os.environ | {"HEADRACE_CACHE": "bypass"}
+    check = [headrace, "diff", model.folder, output]
+    subprocess.run(list(map(str, check)), check=True, capture_output=True, env=environment)
     return {"bytes": model.size, "seconds": seconds, "host_bytes": peak}
 
 
 def convert(bench: Bench) -> None:
     headrace = bench.options.build / "bin/headrace"
-    model = transformer(bench.disk / "model", 32, 2, bench.scale)
-    bench.run(Job("create", partial(create, model), timeout=240))
-    sample = min(max(model.size // (64 * MIB), 1) * 64 * MIB, 4 * GIB)
-    limit = Job("the disk, writing", partial(disk_write, headrace, bench.disk, sample), timeout=120)
-    ours = Job("headrace convert", partial(conversion, headrace, model), timeout=180)
-    bench.in_turns({limit: 2, ours: 2})
+    model = transformer(bench.tmpfs / "model", 32, 2, bench.scale)
+    bench.run(Job("create", partial(create, model), timeout=120))
+    limit = Job("the disk, writing", partial(disk_write, bench.disk, model.size // 2), timeout=120)
+    trial = partial(conversion, headrace, model, bench.disk / "converted")
+    ours = Job("headrace convert", trial, timeout=180)
+    bench.in_turns({limit: 2, ours: 1})
     bench.speedup("convert / the disk", ours, limit, target=">= 0.85")
     bench.ratio("memory / 1 GB", bench.value(ours, key="host_bytes"), 1e9, "<= 1")

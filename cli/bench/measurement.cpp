@@ -17,6 +17,7 @@ namespace {
 
 void add_to(Report& total, const Report& part) {
   total.bytes += part.bytes;
+  total.stored_bytes += part.stored_bytes;
   total.cached_bytes += part.cached_bytes;
   for (const auto& [route, bytes] : part.routes) total.routes[route] += bytes;
   add_new_notes(total.notes, part.notes);

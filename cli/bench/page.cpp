@@ -112,8 +112,8 @@ std::string plot_bars(const Results& results, double Measurement::* figure) {
       const double x = label_width + (row_width * results[row]->limit.bytes_per_second / most);
       content += svg_line("mark", x, y - 10, x, y + 10);
     }
-    content +=
-        svg_text(plot_width - 4, y, "end", is_speed ? format_speed(value) : base::format_time(value));
+    content += svg_text(plot_width - 4, y, "end",
+                        is_speed ? format_speed(value) : base::format_time(value));
   }
   return svg(static_cast<double>(results.size()) * row_height, content);
 }
@@ -136,7 +136,8 @@ std::string plot_latencies(const Results& results) {
   for (int power = first; power <= last; ++power) {
     const double seconds = std::pow(10, power);
     content += svg_line("grid", x_of(seconds), 0, x_of(seconds), bottom);
-    content += svg_text(x_of(seconds), row_middle(results.size()), "middle", base::format_time(seconds));
+    content +=
+        svg_text(x_of(seconds), row_middle(results.size()), "middle", base::format_time(seconds));
   }
   for (std::size_t row = 0; row < results.size(); ++row) {
     const Measurement& measured = *results[row]->measurement;

@@ -124,13 +124,14 @@ TextTable results_table(const BenchResults& results) {
     const Measurement& measured = *result.measurement;
     const bool is_forced = result.workload.route != Route::automatic;
     Row& row = table.rows.emplace_back(start_row(result.workload));
-    row.insert(row.end(),
-               {format_speed(measured.bytes_per_second), format_noise(measured.noise),
-                base::format_time(measured.p50_seconds), base::format_time(measured.p99_seconds),
-                base::format_time(measured.p999_seconds), base::format_time(measured.cpu_seconds_per_gb),
-                base::format_size(measured.host_memory_bytes),
-                fmt::format("{:.0f}%", 100 * result.share_of_limit()), in_words(result.limit.name),
-                format_routes(measured.report) + (is_forced ? " (forced)" : "")});
+    row.insert(
+        row.end(),
+        {format_speed(measured.bytes_per_second), format_noise(measured.noise),
+         base::format_time(measured.p50_seconds), base::format_time(measured.p99_seconds),
+         base::format_time(measured.p999_seconds), base::format_time(measured.cpu_seconds_per_gb),
+         base::format_size(measured.host_memory_bytes),
+         fmt::format("{:.0f}%", 100 * result.share_of_limit()), in_words(result.limit.name),
+         format_routes(measured.report) + (is_forced ? " (forced)" : "")});
   }
   return table;
 }

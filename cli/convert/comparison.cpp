@@ -26,10 +26,6 @@ bool is_complex(DType type) { return tensors::family_of(type) == tensors::Family
 
 bool is_long_integer(DType type) { return type == DType::int64 || type == DType::uint64; }
 
-bool have_same_bytes(std::span<const std::byte> one, std::span<const std::byte> other) {
-  return std::memcmp(one.data(), other.data(), one.size()) == 0;
-}
-
 /// The packed types have neither NaN nor infinity. Their elements fill bytes from the lowest bit.
 double packed_value(DType type, std::span<const std::byte> bytes, std::size_t index) {
   const unsigned bits = bits_of(type);
@@ -107,6 +103,10 @@ void compare_block(const Elements& one, const Elements& other, std::size_t count
 }
 
 }  // namespace
+
+bool have_same_bytes(std::span<const std::byte> one, std::span<const std::byte> other) {
+  return one.empty() || std::memcmp(one.data(), other.data(), one.size()) == 0;
+}
 
 bool are_comparable(const TensorInfo& one, const TensorInfo& other) {
   return one.shape == other.shape && one.numpy_type == other.numpy_type &&

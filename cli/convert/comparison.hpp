@@ -15,6 +15,10 @@ struct ValueDifference {
   long double largest = 0;  ///< Among the rest. It is exact for integers, and 0 for opaque types.
 };
 
+/// They have the same size.
+[[nodiscard]] bool have_same_bytes(std::span<const std::byte> one,
+                                   std::span<const std::byte> other);
+
 /// Whether each element of one has an element of the other to be compared with.
 [[nodiscard]] bool are_comparable(const TensorInfo& one, const TensorInfo& other);
 

@@ -1,12 +1,16 @@
 #include "convert/input.hpp"
 
 #include <algorithm>
+#include <map>
 #include <set>
 #include <string_view>
+#include <tuple>
 #include <utility>
 
-#include "base/system_error.hpp"
+#include <fmt/core.h>
+
 #include "base/text.hpp"
+#include "base/url.hpp"
 #include "output.hpp"
 #include "storage/local/path.hpp"
 #include "tensors/catalog/catalog.hpp"
@@ -32,8 +36,8 @@ bool names_weights(std::string_view given) {
   if (ends_in_any(name, {".safetensors", ".hrz", ".ckpt", ".distcp", ".gguf", ".ggml", ".h5",
                          ".keras", ".tflite", ".msgpack", ".ot", ".onnx", ".onnx_data", ".mlmodel",
                          ".mlpackage", ".nemo", ".pdparams"}) ||
-      contains_any(name, {".safetensors.", ".bin.index.", ".h5.index.", ".msgpack.index.", ".ckpt.",
-                          ".onnx."})) {
+      contains_any(name, {".safetensors.", ".hrz.", ".bin.index.", ".h5.index.", ".msgpack.index.",
+                          ".ckpt.", ".onnx."})) {
     return true;
   }
   // These suffixes also serve for a trainer's state, a vocabulary and much else.
@@ -48,114 +52,151 @@ std::optional<std::string_view> library_stem(std::string_view name) {
     return has_stem && contains_any(name, suffixes);
   };
   for (const std::string_view stem : {tensors::diffusers_stem, tensors::peft_stem}) {
-    if (is_of(stem, {".safetensors", ".bin"})) return stem;
+    if (is_of(stem, {".safetensors", ".hrz", ".bin"})) return stem;
   }
-  if (is_of(tensors::transformers_stem, {".safetensors"}) || is_of("pytorch_model", {".bin"})) {
+  if (is_of(tensors::transformers_stem, {".safetensors", ".hrz"}) ||
+      is_of("pytorch_model", {".bin"})) {
     return tensors::transformers_stem;
   }
   return std::nullopt;
 }
 
-Component open_component(const fs::path& path, fs::path folder) {
+Component open_component(const fs::path& path, const fs::path& folder) {
   Model model{path};
   const std::string name = model.files().empty() ? "" : model.files().front().filename();
-  return {std::move(folder), std::move(model),
-          std::string{library_stem(name).value_or(tensors::transformers_stem)}};
+  const std::string stem{library_stem(name).value_or(tensors::transformers_stem)};
+  return {folder / (stem + std::string{tensors::weights_suffix}), std::move(model), path};
 }
 
-std::set<std::string> all_names(const fs::path& folder) {
-  std::error_code error;
-  std::set<std::string> names;
-  for (fs::directory_iterator entry{folder, error}; !error && entry != end(entry);
-       entry.increment(error)) {
-    names.insert(entry->path().filename());
+/// Some formats' weights are folders.
+std::optional<fs::path> weights_folder_around(const fs::path& entry) {
+  fs::path above;
+  for (const fs::path& name : entry.parent_path()) {
+    above /= name;
+    if (names_weights(name.native())) return above;
   }
-  if (error) throw base::system_error(error.value(), "list", folder.native());
-  return names;
+  return std::nullopt;
 }
 
-class InputWalk {
+/// The locations of one folder's files, by name.
+using FolderFiles = std::map<std::string, fs::path>;
+
+/// Sorts the files of a folder into models, other files and old weights.
+class InputSorter {
  public:
-  InputWalk(fs::path root, fs::path excluded) : excluded_{std::move(excluded)} {
-    input_.root = std::move(root);
+  explicit InputSorter(FileList list) : input_{.others = std::move(list)} {
+    input_.others.empty_folders.clear();
+    for (InputFile& file : std::exchange(input_.others.files, {})) {
+      if (const auto weights = weights_folder_around(file.entry)) {
+        leave_out(*weights);
+      } else {
+        folders_[file.entry.parent_path()][file.entry.filename()] = std::move(file.location);
+      }
+    }
   }
 
-  [[nodiscard]] Input run(bool is_pipeline) && {
-    if (!is_pipeline) add_component({});
-    walk({});
-    if (input_.components.empty()) add_component({});  // This says what the folder lacks.
+  [[nodiscard]] Input run() && {
+    const bool is_pipeline = folders_[{}].contains("model_index.json");
+    const auto is_of_library = [](const auto& file) {
+      return library_stem(file.first).has_value();
+    };
+    for (const auto& [folder, files] : folders_) {
+      const bool has_model =
+          folder.empty() ? !is_pipeline : std::ranges::any_of(files, is_of_library);
+      if (has_model) add_component(folder, files);
+      const bool may_have_extra_adapter =
+          has_model && input_.components.back().entry.stem() != tensors::peft_stem;
+      for (const auto& [name, location] : files) {
+        add_file({folder / name, location}, may_have_extra_adapter);
+      }
+    }
+    if (input_.components.empty()) add_component({}, {});  // This says what the folder lacks.
     return std::move(input_);
   }
 
  private:
-  void add_component(const fs::path& folder) {
-    const fs::path path = input_.root / folder;
-    const Component& added = input_.components.emplace_back(open_component(path, folder));
-    for (const fs::path& file : added.model.files()) read_.insert(file.lexically_normal());
-    read_.insert(tensors::find_model_files(path).front().lexically_normal());
-  }
-
-  void walk(const fs::path& folder) {
-    const std::set<std::string> names = all_names(input_.root / folder);
-    if (!folder.empty() &&
-        std::ranges::any_of(names, [](auto& name) { return library_stem(name).has_value(); })) {
-      add_component(folder);
+  void add_component(const fs::path& folder, const FolderFiles& files) {
+    const fs::path path = folder.empty() ? input_.others.root : input_.others.root / folder;
+    input_.components.push_back(open_component(path, folder));
+    std::set<std::string> names;
+    for (const auto& [name, location] : files) {
+      if (!name.starts_with('.')) names.insert(name);
     }
-    ancestors_.push_back(fs::canonical(input_.root / folder));
-    for (const std::string& name : names) visit(folder, name);
-    ancestors_.pop_back();
-  }
-
-  void visit(const fs::path& folder, const std::string& name) {
-    const fs::path entry = folder / name;
-    const fs::path path = input_.root / entry;
-    std::error_code error;
-    if (read_.contains(path.lexically_normal()) || name.starts_with(".headrace-") ||
-        fs::equivalent(path, excluded_, error)) {
-      return;
+    const bool is_local = !base::is_url(path.native());
+    for (const fs::path& head :
+         is_local ? tensors::find_model_files(path) : tensors::find_model_among(path, names)) {
+      read_.insert(folder / head.filename());
+      if (head.extension() != ".json" || !files.contains(head.filename())) continue;
+      for (const std::string& shard : tensors::shards_named_by(files.at(head.filename()))) {
+        read_.insert((folder / shard).lexically_normal());
+      }
     }
-    // Git and huggingface_hub keep copies of the weights, and records of them, in these folders.
-    if (name == ".git" || name == ".cache" || is_old_weights(folder, name)) {
-      return input_.left_out.push_back(entry);
-    }
-    const fs::file_status status = fs::status(path, error);
-    if (error && error.value() != ELOOP) {
-      throw base::system_error(error.value(), "follow the link", path.native());
-    }
-    if (fs::is_directory(status) && !leads_back(fs::canonical(path))) return walk(entry);
-    (fs::is_regular_file(status) ? input_.other_files : input_.left_out).push_back(entry);
   }
 
   /// An adapter that lies beside a model is no old copy of it.
-  [[nodiscard]] bool is_old_weights(const fs::path& folder, const std::string& name) const {
-    const auto own = std::ranges::find(input_.components, folder, &Component::folder);
-    const bool is_extra_adapter = library_stem(name) == tensors::peft_stem &&
-                                  own != input_.components.end() && own->stem != tensors::peft_stem;
-    return names_weights(name) && !is_extra_adapter;
+  void add_file(InputFile file, bool may_be_extra_adapter) {
+    if (read_.contains(file.entry)) return;
+    const std::string name = file.entry.filename();
+    const bool is_extra_adapter = may_be_extra_adapter && library_stem(name) == tensors::peft_stem;
+    if (names_weights(name) && !is_extra_adapter) return leave_out(file.entry);
+    require_present(file);
+    input_.others.files.push_back(std::move(file));
   }
 
-  [[nodiscard]] bool leads_back(const fs::path& folder) const {
-    return std::ranges::any_of(ancestors_, [&](auto& above) { return lies_in(above, folder); });
+  void leave_out(const fs::path& entry) {
+    std::vector<fs::path>& left_out = input_.others.left_out;
+    if (left_out.empty() || left_out.back() != entry) left_out.push_back(entry);
   }
 
-  fs::path excluded_;
   Input input_;
-  std::set<fs::path> read_;          // The components' own files.
-  std::vector<fs::path> ancestors_;  // The folders that the walk is in.
+  std::map<fs::path, FolderFiles> folders_;
+  std::set<fs::path> read_;  // The components' own files.
 };
+
+/// Hidden files are no part of a model, whatever their names.
+std::optional<tensors::ModelName> model_name_of(const fs::path& entry) {
+  const auto is_hidden = [](const fs::path& name) {
+    return name.native().starts_with('.') && name != ".";
+  };
+  if (std::ranges::any_of(entry, is_hidden)) return std::nullopt;
+  return tensors::parse_model_name(entry.filename().native());
+}
+
+Error conversion_refusal(const InputFile& file, std::string cause, std::string hint) {
+  return Error{{.code = ErrorCode::invalid_argument,
+                .operation = "convert",
+                .path = base::without_secrets(file.location.native()),
+                .cause = std::move(cause),
+                .hint = std::move(hint)}};
+}
+
+void require_renamable_shards(const InputFile& index, Format from) {
+  for (const std::string& shard : tensors::Listing{index.location}.as_index().shards) {
+    if (const auto name = model_name_of(shard); name && name->format == from) continue;
+    throw conversion_refusal(index,
+                             fmt::format("it names the shard {}, which is hidden or lacks the "
+                                         "suffix .{}",
+                                         base::quote(shard), to_string(from)),
+                             "Give --max-shard-size, to write new shards");
+  }
+}
+
+Component open_file_of(Format from, const InputFile& file, std::size_t file_count) {
+  Model model{file.location};
+  if (model.format() != from || model.files().size() != 1) {
+    throw conversion_refusal(file, fmt::format("it is no {} file", to_string(from)),
+                             "Rename it, or move it away");
+  }
+  tensors::catalog_of(model).sources.front()->set_group_size(file_count);
+  return {tensors::name_in(Format::safetensors, file.entry.native()), std::move(model),
+          file.location};
+}
 
 }  // namespace
 
-bool lies_in(const fs::path& path, const fs::path& folder) {
-  return std::ranges::mismatch(folder, path).in1 == folder.end();
-}
-
 void require_all_tensors(const Model& model, std::string_view prefix) {
-  const std::string key =
-      std::string{prefix} + (prefix.empty() || prefix.ends_with('.') ? "" : ".");
   const auto is_taken = [&](const tensors::Omission& omission) {
-    const std::string name = omission.name + ".";
-    return name.starts_with(key) || key.starts_with(name);
+    return tensors::is_reached_by(prefix, omission.name);
   };
   const tensors::Catalog& catalog = tensors::catalog_of(model);
   for (const tensors::Omission& omission : catalog.omissions) {
@@ -167,19 +208,64 @@ void require_all_tensors(const Model& model, std::string_view prefix) {
     if (catalog.tensors.empty()) throw Error{object->reason};
     warn("foreign objects are left out: " + object->reason.cause);
   }
-  if (prefix.empty() || catalog.omissions.empty()) warn(model.warning());
+  warn(tensors::warning_for(catalog, prefix));
 }
 
 Input open_input(const fs::path& given, const fs::path& excluded) {
   const fs::path path = storage::without_file_scheme(given);
-  if (std::error_code ignored; !fs::is_directory(path, ignored)) {
-    Input input;
-    input.components.push_back(open_component(path, {}));
-    return input;
+  // A folder that is no model's is refused before the walk, since it may be huge.
+  if (!tensors::has_entry(path, "model_index.json")) std::ignore = tensors::find_model_files(path);
+  if (auto list = list_folder(path, excluded, RecordFolders::leave_out)) {
+    return InputSorter{std::move(*list)}.run();
   }
-  if (tensors::has_entry(path, "model_index.json")) return InputWalk{path, excluded}.run(true);
-  // In a repository of the Hugging Face cache, the model's folder is one of the snapshots.
-  return InputWalk{tensors::find_model_files(path).front().parent_path(), excluded}.run(false);
+  Input input{{open_component(path, {})}};
+  if (base::parse_url(path.native())) input.others.caveat = list_model(path).caveat;
+  return input;
+}
+
+std::optional<Input> open_files_of(Format from, const fs::path& given, const fs::path& excluded) {
+  const fs::path path = storage::without_file_scheme(given);
+  std::optional<FileList> list = list_folder(path, excluded, RecordFolders::list);
+  if (!list) {
+    list = list_model(path);
+    // A file that is named by itself goes by its content.
+    InputFile& head = list->files.front();
+    if (list->files.size() == 1) {
+      if (Model{head.location}.format() != from) return std::nullopt;
+      if (!model_name_of(head.entry)) head.entry = tensors::single_name;
+      head.entry = tensors::name_in(from, head.entry.native());
+    }
+  }
+  const Format to = from == Format::hrz ? Format::safetensors : Format::hrz;
+  Input input{.others = std::move(*list)};
+  const std::vector<InputFile> files = std::exchange(input.others.files, {});
+  const auto has_entry = [&](const fs::path& entry) {
+    return std::ranges::count(files, entry, &InputFile::entry) > 0;
+  };
+  for (const InputFile& file : files) {
+    require_present(file);
+    const auto name = model_name_of(file.entry);
+    if (name && name->format == from && name->role != tensors::ModelName::Role::index) {
+      input.components.push_back(open_file_of(from, file, files.size()));
+    } else if (name && name->format == from) {
+      require_renamable_shards(file, from);
+      input.others.files.push_back({tensors::name_in(to, file.entry.native()), file.location});
+    } else if (name && has_entry(tensors::name_in(from, file.entry.native()))) {
+      throw conversion_refusal(file, "the folder has it in both formats",
+                               "Move the one that is stale away");
+    } else if (base::is_hub_url(input.others.root.native()) && !name &&
+               (names_weights(file.entry.filename().native()) ||
+                weights_folder_around(file.entry))) {
+      input.others.left_out.push_back(file.entry);  // Other formats are not worth a download.
+    } else {
+      if (name && to == Format::hrz) {
+        input.others.caveat = base::quote(file.entry.native()) + " was compressed already";
+      }
+      input.others.files.push_back(file);
+    }
+  }
+  if (input.components.empty()) return std::nullopt;
+  return input;
 }
 
 }  // namespace headrace::cli::convert

@@ -1,6 +1,5 @@
 #include "convert/new_folder.hpp"
 
-#include <fcntl.h>
 #include <unistd.h>
 
 #include <utility>
@@ -51,15 +50,6 @@ fs::path NewFolder::place_of(const fs::path& entry) const {
   fs::create_directories(path.parent_path(), error);
   require_success(error, "make the folder", (target_ / entry).parent_path());
   return path;
-}
-
-void NewFolder::copy(const fs::path& file, const fs::path& entry) const {
-  const fs::path path = place_of(entry);
-  std::error_code error;
-  fs::copy_file(file, path, error);
-  require_success(error, "copy", file);
-  const base::Descriptor copied{::open(path.c_str(), O_RDONLY | O_CLOEXEC)};
-  if (!copied || ::fsync(copied.get()) != 0) throw base::system_error(errno, "copy", file.native());
 }
 
 void NewFolder::commit() const {

@@ -20,8 +20,6 @@ class NewFolder {
   /// The hidden place of an entry, whose parent folders it makes.
   [[nodiscard]] std::filesystem::path place_of(const std::filesystem::path& entry) const;
 
-  void copy(const std::filesystem::path& file, const std::filesystem::path& entry) const;
-
   /// Makes all of it durable, and renames it.
   void commit() const;
 

@@ -45,7 +45,7 @@ ElementRun run_at(const Shape& shape, std::uint64_t position, std::uint64_t most
   return {std::move(slice), rows * row};
 }
 
-/// A compressed tensor gets one source for all its pieces, so that each goes on inflating where the
+/// A deflated tensor gets one source for all its pieces, so that each goes on inflating where the
 /// one before has stopped.
 std::shared_ptr<const Catalog> catalog_of_one(const Catalog& all, std::size_t number) {
   const auto one = std::make_shared<Catalog>();
@@ -90,13 +90,13 @@ void check_stored_bytes(const Catalog& one, tensors::RunningChecksum& checksum,
 
 /// The engine sees one batch at a time, which always fits in the page cache. A model that does not
 /// would push all else out of it, and its own start too.
-TransferOptions options_for(std::span<const WantedTensor> wanted) {
+TransferOptions options_for(std::span<const WantedTensor> wanted, std::optional<Cache> cache) {
   std::uint64_t bytes = 0;
   for (const WantedTensor& tensor : wanted) bytes += tensor.stored->bytes;
   const Engine& engine = default_engine();
   const auto& system = detail::Access::runtime(engine).settings.system;
-  TransferOptions options{.route = Route::automatic};
-  if (engine.options().cache == Cache::automatic &&
+  TransferOptions options{.route = Route::automatic, .cache = cache};
+  if (!cache && engine.options().cache == Cache::automatic &&
       storage::page_cache::note_if_too_large(system, bytes, false)) {
     options.cache = Cache::bypass;
   }
@@ -105,8 +105,8 @@ TransferOptions options_for(std::span<const WantedTensor> wanted) {
 
 }  // namespace
 
-BatchReader::BatchReader(Model model, std::vector<WantedTensor> wanted)
-    : model_{std::move(model)}, wanted_{std::move(wanted)}, options_{options_for(wanted_)} {
+BatchReader::BatchReader(Model model, std::vector<WantedTensor> wanted, std::optional<Cache> cache)
+    : model_{std::move(model)}, wanted_{std::move(wanted)}, options_{options_for(wanted_, cache)} {
   if (const auto& mixed = tensors::catalog_of(model_).mixed_saves) throw Error{*mixed};
 }
 
@@ -119,7 +119,7 @@ std::optional<tensors::TensorBatch> BatchReader::next() {
   return reads_.take().first;
 }
 
-// Two reads of a compressed tensor could overtake each other, and one would then start over.
+// Two reads of a deflated tensor could overtake each other, and one would then start over.
 bool BatchReader::must_wait() const {
   return large_ && large_->catalog->sources.front()->traits().is_sequential && !reads_.empty();
 }
@@ -146,6 +146,7 @@ BatchReader::Queue::Read BatchReader::start_whole_tensors() {
 BatchReader::LargeTensor BatchReader::open_large(const TensorInfo& tensor) {
   const Catalog& all = tensors::catalog_of(model_);
   LargeTensor large{catalog_of_one(all, tensors::number_of(all, tensor.name)), nullptr};
+  if (tensor.compressed_bytes) return large;
   const Catalog& one = *large.catalog;
   large.checksum = tensors::running_checksum_of(one, 0);
   // In any other order than C's, each piece would be scattered all over the stored bytes.
@@ -158,9 +159,9 @@ BatchReader::LargeTensor BatchReader::open_large(const TensorInfo& tensor) {
 
 BatchReader::Queue::Read BatchReader::start_piece() {
   const WantedTensor& wanted = wanted_[next_];
-  if (!large_) large_ = open_large(*wanted.stored);
-  auto& [catalog, checksum, position] = *large_;
-  const TensorInfo& stored = catalog->tensors.front();
+  const TensorInfo& stored = *wanted.stored;
+  if (!large_) large_ = open_large(stored);
+  std::uint64_t& position = large_->position;
   const std::uint64_t elements = tensors::count_bits(stored.shape, 1).value();
   const auto bits_each = [&](std::uint64_t bytes) { return 8 * bytes / elements; };
   const std::uint64_t most = std::max<std::uint64_t>(8 * batch_bytes / bits_each(wanted.cost), 1);
@@ -172,26 +173,35 @@ BatchReader::Queue::Read BatchReader::start_piece() {
   const std::span memory = batch.buffer->span().first(bytes);
   batch.pieces.push_back({next_, position * bits / 8, memory});
 
-  tensors::LoadPlan plan{catalog};
-  const auto tag = plan.add(0, {.memory = memory, .slice = run.slice, .dtype = wanted.dtype});
-  transfer::Request request = std::move(plan).request(default_engine(), false, Casting::checked);
-  if (checksum) {
-    const tensors::CheckedExtent checked{
-        checksum,
-        {.offset = stored.offset + (position * bits_each(stored.bytes) / 8),
-         .memory = memory.data(),
-         .length = run.count * bits_each(stored.bytes) / 8,
-         .tag = tag}};
-    request.set_step(tensors::with_running_checksums(request.take_step(), {&checked, 1}));
-  }
-  Transfer started = detail::Access::start(default_engine(), std::move(request), options_,
-                                           transfer::Caller::goes_on);
+  const TensorRead read{stored.name, memory, run.slice, wanted.dtype};
+  // A load checks each block of a compressed tensor, even for a slice.
+  Transfer started = stored.compressed_bytes ? model_.load_async({&read, 1}, options_)
+                                             : start_uncompressed(read, run.count);
   position += run.count;
   if (position == elements) {
     large_.reset();
     ++next_;
   }
   return {std::move(batch), std::move(started)};
+}
+
+Transfer BatchReader::start_uncompressed(const TensorRead& read, std::uint64_t count) const {
+  const auto& [catalog, checksum, position] = large_.value();
+  const TensorInfo& stored = catalog->tensors.front();
+  tensors::LoadPlan plan{catalog};
+  const auto tag = plan.add(0, read);
+  transfer::Request request = std::move(plan).request(default_engine(), false, Casting::checked);
+  if (checksum) {
+    const std::uint64_t bits = 8 * stored.bytes / tensors::count_bits(stored.shape, 1).value();
+    const tensors::CheckedExtent checked{checksum,
+                                         {.offset = stored.offset + (position * bits / 8),
+                                          .memory = read.memory.data(),
+                                          .length = count * bits / 8,
+                                          .tag = tag}};
+    request.set_step(tensors::with_running_checksums(request.take_step(), {&checked, 1}));
+  }
+  return detail::Access::start(default_engine(), std::move(request), options_,
+                               transfer::Caller::goes_on);
 }
 
 }  // namespace headrace::cli::convert

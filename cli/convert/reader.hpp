@@ -27,7 +27,7 @@ struct WantedTensor {
 /// checksums, at the latest before it gives their last piece.
 class BatchReader {
  public:
-  BatchReader(Model model, std::vector<WantedTensor> wanted);
+  BatchReader(Model model, std::vector<WantedTensor> wanted, std::optional<Cache> cache = {});
 
   /// Gives nothing at the end.
   [[nodiscard]] std::optional<tensors::TensorBatch> next();
@@ -38,13 +38,14 @@ class BatchReader {
   /// A tensor that is larger than a batch.
   struct LargeTensor {
     std::shared_ptr<const tensors::Catalog> catalog;     ///< Of this tensor alone.
-    std::shared_ptr<tensors::RunningChecksum> checksum;  ///< Null if its pieces are not checked.
+    std::shared_ptr<tensors::RunningChecksum> checksum;  ///< Null if its pieces are not summed.
     std::uint64_t position = 0;                          ///< The next element, in C order.
   };
 
   [[nodiscard]] bool must_wait() const;
   [[nodiscard]] Queue::Read start_whole_tensors();
   [[nodiscard]] Queue::Read start_piece();
+  [[nodiscard]] Transfer start_uncompressed(const TensorRead& read, std::uint64_t count) const;
   [[nodiscard]] LargeTensor open_large(const TensorInfo& tensor);
 
   Model model_;

@@ -230,6 +230,25 @@ void damage_is_caught(const Fixture& fixture) {
   require(false, "a model with a flipped bit was loaded");
 }
 
+void compression(const Fixture& fixture) {
+  // As in real weights, the upper byte of each number takes only a few values.
+  Bytes bytes = random_bytes(odd_size + 1);
+  for (std::size_t i = 1; i < bytes.size(); i += 2) bytes[i] &= std::byte{0x83};
+  const Buffer saved = fixture.upload(bytes);
+  const std::array tensors{TensorWrite{"weights", DType::bfloat16, {bytes.size() / 2}, saved}};
+  save(fixture.path("weights.hrz"), tensors, {}, fixture.engine);
+
+  const Model model{fixture.path("weights.hrz"), fixture.engine};
+  require(model.at("weights").compressed_bytes.value() < bytes.size(),
+          "the weights did not shrink");
+  // The host's decoder is the reference for both of a GPU's kernels.
+  for (const Device device : {Device::host(), fixture.device}) {
+    Buffer loaded{bytes.size(), device};
+    model.load(std::array{TensorRead{"weights", loaded}});
+    require_bytes("the decoded weights", loaded, bytes);
+  }
+}
+
 enum class Needs { nothing, gpu };
 
 /// A feature's check passes by returning, and fails by throwing.
@@ -258,6 +277,8 @@ constexpr std::array features{
     Feature{"background save", "changing a tensor during the save does not affect the file",
             Needs::nothing, background_save},
     Feature{"damaged model", "one flipped bit is detected", Needs::nothing, damage_is_caught},
+    Feature{"compression", "weights shrink, and are decoded unchanged", Needs::nothing,
+            compression},
 };
 
 Result check_feature(const Feature& feature, const Fixture& fixture) try {

@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import runpy
 import subprocess
 from pathlib import Path
 
@@ -69,6 +70,12 @@ def machine(request):
 @pytest.fixture
 def target(request, machine):
     return "host" if request.node.callspec.params["machine"] == "no_gpu" else "cuda:0"
+
+
+@pytest.fixture
+def web():
+    with runpy.run_path(str(ROOT / "tests/python/web.py"))["Web"]() as server:
+        yield server
 
 
 @pytest.fixture

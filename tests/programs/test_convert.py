@@ -114,6 +114,18 @@ def test_a_pipeline_keeps_its_folders_and_the_names_of_its_weights(no_gpu, tmp_p
     assert list(differences(no_gpu, source, out)) == ["text_encoder/ids"]
 
 
+def test_tensors_of_mixed_types_and_sizes_keep_their_bytes(no_gpu, tmp_path):
+    """The file has the widest types first, and batches are cut at its blocks."""
+
+    random = np.random.default_rng(3)
+    sizes = [(BATCH - 70_000, "u1"), (3, "u8"), (0, "u2"), (40_001, "u2"), (5, "u1"), (9_999, "u8")]
+    arrays = {f"t{i}": random.integers(0, 256, n, type) for i, (n, type) in enumerate(sizes)}
+    np.savez(tmp_path / "in.npz", **arrays)
+    no_gpu.json("convert", tmp_path / "in.npz", tmp_path / "out.safetensors")
+    assert_same(load_file(tmp_path / "out.safetensors"), arrays)
+    assert no_gpu.json("verify", tmp_path / "out.safetensors")["passed"] == len(arrays)
+
+
 def test_a_folder_with_files_gets_only_new_weights(no_gpu, model, tmp_path):
     out = tmp_path / "out"
     no_gpu.json("convert", model, out, "--max-shard-size", "1k")
@@ -137,6 +149,8 @@ def test_a_folder_with_files_gets_only_new_weights(no_gpu, model, tmp_path):
         ("model model/config.json", 1, "neither a folder"),
         ("model out.npz", 1, "neither a folder"),
         ("model out.safetensors --max-shard-size 1k", 1, "that of one file"),
+        ("model dangling/", 1, "leads nowhere"),
+        ("model dangling/below", 1, "leads nowhere"),
         ("model out --prefix nothing", 1, "'nothing"),
         ("big.npy out --dtype float16", 1, "float16 cannot hold"),
         ("model out --dtype bool", 2, "--dtype"),
@@ -145,6 +159,7 @@ def test_a_folder_with_files_gets_only_new_weights(no_gpu, model, tmp_path):
 )
 def test_a_refusal_changes_nothing(no_gpu, model, tmp_path, arguments, status, words):
     (tmp_path / "alias").symlink_to("model")
+    (tmp_path / "dangling").symlink_to("nothing")
     (tmp_path / "link.safetensors").symlink_to("model/model.safetensors")
     np.save(tmp_path / "big.npy", [1e9])
     before = contents(tmp_path)
@@ -256,6 +271,23 @@ def test_diff_decodes_packed_floats_and_compares_strings(no_gpu, tmp_path):
     np.savez(tmp_path / "a.npz", words=["one", "two", "six"])
     np.savez(tmp_path / "b.npz", words=["one", "ten", "six"])
     assert differences(no_gpu, tmp_path / "a.npz", tmp_path / "b.npz")["words"]["count"] == 1
+
+
+def test_diff_compares_metadata_and_never_passes_over_an_object_array(no_gpu, tmp_path):
+    a, b = tmp_path / "a.safetensors", tmp_path / "b.safetensors"
+    save_file(WEIGHTS, a, {"step": "1", "format": "pt"})
+    save_file(WEIGHTS, b, {"step": "2"})
+    result = no_gpu.headrace("diff", a, b)
+    assert result.returncode == 1
+    assert result.stdout.splitlines() == [
+        '__metadata__.step  "1" in A, "2" in B',
+        "Differences in 0 of 5 tensors, and in 1 other value",
+    ]
+    for name in "ab":
+        np.savez(tmp_path / name, x=np.ones(1), notes=np.array([name], object))
+    result = no_gpu.headrace("diff", tmp_path / "a.npz", tmp_path / "b.npz")
+    assert result.returncode == 2
+    assert "'notes'" in result.stderr
 
 
 def test_a_prefix_is_stripped_and_trouble_has_the_status_2(no_gpu, tmp_path):

@@ -1,17 +1,8 @@
 import json
 import os
-import runpy
 
 import pytest
-from conftest import BUILD, ROOT
-
-Web = runpy.run_path(str(ROOT / "tests/python/web.py"))["Web"]
-
-
-@pytest.fixture
-def web():
-    with Web() as server:
-        yield server
+from conftest import BUILD
 
 
 def test_load_and_inspect_take_a_url(web, machine, target, crc32c):
@@ -85,3 +76,39 @@ def test_the_command_streams_from_the_hub_or_uses_its_cache(web, no_gpu, tmp_pat
     (snapshot / "model.safetensors").write_bytes(start + b"own")
     assert machine.json(*arguments)["crc32c"] == f"{crc32c(b'own'):08x}"
     assert "write hf://org/name-1.5" in machine.headrace("load", "org/name-1.5").stderr
+
+
+def test_convert_copies_the_other_files_of_a_repository(web, no_gpu, tmp_path):
+    header = json.dumps({"w": {"dtype": "U8", "shape": [3], "data_offsets": [0, 3]}}).encode()
+    weights, commit = len(header).to_bytes(8, "little") + header + b"web", "a" * 40
+    others = {"model_index.json": b"{}", "vae/a b.txt": b"words", "empty": b""}
+    kept = others | {"vae/diffusion_pytorch_model.safetensors": weights}
+    files = kept | {"vae/diffusion_pytorch_model.bin": b"old"}
+
+    def put_listing(names):
+        listing = {"sha": commit, "siblings": [{"rfilename": name} for name in names]}
+        for revision in ("main", commit):
+            web.put(f"api/models/org/name/revision/{revision}", json.dumps(listing).encode())
+
+    def contents(folder):
+        paths = filter(os.path.isfile, folder.rglob("*"))
+        return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+
+    put_listing(files)
+    for name, content in files.items():
+        web.put(f"org/name/resolve/{commit}/{name}", content)
+    machine = no_gpu.having(
+        no_proxy="*", HF_ENDPOINT=web.origin, HF_HOME=str(tmp_path), HF_HUB_OFFLINE="0"
+    )
+    report = machine.json("convert", "hf://org/name", tmp_path / "out")
+    assert report["skipped"] == ["vae/diffusion_pytorch_model.bin"]
+    assert contents(tmp_path / "out").keys() == kept.keys()
+    assert contents(tmp_path / "out").items() > others.items()
+    assert machine.json("diff", "hf://org/name/vae", tmp_path / "out/vae")["equal"]
+
+    machine.json("convert", "hf://org/name", tmp_path / "small", "--compress")
+    machine.json("convert", tmp_path / "small", tmp_path / "back", "--decompress")
+    assert contents(tmp_path / "back") == kept
+
+    put_listing([*files, "../outside"])
+    assert "outside it" in machine.headrace("convert", "hf://org/name", tmp_path / "no").stderr

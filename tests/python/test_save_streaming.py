@@ -1,5 +1,6 @@
 """Saves that never hold the whole model: from an iterator, and by `headrace convert`."""
 
+import json
 import subprocess
 import weakref
 from pathlib import Path
@@ -129,7 +130,9 @@ def test_convert_keeps_structure_and_ties(tmp_path, save):
 def test_a_foreign_object_needs_a_prefix(tmp_path):
     source, out = tmp_path / "last.ckpt", tmp_path / "out.safetensors"
     torch.save({"state_dict": {"w": torch.ones(2)}, "layer": torch.nn.Linear(1, 1)}, source)
-    for arguments, status in [(("convert", source, out), 1), (("diff", source, source), 2)]:
+    other = tmp_path / "other.ckpt"
+    torch.save({"state_dict": {"w": torch.ones(2)}, "layer": torch.nn.Linear(1, 1)}, other)
+    for arguments, status in [(("convert", source, out), 1), (("diff", source, other), 2)]:
         result = headrace(*arguments)
         assert result.returncode == status
         assert "Linear" in result.stderr
@@ -141,17 +144,48 @@ def test_a_foreign_object_needs_a_prefix(tmp_path):
 
 
 def test_numpy_arrays_in_a_pytorch_file_are_never_passed_over_in_silence(tmp_path):
-    arrays, mixed = tmp_path / "arrays.pt", tmp_path / "mixed.pt"
+    arrays, mixed, other = tmp_path / "arrays.pt", tmp_path / "mixed.pt", tmp_path / "other.pt"
     torch.save({"mean": np.ones(2)}, arrays)
     torch.save({"model": {"w": torch.ones(2), "mean": np.ones(2)}}, mixed)
+    torch.save({"model": {"w": torch.ones(2), "mean": np.zeros(2)}}, other)
+    (tmp_path / "copy.pt").write_bytes(mixed.read_bytes())
+    assert headrace("diff", mixed, tmp_path / "copy.pt").returncode == 0
     for arguments, status in [
-        (("diff", arrays, arrays), 2),
-        (("diff", mixed, mixed), 0),
+        (("diff", arrays, mixed), 2),
+        (("diff", mixed, other), 2),
+        (("diff", mixed, other, "--prefix", "model"), 2),
         (("convert", mixed, tmp_path / "out", "--prefix", "model"), 0),
     ]:
         result = headrace(*arguments)
         assert result.returncode == status
         assert "mean' is an object of the class 'numpy.ndarray'" in result.stderr
+
+
+def test_diff_compares_plain_values_whichever_library_saved_them(tmp_path):
+    same = {
+        "numbers": [0.1, 1e-320, float("nan"), float("-inf"), 2**53, -(2**70), 1 + 2.5j, True],
+        "others": (None, "é😀", b"bytes", torch.bfloat16, torch.Size([2]), {3, 20, "a"}, {}),
+        "state": {0: {"mean": torch.ones(2)}, (1, "x"): 2},
+    }
+    first = same | {"step": 1, "groups": [{"lr": 1e-3, "betas": (0.9, 0.99)}], "one": 1}
+    second = same | {"step": 2, "groups": [{"lr": 5e-4, "betas": [0.9, 0.99]}], "one": 1.0, "n": 0}
+    a, b = tmp_path / "a.pt", tmp_path / "b"
+    torch.save(first, a)
+    hr.save(first, b)
+    assert headrace("diff", a, b).stdout == "No differences in 1 tensor\n"
+
+    hr.save(second, b)
+    result = headrace("diff", a, b, "--json")
+    assert result.returncode == 1
+    assert {it["name"]: (it["a"], it["b"]) for it in json.loads(result.stdout)["values"]} == {
+        "step": ("1", "2"),
+        "groups.0.lr": ("0.001", "0.0005"),
+        "groups.0.betas": ("(0.9, 0.99)", "[0.9, 0.99]"),
+        "one": ("1", "1.0"),
+        "n": (None, "0"),
+    }
+    assert headrace("diff", a, b, "--prefix", "state").returncode == 0
+    assert headrace("diff", a, b, "--prefix", "groups").stdout.startswith("0.betas")
 
 
 def test_a_converted_model_loads_in_transformers(tmp_path):
