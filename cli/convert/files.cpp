@@ -137,7 +137,10 @@ std::optional<FileList> list_folder(const fs::path& path, const fs::path& exclud
                               [&](const auto& place) { return list_on_hub(place, records); });
   }
   if (std::error_code ignored; !fs::is_directory(path, ignored)) return std::nullopt;
-  return FolderWalk{tensors::main_snapshot(path).value_or(path), excluded, records}.run();
+  const std::optional<fs::path> snapshot = tensors::main_snapshot(path);
+  FileList list = FolderWalk{snapshot.value_or(path), excluded, records}.run();
+  if (snapshot) list.caveat = "of this cached repository, only the main branch was taken";
+  return list;
 }
 
 FileList list_model(const fs::path& path) {
