@@ -1,8 +1,8 @@
 """`headrace convert` on a model of 16 GB, beside the speed at which the disk writes.
 
-The model lies in tmpfs, so that the disk has only to write. The disk's limit is measured on as many
-new bytes as the conversion writes, half before it and half after. Nothing is deleted in between,
-since a drive may still be discarding a file's blocks when the next trial starts.
+The model lies in tmpfs, so that the disk has only to write. The disk's limit is measured on new
+files, once before the conversion and once after. Nothing is deleted in between, since a drive may
+still be discarding a file's blocks when the next trial starts.
 """
 
 import math
@@ -94,7 +94,7 @@ def convert(bench: Bench) -> None:
     headrace = bench.options.build / "bin/headrace"
     model = transformer(bench.tmpfs / "model", 32, 2, bench.scale)
     bench.run(Job("create", partial(create, model), timeout=120))
-    limit = Job("the disk, writing", partial(disk_write, bench.disk, model.size // 2), timeout=120)
+    limit = Job("the disk, writing", partial(disk_write, bench.disk, model.size // 4), timeout=120)
     trial = partial(conversion, headrace, model, bench.disk / "converted")
     ours = Job("headrace convert", trial, timeout=180)
     bench.in_turns({limit: 2, ours: 1})
