@@ -135,6 +135,9 @@ class Conversion {
       replace_weights(output_ / entry_of(first));
     }
     summary_.skipped = {others.left_out.begin(), others.left_out.end()};
+    for (const fs::path& entry : others.empty_folders) {
+      if (folder_.empty() || !fs::is_directory(folder_ / entry)) summary_.skipped.push_back(entry);
+    }
     summary_.seconds = base::seconds_since(start_);
     add_verdict();
     return std::move(summary_);
