@@ -170,12 +170,6 @@ std::vector<double> by_events(const Work& work, std::size_t repeats, const HostT
   return is_seen ? samples : std::vector<double>{};
 }
 
-std::string format_seconds(double seconds) {
-  if (seconds >= 0.9995) return fmt::format("{:.2f} s", seconds);
-  if (seconds >= 0.9995e-3) return fmt::format("{:.3g} ms", seconds * 1e3);
-  return fmt::format("{:.3g} us", seconds * 1e6);
-}
-
 }  // namespace
 
 double compute::quantile(std::vector<double> samples, double share) {
@@ -197,10 +191,10 @@ bool compute::events_saw_the_work(const CallTimes& times) noexcept {
 
 std::string to_string(const Timings& timings) {
   return fmt::format("{} {} (noise {:.1f}%, {} runs); the call returns in {}; the first took {}",
-                     format_seconds(timings.seconds),
+                     base::format_time(timings.seconds),
                      timings.by_events ? "on the GPU" : "by the host's clock", 100 * timings.noise,
-                     timings.samples.size(), format_seconds(timings.launch_seconds),
-                     format_seconds(timings.first_call_seconds));
+                     timings.samples.size(), base::format_time(timings.launch_seconds),
+                     base::format_time(timings.first_call_seconds));
 }
 
 Timings timeit(const Work& work, const TimeitOptions& options) {

@@ -185,12 +185,6 @@ bool is_at_or_below(std::string_view name, std::string_view key) {
   return name.starts_with(key) && (name.size() == key.size() || name[key.size()] == '.');
 }
 
-/// Whether a load of all below the prefix would take the name's value, or a part of it.
-bool is_reached_by(std::string_view prefix, std::string_view name) {
-  if (prefix.ends_with('.')) prefix.remove_suffix(1);
-  return prefix.empty() || is_at_or_below(name, prefix) || is_at_or_below(prefix, name);
-}
-
 std::string describe_omissions(const Catalog& catalog, std::string_view prefix) {
   constexpr std::size_t most_names = 8;
   std::vector<const Omission*> omissions;
@@ -278,6 +272,11 @@ base::crc::Polynomial polynomial_of(Format format) noexcept {
 std::size_t count_arrays(const Catalog& catalog) {
   const auto omitted = std::ranges::count_if(catalog.omissions, &Omission::is_array);
   return catalog.tensors.size() + static_cast<std::size_t>(omitted);
+}
+
+bool is_reached_by(std::string_view prefix, std::string_view name) {
+  if (prefix.ends_with('.')) prefix.remove_suffix(1);
+  return prefix.empty() || is_at_or_below(name, prefix) || is_at_or_below(prefix, name);
 }
 
 void require_no_objects(const Catalog& catalog, std::string_view prefix) {

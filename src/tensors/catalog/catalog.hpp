@@ -72,6 +72,9 @@ struct FoundModel {
 /// Throws `no_tensor` for a name that is not there, and for an omission or an object its reason.
 [[nodiscard]] std::size_t number_of(const Catalog& catalog, std::string_view name);
 
+/// Whether a load of all below the prefix would take the name's value, or a part of it.
+[[nodiscard]] bool is_reached_by(std::string_view prefix, std::string_view name);
+
 /// For a caller that takes all below a key, or with "" the whole model: throws the reason of the
 /// first of the `objects` there.
 void require_no_objects(const Catalog& catalog, std::string_view prefix);

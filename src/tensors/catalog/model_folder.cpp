@@ -118,19 +118,6 @@ Models models_among(const fs::path& folder, const Names& names) {
   return models;
 }
 
-/// In a repository's folder of the Hugging Face cache: the snapshot of its main branch.
-std::optional<fs::path> main_snapshot(const fs::path& folder) {
-  std::error_code ignored;
-  if (!fs::is_regular_file(folder / "refs/main", ignored)) return std::nullopt;
-  std::string revision;
-  std::ifstream reference{folder / "refs/main"};
-  reference.width(256);
-  reference >> revision;
-  const fs::path snapshot = folder / "snapshots" / revision;
-  const bool is_name = !revision.empty() && revision.find_first_of("/.") == std::string::npos;
-  return is_name && fs::is_directory(snapshot, ignored) ? std::optional{snapshot} : std::nullopt;
-}
-
 Error no_model(const fs::path& folder, const Names& names) {
   const auto first_with = [&](std::string_view suffix) {
     return std::ranges::find_if(names, [&](const auto& name) { return name.ends_with(suffix); });
@@ -270,6 +257,18 @@ std::set<std::string> visible_names(const fs::path& folder) {
 bool has_entry(const fs::path& folder, std::string_view name) {
   std::error_code ignored;
   return fs::exists(fs::symlink_status(folder / name, ignored));
+}
+
+std::optional<fs::path> main_snapshot(const fs::path& folder) {
+  std::error_code ignored;
+  if (!fs::is_regular_file(folder / "refs/main", ignored)) return std::nullopt;
+  std::string revision;
+  std::ifstream reference{folder / "refs/main"};
+  reference.width(256);
+  reference >> revision;
+  const fs::path snapshot = folder / "snapshots" / revision;
+  const bool is_name = !revision.empty() && revision.find_first_of("/.") == std::string::npos;
+  return is_name && fs::is_directory(snapshot, ignored) ? std::optional{snapshot} : std::nullopt;
 }
 
 ModelFiles find_model_files(const fs::path& path) {

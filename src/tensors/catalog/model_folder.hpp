@@ -60,6 +60,10 @@ using ModelFiles = std::vector<std::filesystem::path>;
 [[nodiscard]] std::vector<std::string> in_one_format(const std::filesystem::path& folder,
                                                      std::vector<std::string> names);
 
+/// In a repository's folder of the Hugging Face cache: the snapshot of its main branch.
+[[nodiscard]] std::optional<std::filesystem::path> main_snapshot(
+    const std::filesystem::path& folder);
+
 /// What a file's name says of it.
 struct ModelName {
   enum class Role { single, index, shard };

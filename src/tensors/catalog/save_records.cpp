@@ -16,8 +16,6 @@
 namespace headrace::tensors {
 namespace {
 
-constexpr const char* checkpoint_key = "headrace.checkpoint";
-
 bool are_stored_alike(const Catalog& catalog, std::string_view name, std::string_view other_name) {
   const auto first = catalog.numbers.find(name);
   const auto second = catalog.numbers.find(other_name);

@@ -8,6 +8,8 @@
 // described in docs/reference/stored-formats.md.
 namespace headrace::tensors {
 
+inline constexpr const char* checkpoint_key = "headrace.checkpoint";
+
 struct Catalog;
 
 /// The error for a load that verifies, if shards of one `N-of-M` set have the marks of two saves.
