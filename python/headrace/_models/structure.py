@@ -5,11 +5,12 @@ import importlib
 import json
 import operator
 import sys
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 from headrace._errors import ArgumentError, ArgumentTypeError
+from headrace._models.numpy_values import NUMPY_TAGS, numpy_value
 
 Place = tuple[Any, ...]
 """The keys and indices that lead to a value."""
@@ -29,6 +30,15 @@ _MAPPINGS: dict[str, type[dict[Any, Any]]] = {
 }
 _SETS: dict[str, type] = {"set": set, "frozenset": frozenset}
 _TAGS = {kind: tag for tag, kind in (_MAPPINGS | _SETS).items()}
+_FACTORIES: dict[str, Callable[[], Any]] = {
+    **{kind.__name__: kind for kind in (bool, int, float, str, tuple, list, set, deque)},
+    **_MAPPINGS,
+}
+"""Those that a `defaultdict` may have."""
+
+_FURTHER_FIELDS = (MODULES, "tensors", "factory", "maxlen")
+_MOST_DECIMAL_BITS = 2048
+"""Python may refuse to write a longer integer in decimal."""
 
 # These classes go by module and name, since importing the modules would slow `import headrace`.
 _NAMESPACES = {
@@ -63,11 +73,20 @@ _FROM_TEXT: dict[str, Callable[[str], Any]] = {
 
 def describe(place: Place) -> str:
     """As "['optimizer']['state'][0]"."""
-    return "".join(f"[{key!r}]" for key in place)
+    return "".join(f"[{_shown(key)}]" for key in place)
+
+
+def _shown(key: Any) -> str:
+    try:
+        return repr(key)
+    except ValueError:  # It has an integer that is too long for a decimal.
+        return name_of(key)
 
 
 def name_of(key: Any) -> str:
     """What a key adds to the name of a tensor. For a whole place, that name."""
+    if isinstance(key, int) and key.bit_length() > _MOST_DECIMAL_BITS:
+        return hex(key)
     if isinstance(key, frozenset):
         return ".".join(sorted(map(name_of, key)))
     return ".".join(map(name_of, key)) if isinstance(key, tuple) else str(key)
@@ -98,7 +117,7 @@ def is_mapping(node: Any) -> bool:
 
 
 def tag_and_content(node: dict[str, Any]) -> tuple[str, Any]:
-    (item,) = (item for item in node.items() if item[0] not in (MODULES, "tensors"))
+    (item,) = (item for item in node.items() if item[0] not in _FURTHER_FIELDS)
     return item
 
 
@@ -255,6 +274,12 @@ class Decoder:
         tag, content = tag_and_content(node)
         if tag == "tensor":
             return self._tensor_named(content)
+        if tag == "none":
+            return None
+        if tag in NUMPY_TAGS:
+            return self._of_numpy(tag, content, place)
+        if tag == "deque":
+            return deque(self.decode(list(content), place), node.get("maxlen"))
         if tag in _FROM_TEXT:
             return _FROM_TEXT[tag](str(content))
         if tag in _PATHS:
@@ -274,6 +299,8 @@ class Decoder:
             namespace = _imported(*_NAMESPACES[tag])()
             vars(namespace).update(items)
             return namespace
+        if tag == "default_dict":
+            return defaultdict(_FACTORIES[node["factory"]] if "factory" in node else None, items)
         mapping = _MAPPINGS[tag](items)
         return self.with_modules(mapping, node[MODULES], place) if MODULES in node else mapping
 
@@ -290,10 +317,14 @@ class Decoder:
 
     def _foreign(self, kind: str, tensors: Iterable[str], place: Place) -> Any:
         raise UnbuildableError(
-            place,
-            f"an object of the class {kind!r}, which Headrace does not rebuild, since that would "
-            "run code",
+            place, f"an object of the class {kind!r}, which Headrace does not rebuild"
         )
+
+    def _of_numpy(self, tag: str, fields: Any, place: Place) -> Any:
+        try:
+            return numpy_value(tag, fields)
+        except ImportError:
+            raise UnbuildableError(place, "a value of NumPy, which is not installed") from None
 
     def _of_torch(self, tag: str, fields: Any, place: Place) -> Any:
         what = f"the {tag.removeprefix('torch_')} {fields!r} of PyTorch"
@@ -325,6 +356,13 @@ class Survey(Decoder):
         self.may_be_unbuildable = True
         return kind
 
+    def _of_numpy(self, tag: str, fields: Any, place: Place) -> Any:
+        try:
+            return numpy_value(tag, fields)
+        except ImportError:
+            self.may_be_unbuildable = True
+            return tag
+
     def _of_torch(self, tag: str, fields: Any, place: Place) -> Any:
         self.may_be_unbuildable = True
         return f"torch.{fields}" if tag == "torch_dtype" else fields  # It gives the same name.
@@ -337,9 +375,9 @@ def nodes_below(node: Any, start: str) -> Iterator[Any]:
     new mapping. There are several containers only if different places have the same name.
     """
     tag, content = tag_and_content(node) if isinstance(node, dict) else ("list", node)
-    if tag in ("list", "tuple") and isinstance(content, list):
+    if tag in ("list", "tuple", "deque") and isinstance(content, list):
         children = [(str(index), child) for index, child in enumerate(content)]
-    elif tag in _MAPPINGS or tag in _NAMESPACES:
+    elif tag in _MAPPINGS or tag in _NAMESPACES or tag == "default_dict":
         survey = Survey()
         children = [(name_of(survey.decode(key)), child) for key, child in content]
     elif tag == "object":

@@ -1,9 +1,10 @@
 """Writes the files beside it, which are seeds for the fuzzers. It needs PyTorch."""
 
 from argparse import Namespace
-from collections import Counter
+from collections import Counter, defaultdict, deque
 from pathlib import Path, PureWindowsPath
 
+import numpy as np
 import torch
 
 grid = torch.arange(24.0).reshape(2, 3, 4)
@@ -19,6 +20,8 @@ CONTENTS = {
         "plain": [shared, shared, -(2**70), 1j, b"\xff", bytearray(b"a"), "é\udc80", {1}],
         "known": Namespace(a=Path("/a"), b=PureWindowsPath("c:/b"), c=Counter("aa")),
         "torch": (torch.int8, torch.device("cuda:1"), torch.Size([2]), frozenset()),
+        "numpy": {np.int8(-1): np.eye(2, dtype="f2").T, np.str_("é"): np.float64(1)},
+        "collections": defaultdict(list, a=deque([1], 2)),
         "foreign": [torch.nn.ReLU(), range(3), torch.ones(1).to_sparse()],
     },
 }

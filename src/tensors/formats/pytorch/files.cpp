@@ -7,7 +7,7 @@
 #include "base/size.hpp"
 #include "tensors/formats/identify.hpp"
 #include "tensors/formats/pytorch.hpp"
-#include "tensors/formats/pytorch_values.hpp"
+#include "tensors/formats/pytorch/values.hpp"
 
 namespace headrace::tensors::pytorch {
 namespace {

@@ -1,4 +1,4 @@
-#include "tensors/formats/pytorch_views.hpp"
+#include "tensors/formats/pytorch/views.hpp"
 
 #include <algorithm>
 #include <numeric>

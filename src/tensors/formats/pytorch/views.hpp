@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "tensors/formats/pytorch.hpp"
-#include "tensors/formats/pytorch_values.hpp"
+#include "tensors/formats/pytorch/values.hpp"
 
 namespace headrace::tensors::pytorch {
 

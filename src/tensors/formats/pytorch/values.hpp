@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <initializer_list>
 #include <map>
 #include <optional>
 #include <span>
@@ -48,10 +49,11 @@ struct Node {
 
   Form form = Form::object;
   std::string_view tag{};
-  std::string text{};
+  std::string text{};  ///< For a container, any further field of its JSON.
   std::vector<pickle::Id> items{};
   pickle::Id modules = pickle::none;  ///< A state dict's `_metadata`.
   View view{};
+  std::optional<std::string> key{};  ///< For a scalar of NumPy, what it adds to a name as a key.
 };
 
 /// Shared values let a small pickle expand without end, so this counts all that is done with one.
@@ -70,8 +72,22 @@ class Interpreter {
   /// Counts bytes of output or of memory. Throws `bad_format` past the limit.
   void spend(std::uint64_t bytes);
 
+  [[nodiscard]] std::uint64_t spent() const noexcept { return spent_; }
+
+  /// How much of that may go to the values that are met more than once.
+  [[nodiscard]] std::uint64_t limit_for_repeats() const noexcept;
+
  private:
   using Ids = std::span<const pickle::Id>;
+
+  /// The bytes are in C order of the `shape`, and the array is their transposition by `axes`.
+  struct NumpyFields {
+    pickle::Id type = pickle::none;
+    pickle::Id bytes = pickle::none;
+    Shape shape{};
+    Shape axes{};
+    bool is_scalar = false;
+  };
 
   const pickle::Value& at(pickle::Id id);
   std::string_view global_at(pickle::Id id);
@@ -84,6 +100,11 @@ class Interpreter {
   std::optional<Node> as_view(std::string_view function, Ids arguments);
   std::optional<Node> as_container(std::string_view name, const pickle::Value& call, Ids arguments);
   std::optional<Node> as_ordered_dict(const pickle::Value& call, Ids arguments);
+  std::optional<Node> as_default_dict(const pickle::Value& call, Ids arguments);
+  std::optional<Node> as_deque(const pickle::Value& call, Ids arguments);
+  std::optional<Node> as_numpy(const pickle::Value& call, Ids arguments);
+  std::optional<Node> numpy_node(const NumpyFields& fields);
+  std::optional<std::string> numpy_type_at(pickle::Id id);
   std::optional<Node> as_scalar(std::string_view name, Ids arguments);
   std::optional<Node> as_path(std::string_view name, Ids arguments);
   std::optional<std::string> bytes_at(pickle::Id id);
@@ -94,6 +115,10 @@ class Interpreter {
   std::uint64_t spent_ = 0;
   std::vector<bool> is_searched_;  // Between searches, true only where there is no storage.
 };
+
+[[nodiscard]] bool is_one_of(std::string_view name, std::initializer_list<std::string_view> names);
+
+[[nodiscard]] std::string to_base64(std::string_view bytes);
 
 /// The first reference to each storage, by its key. They point into the pickle.
 [[nodiscard]] std::map<std::string_view, StorageReference> storage_references(

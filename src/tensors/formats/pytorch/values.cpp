@@ -1,4 +1,4 @@
-#include "tensors/formats/pytorch_values.hpp"
+#include "tensors/formats/pytorch/values.hpp"
 
 #include <algorithm>
 #include <array>
@@ -19,9 +19,11 @@ using pickle::Kind;
 using pickle::Value;
 using Form = Node::Form;
 
-// A pickle may expand to a fixed amount, and in proportion to its size up to a limit.
+// A pickle's shared values may expand to a fixed amount, and in proportion to its size. All the
+// work on it may take a few times as much, since a value is given up only once it has passed that.
 constexpr std::uint64_t free_expansion = 8'000'000;
 constexpr std::uint64_t expansion_ratio = 64;
+constexpr std::uint64_t work_ratio = 4;
 constexpr std::uint64_t max_expansion = 500'000'000;
 constexpr std::uint64_t bytes_for_a_value = 32;
 
@@ -56,10 +58,6 @@ constexpr std::string_view torch_prefix = "torch.";
 
 std::string_view last_word_of(std::string_view name) { return name.substr(name.rfind('.') + 1); }
 
-bool is_one_of(std::string_view name, std::initializer_list<std::string_view> names) {
-  return std::ranges::find(names, name) != names.end();
-}
-
 Node object_node(std::string_view name) {
   return {.form = Form::object, .text = std::string{name}};
 }
@@ -92,6 +90,25 @@ Node global_node(std::string_view name) {
   return is_dtype ? text_node("torch_dtype", std::string{type}) : object_node(name);
 }
 
+/// Protocol 2 has no bytes, and writes each as the character of that number.
+std::optional<std::string> to_latin1(std::string_view utf8) {
+  if (!base::is_utf8(utf8)) return std::nullopt;
+  std::string bytes;
+  for (std::size_t at = 0; at < utf8.size(); ++at) {
+    unsigned code = static_cast<unsigned char>(utf8[at]);
+    if (code > 0xc3) return std::nullopt;
+    if (code >= 0x80) code = (code & 3U) << 6 | (static_cast<unsigned char>(utf8[++at]) & 63U);
+    bytes += static_cast<char>(code);
+  }
+  return bytes;
+}
+
+}  // namespace
+
+bool is_one_of(std::string_view name, std::initializer_list<std::string_view> names) {
+  return std::ranges::find(names, name) != names.end();
+}
+
 std::string to_base64(std::string_view bytes) {
   constexpr std::string_view letters =
       "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
@@ -109,26 +126,14 @@ std::string to_base64(std::string_view bytes) {
   return text;
 }
 
-/// Protocol 2 has no bytes, and writes each as the character of that number.
-std::optional<std::string> to_latin1(std::string_view utf8) {
-  if (!base::is_utf8(utf8)) return std::nullopt;
-  std::string bytes;
-  for (std::size_t at = 0; at < utf8.size(); ++at) {
-    unsigned code = static_cast<unsigned char>(utf8[at]);
-    if (code > 0xc3) return std::nullopt;
-    if (code >= 0x80) code = (code & 3U) << 6 | (static_cast<unsigned char>(utf8[++at]) & 63U);
-    bytes += static_cast<char>(code);
-  }
-  return bytes;
-}
-
-}  // namespace
-
 Interpreter::Interpreter(const pickle::Pickle& pickle, std::string_view path)
     : pickle_{&pickle},
       path_{path},
-      limit_{std::min(free_expansion + (expansion_ratio * pickle.size), max_expansion)},
+      limit_{
+          std::min(work_ratio * (free_expansion + (expansion_ratio * pickle.size)), max_expansion)},
       is_searched_(pickle.values.size()) {}
+
+std::uint64_t Interpreter::limit_for_repeats() const noexcept { return limit_ / work_ratio; }
 
 void Interpreter::spend(std::uint64_t bytes) {
   spent_ += bytes;
@@ -275,6 +280,7 @@ Node Interpreter::interpret(Id id) {
   const std::string name = class_of(value);
   const Ids arguments = at(value.arguments).items;
   if (auto node = as_container(name, value, arguments)) return std::move(*node);
+  if (auto node = as_numpy(value, arguments)) return std::move(*node);
   // Whatever is added to a value after its making would be lost.
   if (value.state != pickle::none || !value.items.empty()) return object_node(name);
   if (const auto bytes = bytes_at(id)) return text_node("bytes", to_base64(*bytes));
@@ -336,59 +342,6 @@ std::optional<Node> Interpreter::as_view(std::string_view function, Ids argument
   const std::string_view dtype = has_dtype ? last_word_of(global_at(arguments[6])) : storage->dtype;
   return Node{.form = Form::tensor,
               .view = {*storage, dtype, *first, std::move(*shape), std::move(*strides)}};
-}
-
-std::optional<Node> Interpreter::as_container(std::string_view name, const Value& call,
-                                              Ids arguments) {
-  if (name == "collections.OrderedDict") return as_ordered_dict(call, arguments);
-  if (!call.items.empty()) return std::nullopt;
-  if (is_one_of(name, {"argparse.Namespace", "types.SimpleNamespace"})) {
-    const Value& attributes = at(call.state);
-    if (attributes.kind != Kind::dict && attributes.kind != Kind::null) return std::nullopt;
-    for (std::size_t i = 0; i < attributes.items.size(); i += 2) {
-      if (!string_at(attributes.items[i])) return std::nullopt;
-    }
-    return Node{.form = Form::mapping,
-                .tag = name.starts_with("argparse") ? "namespace" : "simple_namespace",
-                .items = attributes.items};
-  }
-  if (call.state != pickle::none || arguments.size() != 1) return std::nullopt;
-  const Value& content = at(arguments[0]);
-  if (name == "collections.Counter" && content.kind == Kind::dict) {
-    return Node{.form = Form::mapping, .tag = "counter", .items = content.items};
-  }
-  if (is_one_of(name, {"builtins.set", "builtins.frozenset"}) && content.kind == Kind::list) {
-    return Node{.form = Form::sequence,
-                .tag = name == "builtins.set" ? "set" : "frozenset",
-                .items = content.items};
-  }
-  const auto is_integer = [&](Id item) { return at(item).kind == Kind::integer; };
-  if (name == "torch.Size" && content.kind == Kind::tuple &&
-      std::ranges::all_of(content.items, is_integer)) {
-    return Node{.form = Form::sequence, .tag = "torch_size", .items = content.items};
-  }
-  return std::nullopt;
-}
-
-std::optional<Node> Interpreter::as_ordered_dict(const Value& call, Ids arguments) {
-  if (arguments.size() > 1 || call.items.size() % 2 != 0) return std::nullopt;
-  Node node{.form = Form::mapping, .tag = "ordered_dict"};
-  // Python 2 passes the items as a list of pairs.
-  for (const Id argument : arguments) {
-    const Value& pairs = at(argument);
-    if (pairs.kind != Kind::list) return std::nullopt;
-    for (const Id id : pairs.items) {
-      const Ids pair = at(id).items;
-      if (pair.size() != 2) return std::nullopt;
-      node.items.insert(node.items.end(), pair.begin(), pair.end());
-    }
-  }
-  node.items.insert(node.items.end(), call.items.begin(), call.items.end());
-  const Ids attributes = at(call.state).items;
-  for (std::size_t i = 0; i + 1 < attributes.size(); i += 2) {
-    if (string_at(attributes[i]) == "_metadata") node.modules = attributes[i + 1];
-  }
-  return node;
 }
 
 std::optional<Node> Interpreter::as_scalar(std::string_view name, Ids arguments) {
