@@ -57,7 +57,7 @@ class Checkpoint:
     is_bare_array: bool = False
     """For a load: the one array of a `.npy` file, which comes without a dict."""
     may_be_unbuildable: bool = False
-    """For a load: whether there are foreign objects, or values that need PyTorch."""
+    """For a load: whether there are foreign objects, or values that need PyTorch or NumPy."""
     prefix: str = ""
     """For a load of a part: what the names in `structure` start with, and the result's do not."""
 
@@ -89,6 +89,18 @@ class Checkpoint:
         if version > 1:
             fields |= {"version": version, "modules": self.modules, "axis_orders": self.axis_orders}
         return fields
+
+    def is_one_tensor(self) -> bool:
+        """Whether a whole load gives a tensor, with no container around it."""
+        return self.is_bare_array or (
+            isinstance(self.structure, dict) and "tensor" in self.structure
+        )
+
+    def without_layouts(self, names: Iterable[str]) -> "Checkpoint":
+        """For tensors that get their strides in another way, by their names in the result."""
+        dropped = {self.prefix + name for name in names}
+        kept = {name: layout for name, layout in self.layouts.items() if name not in dropped}
+        return replace(self, layouts=kept)
 
     def has_container_at(self, prefix: str) -> bool:
         return any(True for _ in nodes_below(self.structure, _start_of(prefix)))

@@ -12,6 +12,7 @@ from headrace._memory.frameworks import framework_named
 from headrace._models.checkpoint import Checkpoint, is_one_array
 from headrace._models.into import Destination, match_destinations, match_read, tensors_of
 from headrace._models.loader import Loader, LoadOptions, Names, allocate
+from headrace._models.views import SharedViews
 
 
 class Plan(NamedTuple):
@@ -65,7 +66,7 @@ def plan_load(naming: _core.Selection, checkpoint: Checkpoint, options: LoadOpti
     parts = []
     for holder, device in zip(holders, devices, strict=True):
         selection = _core.Selection(naming)
-        is_array = checkpoint.is_bare_array and tensors_of(holder) is None
+        is_array = checkpoint.is_one_tensor() and tensors_of(holder) is None
         named = {naming.names()[0]: holder} if is_array else holder
         destinations = match_destinations(selection, named, indices, casts, options)
         _require_agreement(selection, destinations, options._replace(device=device))
@@ -115,6 +116,20 @@ def _gives_structure(options: LoadOptions) -> bool:
     return options.names is None and options.rename is None and options.into is None
 
 
+def _shared_views(naming: _core.Selection, options: LoadOptions) -> SharedViews | None:
+    """Views share memory only in a load that takes them all as they are, onto one device."""
+    if (
+        not _gives_structure(options)
+        or options.dtype is not None
+        or indices_by_name(naming, options.slices)
+        or any(isinstance(device, Mapping) for device in listed_devices(options.device))
+        or not framework_named(options.framework).has_views
+    ):
+        return None
+    groups = naming.overlapping_views()
+    return SharedViews(naming, groups) if groups else None
+
+
 def _plan_new(
     naming: _core.Selection, checkpoint: Checkpoint, devices: list[Any], options: LoadOptions
 ) -> Plan:
@@ -132,6 +147,9 @@ def _plan_new(
     if _gives_structure(options):
         form = checkpoint.below(options.prefix, naming.names()) if options.prefix else checkpoint
         form.require_rebuildable(naming)
+    if views := _shared_views(naming, options):
+        options = options._replace(names=views.is_read, slices=views.slices)
+        form = form.without_layouts(views.names)
     selections = [select(naming, options, in_file_order=False)]
     selections += [_core.Selection(selections[0]) for _ in devices[1:]]
     for selection, device in zip(selections, devices, strict=True):
@@ -148,7 +166,10 @@ def _plan_new(
     def as_saved(selection: _core.Selection, made: list[Any]) -> Any:
         if checkpoint.is_bare_array and made:
             return made[0]
-        return form.rebuild(selection.by_name(made))
+        named = selection.by_name(made)
+        if views:
+            named = views.complete(named, framework_named(options.framework))
+        return form.rebuild(named)
 
     def result() -> Any:
         loads = list(map(as_saved, selections, tensors))

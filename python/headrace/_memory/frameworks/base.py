@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from headrace import _core
-from headrace._arguments import HOST, Stream
+from headrace._arguments import HOST, Shape, Stream
 from headrace._core import TensorSpec
 from headrace._errors import UnsupportedError
 from headrace._memory.array import Array
@@ -25,6 +25,7 @@ class Framework(ABC):
     has_host = True
     has_gpu = True
     has_streams = False
+    has_views = False
     has_own_queue = False
     """Its work may not have reached the driver when a call returns."""
 
@@ -69,6 +70,14 @@ class Framework(ABC):
     def dense(self, tensor: Any) -> Any:
         """A tensor whose memory holds the values that the user sees, in C order."""
         return tensor
+
+    def as_strided(self, dense: Any, shape: Shape, strides: Shape, offset: int) -> Any:
+        """With `has_views`: a view of a new tensor's memory. The numbers count elements."""
+        raise NotImplementedError
+
+    def zeros_beside(self, tensor: Any, count: int) -> Any:
+        """With `has_views`: that many zeros, of the tensor's type and on its device."""
+        raise NotImplementedError
 
     def identity(self, tensor: Any) -> object:
         """A key that is equal for tied tensors, or None if the address alone identifies them."""

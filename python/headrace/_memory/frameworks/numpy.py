@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from headrace._arguments import Shape
 from headrace._core import TensorSpec
 from headrace._errors import FormatError, UnsupportedError
 from headrace._memory.dtypes import name_of, numpy_dtype
@@ -16,6 +17,7 @@ class NumPy(Framework):
     name = "NumPy"
     module = "numpy"
     has_gpu = False
+    has_views = True
 
     def owns(self, value: object) -> bool:
         return isinstance(value, self._module.ndarray | self._module.generic)
@@ -52,6 +54,14 @@ class NumPy(Framework):
         is_swapped = tensor.dtype.kind in "iufc" and not tensor.dtype.isnative
         dtype = tensor.dtype.newbyteorder("=") if is_swapped else None
         return self._module.asarray(tensor, dtype, order="C")
+
+    def as_strided(self, dense: Any, shape: Shape, strides: Shape, offset: int) -> Any:
+        memory, size = dense.reshape(-1).view("uint8"), dense.itemsize
+        steps = [stride * size for stride in strides]
+        return self._module.ndarray(shape, dense.dtype, memory, offset * size, steps)
+
+    def zeros_beside(self, tensor: Any, count: int) -> Any:
+        return self._module.zeros(count, tensor.dtype)
 
     def identity(self, tensor: Any) -> object:
         if not isinstance(tensor, self._module.ndarray):

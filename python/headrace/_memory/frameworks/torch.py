@@ -22,6 +22,7 @@ class Torch(Framework):
     module = "torch"
     oldest_version = (2, 8)  # For `float4_e2m1fn_x2`.
     has_streams = True
+    has_views = True
 
     @functools.cached_property
     def _dtypes(self) -> dict[str, Any]:
@@ -86,6 +87,13 @@ class Torch(Framework):
         if tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg():
             return tensor
         return tensor.detach().resolve_conj().resolve_neg().contiguous()
+
+    def as_strided(self, dense: Any, shape: Shape, strides: Shape, offset: int) -> Any:
+        # Unlike `Tensor.as_strided`, this gives a tensor that autograd does not take for a view.
+        return dense.new_empty(0).set_(dense.untyped_storage(), offset, shape, strides)
+
+    def zeros_beside(self, tensor: Any, count: int) -> Any:
+        return tensor.new_zeros(count)
 
     def identity(self, tensor: Any) -> object:
         if not isinstance(tensor, self._module.Tensor):
