@@ -1,6 +1,7 @@
 """`prefix=` and `rename=`, and `into=` with the names that real checkpoints have."""
 
 import argparse
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -145,12 +146,15 @@ def test_into_fills_nested_containers_and_the_modules_in_them(folder):
 
 def test_into_never_leaves_a_plain_value_stale_unless_told_to(folder):
     path = saved({"w": A, "run": {"step": 5}}, folder)
-    for options in ({"strict": False}, {"names": ["w"]}):
+    warns = pytest.warns(UserWarning, match=r"'run\.step' stay as they are")
+    for options, outcome in ({"strict": False}, warns), ({"names": ["w"]}, nullcontext()):
         into = {"w": np.zeros_like(A), "run": {"step": 0}}
         with pytest.raises(hr.ArgumentTypeError, match=r"only tensors.*'run\.step'"):
             hr.load(path, into=into)
         assert not into["w"].any()
-        np.testing.assert_equal(hr.load(path, into=into, **options), {"w": A, "run": {"step": 0}})
+        with outcome:
+            hr.load(path, into=into, **options)
+        np.testing.assert_equal(into, {"w": A, "run": {"step": 0}})
 
 
 def test_into_refuses_a_cycle_and_two_values_of_one_name(path):

@@ -43,6 +43,8 @@ class Holdings:
         self.values: dict[str, Any] = {}
         self.modules: dict[str, Any] = {}
         """By the start of their tensors' names, such as "" or "model."."""
+        self.unbuilt: list[str] = []
+        """The starts of names in empty containers and optimizers' states, which grow in use."""
         self._storages: dict[str, set[int | None]] = {}
         self._add(into, (), None)
 
@@ -60,10 +62,14 @@ class Holdings:
             fault = f"it holds itself, or nests deeper than {MAX_DEPTH}"
             raise ArgumentError(f"cannot fill into={describe(place[:8])}...: {fault}")
         if hasattr(value, "state_dict"):
-            self.modules[f"{name_of(place)}." if place else ""] = value
+            self.modules[_start_at(place)] = value
             if hasattr(value, "named_buffers"):
                 storages = {_storage_address(it) for it in (*value.parameters(), *value.buffers())}
             value = {key: it for key, it in value.state_dict().items() if it is not None}
+        elif place and isinstance(value, Mapping | list) and not value:
+            self.unbuilt.append(_start_at(place))
+        if isinstance(value, Mapping) and "state" in value and "param_groups" in value:
+            self.unbuilt.append(_start_at((*place, "state")))
         items = items_of(value)
         if items is not None and not is_setting(value):
             for key, item in items:
@@ -75,6 +81,10 @@ class Holdings:
         self.values[name] = value
         if storages is not None:
             self._storages[name] = storages
+
+
+def _start_at(place: Place) -> str:
+    return f"{name_of(place)}." if place else ""
 
 
 def _storage_address(tensor: Any) -> int | None:

@@ -71,10 +71,12 @@ def match_destinations(
     if dequantized:
         mismatch.add_scales(dequantized, _unread(selection, read))
     whole_modules = holdings.modules if options.names is None else {}
-    if whole_modules or mismatch.missing:
+    unbuilt = holdings.unbuilt if options.names is None else []
+    if whole_modules or unbuilt or mismatch.missing:
         warn(selection.model.warning_below(options.prefix or ""))
         placed = set(map(in_file.find, holdings.values))
         mismatch.unplaced = [name for name in in_file.names if name not in placed]
+    mismatch.add_lost(unbuilt)
     if options.strict:
         for start, module in whole_modules.items():
             mismatch.add_unused(module, start, holdings.values)

@@ -36,6 +36,13 @@ class Mismatch:
     """Stored layers and parameters that the module lacks."""
     stray: list[str] = field(default_factory=list)
     """Other stored tensors that it lacks, such as buffers that it no longer saves."""
+    lost: list[str] = field(default_factory=list)
+    """Stored tensors of a container that `into` has too, but has not filled with tensors yet."""
+
+    def add_lost(self, unbuilt: Iterable[str]) -> None:
+        """For containers whose tensors' names have these starts."""
+        if starts := tuple(map(uncompiled, unbuilt)):
+            self.lost = [name for name in self.unplaced if uncompiled(name).startswith(starts)]
 
     def add_scales(self, quantized: Collection[str], unread: Iterable[str]) -> None:
         # bitsandbytes puts them below the weight, as in "0.weight.absmax".
@@ -54,6 +61,12 @@ class Mismatch:
 
     def report(self, *, strict: bool, needs_all: bool, fills_any: bool) -> None:
         """Raises or warns. With `needs_all`, a missing name is an error even if not `strict`."""
+        if self.lost:
+            raise ArgumentError(
+                f"cannot fill into=: it has no tensors yet for {_listed(self.lost)}, as an "
+                "optimizer has none before its first step. Leave that part out of into=, load it "
+                "by prefix=, and pass it to load_state_dict()."
+            )
         # A load that fills nothing has the wrong file or the wrong prefix, however lenient it is.
         strict = strict or not fills_any
         if self.settings and strict:
@@ -76,6 +89,11 @@ class Mismatch:
             raise kind(f"cannot fill into=: {'; '.join(causes)}. {remedy}.")
         if self.truncated:
             warn(f"{_TRUNCATED} {_listed(self.truncated)}, which stay unfilled. {_ASK_FOR_CAST}.")
+        if self.settings:
+            warn(
+                f"into= fills only tensors, so {_listed(self.settings)} stay as they are. Load "
+                "without into= to get the stored values."
+            )
         if self.stray:
             warn(f"the module has no place for {_listed(self.stray)}, which will not be loaded")
 
