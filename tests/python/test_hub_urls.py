@@ -5,6 +5,7 @@ import json
 import os
 import re
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import unquote
 
 import numpy as np
@@ -165,6 +166,61 @@ def test_some_shards_of_a_checkpoint_load_by_themselves(hub, tmp_path):
             print(*(int(tensor.sum()) for _, tensor in loaded))
     """
     assert run_python(code) == ["300", "300 300", "44850"]
+
+
+def test_the_index_decides_between_two_shards_that_hold_one_tensor(hub, tmp_path):
+    reference_save(SHARDS[2] | {"a": np.zeros(3, int)}, tmp_path / "model" / SHARD_NAMES[2])
+    hub.push("org/twice", tmp_path / "model")
+    code = "print(*hr.load('hf://org/twice', names=['a', 'c'], framework='numpy').values())"
+    assert run_python(code) == ["[0 1 2] [0 1 2 3 4]"]
+
+
+def test_the_safetensors_drop_in_takes_it_too(hub):
+    code = f"""
+        from headrace.safetensors import numpy, safe_open
+
+        file = "hf://org/name/{SHARD_NAMES[0]}"
+        with safe_open(file, "np") as opened:
+            print(opened.get_tensor("a"), numpy.load_file(file)["a"])
+    """
+    assert run_python(code) == ["[0 1 2] [0 1 2]"]
+
+
+@pytest.mark.slow
+def test_ranks_fetch_one_model_at_once(hub, tmp_path):
+    def run_rank(rank):
+        code = f"""
+            import torch.distributed as dist
+            import headrace.distributed as hd
+
+            dist.init_process_group("gloo", "file://{tmp_path}/store", rank={rank}, world_size=2)
+            loaded = hd.load("hf://org/name", split={{"c": 0}}, framework="numpy")
+            print(loaded["a"], loaded["c"])
+            dist.destroy_process_group()
+        """
+        return run_python(code, GLOO_SOCKET_IFNAME="lo")
+
+    with ThreadPoolExecutor(2) as pool:
+        assert [*pool.map(run_rank, (0, 1))] == [["[0 1 2] [0 1 2]"], ["[0 1 2] [3 4]"]]
+
+
+@pytest.mark.slow
+def test_the_transformers_drop_in_takes_it_too(hub, tmp_path):
+    (model := tmp_path / "tiny").mkdir()
+    config = {"model_type": "gpt2", "architectures": ["GPT2Model"], "vocab_size": 3}
+    (model / "config.json").write_text(
+        json.dumps(config | {"n_embd": 2, "n_head": 1, "n_layer": 0})
+    )
+    reference_save({"ln_f.bias": np.array([3, 4], "f4")}, model / "model.safetensors")
+    hub.push("org/tiny", model)
+    hub.push("org/nested", tmp_path, "v1")
+    code = """
+        from headrace.transformers import from_pretrained
+
+        for url in ("hf://org/tiny", "hf://org/nested@v1/tiny"):
+            print(from_pretrained(url).ln_f.bias.tolist())
+    """
+    assert run_python(code, TRANSFORMERS_VERBOSITY="error") == ["[3.0, 4.0]"] * 2
 
 
 def test_a_model_that_lacks_a_shard_is_never_loaded_in_part(hub, tmp_path):

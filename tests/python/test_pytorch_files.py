@@ -7,14 +7,14 @@ import struct
 import warnings
 import zipfile
 from argparse import Namespace
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict, deque
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from machine import DRIVER, GPU, MIB
 from places import to_numpy
@@ -61,10 +61,16 @@ def assert_same(ours, theirs):
         assert bytes_of(ours) == bytes_of(theirs)
         return
     assert type(ours) is type(theirs)
-    if isinstance(theirs, dict):
+    for attribute in "default_factory", "maxlen", "dtype":
+        assert getattr(ours, attribute, None) == getattr(theirs, attribute, None)
+    if isinstance(theirs, np.ndarray):
+        assert (ours.shape, ours.tobytes()) == (theirs.shape, theirs.tobytes())
+        assert ours.flags.writeable
+        assert ours.strides == theirs.strides or not ours.size
+    elif isinstance(theirs, dict):
         assert_same([*ours.items()], [*theirs.items()])
         assert getattr(ours, "_metadata", None) == getattr(theirs, "_metadata", None)
-    elif isinstance(theirs, list | tuple):
+    elif isinstance(theirs, list | tuple | deque):
         for pair in zip(ours, theirs, strict=True):
             assert_same(*pair)
     elif isinstance(theirs, Namespace | SimpleNamespace):
@@ -130,6 +136,76 @@ def test_a_training_checkpoint_comes_back_as_from_torch(save, protocol):
     load_both_ways(save(checkpoint, pickle_protocol=protocol))
 
 
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+def test_numpy_values_and_collections_come_back_as_from_torch(save, protocol):
+    grid = np.arange(24, dtype="f4").reshape(2, 3, 4)
+    factories = [None, int, float, str, list, set, dict, OrderedDict, Counter, deque]
+    checkpoint = {
+        "random": (np.random.RandomState(1).get_state(), np.random.PCG64(1).state),
+        "scalars": [np.dtype(code).type(3) for code in "?bBhHiIlLefdFD"],
+        "text": [np.str_("é€😀"), np.str_(""), np.bytes_(b"a"), np.array(["a", "bc"])],
+        "arrays": [grid, grid.T, grid.transpose(1, 0, 2), grid[:, ::2], grid[:0], np.array(1.5)],
+        "defaults": [defaultdict(factory, a=GRID) for factory in factories],
+        "queues": [deque(), deque([1, {"w": GRID[0]}], maxlen=3)],
+        "keys": {np.int8(-3): [GRID[1]], np.str_("é€😀"): [GRID[1]], np.True_: [GRID[1]]},
+    }
+    _, theirs = load_both_ways(path := save(checkpoint, pickle_protocol=protocol))
+    parts = {f"keys.{key}": part for key, part in theirs["keys"].items()}
+    parts |= {"queues.1": theirs["queues"][1], "defaults.4": theirs["defaults"][4]}
+    for prefix, part in parts.items():
+        assert_same(hr.load(path, framework="torch", prefix=prefix), part)
+
+
+@pytest.mark.parametrize(
+    "value", [np.array([None]), np.zeros(1, "i4,f4"), np.datetime64(1, "s"), np.ma.ones(1)]
+)
+def test_other_numpy_values_are_foreign(save, value):
+    with pytest.raises(hr.UnsupportedError, match="class 'numpy"):
+        hr.load(save({"value": value}))
+
+
+def test_a_cyclic_or_heavily_shared_value_blocks_only_the_loads_that_ask_for_it(save):
+    cyclic, doubled, deep, betas = [GRID], [0], [], (0.9, 0.99)
+    cyclic.append(cyclic)
+    for _ in range(70):
+        deep = [deep]
+    for _ in range(50):
+        doubled = [doubled, doubled]
+    odd = {"holds itself": cyclic, "repeats shared": doubled, "nested deeper": deep}
+    model = {"w": GRID, "betas": [betas, betas]}
+    checkpoint = {"run": odd, "model": model, "ema": model}
+    checkpoint["all"] = {"again": checkpoint}
+    with hr.Model(save(checkpoint)) as opened:
+        for prefix in "model", "ema":
+            assert_same(opened.load(framework="torch", prefix=prefix), model)
+        for words in odd:
+            with pytest.raises(hr.UnsupportedError, match=f"list .*{words}"):
+                opened.load(prefix=f"run.{words}")
+        with pytest.raises(hr.UnsupportedError, match="holds itself"):
+            opened.load(prefix="all")
+
+
+def test_a_file_of_none_or_of_one_tensor_loads(save):
+    load_both_ways(save(None))
+    into = torch.zeros_like(GRID)
+    assert hr.load(save(GRID), into=into) is into
+    assert_same(into, GRID)
+
+
+def test_a_file_and_a_save_give_the_same_names(save, folder):
+    huge = 7**6000
+    state = {"a": {"b": GRID[0], "c": GRID[1]}, "a.b": GRID[0, 0], "a.c": 1}
+    state |= {key: [torch.ones(2)] for key in (-(2**70), 2**2048 - 1, 2**2048, huge)}
+    hr.save(state, folder / "saved.safetensors")
+    ours, theirs = (dict(hr.iter_tensors(it, framework="torch")) for it in (save(state), folder))
+    assert_same(dict(sorted(ours.items())), dict(sorted(theirs.items())))
+    assert_same(ours["a.b"], state["a.b"])
+    assert [*hr.load(save(state))] == [*state]
+    assert [*hr.load(save({huge: 1, "a": {"w": GRID}}), prefix="a")] == ["w"]
+    with pytest.raises(hr.UnsupportedError, match="Callback"):
+        hr.load(save({huge: Callback()}))
+
+
 def test_every_type_loads(save):
     names = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 "
     names += "complex128 uint16 uint32 uint64 float8_e4m3fn float8_e5m2 float8_e8m0fnu"
@@ -145,7 +221,7 @@ def test_every_type_loads(save):
 def test_names_are_the_keys_that_lead_to_the_tensors(save):
     path = save({"a": [GRID[0], {None: GRID[1]}], ("b", 2): GRID[0, 0], "b.2": GRID[0, 1]})
     info = hr.inspect(path)
-    assert (info.format, [*info.tensors]) == ("pytorch", ["a.0", "a.1.None", "b.2", "b.2#2"])
+    assert (info.format, [*info.tensors]) == ("pytorch", ["a.0", "a.1.None", "b.2#2", "b.2"])
     assert [*hr.inspect(save(GRID, "grid.pt")).tensors] == ["grid"]
 
 
@@ -180,6 +256,77 @@ def test_dense_tensors_keep_their_strides_and_ties_their_memory(save):
     assert [it.stride() for it in ours.values()] == [it.stride() for it in theirs.values()]
     assert ours["tied"].data_ptr() == ours["a"].data_ptr()
     assert hr.inspect(path).ties == {"tied": "a"}
+
+
+def assert_shared_alike(path, framework, **options):
+    """Each write must show in the same places, and long axes must have the same strides."""
+    ours = hr.load(path, framework=framework, **options)
+    theirs = torch.load(path, weights_only=False)
+    theirs = theirs[options["prefix"]] if options else theirs
+    assert [*ours] == [*theirs]
+    ours = {name: torch.as_tensor(it) for name, it in ours.items()}
+    assert_same(ours, theirs)
+    for number, name in enumerate(it for it in theirs if theirs[it].numel()):
+        for tensors in ours, theirs:
+            tensors[name][(-1,) * tensors[name].ndim] = -1 - number
+        assert_same(ours, theirs)
+        if framework == "torch":
+            long = [axis for axis, length in enumerate(theirs[name].shape) if length > 1]
+            assert [*map(ours[name].stride, long)] == [*map(theirs[name].stride, long)]
+
+
+@pytest.mark.parametrize("framework", ["torch", "numpy"])
+@pytest.mark.parametrize("left_out", [(), ("whole",), ("whole", "transposed", "windows")])
+def test_views_share_their_storage_as_in_torch(save, framework, left_out):
+    views = {name: view for name, view in VIEWS.items() if name not in left_out}
+    assert_shared_alike(save(views | {"tied": VIEWS["row"]}), framework)
+    assert_shared_alike(save({"model": views, "other": GRID}), framework, prefix="model")
+
+
+AXES = st.lists(st.tuples(st.integers(1, 4), st.integers(0, 9)), max_size=3)
+
+
+@example([([(2, 0), (2, 3)], 0)])  # Its gaps make up for its repeats.
+@given(st.lists(st.tuples(AXES, st.integers(0, 20)), min_size=1, max_size=3))
+def test_any_views_share_as_in_torch(tmp_path_factory, layouts):
+    views = {
+        str(number): GRID.as_strided([it[0] for it in axes], [it[1] for it in axes], offset)
+        for number, (axes, offset) in enumerate(layouts)
+    }
+    torch.save(views, path := tmp_path_factory.getbasetemp() / "views.pt")
+    assert_shared_alike(path, "torch")
+
+
+def test_shared_elements_are_read_and_held_once(save):
+    path = save({"wide": torch.ones(3).expand(2**22, 3), "whole": GRID, "row": GRID[1]})
+    with hr.record() as reports:
+        loaded = hr.load(path, framework="torch")
+    assert loaded["wide"].untyped_storage().nbytes() == 12
+    assert sum(report.bytes for report in reports) == 12 + GRID.nbytes
+
+
+@pytest.mark.parametrize("as_given", [lambda it: it, lambda it: it.state_dict()])
+def test_the_state_of_an_optimizer_is_never_lost_in_silence(save, as_given):
+    def trained(steps):
+        model = torch.nn.Linear(3, 2)
+        optimizer = torch.optim.Adam(model.parameters())
+        for _ in range(steps):
+            model(torch.randn(3)).sum().backward()
+            optimizer.step()
+        return model, optimizer
+
+    model, optimizer = trained(2)
+    path = save({"model": model.state_dict(), "optimizer": optimizer.state_dict()})
+    model, fresh = trained(0)
+    for strict in True, False:
+        with pytest.raises(hr.ArgumentError, match=r"'optimizer\.state\.0\.step'.*load_state_dict"):
+            hr.load(path, into={"model": model, "optimizer": as_given(fresh)}, strict=strict)
+    fresh.load_state_dict(hr.load(path, prefix="optimizer", framework="torch"))
+    assert_same(fresh.state_dict(), optimizer.state_dict())
+    model, used = trained(1)
+    with pytest.warns(UserWarning, match=r"'optimizer\.param_groups\.0\.lr'.*stay as they are"):
+        hr.load(path, into={"model": model, "optimizer": as_given(used)}, strict=False)
+    assert_same(used.state_dict(), optimizer.state_dict())
 
 
 def kernel_launches():
@@ -233,7 +380,7 @@ def test_several_files_lose_their_plain_values_only_with_a_warning(save):
 
 
 def test_a_foreign_object_blocks_only_the_loads_that_ask_for_it(save):
-    path = save({"weights": {"w": GRID}, "callback": Callback(), "best": np.float64(1)})
+    path = save({"weights": {"w": GRID}, "callback": Callback(), "best": range(1)})
     with pytest.raises(hr.UnsupportedError, match=r"test_pytorch_files\.Callback.*prefix="):
         hr.load(path)
     with pytest.raises(hr.UnsupportedError, match=r"\.Callback.*--prefix.*names="):
@@ -289,6 +436,7 @@ def test_a_prefix_that_leads_to_a_pickled_module_names_its_class(save, prefix):
         (lambda: torch.ones(2, dtype=torch.complex32), "complex32"),
         (lambda: torch.ones(1).expand(2**40), "limit for views"),
         (lambda: {GRID: 1}, "tensor as a key"),
+        (lambda: defaultdict(Callback, a=GRID), "defaultdict.*Callback"),
     ],
 )
 def test_a_tensor_that_cannot_be_loaded_is_never_left_out_in_silence(save, make, words):
@@ -325,6 +473,8 @@ def test_damage_to_a_storage_is_found(folder, device, name):
         hr.load(path, device=device)
     assert sum(report.verified_bytes for report in reports) == GRID.nbytes
     flip_bit_of(path, struct.pack("<2f", 118, 119))
+    with pytest.raises(hr.ChecksumError, match=name):
+        hr.load(path, framework="torch")
     with pytest.raises(hr.ChecksumError, match=name):
         hr.load(path, device=device)
     assert hr.load(path, device=device, verify=False)[name].numpy().max() == 119
@@ -369,9 +519,6 @@ def test_a_cut_file_is_called_one(save):
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        (b"]q\0h\0a.", "holds itself"),
-        (b"]" * 100_000 + b"a" * 99_999 + b".", "deeper than the limit of 64"),
-        (b"N" + b"2\x86" * 60 + b".", "expands past the limit"),
         (b"}N" + b"2\x86" * 60 + b"Ns.", "expands past the limit"),
         (b"Nr\xff\xff\xff\x7f.", "memo is too large"),
         (b"\x8e" + b"\xff" * 8 + b".", "no end"),

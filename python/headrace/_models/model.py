@@ -235,6 +235,11 @@ def load(
     dicts, named tuples as tuples, and NumPy scalars as 0-d tensors. In a nested checkpoint, dense
     PyTorch tensors get their strides back, such as channels_last. All others are in C order.
 
+    Views that overlap in a PyTorch file, and those with gaps or broadcast axes, keep their strides
+    and share memory as in `torch.load`. That needs the framework "torch" or "numpy", and a load
+    without `names`, `rename`, `slices`, `dtype` or a dict of devices. The file's NumPy values come
+    back as NumPy's, whatever the framework, and are not among its tensors.
+
     An entry of an index that no shard holds, and a member of an `.npz` file that is an object array
     or no array, are left out with a warning. Naming one in `names` is an error.
 
@@ -275,8 +280,8 @@ def load(
         casting: "checked" raises `UnsupportedError` for a value that its new type cannot hold,
             such as NaN in an integer, or infinity in a type that has none. "unsafe" lets it
             overflow.
-        into: A module or a dict whose tensors are filled in place, or for a `.npy` file the array
-            itself. It is also the result. A list of them is filled from one read. See below.
+        into: A module or a dict whose tensors are filled in place, or for a file of one bare tensor
+            the tensor itself. It is also the result. A list of them is filled from one read.
         strict: `False` fills those tensors of `into` that the file can, and leaves the rest as they
             are, with a warning for integers whose stored tensors are floats. The file's other
             tensors are not read. A load that fills nothing is still an error.
@@ -298,9 +303,11 @@ def load(
 
     A dict for `into` may nest dicts, lists, tuples, namespaces and modules, whose tensors are named
     as in a checkpoint. Any other value, such as a step's number, cannot be filled. It is an error
-    unless `names` or `strict=False` leaves it out. The "_orig_mod." that `torch.compile` puts into
-    names is ignored, in the file and in `into`. A function for `names` gets the names of `into` as
-    they are, while `slices`, `dtype` and `device` take those of the file.
+    unless `names` leaves it out, and with `strict=False` a warning. Stored tensors that belong into
+    an optimizer's state or an empty container, and have no place there, are an error even then.
+    The "_orig_mod." that `torch.compile` puts into names is ignored, in the file and in `into`. A
+    function for `names` gets the names of `into` as they are, while `slices`, `dtype` and `device`
+    take those of the file.
 
     The tensors of `into` decide the types. Floats fill integers only by a dict for `dtype`, or with
     `casting="unsafe"`. Such a dict is also needed to fill float8 from a void array, and to cast a
@@ -397,7 +404,11 @@ def _fetch_selected(path: Any, options: LoadOptions) -> Any:
     ):
         return path
     files = fetch_tensors(path_bytes(path), options.names)
-    return files if len(files) > 1 else files[0]
+    if len(files) == 1:
+        return files[0]
+    # Between two copies of a tensor the index decides, and opening that takes every shard.
+    names = [name for file in files for name in _core.Model([file], core_engine(None)).names()]
+    return files if len(names) == len(set(names)) else path
 
 
 def _is_one_path(path: object) -> bool:

@@ -10,7 +10,8 @@ NUMPY_TAGS = ("numpy_array", "numpy_scalar")
 
 def numpy_value(tag: str, fields: Sequence[Any]) -> Any:
     """Raises ImportError without NumPy, and ValueError or TypeError for malformed fields."""
-    code, text, shape, axes = fields if tag == "numpy_array" else (*fields, (), ())
+    code, text, *layout = fields
+    shape, axes = layout if tag == "numpy_array" else ((), ())
     # NumPy would take the bytes of an object array for pointers.
     if not re.fullmatch(r"[<>|][biufcSU]\d+", code):
         raise ValueError(f"{code!r} is no type of numbers or strings")
