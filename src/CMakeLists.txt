@@ -42,7 +42,7 @@ headrace_add_unit(headrace routes FOLDERS transfer/counters transfer/gds transfe
                   EXCEPT transfer/gds/probe_image.cpp transfer/gds/probe_main.cpp)
 headrace_add_unit(headrace load FOLDERS tensors tensors/catalog tensors/load)
 headrace_add_unit(headrace save FOLDERS tensors/save)
-headrace_add_unit(headrace formats FOLDERS tensors/formats)
+headrace_add_unit(headrace formats FOLDERS tensors/formats tensors/formats/pytorch)
 headrace_add_unit(headrace compute FOLDERS arrays compute compute/matmul)
 headrace_add_unit(headrace kernels FOLDERS compute/kernels)
 headrace_add_unit(headrace cluster FOLDERS cluster EXCEPT cluster/mpi.cpp)

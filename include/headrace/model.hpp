@@ -61,9 +61,10 @@ class HEADRACE_API Model {
   /// that code would have to rebuild, which includes sparse, quantised and lazily conjugated
   /// tensors, is `unsupported` when it is asked for. The limits are:
   /// - 100,000,000 bytes, 20,000,000 opcodes and 6,000,000 values for the pickle;
-  /// - 64 levels of nesting, and so no container that holds itself;
-  /// - 8 MB plus 64 times the pickle's size, and at most 500 MB, for its values with each shared
-  ///   one repeated. A value counts as 32 bytes and its text, and a tensor as about 1,500;
+  /// - 64 levels of nesting. A deeper container, or one that holds itself, counts as an object;
+  /// - 8 MB plus 64 times the pickle's size, and at most 125 MB, for the repeats of shared values.
+  ///   A container that passes that counts as an object. A value counts as 32 bytes and its text,
+  ///   and a tensor as about 1,500. All values, even those given up, may take 4 times as much;
   /// - 256 MiB plus 4 times the stored bytes for what broadcast and overlapping views take beyond
   ///   their storages. A view past that is omitted;
   /// - 256 MiB plus 1,024 times the stored bytes for all tensors, with each tied name counted;

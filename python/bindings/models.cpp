@@ -14,6 +14,7 @@
 #include "tensors/catalog/catalog.hpp"
 #include "tensors/dtype_table.hpp"
 #include "tensors/load/layout.hpp"
+#include "tensors/load/overlapping_views.hpp"
 
 namespace headrace::python {
 namespace {
@@ -167,6 +168,10 @@ void bind_specs(nb::module_& module) {
 void bind_selections(nb::module_& module) {
   using NewName = std::function<std::string(std::string_view)>;
   using NewNames = Selection::ByName<std::string>;
+  nb::class_<tensors::StoredView>(module, "StoredView")
+      .def_ro("name", &tensors::StoredView::name)
+      .def_ro("offset", &tensors::StoredView::offset)
+      .def_ro("strides", &tensors::StoredView::strides);
   nb::class_<Selection>(module, "Selection")
       .def(nb::init<Model>())
       .def(nb::init<const Selection&>())
@@ -188,6 +193,7 @@ void bind_selections(nb::module_& module) {
       .def("place", &Selection::place)
       .def("follow_ties", &Selection::follow_ties)
       .def("find_aliases", &Selection::find_aliases)
+      .def("overlapping_views", tensors::overlapping_views)
       .def("split", &Selection::split)
       .def("group_alike", group_alike)
       .def("set_memory", set_memory)

@@ -20,10 +20,12 @@ set(parsers
     tensors/formats/npy_types.cpp
     tensors/formats/pickle.cpp
     tensors/formats/python_literal.cpp
-    tensors/formats/pytorch_files.cpp
-    tensors/formats/pytorch_structure.cpp
-    tensors/formats/pytorch_values.cpp
-    tensors/formats/pytorch_views.cpp
+    tensors/formats/pytorch/containers.cpp
+    tensors/formats/pytorch/files.cpp
+    tensors/formats/pytorch/numpy.cpp
+    tensors/formats/pytorch/structure.cpp
+    tensors/formats/pytorch/values.cpp
+    tensors/formats/pytorch/views.cpp
     tensors/formats/safetensors_checksums.cpp
     tensors/formats/safetensors_read.cpp
     tensors/formats/shard_index.cpp
