@@ -1,4 +1,5 @@
-add_executable(headrace_benchmark_worker native/baselines.cpp native/worker.cpp)
+add_executable(headrace_benchmark_worker native/baselines.cpp native/coder.cpp
+               native/worker.cpp)
 target_link_libraries(headrace_benchmark_worker PRIVATE headrace_bench)
 
 add_executable(headrace_benchmark_counters native/counters.cpp)

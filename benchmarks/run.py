@@ -27,7 +27,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("suites", nargs="*", metavar="SUITE[:TABLE,...]", help="the default is every suite")
     add("--list", action="store_true", help="list the suites and their tables")
     add("--device", default="cuda:0", help="cuda:N, or cpu")
-    add("--folder", type=Path, default=Path(), help="a folder on the disk, with 25 GB free")
+    add("--folder", type=Path, default=Path(), help="a folder on the disk, with 35 GB free")
     add("--tmpfs", type=Path, default=Path("/dev/shm"), help="a folder in RAM, with 27 GB free")
     add("--scale", type=float, help="shrink the data by this factor, such as 0.1")
     add("--quick", action="store_true", help="a smoke test, with tiny data and one round")

@@ -28,6 +28,7 @@ FORMATS = {
     "read_seconds": ("reading {:.3f} s", 1),
     "arithmetic_seconds": ("arithmetic {:.3f} s", 1),
     "write_seconds": ("writing {:.3f} s", 1),
+    "compression_ratio": ("ratio {:.4f}", 1),
     "requests": ("{:.0f} requests", 1),
     "spread": ("spread {:.0%}", 1),
     "rounds": ("rounds {:.0f}", 1),

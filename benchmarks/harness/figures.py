@@ -19,6 +19,7 @@ MICROSECONDS = Unit("µs", "call_seconds", 1e6)
 CPU_TIME = Unit("CPU-ms/GB", "cpu_per_byte", 1e12)
 HOST_MIB = Unit("MiB", "host_bytes", 2**-20)
 GPU_MIB = Unit("MiB", "device_bytes", 2**-20)
+SMALLER = Unit("x smaller", "compression_ratio", 1, True)
 TIMES = Unit("x the model", "ratio", 1)
 
 
@@ -52,6 +53,21 @@ ITERATORS = {
 def _drop_in(title: str, table: str) -> Figure:
     others = {"safetensors": "safetensors"}
     return Figure(title, f"safetensors:{table}", others, ours="headrace.safetensors")
+
+
+def _beside_plain(title: str, table: str, prefix: str) -> Figure:
+    return Figure(title, table, {"uncompressed": f"{prefix}plain"}, ours=f"{prefix}compressed")
+
+
+def _kernel(title: str, way: str) -> Figure:
+    return Figure(
+        title, "gpu-codec:kernels", {"nvCOMP": f"{way}, nvcomp.*"}, {}, f"{way}, headrace"
+    )
+
+
+def _ratio(title: str, kind: str) -> Figure:
+    others = {"ZipNN": f"{kind}, zipnn"}
+    return Figure(title, "host-codec:ratios", others, ours=f"{kind}, headrace", unit=SMALLER)
 
 
 CACHED_FILE = Figure(
@@ -110,6 +126,35 @@ SECTIONS = {
             unit=SECONDS,
         ),
         Figure("Load 2 GB from S3", "s3:download", {"boto3": "boto3.*", "Run:ai": "runai.*"}),
+        Figure(
+            "From S3 to the GPU, 30 ms away",
+            "s3-models:delay",
+            limits={"no delay": "direct|relayed"},
+            ours="30 ms later",
+        ),
+        Figure(
+            "Load a cached 8 GB `.pt` file",
+            "pytorch:cached",
+            {"`torch.load`": r"torch\.load.*"},
+            {"from safetensors": "headrace, safetensors"},
+            r"headrace, \.pt",
+        ),
+    ),
+    "compression": (
+        _ratio("SmolLM2, bfloat16", "bfloat16"),
+        _ratio("SmolLM2, scaled to float8", "float8"),
+        _ratio("DistilGPT2, float32", "float32"),
+        Figure(
+            "Load a cached 16 GB model", "compressed:cached", LOADERS, PCIE, "headrace, compressed"
+        ),
+        _beside_plain("The same on 4 CPUs", "compressed:few-cpus", "headrace, "),
+        _beside_plain("Load a cold 4 GB model", "compressed:disk", "cold, "),
+        _beside_plain("Save it durably", "compressed:disk", "save, "),
+        _beside_plain("Load 2 GB from S3", "s3-models:compressed", ""),
+        Figure("Extra GPU memory to load", "compressed:gpu-memory", ours="load", unit=GPU_MIB),
+        _kernel("The decoding kernel", "decode"),
+        _kernel("The encoding kernel", "encode"),
+        Figure("Decode on one CPU core", "host-codec:one-core", {"ZipNN": "zipnn.*"}),
     ),
     "files": (
         CACHED_FILE,

@@ -13,7 +13,7 @@ PIPE_SIZE = 1 << 20
 
 
 class Relay:
-    """In a process of its own. Requests must have no body. Replies never leave the kernel."""
+    """In processes of its own. Requests must have no body. Replies never leave the kernel."""
 
     def __init__(self, endpoint: str, delay_seconds: float) -> None:
         self._server = ("127.0.0.1", urlsplit(endpoint).port or 80)
@@ -22,16 +22,23 @@ class Relay:
         self._requests = context.Value("q", 0)
         with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
             self.endpoint = f"http://127.0.0.1:{listener.getsockname()[1]}"
-            self._process = context.Process(target=self._accept, args=(listener,), daemon=True)
-            self._process.start()
+            # The threads of one process would wait for each other's GIL, and slow the replies.
+            self._processes = [
+                context.Process(target=self._accept, args=(listener,), daemon=True)
+                for _ in os.sched_getaffinity(0)
+            ]
+            for process in self._processes:
+                process.start()
 
     @property
     def requests(self) -> int:
         return int(self._requests.value)
 
     def close(self) -> None:
-        self._process.kill()
-        self._process.join()
+        for process in self._processes:
+            process.kill()
+        for process in self._processes:
+            process.join()
 
     def _accept(self, listener: socket.socket) -> None:
         while True:

@@ -16,7 +16,8 @@ SuiteResult = dict[str, Any]
 Results = dict[str, SuiteResult]
 
 PEERS = re.compile(
-    r"boto3|cupy.*|.*safetensors|instanttensor|kvikio.*|runai.model.streamer|torch|transformers"
+    r"boto3|cupy.*|.*safetensors|instanttensor|kvikio.*|nvidia.nvcomp.*|runai.model.streamer|torch"
+    r"|transformers|zipnn"
 )
 
 

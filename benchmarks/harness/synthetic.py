@@ -23,6 +23,15 @@ class Model:
 
     folder: Path
     blocks: tuple[Block, ...]
+    is_compressed: bool = False
+
+    def compressed(self) -> "Model":
+        """The same tensors, in a folder beside this one."""
+        return Model(self.folder.with_name(f"{self.folder.name}-compressed"), self.blocks, True)
+
+    @property
+    def suffix(self) -> str:
+        return ".hrz" if self.is_compressed else ".safetensors"
 
     @property
     def size(self) -> int:
@@ -34,7 +43,7 @@ class Model:
 
     @property
     def files(self) -> list[str]:
-        return sorted(map(str, self.folder.glob("*.safetensors")))
+        return sorted(map(str, self.folder.glob(f"*{self.suffix}")))
 
     def shapes(self, index: int) -> dict[str, Shape]:
         return {f"model.layers.{index}.{i}.weight": s for i, s in enumerate(self.blocks[index])}

@@ -21,6 +21,12 @@ class TrialError(Exception):
     pass
 
 
+def on_cpus(count: int | None, trial: Trial) -> Values:
+    """The worker keeps to those CPUs afterwards, so each count needs a worker of its own."""
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:count])
+    return trial()
+
+
 def _serve(connection: Connection, parents_end: Connection, torch_gpu: str | None) -> None:
     parents_end.close()
     warnings.filterwarnings("ignore", message="copy=False")
@@ -82,7 +88,7 @@ class Worker:
 
     def stop(self) -> None:
         if self.alive:
-            self._connection.close()
             with suppress(ProcessLookupError):
                 os.killpg(self._group, signal.SIGKILL)
+            self._connection.close()
             self._process.join(5)

@@ -1,4 +1,4 @@
-// Headrace's side of suites/files.py, and the hardware limits.
+// Headrace's side of suites/files.py and suites/codec.py, and the hardware limits.
 // Usage: headrace_benchmark_worker FILE DEVICE
 //
 // It reads one request a line, as `name key=value ...`, and answers each with one line of JSON.
@@ -21,6 +21,7 @@
 #include "base/text.hpp"
 #include "baselines.hpp"
 #include "bench/hardware_limits.hpp"
+#include "coder.hpp"
 #include "cuda/context.hpp"
 #include "platform/limits.hpp"
 #include "test_data.hpp"
@@ -96,6 +97,7 @@ class Worker {
     if (name == "queued-read") return queued_read();
     if (name == "read-plus-copy") return checked([&] { read_plus_copy(raw(), memory_); });
     if (name == "crc32c") return checksum();
+    if (name == "encode" || name == "decode") return round_trip(name == "encode");
     if (name == "gather") return gather(request);
     if (name == "small-reads") return small_reads(request);
     if (name == "write") return write(request.has("durable"));
@@ -172,6 +174,21 @@ class Worker {
     Values values = timed(size(), [&] { found = crc32c(memory_); });
     require_equal(found, expected());
     return values;
+  }
+
+  /// Encodes and decodes the file's numbers, and gives the time of one of the two.
+  Values round_trip(bool times_encoding) {
+    if (!coder_) {
+      file_->read(memory_);
+      coder_.emplace(memory_, device_);
+    }
+    const double encoding = coder_->encode();
+    const double decoding = coder_->decode();
+    require_equal(crc32c(memory_), expected());
+    const auto bytes = static_cast<double>(size());
+    return {{"bytes", bytes},
+            {"seconds", times_encoding ? encoding : decoding},
+            {"compression_ratio", bytes / static_cast<double>(coder_->stored_size())}};
   }
 
   /// Distinct rows in random order, so that none is served by another's read.
@@ -280,6 +297,7 @@ class Worker {
   std::optional<std::uint32_t> expected_;
   std::map<std::pair<std::uint64_t, std::uint64_t>, Rows> rows_;
   std::optional<PreadGather> pread_gather_;
+  std::optional<Coder> coder_;
 };
 
 }  // namespace

@@ -47,6 +47,20 @@ SUITES = {
     "cold-models": Suite("Saves and cold loads", "models", ("disk", "cold"), 240),
     "model-memory": Suite("Memory and time per tensor", "models", ("gpu-memory", "counts")),
     "replicas": Suite("Several copies of a model from one read", "models", ("replicas",)),
+    "compressed": Suite(
+        "Compressed models, beside plain ones, PCIe and three loaders",
+        "compressed",
+        ("cached", "few-cpus", "gpu-memory", "disk"),
+        seconds=300,
+    ),
+    "gpu-codec": Suite("The codec's kernels, beside nvCOMP's ANS", "codec", ("kernels",)),
+    "host-codec": Suite(
+        "Ratios on public weights and decoding on one core, beside ZipNN",
+        "codec",
+        ("ratios", "one-core"),
+        seconds=600,
+        uses_torch=False,
+    ),
     "pytorch": Suite(
         "A cached .pt file, beside the same weights as safetensors and `torch.load`",
         "pytorch_files",
@@ -87,9 +101,15 @@ SUITES = {
     "s3": Suite(
         "An S3 server on loopback, beside boto3 and Run:ai",
         "remote",
-        ("download", "delay", "requests"),
+        ("download", "requests"),
         seconds=600,
         quick_scale=0.001,
+    ),
+    "s3-models": Suite(
+        "A model from that server into the device, with a delay and compressed",
+        "remote_models",
+        ("delay", "compressed"),
+        seconds=300,
     ),
     "tools": Suite(
         "`headrace bench` beside fio, and `headrace gdsio` beside NVIDIA's",

@@ -3,38 +3,13 @@
 import json
 import os
 import subprocess
-import time
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from harness.bench import GIB, KIB, MIB, Bench, Job, Peer
-from harness.worker import STALL_SECONDS, Trial, Values
-
-Command = tuple[str | Path, ...]
-
-
-def _start(command: Command) -> subprocess.Popen[str]:
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-
-
-_running = cache(_start)
-
-
-def _ask(command: Command, request: str, fresh: bool) -> Values:
-    """The program answers each line with one line of JSON, and keeps running unless `fresh`."""
-    program = (_start if fresh else _running)(command)
-    assert program.stdin
-    assert program.stdout
-    print(request, file=program.stdin, flush=True)
-    if not (answer := program.stdout.readline()):
-        _running.cache_clear()
-        raise RuntimeError(f"the native worker ended with status {program.wait()} at '{request}'")
-    if fresh:
-        program.communicate()
-        time.sleep(STALL_SECONDS)
-    values: Values = json.loads(answer)
-    return values
+from harness.native import ask, command_for
+from harness.worker import Values, on_cpus
 
 
 def _call_kvikio(action: str, path: Path, device: str, **settings: Any) -> Values:
@@ -43,33 +18,25 @@ def _call_kvikio(action: str, path: Path, device: str, **settings: Any) -> Value
     return kvikio_trials.run(action, path, device, **settings)
 
 
-def _on_cpus(count: int | None, trial: Trial) -> Values:
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:count])
-    return trial()
-
-
 def _size(bench: Bench) -> int:
     return max(16, round(4 * GIB / MIB * bench.scale)) * MIB
-
-
-def _command(bench: Bench, path: Path) -> Command:
-    program = bench.options.build / "bin/headrace_benchmark_worker"
-    return program, path, bench.device if bench.has_gpu else "host"
 
 
 @cache
 def _file(bench: Bench) -> Path:
     path = bench.disk / "random.bin"
     for request in (f"create size={_size(bench)}", "read"):
-        bench.run(Job(request, partial(_ask, _command(bench, path), request, False), timeout=90))
+        bench.run(
+            Job(request, partial(ask, command_for(bench, path, bench.device), request), timeout=90)
+        )
     return path
 
 
 def _native(
     bench: Bench, name: str, request: str, cpus: int | None = None, fresh: bool = False
 ) -> Job:
-    trial = partial(_ask, _command(bench, _file(bench)), request, fresh)
-    return Job(name, partial(_on_cpus, cpus, trial), f"on {cpus}" if cpus else "headrace", 60)
+    trial = partial(ask, command_for(bench, _file(bench), bench.device), request, fresh)
+    return Job(name, partial(on_cpus, cpus, trial), f"on {cpus}" if cpus else "headrace", 60)
 
 
 def _kvikio(
@@ -79,7 +46,7 @@ def _kvikio(
     label = " ".join(f"{key}={value}" for key, value in settings.items()) or "defaults"
     name = f"{cpus} CPUs, kvikio {label}" if cpus else f"kvikio {label}"
     trial = partial(_call_kvikio, action, _file(bench), bench.device, **settings)
-    return [Peer(name, partial(_on_cpus, cpus, trial), worker, 40)] if bench.has_gpu else []
+    return [Peer(name, partial(on_cpus, cpus, trial), worker, 40)] if bench.has_gpu else []
 
 
 @cache
@@ -223,6 +190,6 @@ def memory(bench: Bench) -> None:
     for size in (_size(bench) // 2, _size(bench) * 5):
         with sparse.open("wb") as file:
             file.truncate(size)
-        trial = partial(_ask, _command(bench, sparse), "memory", True)
+        trial = partial(ask, command_for(bench, sparse, bench.device), "memory", True)
         for state in ("cold", "warm"):
             bench.in_turns({Job(f"{size // MIB} MiB, {state}", trial, timeout=60): 1})

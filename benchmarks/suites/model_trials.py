@@ -32,17 +32,21 @@ def load(contender: Contender, model: Model, device: str, iterate: bool = False)
                     tensors[name].copy_(tensor)
             else:
                 tensors.update(contender.read(model, device, False))
-    if moved := sum(report.bytes for report in reports):
+    if moved := sum(sum(report.routes.values()) for report in reports):
         values["cached_share"] = sum(report.cached_bytes for report in reports) / moved
     model.check(tensors, device, contender.dtype)
     return values
 
 
+def evict(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fdatasync(file.fileno())  # Dirty pages cannot be dropped.
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def make_cold(model: Model) -> None:
     for path in model.files:
-        with Path(path).open("rb") as file:
-            os.fdatasync(file.fileno())  # Dirty pages cannot be dropped.
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        evict(Path(path))
 
 
 def load_cold(contender: Contender, model: Model, device: str) -> Values:
@@ -96,7 +100,7 @@ def save(model: Model, device: str, shard_size: str = "5GB") -> Values:
     shutil.rmtree(model.folder, ignore_errors=True)
     model.folder.mkdir()
     with timed(model.size, device) as values:
-        hr.save(tensors, f"{model.folder}/", max_shard_size=shard_size)
+        hr.save(tensors, model.folder, max_shard_size=shard_size, compress=model.is_compressed)
     return values
 
 
@@ -113,6 +117,17 @@ def gpu_memory(model: Model, device: str) -> Values:
     inside = torch.cuda.max_memory_allocated() - model.size
     model.check(tensors, device, torch.bfloat16)
     return {"device_bytes": outside + inside, "from_torch_bytes": inside}
+
+
+def gpu_memory_to_save(model: Model, device: str) -> Values:
+    import headrace as hr
+
+    tensors = model.tensors(device)
+    torch.cuda.empty_cache()  # A save that took memory from PyTorch's cache would hide it.
+    with gpu_memory_peak(device) as peak:
+        hr.save(tensors, model.folder, compress=model.is_compressed)
+    model.check(hr.load(model.folder, device=device, framework="torch"), device, torch.bfloat16)
+    return peak
 
 
 def direct(path: Path, size: int, call: Callable[[int, list[mmap.mmap], int], int]) -> Values:

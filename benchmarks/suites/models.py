@@ -24,41 +24,49 @@ def _job(loader: Contender, trial: Trial, suffix: str = "") -> Job:
     return kind(f"{loader}{suffix}", trial, loader.library)
 
 
-def _load(bench: Bench, model: Model, loader: Contender, iterate: bool = False) -> Job:
+def load_job(bench: Bench, model: Model, loader: Contender, iterate: bool = False) -> Job:
     trial = partial(trials.load, loader, model, bench.device, iterate)
     return _job(loader, trial, ", iterating" if iterate else "")
 
 
 @cache
-def _cached(bench: Bench, model: Model) -> Model:
+def cached_model(bench: Bench, model: Model, worker: str = "writer") -> Model:
     if shutil.disk_usage(model.folder.parent).free < 1.05 * model.size:
         raise OSError(f"{model.folder.parent} has no room for {model.size / 1e9:.1f} GB")
     shard_size = f"{math.ceil(5000 * bench.scale)}MB"
     trial = partial(trials.save_and_cache, model, bench.device, shard_size)
-    bench.run(Job("create", trial, "writer", 120))
+    bench.run(Job("create", trial, worker, 120))
     return model
 
 
+def tiny_model(bench: Bench) -> Model:
+    return transformer(bench.disk / "tiny", 1, 0, min(bench.scale, 0.01))
+
+
 def _tiny(bench: Bench) -> Model:
-    return _cached(bench, transformer(bench.disk / "tiny", 1, 0, min(bench.scale, 0.01)))
+    return cached_model(bench, tiny_model(bench))
 
 
-def _medium(bench: Bench) -> Model:
+def medium_model(bench: Bench) -> Model:
     return transformer(bench.disk / "medium", 7, 1, bench.scale)
 
 
+def large_model(bench: Bench) -> Model:
+    return transformer(bench.disk / "large", 32, 2, bench.scale)
+
+
 @cache
-def _warm_up(bench: Bench) -> None:
+def _warm_up(bench: Bench, peers: tuple[Contender, ...]) -> None:
     """Each library pays for its import and its first call outside the clock."""
-    loaders = (HEADRACE, WIDENED, *WARM_PEERS)
+    loaders = (HEADRACE, WIDENED, *peers)
     bench.start(*(loader.library for loader in loaders))
-    bench.warm_up(*(_load(bench, _tiny(bench), loader) for loader in loaders))
+    bench.warm_up(*(load_job(bench, _tiny(bench), loader) for loader in loaders))
 
 
-def _sweep(bench: Bench, model: Model) -> list[Contender]:
+def sweep(bench: Bench, model: Model, peers: tuple[Contender, ...] = WARM_PEERS) -> list[Contender]:
     """Gives each peer's fastest setting, with the fastest peer last."""
-    _warm_up(bench)
-    loads = {peer: _load(bench, model, peer) for peer in WARM_PEERS}
+    _warm_up(bench, peers)
+    loads = {peer: load_job(bench, model, peer) for peer in peers}
     bench.in_turns(dict.fromkeys(loads.values(), 1))
     speeds = {peer: speed for peer, job in loads.items() if (speed := bench.value(job))}
     best = {peer.library: peer for peer in sorted(speeds, key=speeds.__getitem__)}
@@ -66,7 +74,7 @@ def _sweep(bench: Bench, model: Model) -> list[Contender]:
 
 
 def _whole_model(bench: Bench, model: Model, rounds: int, more: dict[Job, int]) -> None:
-    load, peers = partial(_load, bench, model), _sweep(bench, model)
+    load, peers = partial(load_job, bench, model), sweep(bench, model)
     raw = Job("headrace raw read", partial(trials.raw_read, model, bench.device))
     limit = [Job("PCIe", partial(pcie, model.size, bench.device))] if bench.has_gpu else []
     ours = {"load": load(HEADRACE), "iter_tensors": load(HEADRACE, True)}
@@ -93,8 +101,10 @@ def _whole_model(bench: Bench, model: Model, rounds: int, more: dict[Job, int]) 
 
 
 def cached(bench: Bench) -> None:
-    model = _cached(bench, transformer(bench.disk / "large", 32, 2, bench.scale))
-    ours, unverified, widened = (_load(bench, model, it) for it in (HEADRACE, UNVERIFIED, WIDENED))
+    model = cached_model(bench, large_model(bench))
+    ours, unverified, widened = (
+        load_job(bench, model, it) for it in (HEADRACE, UNVERIFIED, WIDENED)
+    )
     _whole_model(bench, model, 5, {unverified: 5, widened: 2})
     bench.speedup("time with checksums / without", unverified, ours, target="<= 1.05")
     bench.speedup("time as float32 / as stored", ours, widened)
@@ -102,14 +112,14 @@ def cached(bench: Bench) -> None:
 
 def tmpfs(bench: Bench) -> None:
     _whole_model(
-        bench, _cached(bench, transformer(bench.tmpfs / "large", 32, 2, bench.scale)), 3, {}
+        bench, cached_model(bench, transformer(bench.tmpfs / "large", 32, 2, bench.scale)), 3, {}
     )
 
 
 def small(bench: Bench) -> None:
-    model = _cached(bench, uniform(bench.disk / "small", 20_000, 16 * KIB, bench.scale))
-    ours = _load(bench, model, HEADRACE)
-    peers = [_load(bench, model, peer) for peer in _sweep(bench, model)]
+    model = cached_model(bench, uniform(bench.disk / "small", 20_000, 16 * KIB, bench.scale))
+    ours = load_job(bench, model, HEADRACE)
+    peers = [load_job(bench, model, peer) for peer in sweep(bench, model)]
     closest = [job for job in peers[-2:] if bench.value(job, key="seconds") < SLOW_SECONDS]
     bench.in_turns({ours: 5} | dict.fromkeys(closest, 2))
     bench.speedup("load / best peer", ours, *peers, target=">= 3")
@@ -117,8 +127,8 @@ def small(bench: Bench) -> None:
 
 def disk(bench: Bench) -> None:
     """The cold load also checks the bytes of the save."""
-    model, device = _medium(bench), bench.device
-    bench.warm_up(_load(bench, _tiny(bench), HEADRACE))
+    model, device = medium_model(bench), bench.device
+    bench.warm_up(load_job(bench, _tiny(bench), HEADRACE))
     write, save, read, load = jobs = [
         Job("disk, writing", partial(trials.disk_write, model)),
         Job("headrace save", partial(trials.save, model, device)),
@@ -132,8 +142,10 @@ def disk(bench: Bench) -> None:
 
 
 def cold(bench: Bench) -> None:
-    model = _medium(bench) if _medium(bench).files else _cached(bench, _medium(bench))
-    _warm_up(bench)
+    model = medium_model(bench)
+    if not model.files:
+        cached_model(bench, model)
+    _warm_up(bench, WARM_PEERS)
     loaders = (HEADRACE, *COLD_PEERS)
     bench.in_turns(
         {_job(it, partial(trials.load_cold, it, model, bench.device)): 2 for it in loaders}
@@ -143,7 +155,7 @@ def cold(bench: Bench) -> None:
 def gpu_memory(bench: Bench) -> None:
     """Measures the first load of a process, so that all of the engine counts."""
     if bench.has_gpu:
-        model = _cached(bench, transformer(bench.disk / "large", 32, 2, bench.scale))
+        model = cached_model(bench, large_model(bench))
         job = Job("headrace", partial(trials.gpu_memory, model, bench.device), "new")
         bench.in_turns({job: 1})
         beyond = bench.value(job, key="device_bytes")
@@ -154,8 +166,8 @@ def counts(bench: Bench) -> None:
     """Each count has a process of its own, with a heap that the other has not grown."""
     jobs = []
     for count in (22_000, 220_000):
-        model = _cached(bench, uniform(bench.disk / str(count), count, KIB, bench.scale))
-        first, trial = (_load(bench, it, HEADRACE).trial for it in (_tiny(bench), model))
+        model = cached_model(bench, uniform(bench.disk / str(count), count, KIB, bench.scale))
+        first, trial = (load_job(bench, it, HEADRACE).trial for it in (_tiny(bench), model))
         bench.run(Job("warm up", first, str(count)))
         jobs.append(Job(f"headrace, {model.count} tensors", trial, str(count)))
     bench.in_turns({jobs[0]: 3, jobs[1]: 2})
@@ -165,8 +177,9 @@ def counts(bench: Bench) -> None:
 
 
 def replicas(bench: Bench) -> None:
-    model, device = _cached(bench, transformer(bench.tmpfs / "m", 7, 1, bench.scale)), bench.device
-    bench.warm_up(_load(bench, model, HEADRACE))
+    model = cached_model(bench, transformer(bench.tmpfs / "m", 7, 1, bench.scale))
+    device = bench.device
+    bench.warm_up(load_job(bench, model, HEADRACE))
     places = {"every GPU": None, "the device twice": [device] * 2, "with the host": [device, "cpu"]}
     for place, devices in places.items():
         trial = partial(trials.load_replicas, model, device, devices)

@@ -10,6 +10,7 @@ from harness.bench import Bench, Job, Peer
 from harness.synthetic import Model, Tensors, transformer
 from harness.timing import timed
 from harness.worker import Values
+from suites.model_trials import evict
 
 Loader = Callable[[Model, str], Tensors]
 
@@ -52,19 +53,16 @@ def load(loader: Loader, model: Model, device: str) -> Values:
 
 
 def create(model: Model, device: str) -> Values:
-    """Writes both files, and reads them into the page cache."""
+    """Both files enter the page cache in the same way, which decides the size of its pages."""
     import headrace as hr
 
     model.folder.mkdir(exist_ok=True)
     tensors = model.tensors(device)
     hr.save(tensors, model.folder / "model.safetensors", max_shard_size=2 * model.size)
-    torch.save({name: it.cpu() for name, it in tensors.items()}, pt_file(model))
-    block = bytearray(16 << 20)
-    for path in pt_file(model), *map(Path, model.files):
-        with path.open("rb", buffering=0) as file:
-            while file.readinto(block):
-                pass
+    torch.save(tensors, pt_file(model))
     del tensors
+    evict(pt_file(model))
+    load(headrace_safetensors, model, device)
     return load(headrace_pt, model, device)
 
 
@@ -74,7 +72,8 @@ def cached(bench: Bench) -> None:
     def trial(loader: Loader) -> partial[Values]:
         return partial(load, loader, model, bench.device)
 
-    bench.run(Job("create", partial(create, model, bench.device), "writer", 180))
+    bench.start("headrace", "torch")
+    bench.run(Job("create", partial(create, model, bench.device), timeout=180))
     ours = Job("headrace, .pt", trial(headrace_pt))
     same = Job("headrace, safetensors", trial(headrace_safetensors))
     loaders = {"torch.load": torch_load, "torch.load, mmap then copies": torch_mmap_and_copy}
@@ -82,6 +81,7 @@ def cached(bench: Bench) -> None:
         loaders["torch.load, mmap"] = torch_mmap
     peers = [Peer(name, trial(loader), "torch", 60) for name, loader in loaders.items()]
     bench.warm_up(ours, same)
-    bench.in_turns({ours: 5, same: 5} | dict.fromkeys(peers, 3))
+    bench.in_turns(dict.fromkeys(peers, 1))
+    bench.in_turns({ours: 5, same: 5, max(peers, key=bench.value): 2})
     bench.speedup(".pt / safetensors", ours, same, target=">= 0.9")
     bench.speedup(".pt / torch.load at its best", ours, *peers, target=">= 5")

@@ -1,4 +1,4 @@
-"""Loads a 2 GB object from S3 on loopback, beside boto3 and the Run:ai streamer."""
+"""Loads a 2 GB object from S3 on loopback into the host, beside boto3 and the Run:ai streamer."""
 
 import io
 import os
@@ -20,18 +20,14 @@ from harness.synthetic import Tensors
 from harness.worker import Values
 
 ROUNDS = 5
-DELAY_SECONDS = 0.03
 
 
 def upload(path: Path, count: int, size: int, endpoint: str) -> Values:
     """Makes a model of `count` random tensors and `size` bytes, here and on the server."""
-    from boto3.s3.transfer import TransferConfig
-
     random = np.random.default_rng(0)
     tensors = (random.integers(-1 << 63, 1 << 63, size=size // count // 8) for _ in range(count))
     save_file({f"layer.{i}.weight": torch.from_numpy(t) for i, t in enumerate(tensors)}, path)
-    config = TransferConfig(preferred_transfer_client="classic")
-    seaweed.client(endpoint).upload_file(str(path), seaweed.BUCKET, path.name, Config=config)
+    seaweed.upload(endpoint, path, path.name)
     os.sync()
     return {"bytes": size}
 
@@ -41,9 +37,9 @@ def url_of(path: Path) -> str:
 
 
 @contextmanager
-def timed(path: Path, device: str) -> Iterator[Values]:
+def timed(path: Path) -> Iterator[Values]:
     start = time.process_time()
-    with timing.timed(path.stat().st_size, device) as values:
+    with timing.timed(path.stat().st_size, "cpu") as values:
         yield values
     values["cpu_seconds"] = time.process_time() - start
     del values["host_bytes"]
@@ -52,16 +48,16 @@ def timed(path: Path, device: str) -> Iterator[Values]:
 def check(tensors: Tensors, path: Path) -> None:
     saved = load_file(path)
     if tensors.keys() != saved.keys() or not all(
-        torch.equal(tensors[name].cpu(), tensor) for name, tensor in saved.items()
+        torch.equal(tensors[name], tensor) for name, tensor in saved.items()
     ):
         raise ValueError("wrong bytes")
 
 
-def load_headrace(path: Path, endpoint: str, device: str = "cpu") -> Values:
+def load_headrace(path: Path, endpoint: str) -> Values:
     import headrace as hr
 
-    with mock.patch.dict(os.environ, seaweed.variables(endpoint)), timed(path, device) as values:
-        tensors = hr.load(url_of(path), device=device, framework="torch")
+    with mock.patch.dict(os.environ, seaweed.variables(endpoint)), timed(path) as values:
+        tensors = hr.load(url_of(path), device="cpu", framework="torch")
     check(tensors, path)
     return values
 
@@ -71,7 +67,7 @@ def load_runai(path: Path, settings: Mapping[str, int]) -> Values:
     os.environ.update({f"RUNAI_STREAMER_{name.upper()}": str(n) for name, n in settings.items()})
     from runai_model_streamer import SafetensorsStreamer
 
-    with ExitStack() as stack, timed(path, "cpu") as values:  # Its closing is not timed.
+    with ExitStack() as stack, timed(path) as values:  # Its closing is not timed.
         streamer = stack.enter_context(SafetensorsStreamer())
         streamer.stream_files([url_of(path)], device="cpu")
         tensors = dict(streamer.get_tensors())
@@ -110,7 +106,7 @@ def load_boto3(path: Path, endpoint: str, threads: int, part_mib: int, write_kib
         io_chunksize=write_kib << 10,
         preferred_transfer_client="classic",
     )
-    with timed(path, "cpu") as values:
+    with timed(path) as values:
         sink = Sink(path.stat().st_size)
         s3.download_fileobj(seaweed.BUCKET, path.name, sink, Config=config)
     if not np.array_equal(sink.content, np.memmap(path, mode="r")):
@@ -119,12 +115,12 @@ def load_boto3(path: Path, endpoint: str, threads: int, part_mib: int, write_kib
 
 
 @cache
-def _server(bench: Bench) -> str:
-    """Starts SeaweedFS, and gives its endpoint. The workers inherit variables that lead to it."""
+def server(bench: Bench) -> str:
+    """Starts SeaweedFS on tmpfs, and gives its endpoint. Workers inherit the variables for it."""
     if not (program := seaweed.find_program()):
         raise FileNotFoundError("there is no SeaweedFS: `scripts/setup test` installs it")
     bench.enter_context(mock.patch.dict(os.environ, seaweed.variables("http://127.0.0.1")))
-    endpoint = bench.enter_context(seaweed.serve(str(Path(program).resolve()), bench.disk))
+    endpoint = bench.enter_context(seaweed.serve(str(Path(program).resolve()), bench.tmpfs))
     os.environ.update(seaweed.variables(endpoint))
     return endpoint
 
@@ -132,18 +128,18 @@ def _server(bench: Bench) -> str:
 @cache
 def _object(bench: Bench, tensors: int = 40, size: float = 2e9) -> Path:
     path = bench.disk / f"{tensors}.safetensors"
-    trial = partial(upload, path, tensors, int(size * bench.scale), _server(bench))
+    trial = partial(upload, path, tensors, int(size * bench.scale), server(bench))
     bench.run(Job("upload", trial, "upload", 180))
     return path
 
 
-def _ours(name: str, path: Path, endpoint: str, device: str = "cpu") -> Job:
-    return Job(name, partial(load_headrace, path, endpoint, device), timeout=60)
+def _ours(name: str, path: Path, endpoint: str) -> Job:
+    return Job(name, partial(load_headrace, path, endpoint), timeout=60)
 
 
 def download(bench: Bench) -> None:
     """The first setting of each peer is its default, and each setting has a process of its own."""
-    path, endpoint = _object(bench), _server(bench)
+    path, endpoint = _object(bench), server(bench)
     boto3 = {
         f"boto3 threads={threads} part={part}MiB write={write}KiB": partial(
             load_boto3, path, endpoint, threads, part, write
@@ -164,26 +160,12 @@ def download(bench: Bench) -> None:
         bench.speedup(f"headrace / {library}", ours, *(peers[it] for it in names), target=">= 1")
 
 
-def delay(bench: Bench) -> None:
-    """The relay has a cost of its own, so the target is against the faster run without delay."""
-    path, endpoint = _object(bench), _server(bench)
-    with closing(Relay(endpoint, 0)) as near, closing(Relay(endpoint, DELAY_SECONDS)) as far:
-        ways = {"direct": endpoint, "relayed": near.endpoint, "30 ms later": far.endpoint}
-        for device in sorted({"cpu", bench.device}):
-            direct, relayed, delayed = jobs = [
-                _ours(f"to {device}, {name}", path, way, device) for name, way in ways.items()
-            ]
-            bench.in_turns(dict.fromkeys(jobs, ROUNDS))
-            bench.speedup(f"to {device}, delayed / not", delayed, direct, relayed, target=">= 0.85")
-            bench.speedup(f"to {device}, delayed / relayed", delayed, relayed)
-
-
 def requests(bench: Bench) -> None:
     """Counts the requests for the same bytes in many tensors and in few."""
     counts = []
     for tensors in (20_000, 20):
         path = _object(bench, tensors, 20_000 * 16384)
-        with closing(Relay(_server(bench), 0)) as relay:
+        with closing(Relay(server(bench), 0)) as relay:
             bench.run(_ours("load", path, relay.endpoint))
             counts.append(relay.requests)
         bench.add_row(f"{tensors} tensors", {"requests": counts[-1]})

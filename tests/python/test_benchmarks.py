@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from original_kvikio import environment_with_kvikio
 
@@ -22,13 +23,13 @@ SCALE = 0.0001
 SUITES = [
     *("transfers", "builds", "models", "tmpfs-models", "cold-models", "model-memory", "replicas"),
     *("safetensors", "kvikio", "transformers", "checkpoints", "matmul", "chunks", "ranks"),
-    "pytorch",
-    "convert",
+    *("pytorch", "convert", "compressed", "host-codec"),
 ]
 
 # Each of these hides the peer of its name.
 BROKEN_PEERS = {
     "fastsafetensors": "import os; os._exit(7)",
+    "zipnn": "raise ImportError('no such library')",
     "instanttensor": "raise ImportError('no such library')",
     "runai_model_streamer": """
 import contextlib, safetensors.torch
@@ -60,13 +61,26 @@ def run(folder, *arguments, environment=os.environ):
     return process, {name: suite["tables"] for name, suite in suites.items()}
 
 
+def hub_cache(folder):
+    """An offline cache, in which the public models have a matrix of one row, and a mask."""
+    models = {"HuggingFaceTB--SmolLM2-135M-Instruct": torch.bfloat16}
+    for name, dtype in (models | {"distilbert--distilgpt2": torch.float32}).items():
+        snapshot = folder / f"models--{name}/snapshots/{'0' * 40}"
+        snapshot.mkdir(parents=True)
+        (folder / f"models--{name}/refs").mkdir()
+        (folder / f"models--{name}/refs/main").write_text(snapshot.name)
+        tensors = {"weight": torch.randn(1, 1 << 18).to(dtype), "mask": torch.ones(1, 1, 64, 64)}
+        safetensors.torch.save_file(tensors, snapshot / "model.safetensors")
+    return {"HF_HUB_CACHE": str(folder), "HF_HUB_OFFLINE": "1"}
+
+
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     """One run has all the suites, so that they share one import of PyTorch."""
     folder = tmp_path_factory.mktemp("benchmarks")
     for name, source in BROKEN_PEERS.items():
         (folder / f"{name}.py").write_text(source)
-    environment = environment_with_kvikio(folder)
+    environment = environment_with_kvikio(folder) | hub_cache(folder / "hub")
     environment["PYTHONPATH"] = f"{folder}{os.pathsep}{environment['PYTHONPATH']}"
     process, suites = run(folder, *SUITES, f"--against={BUILD}", environment=environment)
     assert process.returncode == 0, process.stdout + process.stderr
@@ -220,6 +234,38 @@ def test_a_pt_file_is_compared_with_safetensors_and_torch_load(results):
     assert_ratios(table, expected)
 
 
+def test_a_compressed_model_is_compared_with_the_plain_one(results):
+    tables, rows = results["compressed"], ("headrace, compressed", "headrace, plain")
+    for table in (tables["cached"], tables["few-cpus"]):
+        assert sizes(table) == dict.fromkeys(rows, model_bytes(32, 2))
+    expected = {"compressed / PCIe": None, "compressed / best peer": None}
+    expected["compressed / plain"] = speedup(tables["cached"], *rows)
+    assert_ratios(tables["cached"], expected)
+    table = tables["few-cpus"]
+    assert_ratios(table, {"on 4 CPUs, compressed / plain": speedup(table, *rows)})
+
+    table, expected = tables["disk"], {}
+    for work in ("save", "cold"):
+        rows = (f"{work}, compressed", f"{work}, plain")
+        assert [sizes(table)[row] for row in rows] == [model_bytes(7, 1)] * 2
+        expected[f"{work}, compressed / plain"] = speedup(table, *rows)
+    assert_ratios(table, expected)
+
+
+def test_the_ratios_are_those_of_the_weights_entropy(results):
+    """A normal number has about 2.55 bits in its exponent, and nearly none to spare elsewhere."""
+    table = results["host-codec"]["ratios"]
+    for kind, size in (("bfloat16", 2), ("float32", 4), ("float8", 1)):
+        assert table[f"{kind}, headrace"]["bytes"] == size << 18
+        expected = 8 * size / (8 * size - (4 if size == 1 else 8) + 2.55)
+        assert ratios(table)[f"{kind}, plain / stored"] == pytest.approx(expected, rel=0.03)
+    assert 1 < ratios(table)["noise, stored / plain"] < 1.005
+
+    row = results["host-codec"]["one-core"]["headrace"]
+    assert row["bytes"] == 1 << 20
+    assert row["compression_ratio"] == pytest.approx(16 / 10.55, rel=0.03)
+
+
 def test_replicas_from_one_read_are_compared_with_a_load_for_each(results):
     table, expected = results["replicas"]["replicas"], {}
     for place, copies in (("every GPU", 1), ("the device twice", 2), ("with the host", 2)):
@@ -311,10 +357,10 @@ def test_ranks_that_load_together_read_each_byte_once(results, ranks):
     assert found[f"{ranks} ranks, read apart / the model"] >= 0.99 * ranks
 
 
-def test_a_load_from_s3_is_compared_with_boto3_and_with_a_delay(benchmark, tmp_path):
+def test_a_load_from_s3_is_compared_with_boto3_a_delay_and_a_compressed_model(benchmark, tmp_path):
     if benchmark("harness.seaweed").find_program() is None:
         pytest.skip("there is no SeaweedFS: `scripts/setup test` installs it")
-    process, suites = run(tmp_path, "s3")
+    process, suites = run(tmp_path, "s3", "s3-models")
     assert process.returncode == 0, process.stdout + process.stderr
     tables = suites["s3"]
     table = tables["download"]
@@ -325,16 +371,19 @@ def test_a_load_from_s3_is_compared_with_boto3_and_with_a_delay(benchmark, tmp_p
     expected = {"headrace / boto3": speedup(table, "headrace", *boto3), "headrace / Run:ai": None}
     assert_ratios(table, expected)
 
-    table = tables["delay"]
-    direct, relayed, late = (f"to cpu, {way}" for way in ("direct", "relayed", "30 ms later"))
-    assert table[late]["seconds"] >= 0.06  # The header and the tensors are two round trips.
-    expected = {"to cpu, delayed / not": speedup(table, late, direct, relayed)}
-    assert_ratios(table, expected | {"to cpu, delayed / relayed": speedup(table, late, relayed)})
-
     table = tables["requests"]
     many, few = (table[f"{count} tensors"]["requests"] for count in (20_000, 20))
     assert 2 <= many <= 10
     assert_ratios(table, {"many tensors / few": many / few})
+
+    table, late = suites["s3-models"]["delay"], "30 ms later"
+    assert table[late]["seconds"] >= 0.06  # The header and the tensors are two round trips.
+    expected = {"delayed / not": speedup(table, late, "direct", "relayed")}
+    assert_ratios(table, expected | {"delayed / relayed": speedup(table, late, "relayed")})
+
+    table, rows = suites["s3-models"]["compressed"], ("compressed", "plain")
+    assert sizes(table) == dict.fromkeys(rows, model_bytes(2, 1))
+    assert_ratios(table, {"compressed / plain": speedup(table, *rows)})
 
 
 @pytest.fixture
