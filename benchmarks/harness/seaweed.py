@@ -81,21 +81,12 @@ def _await_bucket(endpoint: str, server: subprocess.Popen[bytes], log: Path) -> 
     raise RuntimeError(f"SeaweedFS did not start:\n{log.read_text()[-2000:]}")
 
 
-def _create_volumes(folder: Path) -> None:
-    """A new server waits 15 s before it creates a volume, but uses those that it finds at once."""
-    superblock = bytes([3]) + bytes(7)  # The version, and neither replicas nor an expiry.
-    for number in range(1, 8):  # As many as it would create for a bucket.
-        (folder / f"{BUCKET}_{number}.dat").write_bytes(superblock)
-        (folder / f"{BUCKET}_{number}.idx").touch()
-
-
 @contextmanager
 def serve(program: str, folder: Path) -> Iterator[str]:
     """Gives the endpoint of a server that checks signatures, and has the empty `BUCKET`."""
     keys = [{"accessKey": KEY_ID, "secretKey": SECRET}]
     identity = {"name": "owner", "credentials": keys, "actions": ["Admin"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
-    _create_volumes(folder)
     parts = ("master", "volume", "filer", "s3")
     names = [f"{part}.port{kind}" for part in parts for kind in ("", ".grpc")]
     ports = dict(zip(names, _free_ports(len(names)), strict=True))
