@@ -48,6 +48,15 @@ def client(endpoint: str, **settings: Any) -> Any:
     return session.client("s3", endpoint_url=endpoint, config=config)
 
 
+def upload(endpoint: str, path: Path, key: str) -> None:
+    from boto3.s3.transfer import TransferConfig
+
+    threads = 16
+    config = TransferConfig(max_concurrency=threads, preferred_transfer_client="classic")
+    s3 = client(endpoint, max_pool_connections=threads)
+    s3.upload_file(str(path), BUCKET, key, Config=config)
+
+
 def _free_ports(count: int) -> list[int]:
     with ExitStack() as stack:
         sockets = [
