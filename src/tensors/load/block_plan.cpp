@@ -119,7 +119,8 @@ void BlockPlan::for_each_part(const Block& block, const std::byte* plain,
       if (row.offset >= end) return;
       const std::uint64_t first = std::max(row.offset, block.start);
       const std::uint64_t length = std::min(row.offset + row.length, end) - first;
-      visit({block.read, row.memory + (first - row.offset), {plain + (first - block.start), length}});
+      visit(
+          {block.read, row.memory + (first - row.offset), {plain + (first - block.start), length}});
     }
   }
 }

@@ -11,6 +11,7 @@
 #include "cuda/allocation.hpp"
 #include "cuda/ordering.hpp"
 #include "storage/inflated_source.hpp"
+#include "tensors/formats/hrz/container.hpp"
 #include "tensors/load/decode_step.hpp"
 #include "tensors/load/layout.hpp"
 #include "transfer/access.hpp"
@@ -132,6 +133,7 @@ LoadPlan::LoadPlan(std::shared_ptr<const Catalog> catalog, base::Clock::time_poi
 std::uint32_t LoadPlan::add(std::size_t number, const TensorRead& read) {
   const TensorInfo& tensor = catalog_->tensors[number];
   const Encoding& encoding = catalog_->encodings[number];
+  hrz::require_decodable(tensor, encoding, catalog_->paths[tensor.file].native());
   const ReadLayout layout{tensor, encoding, read};
   std::span<std::byte> target = room_for(tensor, layout.memory_bytes(), read.memory);
   const auto tag = static_cast<std::uint32_t>(deliveries_.size());

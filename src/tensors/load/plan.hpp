@@ -49,7 +49,7 @@ class LoadPlan {
   std::vector<std::optional<std::uint32_t>> source_numbers_;  // By file, for those that are used.
   std::vector<std::shared_ptr<storage::Source>> sources_;
   std::vector<transfer::Piece> pieces_;
-  BlockPlan blocks_;  // For compressed tensors, which have no other extents.
+  BlockPlan blocks_;                  // For compressed tensors, which have no other extents.
   std::vector<Delivery> deliveries_;  // By tag, like the targets.
   std::vector<std::span<std::byte>> targets_;
   std::set<Device> users_of_copies_;

@@ -48,7 +48,8 @@ std::size_t task_size_of(const Request& request, const Budget& budget) {
   const std::uint64_t bytes = request.extents().bytes();
   const bool starts_early = request.direction() == Direction::read &&
                             !request.placement().target().is_host() && !budget.is_long(bytes);
-  const std::size_t largest = starts_early ? std::min(budget.task_size, base::mib) : budget.task_size;
+  const std::size_t largest =
+      starts_early ? std::min(budget.task_size, base::mib) : budget.task_size;
   return std::max(smallest, task_size_for(bytes, budget.threads, largest));
 }
 

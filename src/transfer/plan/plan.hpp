@@ -13,8 +13,8 @@
 namespace headrace::transfer {
 
 struct TaskLimits {
-  /// A multiple of the block size, and a block more than any granule. A task fits a buffer of this size even when its first byte is
-  /// placed as far into a block as it lies in the file.
+  /// A multiple of the block size, and a block more than any granule. A task fits a buffer of this
+  /// size even when its first byte is placed as far into a block as it lies in the file.
   std::size_t size = 0;
   std::size_t rows = 0;
 };

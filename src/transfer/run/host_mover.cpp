@@ -73,7 +73,8 @@ void HostMover::write_copy(const Claim& claim, const Task& task, std::byte* scra
   move_segments(claim, start);
 }
 
-/// Reads a run of tasks with one request, and gives each to the step once it has filled the scratch.
+/// Reads a run of tasks with one request, and gives each to the step once it has filled the
+/// scratch.
 void HostMover::deliver_streamed(const Claim& claim, std::byte* scratch) {
   Job& job = claim.job();
   std::span rest = claim.tasks();
