@@ -119,6 +119,8 @@ def test_a_compressed_model_is_the_usual_one(folder, device, shard_size):
     theirs.save_pretrained(snapshot)
     with pytest.raises(hr.ArgumentError, match="both formats"):
         from_pretrained(auto_class, snapshot)
+    with pytest.raises(hr.ArgumentError, match="both formats"):
+        from_pretrained(auto_class, "someone/tiny", **hub)
 
 
 def test_a_compressed_variant_is_found(folder):

@@ -14,8 +14,8 @@ It is tested with transformers 5.17 and 5.27, and differs from their own call in
   such as CSM or RAG.
 - A model with only `.bin` files is read from those, and no conversion on the hub is looked for or
   asked for. Nothing in them is run, whatever `weights_only` says.
-- A model may be compressed, in `.hrz` files. A folder that has it in both formats is an error. Of a
-  repository on the hub that has both, the safetensors files are taken.
+- A model may be compressed, in `.hrz` files. A folder or a repository that has it in both formats
+  is an error.
 - `trust_remote_code` is False unless it is given. A model's own code is used only through an auto
   class.
 - `config` may be a path for auto classes too.

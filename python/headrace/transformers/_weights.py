@@ -9,7 +9,7 @@ import torch
 
 from headrace import _core
 from headrace._arguments import device_number, path_bytes
-from headrace._errors import FormatError, NotFoundError, warn
+from headrace._errors import ArgumentError, FormatError, NotFoundError, warn
 from headrace._memory.dtypes import dtype_name
 from headrace._models.loader import Loader, LoadOptions
 from headrace._models.model import Model
@@ -110,6 +110,8 @@ def _find_weights(source: Source, config: Any, files: list[str]) -> str:
     if Path(source.name).is_dir():
         folder = Path(source.name, source.hub["subfolder"])
         files = _core.in_one_format(path_bytes(folder), files)
+    else:
+        _require_one_format(source, files)
     try:
         return source.fetch_weights(files[0])
     except OSError as error:
@@ -117,3 +119,14 @@ def _find_weights(source: Source, config: Any, files: list[str]) -> str:
         if other := next(filter(source.has, files), None):
             return source.fetch_weights(other)
         raise NotFoundError(f"found neither {' nor '.join(files)}: {error}") from error
+
+
+def _require_one_format(repository: Source, files: list[str]) -> None:
+    """An upload deletes nothing, so a model that has changed its format leaves stale weights."""
+    plain = [file for file in files if _core.compressed_name(file) != file]
+    compressed = next(filter(repository.has, map(_core.compressed_name, plain)), None)
+    if compressed and (rival := next(filter(repository.has, plain), None)):
+        raise ArgumentError(
+            f"cannot load {repository.name!r}: it holds a model in both formats, as {rival!r} and "
+            f"as {compressed!r}. Remove the one that is stale."
+        )
