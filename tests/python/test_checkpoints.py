@@ -196,8 +196,8 @@ def test_a_set_is_stored_in_an_order_that_all_processes_share(folder):
 def test_a_refusal_says_what_may_be_saved_and_offers_a_state_dict(folder):
     with pytest.raises(hr.ArgumentTypeError, match=r"type ReLU.*may hold.*Save its state_dict\(\)"):
         hr.save({"model": torch.nn.ReLU()}, folder)
-    with pytest.raises(hr.ArgumentTypeError, match=r"type deque.*may hold.*namespaces\.$"):
-        hr.save({"losses": collections.deque()}, folder)
+    with pytest.raises(hr.ArgumentTypeError, match=r"type range.*may hold.*namespaces\.$"):
+        hr.save({"steps": range(3)}, folder)
 
 
 @pytest.mark.parametrize(

@@ -156,6 +156,16 @@ def test_numpy_values_and_collections_come_back_as_from_torch(save, protocol):
         assert_same(hr.load(path, framework="torch", prefix=prefix), part)
 
 
+def test_a_loaded_checkpoint_with_deques_and_numpy_keys_can_be_saved(save, folder):
+    queues = [deque(), deque([0.5, {"w": GRID}], maxlen=3)]
+    labels = {np.int64(-3): "a", (np.float32(0.1), np.True_): {np.uint8(1)}}
+    loaded = hr.load(save({"queues": queues, "labels": labels}), framework="torch")
+    hr.save(loaded, folder / "again")
+    again = hr.load(folder / "again", framework="torch")
+    assert_same(again["queues"], queues)
+    assert again["labels"] == labels
+
+
 @pytest.mark.parametrize(
     "value", [np.array([None]), np.zeros(1, "i4,f4"), np.datetime64(1, "s"), np.ma.ones(1)]
 )

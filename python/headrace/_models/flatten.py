@@ -70,7 +70,7 @@ def _refusal(value: object, place: Place) -> ArgumentTypeError:
     return ArgumentTypeError(
         f"cannot save {describe(place)}: it is of type {type(value).__name__}. A checkpoint may "
         "hold tensors, numbers, strings, bytes, None, paths, and PyTorch's types, devices and "
-        f"sizes, in dicts, lists, tuples, sets and namespaces.{remedy}"
+        f"sizes, in dicts, lists, tuples, deques, sets and namespaces.{remedy}"
     )
 
 

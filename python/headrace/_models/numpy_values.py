@@ -1,7 +1,8 @@
-"""The NumPy arrays and scalars of a PyTorch file, from the nodes that hold their bytes."""
+"""The NumPy arrays and scalars that are plain values, as those of a PyTorch file are."""
 
 import base64
 import re
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,3 +23,10 @@ def numpy_value(tag: str, fields: Sequence[Any]) -> Any:
     if array.nbytes != len(data):
         raise ValueError("an array has more bytes than its shape takes")
     return array if tag == "numpy_array" else array[()]
+
+
+def without_numpy(key: Any) -> Any:
+    """A number or string of NumPy's becomes Python's, which is equal and has the same hash."""
+    numpy = sys.modules.get("numpy")
+    is_scalar = numpy is not None and isinstance(key, numpy.generic)
+    return key.item() if is_scalar and key.dtype.kind in "biufcSU" else key

@@ -51,11 +51,12 @@ def save(
     file holds the plain bytes, and the host encodes them.
 
     Args:
-        tensors: A module, or dicts, lists, tuples and namespaces around any frameworks' tensors, on
-            any devices. Numbers, strings, bytes, None, paths, and PyTorch's types, devices and
-            sizes may be values, keys or items of sets, and so may tuples of them. Any other value
-            is an error that names its keys. An `.npz` file takes only a dict of tensors, and is not
-            compressed. A `.npy` file takes one array. An iterator yields names and tensors.
+        tensors: A module, or dicts, lists, tuples, deques and namespaces around any frameworks'
+            tensors, on any devices. Numbers, strings, bytes, None, paths, and PyTorch's types,
+            devices and sizes may be values, keys or items of sets, and so may tuples of them. Any
+            other value is an error that names its keys. An `.npz` file takes only a dict of
+            tensors, and is not compressed. A `.npy` file takes one array. An iterator yields names
+            and tensors.
         path: A file that ends in `.safetensors`, `.hrz`, `.npy` or `.npz`, or else a folder. A
             folder is made if need be, and keeps all but its previous weights, compressed or not.
             For a folder of diffusers or PEFT, give the file of its weights. A "file://" URL is a
@@ -64,7 +65,8 @@ def save(
             "last.ckpt". A compressed file cannot have the suffix of one of the others.
         compress: Stores the tensors in `.hrz` files, without loss. Only Headrace loads them. A path
             that ends in `.hrz` implies it. Tensors on a GPU are encoded there, in at most 192 MiB
-            of its memory. `max_shard_size` counts the plain bytes, like the report's `bytes`.
+            of its memory. `max_shard_size` counts the plain bytes, like the report's `bytes`. A
+            folder with a "pytorch_model.bin" is refused, since other libraries would load that.
         max_shard_size: The most bytes of tensors in one file, such as "5GB". It is for a folder,
             or for a file with the name that transformers or diffusers gives its weights.
         metadata: Strings for the header. "format" is "pt" unless it is given.

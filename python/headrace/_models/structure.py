@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 from headrace._errors import ArgumentError, ArgumentTypeError
-from headrace._models.numpy_values import NUMPY_TAGS, numpy_value
+from headrace._models.numpy_values import NUMPY_TAGS, numpy_value, without_numpy
 
 Place = tuple[Any, ...]
 """The keys and indices that lead to a value."""
@@ -53,7 +53,7 @@ _PATHS = {
 _BY_CLASS_NAME = {name: (tag, module) for tag, (module, name) in (_NAMESPACES | _PATHS).items()}
 
 _TORCH_TAGS = ("torch_dtype", "torch_device", "torch_size")
-_TAGS_OF_VERSION_3 = {*_NAMESPACES, *_SETS, *_PATHS, *_TORCH_TAGS}
+_TAGS_OF_VERSION_3 = {*_NAMESPACES, *_SETS, *_PATHS, *_TORCH_TAGS, "deque"}
 
 # What JSON cannot hold exactly goes as text.
 _TO_TEXT: dict[type, Callable[[Any], str]] = {
@@ -106,7 +106,7 @@ def items_of(value: Any) -> Iterable[tuple[Any, Any]] | None:
     """The keys or indices of a container that may hold tensors, with their values."""
     if isinstance(value, Mapping):
         return value.items()
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | deque):
         return enumerate(value)
     return vars(value).items() if _tag_of(value) in _NAMESPACES else None
 
@@ -151,12 +151,14 @@ def encode(value: Any, name_tensor: Callable[[Any, Place], str], place: Place = 
     if (items := items_of(value)) is None:
         return {"tensor": name_tensor(value, place)}
     _require_room(place)
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | deque):
         nodes = [encode(item, name_tensor, (*place, index)) for index, item in items]
+        if isinstance(value, deque):
+            return {"deque": nodes, "maxlen": value.maxlen}
         return nodes if isinstance(value, list) else {"tuple": nodes}
     pairs = []
     for given, item in items:
-        key = str.__str__(given) if isinstance(given, str) else given  # NumPy's strings, say.
+        key = str.__str__(given) if isinstance(given, str) else given  # A StrEnum, say.
         pairs.append([_encode_key(key, (*place, key)), encode(item, name_tensor, (*place, key))])
     return mapping_node(tag, pairs, _encode_modules(value, place))
 
@@ -203,7 +205,7 @@ def _encode_leaf(value: Any) -> dict[str, Any] | None:
 
 def _encode_key(key: Any, place: Place) -> Any:
     """A key of a mapping, or an item of a set. It must come back as an equal, hashable value."""
-    if is_plain(key):
+    if is_plain(key := without_numpy(key)):
         return _encode_plain(key)
     if leaf := _encode_leaf(key):
         return leaf
