@@ -131,6 +131,22 @@ def test_a_file_of_another_stem_replaces_only_itself(folder):
     assert names_in(folder) == ["w.hrz", "w.safetensors"]
 
 
+@pytest.mark.parametrize(
+    ("name", "pickle"),
+    [
+        ("", "pytorch_model.bin"),
+        ("model.hrz", "pytorch_model.bin.index.json"),
+        ("diffusion_pytorch_model.hrz", "diffusion_pytorch_model.bin"),
+        ("adapter_model.hrz", "adapter_model.bin"),
+    ],
+)
+def test_it_leaves_no_old_pickle_for_other_libraries_to_load(folder, name, pickle):
+    (folder / pickle).touch()
+    with pytest.raises(hr.ArgumentError, match=f"would load the folder's '{pickle}'"):
+        hr.save(WEIGHTS, folder / name, compress=True)
+    assert names_in(folder) == [pickle]
+
+
 def test_a_folder_with_the_compressed_weights_of_diffusers_is_refused(folder):
     file = folder / "diffusion_pytorch_model.hrz"
     hr.save(WEIGHTS, file)

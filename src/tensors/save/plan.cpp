@@ -77,8 +77,23 @@ void refuse_folder_of_other_library(const fs::path& folder, const fs::path& path
   }
 }
 
+/// The libraries prefer safetensors to their pickles, but they know nothing of .hrz files.
+void refuse_pickle_beside(const WeightsPlace& place, const fs::path& path) {
+  if (place.format != Format::hrz) return;
+  const std::string pickle =
+      (place.stem == transformers_stem ? "pytorch_model" : place.stem) + ".bin";
+  for (const std::string& name : {pickle, pickle + ".index.json"}) {
+    if (!has_entry(place.folder, name)) continue;
+    throw save_refusal(
+        path.native(),
+        fmt::format("other libraries would load the folder's {} instead", base::quote(name)),
+        "Move that file away, or save to another folder");
+  }
+}
+
 SaveTarget folder_target(const fs::path& folder, Format format) {
   refuse_folder_of_other_library(folder, folder, format);
+  refuse_pickle_beside({folder, std::string{transformers_stem}, format}, folder);
   return {.path = folder,
           .format = format,
           .is_folder = true,
@@ -94,6 +109,9 @@ SaveTarget file_target(const fs::path& path, Format format) {
       path.filename() == WeightsPlace{folder, path.stem(), format}.single_name();
   const std::string stem = is_weights ? path.stem() : "";
   if (stem == transformers_stem) refuse_folder_of_other_library(folder, path, format);
+  if (stem == transformers_stem || stem == diffusers_stem || stem == peft_stem) {
+    refuse_pickle_beside({folder, stem, format}, path);
+  }
   if (stem == transformers_stem || stem == diffusers_stem) {
     return {.path = path, .format = format, .weights = WeightsPlace{folder, stem, format}};
   }
