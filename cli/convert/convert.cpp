@@ -32,7 +32,7 @@ void print_summary(const Summary& summary) {
   if (summary.is_byte_for_byte) {
     fmt::print("  checked {} byte for byte\n", is_compressed
                                                    ? "that --decompress restores the input"
-                                                   : "that this is the original");
+                                                   : "that this is what the input holds,");
   }
   print_notes(summary.notes);
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <set>
+#include <span>
 #include <string_view>
 #include <tuple>
 #include <utility>
@@ -181,6 +182,19 @@ void require_renamable_shards(const InputFile& index, Format from) {
   }
 }
 
+/// A single file and an index stand for the same model, and in one format the former would win.
+void require_one_format(std::span<const InputFile> files) {
+  std::map<std::tuple<fs::path, std::string, std::uint64_t, std::uint64_t>, Format> formats;
+  for (const InputFile& file : files) {
+    const auto name = model_name_of(file.entry);
+    if (!name) continue;
+    const std::tuple part{file.entry.parent_path(), name->model, name->number, name->count};
+    if (formats.try_emplace(part, name->format).first->second == name->format) continue;
+    throw conversion_refusal(file, "the folder has its model in both formats",
+                             "Move the one that is stale away");
+  }
+}
+
 Component open_file_of(Format from, const InputFile& file, std::size_t file_count) {
   Model model{file.location};
   if (model.format() != from || model.files().size() != 1) {
@@ -202,7 +216,7 @@ void require_all_tensors(const Model& model, std::string_view prefix) {
   for (const tensors::Omission& omission : catalog.omissions) {
     if (omission.is_array && is_taken(omission)) throw Error{omission.reason};
   }
-  // A foreign object may hold weights in another form, such as a NumPy array.
+  // A foreign object may hold weights in another form.
   if (const auto object = std::ranges::find_if(catalog.objects, is_taken);
       object != catalog.objects.end()) {
     if (catalog.tensors.empty()) throw Error{object->reason};
@@ -239,9 +253,7 @@ std::optional<Input> open_files_of(Format from, const fs::path& given, const fs:
   const Format to = from == Format::hrz ? Format::safetensors : Format::hrz;
   Input input{.others = std::move(*list)};
   const std::vector<InputFile> files = std::exchange(input.others.files, {});
-  const auto has_entry = [&](const fs::path& entry) {
-    return std::ranges::count(files, entry, &InputFile::entry) > 0;
-  };
+  require_one_format(files);
   for (const InputFile& file : files) {
     require_present(file);
     const auto name = model_name_of(file.entry);
@@ -250,9 +262,6 @@ std::optional<Input> open_files_of(Format from, const fs::path& given, const fs:
     } else if (name && name->format == from) {
       require_renamable_shards(file, from);
       input.others.files.push_back({tensors::name_in(to, file.entry.native()), file.location});
-    } else if (name && has_entry(tensors::name_in(from, file.entry.native()))) {
-      throw conversion_refusal(file, "the folder has it in both formats",
-                               "Move the one that is stale away");
     } else if (base::is_hub_url(input.others.root.native()) && !name &&
                (names_weights(file.entry.filename().native()) ||
                 weights_folder_around(file.entry))) {

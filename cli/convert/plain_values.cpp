@@ -1,6 +1,7 @@
 #include "convert/plain_values.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdlib>
 #include <utility>
@@ -20,11 +21,13 @@ namespace {
 
 using Node = nlohmann::json;
 
+constexpr std::array further_fields{"modules", "tensors", "factory", "maxlen"};
+
 /// A list has no tag, and a literal is its own content.
 std::pair<std::string_view, const Node&> tag_and_content(const Node& node) {
   if (!node.is_object()) return {"", node};
   for (const auto& [key, content] : node.get_ref<const Node::object_t&>()) {
-    if (key != "modules" && key != "tensors") return {key, content};
+    if (std::ranges::count(further_fields, key) == 0) return {key, content};
   }
   return {"", node};
 }

@@ -8,6 +8,7 @@
 #include "convert/aligned_batches.hpp"
 #include "convert/comparison.hpp"
 #include "convert/input.hpp"
+#include "convert/plain_values.hpp"
 #include "output.hpp"
 #include "tensors/catalog/save_records.hpp"
 #include "tensors/formats/hrz/container.hpp"
@@ -38,6 +39,20 @@ tensors::Selection select_tensors(const Model& model, const Changes& changes) {
   }
   selection.find_aliases();
   return selection;
+}
+
+/// A part of a checkpoint becomes a flat dict, though its NumPy arrays may be weights too.
+void warn_of_plain_values(const Model& model, std::string_view prefix) {
+  constexpr std::size_t most_names = 8;
+  const PlainValues values = plain_values_of(model, prefix);
+  std::vector<std::string> names;
+  for (const auto& [name, text] : values.texts) {
+    if (names.size() < most_names) names.push_back(tensors::quote_name(name));
+  }
+  if (names.empty()) return;
+  const std::size_t more = values.texts.size() - names.size();
+  warn("--prefix leaves out the values that are no tensors: " + join(names, ", ") +
+       (more > 0 ? " and " + std::to_string(more) + " more" : ""));
 }
 
 /// The safetensors file that a model's one file is, or holds.
@@ -84,6 +99,7 @@ NewWeights::NewWeights(Model model, const Changes& changes)
                           });
 
   const tensors::Selection selection = select_tensors(model_, changes);
+  if (!is_whole) warn_of_plain_values(model_, changes.prefix);
   std::vector<std::string> repeats;
   for (const tensors::SelectedTensor& tensor : selection.tensors()) {
     const std::string& name = tensor.result.name;

@@ -84,6 +84,10 @@ def test_a_model_at_a_url_is_compressed_and_restored(no_gpu, web, plain, tmp_pat
     report = machine.json("convert", f"{web.origin}/plain/", tmp_path / "small", "--compress")
     assert not report["byte_for_byte"]
     assert "only the weights" in report["notes"][0]
+    assert (
+        "only the weights"
+        in machine.headrace("convert", f"{web.origin}/plain", tmp_path / "a").stdout
+    )
     for name, content in contents(tmp_path / "small").items():
         web.put(f"small/{name}", content)
     index = f"{web.origin}/small/model.hrz.index.json"
@@ -142,6 +146,15 @@ def test_a_refusal_changes_nothing(no_gpu, plain, tmp_path, arguments, status, w
     assert result.returncode == status
     assert words in result.stderr
     assert contents(tmp_path) == before
+
+
+def test_a_stale_file_never_takes_the_place_of_compressed_shards(no_gpu, plain, tmp_path):
+    no_gpu.json("convert", plain, tmp_path / "small", "--compress")
+    (tmp_path / "small/model.safetensors").write_bytes(ODD_FILE)
+    result = no_gpu.headrace("convert", tmp_path / "small", tmp_path / "back", "--decompress")
+    assert result.returncode == 1
+    assert "in both formats" in result.stderr
+    assert not (tmp_path / "back").exists()
 
 
 def test_a_second_read_that_differs_commits_nothing(no_gpu, web, tmp_path):

@@ -144,21 +144,25 @@ def test_a_foreign_object_needs_a_prefix(tmp_path):
 
 
 def test_numpy_arrays_in_a_pytorch_file_are_never_passed_over_in_silence(tmp_path):
-    arrays, mixed, other = tmp_path / "arrays.pt", tmp_path / "mixed.pt", tmp_path / "other.pt"
-    torch.save({"mean": np.ones(2)}, arrays)
-    torch.save({"model": {"w": torch.ones(2), "mean": np.ones(2)}}, mixed)
-    torch.save({"model": {"w": torch.ones(2), "mean": np.zeros(2)}}, other)
-    (tmp_path / "copy.pt").write_bytes(mixed.read_bytes())
-    assert headrace("diff", mixed, tmp_path / "copy.pt").returncode == 0
-    for arguments, status in [
-        (("diff", arrays, mixed), 2),
-        (("diff", mixed, other), 2),
-        (("diff", mixed, other, "--prefix", "model"), 2),
-        (("convert", mixed, tmp_path / "out", "--prefix", "model"), 0),
-    ]:
-        result = headrace(*arguments)
-        assert result.returncode == status
-        assert "mean' is an object of the class 'numpy.ndarray'" in result.stderr
+    mixed, other, whole = tmp_path / "mixed.pt", tmp_path / "other.pt", tmp_path / "whole"
+    torch.save({"model": {"w": torch.ones(2), "mean": np.ones(2)}, "step": 1}, mixed)
+    torch.save({"model": {"w": torch.ones(2), "mean": np.array([1.0, 2])}, "step": 1}, other)
+    assert headrace("convert", mixed, whole).returncode == 0
+    assert hr.load(whole)["model"]["mean"].tolist() == [1, 1]
+    assert headrace("diff", mixed, whole).returncode == 0
+    for flags, name in [((), "model.mean "), (("--prefix", "model"), "mean ")]:
+        result = headrace("diff", whole, other, *flags)
+        assert result.returncode == 1
+        assert result.stdout.startswith(name)
+    result = headrace("convert", mixed, tmp_path / "part", "--prefix", "model")
+    assert result.returncode == 0
+    assert result.stderr.endswith("values that are no tensors: 'mean'\n")
+
+
+def test_files_with_a_foreign_object_are_equal_if_their_bytes_are(tmp_path):
+    torch.save({"w": torch.ones(2), "steps": range(3)}, tmp_path / "a.pt")
+    (tmp_path / "b.pt").write_bytes((tmp_path / "a.pt").read_bytes())
+    assert headrace("diff", tmp_path / "a.pt", tmp_path / "b.pt").returncode == 0
 
 
 def test_diff_compares_plain_values_whichever_library_saved_them(tmp_path):
