@@ -29,6 +29,14 @@ inline std::string npy_file(std::string_view dict, std::string_view data = "") {
       .append(data);
 }
 
+/// Numbers of bfloat16 with four exponents, which hold 10 bits of information in 16.
+inline Bytes weights(std::size_t size, std::uint64_t seed = 1) {
+  Bytes bytes = random_bytes(size, seed);
+  for (std::size_t i = 1; i < size; i += 2)
+    bytes[i] = (bytes[i] & std::byte{0x81}) | std::byte{0x3c};
+  return bytes;
+}
+
 /// All of one tensor, by way of `device`.
 inline std::string loaded(const Model& model, std::string_view name, Device device = {}) {
   Buffer memory = poisoned(model.at(name).bytes, device);

@@ -14,14 +14,6 @@ using Writes = std::vector<TensorWrite>;
 
 constexpr std::size_t block = 256 * kib;
 
-/// Numbers of bfloat16 with four exponents, which hold 10 bits of information in 16.
-Bytes weights(std::size_t size, std::uint64_t seed = 1) {
-  Bytes bytes = random_bytes(size, seed);
-  for (std::size_t i = 1; i < size; i += 2)
-    bytes[i] = (bytes[i] & std::byte{0x81}) | std::byte{0x3c};
-  return bytes;
-}
-
 /// Tensors of awkward sizes, which start at odd addresses and fill several batches.
 struct Assortment {
   Bytes data = weights((5 * block) + 64);

@@ -1,7 +1,7 @@
 #include <cstdlib>
 
 #include "cuda/cufile.hpp"
-#include "support/test.hpp"
+#include "support/models.hpp"
 #include "transfer/access.hpp"
 
 namespace headrace::gds_test {
@@ -158,6 +158,17 @@ TEST_F(StandInCuFile, OpeningOtherFilesOnDemandDropsNoRegistration) {
   for (int i = 0; i < 40; ++i) others.push_back(of_large_group({}, std::to_string(i)));
   EXPECT_EQ(stand_in_resources()(), resources);
   EXPECT_EQ(check_read(registered, 0, {.route = Route::gds}).routes.at("gds"), 6 * mib);
+}
+
+TEST_F(StandInCuFile, BringsTheBlocksOfACompressedModel) {
+  const Bytes data = weights(8 * mib);
+  const std::vector<TensorWrite> writes{{"w", DType::bfloat16, {data.size() / 2}, data}};
+  save(folder() / "m.hrz", writes, {}, engine());
+  Buffer memory = poisoned(data.size(), gpu);
+  const Report report = Model{folder() / "m.hrz", engine()}.load(
+      std::vector<TensorRead>{{"w", memory}}, {.route = Route::gds});
+  EXPECT_TRUE(same_bytes(download(memory), data));
+  EXPECT_GT(report.routes.at("gds"), report.stored_bytes / 100 * 95);
 }
 
 TEST_F(StandInCuFile, IsPickedForColdDataOnly) {
