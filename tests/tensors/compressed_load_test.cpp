@@ -14,7 +14,7 @@ constexpr std::size_t block = 256 * kib;
 constexpr std::size_t row = 4 * kib;
 
 /// With these tasks, a few megabytes make several batches.
-constexpr EngineOptions small_tasks{.threads = 4, .staging_limit = 18 * mib};
+EngineOptions small_tasks() { return {.threads = 4, .staging_limit = 18 * mib}; }
 
 template <typename Fixture>
 class WithModel : public Fixture {
@@ -55,7 +55,7 @@ using CompressedLoadToFakeGpus = WithModel<FakeGpuTest>;
 INSTANTIATE_TEST_SUITE_P(, CompressedLoad, TargetTest::targets(), TargetTest::name);
 
 TEST_P(CompressedLoad, MovesTheStoredBytesAndChecksThePlainOnes) {
-  use_engine(Engine{small_tasks});
+  use_engine(Engine{small_tasks()});
   const Model model = open((50 * block) + row);
   const Report report = check_load(model, target());
   EXPECT_EQ(report.bytes, 2 * a().size());
@@ -66,7 +66,7 @@ TEST_P(CompressedLoad, MovesTheStoredBytesAndChecksThePlainOnes) {
 }
 
 TEST_P(CompressedLoad, FillsAnOddAddressAndNothingAroundIt) {
-  use_engine(Engine{small_tasks});
+  use_engine(Engine{small_tasks()});
   const Model model = open((40 * block) + row);
   Buffer memory = poisoned(a().size() + 2, target());
   model.load(Reads{{"a", memory.span().subspan(1, a().size())}});
@@ -105,7 +105,7 @@ TEST_P(CompressedLoad, NamesTheDamagedTensorAndBlock) {
 }
 
 TEST_P(CompressedLoad, AFailedReadEndsItAndTheNextOneWorks) {
-  use_engine(Engine{small_tasks});
+  use_engine(Engine{small_tasks()});
   const Model model = open((30 * block) + row);
   Buffer memory{b().size(), target()};
   {
@@ -119,7 +119,7 @@ TEST_P(CompressedLoad, AFailedReadEndsItAndTheNextOneWorks) {
 }
 
 TEST_P(CompressedLoad, SeveralRunAtOnce) {
-  use_engine(Engine{small_tasks});
+  use_engine(Engine{small_tasks()});
   const Model model = open((20 * block) + row);
   std::vector<std::jthread> threads;
   for (int i = 0; i < 4; ++i) threads.emplace_back([&] { check_load(model, target()); });
@@ -168,7 +168,7 @@ TEST_F(CompressedLoadToFakeGpus, IsDecodedOnceForSeveralDevices) {
 TEST_F(CompressedLoadToFakeGpus, ReusesItsScratch) {
   const Model model = open((100 * block) + row);
   const auto accountant = std::make_shared<Accountant>();
-  EngineOptions options = small_tasks;
+  EngineOptions options = small_tasks();
   options.allocator = accountant;
   const Report report = check_load(Model{path(), Engine{options}}, gpu);
   EXPECT_LE(accountant->total(MemoryKind::device), 24 * mib);
@@ -177,7 +177,7 @@ TEST_F(CompressedLoadToFakeGpus, ReusesItsScratch) {
 }
 
 TEST_F(CompressedLoadToFakeGpus, AFailureOfTheDriverEndsItAndTheNextOneWorks) {
-  use_engine(Engine{small_tasks});
+  use_engine(Engine{small_tasks()});
   const Model model = open((30 * block) + row);
   Buffer memory{2 * a().size(), gpu};
   for (const DType dtype : {DType::bfloat16, DType::float32}) {
