@@ -187,6 +187,14 @@ def test_tensors_below_namespaces_and_tuple_keys_keep_their_names_and_ties(folde
     assert loaded["ns"].w.tolist() == [0, 1, 2]
 
 
+def test_a_namespace_or_a_deque_may_be_the_whole_checkpoint(folder):
+    hr.save(argparse.Namespace(w=np.arange(3)), folder)
+    assert hr.load(folder, framework="numpy").w.tolist() == [0, 1, 2]
+    hr.save(collections.deque([np.arange(2)], maxlen=4), folder)
+    loaded = hr.load(folder, framework="numpy")
+    assert (loaded.maxlen, loaded.pop().tolist()) == (4, [0, 1])
+
+
 def test_a_set_is_stored_in_an_order_that_all_processes_share(folder):
     hr.save({"tags": set("hgfedcba")}, folder / "m.safetensors")
     expected = {"dict": [["tags", {"set": list("abcdefgh")}]]}

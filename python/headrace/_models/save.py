@@ -15,6 +15,7 @@ from headrace._models.checkpoint import OWN_KEYS, Checkpoint
 from headrace._models.flatten import flatten, named_views
 from headrace._models.into import tensors_of
 from headrace._models.progress import progress_bar
+from headrace._models.structure import items_of
 
 
 def save(
@@ -225,7 +226,7 @@ class Request:
         kind = _core.save_format(name, _format_name(format), bool(compress))
         if kind == "npy":
             views = named_views({"array": tensors} if named is None else named, stream)
-        elif named is None and (kind == "npz" or not isinstance(tensors, list | tuple)):
+        elif named is None and (kind == "npz" or items_of(tensors) is None):
             raise wrong_type("what is saved, except in a .npy file,", "a dict or a module", tensors)
         elif named is not None and kind == "npz":
             views = named_views(named, stream)
