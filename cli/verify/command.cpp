@@ -16,7 +16,7 @@ namespace headrace::cli::verify {
 namespace {
 
 constexpr const char* where_checksums_are =
-    "Only .npz files and safetensors files that Headrace saved have checksums";
+    "Checksums are in what Headrace saved, in .npz files and in PyTorch's zip files";
 
 class Verify final : public Command {
  public:
