@@ -73,6 +73,24 @@ bool would_replace(const tensors::SaveTarget& target, const fs::path& file) {
          is_among_weights(fs::canonical(file, ignored));
 }
 
+/// A model in `folder` that a save of the file `name` would leave there, and that would then load
+/// in its place or beside it.
+std::optional<std::string> rival_of(const std::string& name, const fs::path& folder) {
+  if (tensors::find_save_target(folder / name).weights) return std::nullopt;
+  std::vector<std::string> rivals{tensors::name_in(Format::safetensors, name),
+                                  tensors::name_in(Format::hrz, name)};
+  std::erase(rivals, name);
+  // An adapter may lie beside the model that it adapts.
+  if (fs::path{name}.stem() != tensors::peft_stem) {
+    const auto add = [&](std::string_view usual) { rivals.emplace_back(usual); };
+    std::ranges::for_each(tensors::usual_names, add);
+    std::ranges::for_each(tensors::usual_pytorch_names, add);
+  }
+  const auto rival = std::ranges::find_if(
+      rivals, [&](const std::string& each) { return tensors::has_entry(folder, each); });
+  return rival == rivals.end() ? std::nullopt : std::optional{*rival};
+}
+
 /// Throws for a broken link, behind which no folder can be made.
 fs::path canonical_folder(const fs::path& output) {
   fs::path folder = fs::weakly_canonical(fs::absolute(output));
@@ -206,6 +224,13 @@ class Conversion {
     for (const auto& [entry, location] : input_.others.files) {
       if (have_same_content(location, output_ / entry)) continue;
       throw refusal("both the weights and " + base::quote(entry.native()));
+    }
+    const fs::path name = entry_of(input_.components.front());
+    if (const auto rival = rival_of(name, output_)) {
+      throw output_refusal(output_,
+                           fmt::format("the new {} would not replace the folder's {}",
+                                       base::quote(name.native()), base::quote(*rival)),
+                           "Name a new folder, or the file to write");
     }
   }
 

@@ -182,6 +182,19 @@ void require_renamable_shards(const InputFile& index, Format from) {
   }
 }
 
+/// This is no error, since a download of some files often brings the index of another variant.
+void warn_of_missing_shard(const InputFile& index, std::span<const InputFile> files) {
+  for (const std::string& shard : tensors::shards_named_by(index.location)) {
+    const fs::path entry = (index.entry.parent_path() / shard).lexically_normal();
+    const auto is_it = [&](const InputFile& file) {
+      return file.entry.lexically_normal() == entry;
+    };
+    if (std::ranges::any_of(files, is_it)) continue;
+    return warn(fmt::format("the model is incomplete: {} is missing, though {} names it",
+                            base::quote(entry.native()), base::quote(index.entry.native())));
+  }
+}
+
 /// A single file and an index stand for the same model, and in one format the former would win.
 void require_one_format(std::span<const InputFile> files) {
   std::map<std::tuple<fs::path, std::string, std::uint64_t, std::uint64_t>, Format> formats;
@@ -261,6 +274,7 @@ std::optional<Input> open_files_of(Format from, const fs::path& given, const fs:
       input.components.push_back(open_file_of(from, file, files.size()));
     } else if (name && name->format == from) {
       require_renamable_shards(file, from);
+      warn_of_missing_shard(file, files);
       input.others.files.push_back({tensors::name_in(to, file.entry.native()), file.location});
     } else if (base::is_hub_url(input.others.root.native()) && !name &&
                (names_weights(file.entry.filename().native()) ||

@@ -103,20 +103,30 @@ TransferOptions options_for(std::span<const WantedTensor> wanted, std::optional<
   return options;
 }
 
+/// The library suggests an argument of a load, but these commands always check what they read.
+Error without_hint_of_verify(ErrorDetails details) {
+  details.hint.resize(std::min(details.hint.size(), details.hint.find(", or turn `verify` off")));
+  return Error{std::move(details)};
+}
+
 }  // namespace
 
 BatchReader::BatchReader(Model model, std::vector<WantedTensor> wanted, std::optional<Cache> cache)
     : model_{std::move(model)}, wanted_{std::move(wanted)}, options_{options_for(wanted_, cache)} {
-  if (const auto& mixed = tensors::catalog_of(model_).mixed_saves) throw Error{*mixed};
+  if (const auto& mixed = tensors::catalog_of(model_).mixed_saves) {
+    throw without_hint_of_verify(mixed->details());
+  }
 }
 
-std::optional<tensors::TensorBatch> BatchReader::next() {
+std::optional<tensors::TensorBatch> BatchReader::next() try {
   const auto start = [this] {
     return wanted_[next_].cost > batch_bytes ? start_piece() : start_whole_tensors();
   };
   while (next_ < wanted_.size() && !must_wait() && reads_.try_start(start)) continue;
   if (reads_.empty()) return std::nullopt;
   return reads_.take().first;
+} catch (const Error& error) {
+  throw without_hint_of_verify(error.details());
 }
 
 // Two reads of a deflated tensor could overtake each other, and one would then start over.

@@ -131,6 +131,9 @@ def test_it_says_when_the_input_cannot_be_restored(no_gpu, plain, tmp_path, argu
         ("one out --decompress", 1, "no .hrz file"),
         ("both/a.hrz out --compress", 1, "compressed already"),
         ("both out --compress", 1, "in both formats"),
+        ("both/a.safetensors one --compress", 1, "not replace the folder's 'model.safetensors'"),
+        ("both/a.hrz plain --decompress", 1, "not replace the folder's 'model.safetensors.index"),
+        ("both/a.hrz both --decompress", 1, "not replace the folder's 'a.hrz'"),
         ("pointer out --compress", 1, "x.safetensors"),
         ("one out --compress --decompress", 2, "not both"),
     ],
@@ -155,6 +158,21 @@ def test_a_stale_file_never_takes_the_place_of_compressed_shards(no_gpu, plain, 
     assert result.returncode == 1
     assert "in both formats" in result.stderr
     assert not (tmp_path / "back").exists()
+
+
+def test_a_folder_with_no_model_collects_compressed_files(no_gpu, tmp_path):
+    for name in ("a.safetensors", "b.safetensors"):
+        (tmp_path / name).write_bytes(ODD_FILE)
+        no_gpu.json("convert", tmp_path / name, tmp_path / "small", "--compress")
+    assert names_in(tmp_path / "small") == ["a.hrz", "b.hrz"]
+
+
+def test_a_missing_shard_is_named(no_gpu, plain, tmp_path):
+    assert not no_gpu.headrace("convert", plain, tmp_path / "small", "--compress").stderr
+    (tmp_path / "small/model-00002-of-00004.hrz").unlink()
+    result = no_gpu.headrace("convert", tmp_path / "small", tmp_path / "back", "--decompress")
+    assert result.returncode == 0
+    assert "incomplete: 'model-00002-of-00004.hrz' is missing" in result.stderr
 
 
 def test_a_second_read_that_differs_commits_nothing(no_gpu, web, tmp_path):
@@ -203,5 +221,6 @@ def test_each_block_of_a_tensor_larger_than_a_batch_is_checked(no_gpu, tmp_path)
         result = no_gpu.headrace("convert", small, tmp_path / "out", *flags)
         assert result.returncode == 1
         assert "'x'" in result.stderr
+        assert result.stderr.endswith("Get a new copy of the file.\n")
     assert no_gpu.headrace("diff", source, small).returncode == 2
     assert names_in(tmp_path) == ["a.hrz", "a.safetensors", "b.safetensors"]
