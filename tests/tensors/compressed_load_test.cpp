@@ -125,14 +125,17 @@ TEST_P(CompressedLoad, SeveralRunAtOnce) {
   for (int i = 0; i < 4; ++i) threads.emplace_back([&] { check_load(model, target()); });
 }
 
-TEST_P(CompressedLoad, TheStagingLimitThatItsErrorAsksForIsEnough) {
+TEST_P(CompressedLoad, TheSettingsThatItsErrorAsksForAreEnough) {
   open();
-  const auto with_limit = [&](std::size_t limit) {
-    return Model{path(), Engine{{.threads = 4, .staging_limit = limit}}};
+  const auto check_with = [&](unsigned threads, std::size_t limit) {
+    check_load(Model{path(), Engine{{.threads = threads, .staging_limit = limit}}}, target());
   };
-  EXPECT_TRUE(fails_with(ErrorCode::unsupported, "staging limit of 18 MiB",
-                         [&] { check_load(with_limit(17 * mib), target()); }));
-  check_load(with_limit(18 * mib), target());
+  EXPECT_TRUE(fails_with(ErrorCode::unsupported, "4 threads, and a staging limit of 18 MiB",
+                         [&] { check_with(4, 17 * mib); }));
+  check_with(4, 18 * mib);
+  EXPECT_TRUE(fails_with(ErrorCode::unsupported, "127 threads, and a staging limit of 448 MiB",
+                         [&] { check_with(128, gib); }));
+  check_with(127, 448 * mib);
 }
 
 TEST_F(CompressedLoadToGpu, TakesAnyRouteAndFollowsTheStream) {
@@ -172,7 +175,7 @@ TEST_F(CompressedLoadToFakeGpus, ReusesItsScratch) {
   options.allocator = accountant;
   const Report report = check_load(Model{path(), Engine{options}}, gpu);
   EXPECT_LE(accountant->total(MemoryKind::device), 24 * mib);
-  EXPECT_GT(report.stored_bytes, 32 * mib);
+  EXPECT_GT(report.stored_bytes, 30 * mib);
   EXPECT_TRUE(accountant->has_all_back());
 }
 

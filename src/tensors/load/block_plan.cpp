@@ -3,16 +3,13 @@
 #include <utility>
 
 #include "base/size.hpp"
+#include "tensors/formats/hrz/container.hpp"
 
 namespace headrace::tensors {
 namespace {
 
 /// A run that expands to more than this is cut, so that other threads get a share of the decoding.
 constexpr std::uint64_t largest_plain_run = 32 * base::mib;
-
-std::uint64_t padded_size(const StoredBlock& block) {
-  return base::align_up(block.code.stored_size, codec::block_alignment);
-}
 
 std::uint64_t end_in_file(const transfer::Piece& extent) {
   return extent.rows(extent.count - 1, 1).offset + extent.length;
@@ -50,7 +47,7 @@ void BlockPlan::need(std::uint32_t read, std::uint64_t offset, std::uint64_t end
     ranges_.push_back({read, first, first});
   }
   for (std::uint64_t& next = ranges_.back().end; next * codec::block_size < end; ++next) {
-    stored_bytes_ += padded_size(reads_[read].blocks[next]);
+    stored_bytes_ += hrz::padded_size(reads_[read].blocks[next].code);
   }
 }
 
@@ -65,7 +62,7 @@ std::vector<transfer::Piece> BlockPlan::cut_into_runs(std::uint64_t largest) {
     const CompressedRead& read = reads_[tag];
     for (const StoredBlock& block : read.blocks.subspan(first, end - first)) {
       const transfer::Piece piece{.offset = block.offset,
-                                  .length = padded_size(block),
+                                  .length = hrz::padded_size(block.code),
                                   .source = read.extents.front().source,
                                   .tag = static_cast<std::uint32_t>(runs.size())};
       if (!runs.empty() && runs.back().meets_in_file(piece) &&
@@ -93,7 +90,7 @@ void BlockPlan::append_blocks(const transfer::Part& run, std::vector<Block>& blo
     const auto start = static_cast<std::uint64_t>(stored - read.blocks.data()) * codec::block_size;
     const auto size = std::min<std::uint64_t>(codec::block_size, read.tensor_bytes - start);
     blocks.push_back({tag, start, static_cast<std::uint32_t>(size), stored->code, bytes});
-    bytes += padded_size(*stored);
+    bytes += hrz::padded_size(stored->code);
   }
 }
 

@@ -1,6 +1,7 @@
 #include "tensors/load/plan.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <map>
 #include <numeric>
 #include <stdexcept>
@@ -92,6 +93,19 @@ std::vector<Device> devices_of(std::span<const TensorRead> reads) {
     devices.push_back(device);
   }
   return devices;
+}
+
+/// A task must hold a block, stored or plain, wherever that starts in a block of storage.
+void require_room_for_blocks(const transfer::Budget& budget, const transfer::Request& request) {
+  constexpr std::size_t task_size = std::bit_ceil(codec::block_size + storage::block_size);
+  if (budget.task_size >= task_size) return;
+  constexpr auto most_threads = unsigned{(transfer::Budget::device_limit / task_size) - 1};
+  const unsigned threads = std::min(budget.threads, most_threads);
+  throw request.error(
+      ErrorCode::unsupported, "the engine's staging buffers are too small for compressed blocks",
+      fmt::format("Give the engine at most {} threads, and a staging limit of {} MiB or more",
+                  threads,
+                  base::divide_up(transfer::staging_limit_for(task_size, threads), base::mib)));
 }
 
 }  // namespace
@@ -197,6 +211,7 @@ transfer::Request LoadPlan::request(const Engine& engine, bool verifies, Casting
   } else {
     if (!pieces_.empty()) throw std::logic_error{"a load mixes blocks with plain tensors"};
     const transfer::Budget& budget = runtime.settings.budget;
+    require_room_for_blocks(budget, request);
     const std::size_t task_size =
         transfer::task_size_for(blocks_.stored_bytes(), budget.threads, budget.task_size);
     std::vector<transfer::Piece> runs = blocks_.cut_into_runs(task_size - storage::block_size);

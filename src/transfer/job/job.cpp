@@ -34,14 +34,6 @@ nvtxRangeId_t begin_range(const char* name, std::uint64_t bytes) noexcept {
 }
 
 std::size_t task_size_of(const Request& request, const Budget& budget) {
-  const std::size_t smallest =
-      std::bit_ceil(request.extents().largest_granule() + storage::block_size);
-  if (smallest > budget.task_size) {
-    throw request.error(
-        ErrorCode::unsupported, "the engine's staging memory is too small for compressed blocks",
-        fmt::format("Give the engine a staging limit of {} MiB or more, or fewer threads",
-                    base::divide_up(staging_limit_for(smallest, budget.threads), base::mib)));
-  }
   // Each task of a URL costs a request, so those are never made smaller to occupy more threads.
   if (request.sources().has_remote()) return budget.task_size;
   // PCIe is idle until the first task has been read, which matters in a short read to a GPU.
@@ -50,6 +42,8 @@ std::size_t task_size_of(const Request& request, const Budget& budget) {
                             !request.placement().target().is_host() && !budget.is_long(bytes);
   const std::size_t largest =
       starts_early ? std::min(budget.task_size, base::mib) : budget.task_size;
+  const std::size_t smallest =
+      std::bit_ceil(request.extents().largest_granule() + storage::block_size);
   return std::max(smallest, task_size_for(bytes, budget.threads, largest));
 }
 
