@@ -6,7 +6,7 @@ import shutil
 import pytest
 from conftest import BUILD
 
-# Between them they run the checksum, the conversions, and the repacking both ways.
+# Between them they run the checksum, the conversions, the repacking both ways, and the codec.
 TESTS = (
     "*.CastsNumbersThatStraddleChunks/gpu",
     "*.AnUnalignedPlainTensorIsRightBesideOneThatIsCast/gpu",
@@ -14,6 +14,10 @@ TESTS = (
     "*.StridedRowsMoveBothWaysAndLeaveTheGapsAlone/gpu",
     "*.ManyFilesFillManyAllocationsByEveryRoute/gpu",
     "Routes.PinnedIsExactAtAnyOffsetWarmOrCold",
+    "CodecKernels.EncodeTheBytesOfTheHost",
+    "CodecKernels.DecodeEveryTypeAtEverySize",
+    "CodecKernels.FindTheFaultsThatTheHostFindsInDamagedBlocks",
+    "*CompressedLoad.FillsAnOddAddressAndNothingAroundIt/gpu",
 )
 
 
@@ -27,7 +31,7 @@ def test_it_finds_no_fault(machine, tool):
         pytest.skip("there is no CUDA toolkit")
     flags = (f"--tool={tool}", "--error-exitcode=9", "--report-api-errors=no")
     passed = 0
-    for layer in ("tensors", "transfer"):
+    for layer in ("codec", "tensors", "transfer"):
         tests = (BUILD / f"bin/headrace_{layer}_tests", f"--gtest_filter={':'.join(TESTS)}")
         result = machine.run(sanitizer, *flags, *tests)
         assert result.returncode == 0, result.stdout
