@@ -50,6 +50,7 @@ from headrace._models.model import (
     load,
 )
 from headrace._models.save import free_snapshot_memory, save, save_async
+from headrace._patch import patch
 
 # The core looks for the packages of NVRTC, cuBLAS and OpenBLAS beside this one, and inside it.
 _core.set_package_folders(
@@ -106,6 +107,7 @@ __all__ = [
     "iter_tensors",
     "load",
     "matmul",
+    "patch",
     "read_extents",
     "record",
     "save",
