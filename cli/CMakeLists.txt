@@ -41,7 +41,12 @@ foreach(shell bash fish zsh)
 endforeach()
 configure_file(shells/scripts.hpp.in shell_scripts.hpp @ONLY)
 
-function(headrace_install_completion share)
+# `headrace run` looks for this folder beside its own `bin`, in a build as in an installation.
+configure_file(startup/sitecustomize.py "${PROJECT_BINARY_DIR}/share/headrace/startup/sitecustomize.py" COPYONLY)
+
+function(headrace_install_command_data share)
+  install(FILES "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/startup/sitecustomize.py"
+          DESTINATION "${share}/headrace/startup")
   set(shells "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/shells")
   install(FILES "${shells}/headrace.bash" DESTINATION "${share}/bash-completion/completions"
           RENAME headrace)

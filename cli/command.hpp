@@ -98,6 +98,7 @@ class Command {
                                     unsigned most);
 [[nodiscard]] double parse_seconds(const char* flag, std::string_view text, double least);
 
+[[nodiscard]] std::unique_ptr<Command> run_command();
 [[nodiscard]] std::unique_ptr<Command> load_command();
 [[nodiscard]] std::unique_ptr<Command> inspect_command();
 [[nodiscard]] std::unique_ptr<Command> convert_command();

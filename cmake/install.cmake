@@ -24,7 +24,7 @@ endif()
 
 if(HEADRACE_BUILD_COMMAND)
   install(TARGETS headrace_cli)
-  headrace_install_completion("${CMAKE_INSTALL_DATADIR}")
+  headrace_install_command_data("${CMAKE_INSTALL_DATADIR}")
 endif()
 
 write_basic_package_version_file(headrace-config-version.cmake COMPATIBILITY SameMinorVersion)

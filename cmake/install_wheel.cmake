@@ -3,4 +3,4 @@
 install(TARGETS headrace_python LIBRARY DESTINATION headrace)
 install(FILES "$<TARGET_FILE_DIR:headrace_python>/_core.pyi" DESTINATION headrace)
 install(TARGETS headrace_cli RUNTIME DESTINATION "${SKBUILD_SCRIPTS_DIR}")
-headrace_install_completion("${SKBUILD_DATA_DIR}/share")
+headrace_install_command_data("${SKBUILD_DATA_DIR}/share")

@@ -24,6 +24,9 @@ from headrace._patch.tally import not_sped_up
 # A library's module, and the module here that patches it as soon as it has been imported.
 PATCHES: list[tuple[str, str]] = [
     # Files that a program reads itself.
+    ("torch.serialization", "torch_load"),
+    ("safetensors", "safetensors_open"),
+    ("safetensors.torch", "safetensors_open"),
     #
     # Copies between the host and the GPU.
     #

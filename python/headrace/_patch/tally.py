@@ -10,6 +10,13 @@ from __future__ import annotations
 import os
 import threading
 
+TYPE_CHECKING = False  # Importing `typing` would delay every program under `headrace run`.
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+listeners: list[Callable[[str, int, float, str], None]] = []
+"""Each gets the call, bytes, seconds and reason of every entry. A reason comes only once."""
+
 _lock = threading.Lock()
 _sped_up: dict[str, tuple[int, float]] = {}
 _not_sped_up: dict[tuple[str, str], None] = {}
@@ -20,6 +27,8 @@ def sped_up(what: str, nbytes: int, seconds: float) -> None:
     with _lock:
         bytes_before, seconds_before = _sped_up.get(what, (0, 0.0))
         _sped_up[what] = (bytes_before + nbytes, seconds_before + seconds)
+    for listener in listeners:
+        listener(what, nbytes, seconds, "")
 
 
 def not_sped_up(what: str, why: str) -> None:
@@ -28,7 +37,11 @@ def not_sped_up(what: str, why: str) -> None:
     Say nothing of a call that had nothing to gain, such as a move of a module that is in place.
     """
     with _lock:
+        if (what, why) in _not_sped_up:
+            return
         _not_sped_up[what, why] = None
+    for listener in listeners:
+        listener(what, 0, 0.0, why)
 
 
 def take() -> tuple[dict[str, tuple[int, float]], list[tuple[str, str]]]:
