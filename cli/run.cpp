@@ -6,9 +6,11 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <csignal>
 #include <cstdlib>
 #include <filesystem>
+#include <fstream>
 
 #include <fmt/core.h>
 
@@ -25,10 +27,10 @@ Runs a Python program under hr.patch(), so that it loads its models through Head
 children are patched too, unless they ignore PYTHONPATH or cannot import Headrace.
 
 SCRIPT and MODULE run on the Python beside this command, or else on the python3 of PATH. PROGRAM is
-a console script such as torchrun, or any other program, from the same two places.
+a console script such as torchrun, or any other program, from the same two places or by its path.
 
-If standard error is a terminal, a closing line says what was sped up, and what was not and why.
-The exit status is the program's own.
+If standard error is a terminal, a Python program ends with a line that says what was sped up, and
+what was not and why. The exit status is the program's own.
 
 Examples:
   headrace run app.py --model llama/
@@ -47,12 +49,31 @@ std::string own_program(const std::string& name) {
   return ::access(path.c_str(), X_OK) == 0 ? path.string() : name;
 }
 
-/// A folder that only shares a program's name, such as a clone of accelerate, is no script.
-bool is_for_python(const std::string& word) {
+/// Whether the file is a binary, or a script for another interpreter than Python.
+bool is_foreign_program(const std::string& path) {
+  std::array<char, 256> start{};
+  std::ifstream{path}.getline(start.data(), start.size());
+  const std::string_view line = start.data();
+  return line.starts_with("\177ELF") ||
+         (line.starts_with("#!") && line.find("python") == std::string_view::npos);
+}
+
+/// The program to start, and its arguments.
+std::vector<std::string> command_line(std::vector<std::string> words) {
+  const std::string first = words.front();
+  const bool is_path = first.find('/') != std::string::npos;
   std::error_code error;
-  return word.starts_with("-m") || word.ends_with(".py") || word.find('/') != std::string::npos ||
-         std::filesystem::is_regular_file(word, error) ||
-         std::filesystem::exists(word + "/__main__.py", error);
+  const bool is_file = std::filesystem::is_regular_file(first, error);
+  if (is_file && !first.ends_with(".py") && is_foreign_program(first)) {
+    if (!is_path) words.front() = "./" + first;
+  } else if (is_file || is_path || first.starts_with("-m") || first.ends_with(".py") ||
+             std::filesystem::exists(first + "/__main__.py", error)) {
+    words.insert(words.begin(), own_program("python3"));
+  } else {
+    // A folder that only shares a program's name, such as a clone of accelerate, ends up here.
+    words.front() = own_program(first);
+  }
+  return words;
 }
 
 void set_variable(const char* name, const std::string& value) {
@@ -105,9 +126,7 @@ class Run final : public Command {
       fmt::print("{}", run_help);
       return done;
     }
-    std::vector<std::string> words = arguments_;
-    if (is_for_python(words.front())) words.insert(words.begin(), "python3");
-    words.front() = own_program(words.front());
+    std::vector<std::string> words = command_line(arguments_);
     std::vector<char*> pointers(words.size() + 1);
     std::ranges::transform(words, pointers.begin(), [](std::string& word) { return word.data(); });
 

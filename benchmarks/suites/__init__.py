@@ -67,6 +67,13 @@ SUITES = {
         ("cached",),
         seconds=300,
     ),
+    "patched": Suite(
+        "Unmodified programs under `headrace run`, beside plain Python",
+        "patched",
+        ("torch-load", "no-load"),
+        seconds=240,
+        quick_scale=0.005,
+    ),
     "safetensors": Suite(
         "The drop-in beside the original",
         "drop_ins",

@@ -85,6 +85,13 @@ def test_the_wheel_runs_the_main_job_and_the_selftest(from_wheel):
     from_wheel.run("headrace", "selftest", ".")
 
 
+def test_the_wheel_patches_a_program_without_being_activated(from_wheel):
+    code = "import sys; print(sys.prefix, 'headrace._patch' in sys.modules)"
+    (from_wheel.folder / "app.py").write_text(code)
+    output = from_wheel.run("headrace", "run", "app.py", PATH="/usr/bin")
+    assert output == f"{from_wheel.bin.parent} True\n"
+
+
 def test_the_wheel_is_small_and_portable():
     wheel = built("*.whl")
     assert wheel.stat().st_size < 15e6

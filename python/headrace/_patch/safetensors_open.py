@@ -22,7 +22,7 @@ _WHAT = "safetensors"
 
 def patch(patcher: Patcher, module: Any) -> None:
     library = require(module, "safe_open")
-    # `safetensors.torch` may have copied the stand-in from its package, and `undo` must not keep it.
+    # `safetensors.torch` may have copied the stand-in from its package, which `undo` must drop.
     module.safe_open = library = getattr(library, "_library", library)
     patcher.set(module, "safe_open", _stand_in_for(library))
 

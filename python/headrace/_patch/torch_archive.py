@@ -10,7 +10,8 @@ import re
 import sys
 import time
 import zipfile
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
 import torch
@@ -31,6 +32,8 @@ from headrace._patch.torch_load import WHAT
 _SMALLEST_RECORD = 128 << 10
 # Scanning one byte of a pickle takes about as long as the engine saves on this many of a storage.
 _COST_OF_SCANNING = 1000
+# The storages of one transfer are allocated while those of the one before are on their way.
+_TRANSFER_BYTES = 512 << 20
 
 
 class Archive:
@@ -38,7 +41,7 @@ class Archive:
 
     They have arrived before PyTorch sees any, so code that runs while it unpickles finds their
     values. A storage whose device only PyTorch can tell, as with a `map_location` function, is read
-    to the host when asked for. After any failure PyTorch reads for itself, and raises its own error.
+    to the host when asked for. After a failure PyTorch reads for itself, and raises its own error.
     """
 
     def __init__(self, reader: Any, file: IO[bytes], start: int, map_location: Any) -> None:
@@ -122,21 +125,21 @@ class Archive:
         return self._start + int(self._reader.get_record_offset(name))
 
     def _read(self, devices: Mapping[str, int]) -> dict[str, Any]:
-        """The storages of these records, by one transfer for each device. None after a failure."""
+        """The storages of these records, or none after a failure."""
         if self._has_failed or not devices:
             return {}
         started = time.perf_counter()
+        storages: dict[str, Any] = {}
         transfers: set[Transfer] = set()
         try:
             # The path may by now lead to another file, or the caller may have given none.
             self._source = self._source or File(f"/proc/self/fd/{self._file.fileno()}")
-            views = {name: _new_storage(self._large[name], to) for name, to in devices.items()}
-            for device in set(devices.values()):
-                extents = [
-                    Extent(self._source, self._offset(name), view.nbytes, view)
-                    for name, view in views.items()
-                    if view.device == device
-                ]
+            for batch in _batches(devices, self._large):
+                extents = []
+                for name in batch:
+                    view = _new_storage(self._large[name], devices[name])
+                    storages[name] = view.owner
+                    extents.append(Extent(self._source, self._offset(name), view.nbytes, view))
                 transfers.add(read_extents(extents))
             nbytes = sum(transfer.wait().bytes for transfer in transfers)
         except FAILURES as error:
@@ -146,7 +149,20 @@ class Archive:
         finally:
             abandon(transfers)
         tally.sped_up(WHAT, nbytes, time.perf_counter() - started)
-        return {name: view.owner for name, view in views.items()}
+        return storages
+
+
+def _batches(devices: Mapping[str, int], sizes: Mapping[str, int]) -> Iterator[list[str]]:
+    """The names for each transfer, which serves one device."""
+    batches: dict[int, list[str]] = {}
+    totals: Counter[int] = Counter()
+    for name, device in devices.items():
+        batches.setdefault(device, []).append(name)
+        totals[device] += sizes[name]
+        if totals[device] >= _TRANSFER_BYTES:
+            del totals[device]
+            yield batches.pop(device)
+    yield from batches.values()
 
 
 def saved_locations(pickled: bytes) -> dict[str, str]:
