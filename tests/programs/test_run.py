@@ -152,7 +152,13 @@ def test_children_are_patched_unless_they_ignore_the_environment(shell):
                 child.join()
     """)
     lines = output(shell, app).splitlines()
-    assert lines == ["subprocess True", "isolated False", "fork True", "spawn True", "forkserver True"]
+    assert lines == [
+        "subprocess True",
+        "isolated False",
+        "fork True",
+        "spawn True",
+        "forkserver True",
+    ]
 
 
 def test_the_users_sitecustomize_still_runs_once(shell, tmp_path):

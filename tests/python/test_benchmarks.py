@@ -21,6 +21,7 @@ BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 BUILD = Path(hr.__file__).parents[2]
 SCALE = 0.0001
 SUITES = [
+    "patched",
     *("transfers", "builds", "models", "tmpfs-models", "cold-models", "model-memory", "replicas"),
     *("safetensors", "kvikio", "transformers", "checkpoints", "matmul", "chunks", "ranks"),
     *("pytorch", "convert", "compressed", "host-codec"),
@@ -230,6 +231,19 @@ def test_a_pt_file_is_compared_with_safetensors_and_torch_load(results):
     expected = {
         ".pt / safetensors": speedup(table, ours, same),
         ".pt / torch.load at its best": min(speedup(table, ours, peer) for peer in peers),
+    }
+    assert_ratios(table, expected)
+
+
+def test_programs_under_headrace_run_are_compared_with_plain_python(results):
+    table, ours = results["patched"]["torch-load"], "torch.load, headrace run"
+    assert sizes(table).keys() == {ours, "torch.load"}
+    assert_ratios(table, {"headrace run / python": speedup(table, ours, "torch.load")})
+    table, work = results["patched"]["no-load"], "import PyTorch and train"
+    seconds = {name: row.get("seconds") for name, row in table.items()}
+    expected = {
+        "later start / 50 ms": (seconds["start, headrace run"] - seconds["start"]) / 0.05,
+        "time under headrace run / python": seconds[f"{work}, headrace run"] / seconds[work],
     }
     assert_ratios(table, expected)
 
