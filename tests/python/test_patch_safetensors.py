@@ -150,6 +150,19 @@ def test_a_file_of_hr_save_loads_as_before_until_its_checksum_finds_damage(tmp_p
         safetensors.torch.load_file(path, device)
 
 
+@pytest.mark.slow
+def test_a_load_inside_torch_compile_is_sped_up_and_not_traced(path, device, recwarn):
+    def step(x):
+        return (x + 1) @ safetensors.torch.load_file(path, device)["b"]
+
+    x = torch.ones(512, device=device)
+    with hr.patch(), hr.record() as reports:
+        result = torch.compile(step, backend="eager")(x)
+    assert torch.equal(result, step(x))
+    assert sum(report.bytes for report in reports) == SIZE
+    assert not [str(it.message) for it in recwarn if "headrace" in str(it.message)]
+
+
 def test_a_small_file_is_left_to_the_library(tmp_path, device):
     safetensors.torch.save_file({"a": torch.ones(4)}, tmp_path / "small")
     result = both_ways(lambda: safetensors.torch.load_file(tmp_path / "small", device))

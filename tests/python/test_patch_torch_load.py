@@ -65,7 +65,8 @@ def traits(value, seen):
     stored = torch.empty(0, dtype=torch.uint8, device=value.device).set_(storage)
     return (
         (type(value), value.dtype, value.device, value.requires_grad, value.is_inference()),
-        (value.shape, value.stride(), value.storage_offset(), value._version, storage.resizable()),
+        (value.shape, value.stride(), value.storage_offset(), storage.resizable()),
+        value.is_inference() or value._version,
         [seen.setdefault(key, len(seen)) for key in (id(value), ("at", storage.data_ptr()))],
         None if value.is_meta else hash(stored.cpu().clone().numpy().tobytes()),
     )
@@ -194,7 +195,8 @@ def test_what_is_not_sped_up_loads_as_before_and_has_a_reason(path, device):
             (lambda: io.BytesIO(path.read_bytes()), "it was given no plain file"),
             (lambda: (unpacked.seek(0), unpacked)[1], "it was given no plain file"),
         ):
-            assert both_ways(lambda source=source: torch.load(source(), device)) == (0, [why])
+            result = both_ways(lambda at=source: torch.load(at(), device, weights_only=False))
+            assert result == (0, [why])
 
 
 def test_loads_that_read_no_data_still_read_none(path):
@@ -285,7 +287,8 @@ def test_a_programs_own_deserializer_still_gets_storages_on_the_host(path, devic
 
 
 @pytest.mark.slow
-def test_torch_compile_makes_the_same_graphs(path, device):
+@pytest.mark.filterwarnings("error:Dynamo")
+def test_torch_compile_makes_the_same_graphs_and_does_not_warn(path, device):
     def step(x):
         weight = torch.load(path, device)["tied"][0]
         return (x + 1) @ weight

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import threading
 
 TYPE_CHECKING = False  # Importing `typing` would delay every program under `headrace run`.
@@ -35,6 +36,13 @@ def require(owner: object, name: str, parameters: Iterable[str] = ()) -> Any:
         if parameter not in inspect.signature(value).parameters:
             raise LibraryChangedError(f"this version's {label} takes no {parameter}")
     return value
+
+
+def untraced(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Calls it out of the sight of `torch.compile`, which would trace Headrace's code, and warn."""
+    if "torch._dynamo" in sys.modules:  # Otherwise nothing compiles, and its import takes seconds.
+        function = sys.modules["torch"].compiler.disable(function)
+    return function(*args, **kwargs)
 
 
 class Patcher:

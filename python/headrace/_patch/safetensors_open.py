@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from headrace._patch import tally
-from headrace._patch.patcher import Patcher, in_force, require
+from headrace._patch.patcher import Patcher, in_force, require, untraced
 from headrace._patch.torch_load import SMALLEST_FILE
 
 _WHAT = "safetensors"
@@ -33,9 +33,9 @@ def _stand_in_for(library: Any) -> type:
 
     class StandIn(type):
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-            return (
-                _open(library, *args, **kwargs) if in_force.is_set() else library(*args, **kwargs)
-            )
+            if in_force.is_set():
+                return untraced(_open, library, *args, **kwargs)
+            return library(*args, **kwargs)
 
         def __instancecheck__(cls, value: object) -> bool:
             return isinstance(value, (library, _File))
@@ -96,24 +96,24 @@ class _File:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._ours.__exit__(*exception)
+        untraced(self._ours.__exit__, *exception)
         self._theirs.__exit__(*exception)
 
     def get_tensor(self, name: str) -> Any:
-        return _read(lambda: self._ours.get_tensor(name), lambda: self._theirs.get_tensor(name))
+        return untraced(_read, self._ours.get_tensor, self._theirs.get_tensor, name)
 
     def get_tensors(self) -> Any:
         def ours() -> dict[str, Any]:
             tensors = self._ours.get_tensors()
             return {name: tensors[name] for name in self._theirs.offset_keys()}
 
-        return _read(ours, self._theirs.get_tensors)
+        return untraced(_read, ours, self._theirs.get_tensors)
 
     def get_slice(self, name: str) -> Any:
         theirs = self._theirs.get_slice(name)
         # The two count the elements of a type that is smaller than a byte differently.
         is_packed = theirs.get_dtype().startswith(("F4", "F6"))
-        return theirs if is_packed else _Slice(theirs, self._ours.get_slice(name))
+        return theirs if is_packed else _Slice(theirs, untraced(self._ours.get_slice, name))
 
 
 class _Slice:
@@ -125,7 +125,7 @@ class _Slice:
 
     def __getitem__(self, index: Any) -> Any:
         if all(map(_is_basic, index if isinstance(index, tuple) else (index,))):
-            return _read(lambda: self._ours[index], lambda: self._theirs[index])
+            return untraced(_read, self._ours.__getitem__, self._theirs.__getitem__, index)
         tally.not_sped_up(_WHAT, "a slice has a step, a list or a mask")
         return self._theirs[index]
 
@@ -134,14 +134,14 @@ def _is_basic(item: object) -> bool:
     return item is ... or type(item) is int or (type(item) is slice and item.step in (None, 1))
 
 
-def _read(ours: Callable[[], Any], theirs: Callable[[], Any]) -> Any:
+def _read(ours: Callable[..., Any], theirs: Callable[..., Any], *args: Any) -> Any:
     """After a failure the library reads, and raises its own error. It cannot see a bad checksum."""
     from headrace._arrays.read_ahead import FAILURES
     from headrace._errors import ChecksumError
 
     started = time.perf_counter()
     try:
-        result = ours()
+        result = ours(*args)
     except ChecksumError:
         raise
     except FAILURES as error:
@@ -150,6 +150,6 @@ def _read(ours: Callable[[], Any], theirs: Callable[[], Any]) -> Any:
         tensors = result.values() if isinstance(result, dict) else [result]
         tally.sped_up(_WHAT, sum(it.nbytes for it in tensors), time.perf_counter() - started)
         return result
-    result = theirs()
+    result = theirs(*args)
     tally.not_sped_up(_WHAT, why)
     return result

@@ -6,6 +6,7 @@ up too, and warnings still point at the caller.
 
 from __future__ import annotations
 
+import functools
 import io
 import os
 import stat
@@ -14,7 +15,7 @@ from collections.abc import Callable
 from typing import IO, Any
 
 from headrace._patch import tally
-from headrace._patch.patcher import Patcher, require
+from headrace._patch.patcher import Patcher, require, untraced
 
 WHAT = "torch.load"
 SMALLEST_FILE = 32 << 20
@@ -29,7 +30,7 @@ def patch(patcher: Patcher, serialization: Any) -> None:
     require(serialization, "_package_registry")
     patcher.wrap(serialization, "_is_zipfile", _is_zipfile)
     patcher.wrap(require(serialization, "_open_zipfile_reader"), "__init__", _open_archive)
-    patcher.wrap(serialization, "_load", _load)
+    patcher.wrap(serialization, "_load", functools.partial(untraced, _load))
 
 
 def _is_zipfile(original: Callable[..., bool], f: Any) -> bool:
