@@ -31,20 +31,22 @@ def patch(patcher: Patcher, module: Any) -> None:
 def _stand_in_for(library: Any) -> type:
     """It is a class, since programs name `safe_open` in `isinstance` and in annotations."""
 
-    class StandIn(type):
-        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-            if in_force.is_set():
-                return untraced(_open, library, *args, **kwargs)
-            return library(*args, **kwargs)
-
+    class LikeTheLibrarys(type):
         def __instancecheck__(cls, value: object) -> bool:
             return isinstance(value, (library, _File))
 
         def __getattr__(cls, name: str) -> Any:
+            if name.startswith("__"):  # `torch.compile` would make instances of a context manager.
+                raise AttributeError(name)
             return getattr(library, name)
 
+    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+        if in_force.is_set():
+            return untraced(_open, library, *args, **kwargs)
+        return library(*args, **kwargs)
+
     names = {"__module__": "safetensors", "__doc__": library.__doc__, "_library": library}
-    return StandIn(library.__name__, (), names)
+    return LikeTheLibrarys(library.__name__, (), names | {"__new__": new})
 
 
 def _open(library: Any, *args: Any, **kwargs: Any) -> Any:
