@@ -1,7 +1,9 @@
 """`from_pretrained` beside transformers' own, which gives every expected value."""
 
 import json
+import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -9,79 +11,18 @@ import transformers as tf
 from hrz_reference import wrap_folder
 from machine import GPU, HAS_REAL_GPU, require_hub
 from safetensors.torch import load_file, save_file
+from tiny_models import KINDS, TEXT, assert_same, edit_json, output_of, save, save_adapter, save_as_bin, tensors_of
 
 import headrace as hr
+from headrace._patch.lazy_tensor import LazyTensor
 from headrace.transformers import from_pretrained
 
 REAL_MODEL = "distilbert/distilgpt2"
-
-SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
-SIZES |= {"num_attention_heads": 2}
-TEXT = {"vocab_size": 50, **SIZES}
-EXPERTS = {"num_key_value_heads": 2, "num_local_experts": 3}
-T5 = {"vocab_size": 50, "d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 1, "num_heads": 2}
-KINDS = {
-    "decoder": (tf.AutoModelForCausalLM, "llama", TEXT | {"tie_word_embeddings": True}),
-    "encoder": (tf.AutoModelForMaskedLM, "bert", TEXT),
-    "encoder-decoder": (tf.AutoModelForSeq2SeqLM, "t5", T5),
-    "vision": (tf.AutoModelForImageClassification, "vit", SIZES | {"image_size": 32}),
-    "experts": (tf.AutoModelForCausalLM, "mixtral", TEXT | EXPERTS),
-}
 
 
 @pytest.fixture(params=["cpu", pytest.param(GPU, marks=pytest.mark.real_gpu)])
 def device(request):
     return request.param
-
-
-def save(kind, folder, dtype=torch.float32, **options):
-    """Gives the auto class. No weight keeps its initial value, which would hide a missed one."""
-    auto_class, model_type, sizes = KINDS[kind]
-    torch.manual_seed(0)
-    model = auto_class.from_config(tf.AutoConfig.for_model(model_type, **sizes))
-    for parameter in model.parameters():
-        parameter.data.normal_(std=0.3)
-    model.to(dtype).save_pretrained(folder, **options)
-    return auto_class
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def tensors_of(model):
-    parameters = model.named_parameters(remove_duplicate=False)
-    return dict([*parameters, *model.named_buffers(remove_duplicate=False)])
-
-
-def traits_of(model):
-    parts = [part for part in model.modules() if isinstance(part, tf.PreTrainedModel)]
-    return {
-        "classes": [(type(part), part.training) for part in model.modules()],
-        "names": [(part.name_or_path, part.config.name_or_path) for part in parts],
-        "attention": [part.config._attn_implementation for part in parts],
-        "config": model.config.to_dict(),
-        "generation": model.can_generate() and model.generation_config.to_dict(),
-        "untied": [(name, each.requires_grad) for name, each in model.named_parameters()],
-    }
-
-
-def output_of(model):
-    torch.manual_seed(0)
-    if model.main_input_name == "pixel_values":
-        inputs = {"pixel_values": torch.randn(1, 3, 32, 32)}
-    else:
-        inputs = {"input_ids": torch.randint(50, (1, 5))}
-    if model.config.is_encoder_decoder:
-        inputs["decoder_input_ids"] = inputs["input_ids"]
-    with torch.no_grad():
-        return model(**{key: value.to(model.device) for key, value in inputs.items()})[0]
-
-
-def assert_same(ours, theirs):
-    assert traits_of(ours) == traits_of(theirs)
-    torch.testing.assert_close(tensors_of(ours), tensors_of(theirs), rtol=0, atol=0)
-    assert torch.equal(output_of(ours), output_of(theirs))
 
 
 def load_both_ways(model_class, name, device, **options):
@@ -133,20 +74,19 @@ def test_a_flawed_index_gives_what_transformers_makes_of_it(folder):
     weight_map = json.loads(index.read_text())["weight_map"]
     weight_map["model.rotary_emb.inv_freq"] = weight_map.pop("model.norm.weight")
     edit_json(index, weight_map=weight_map, metadata={"loss": float("nan")})
-    with pytest.warns(UserWarning, match="without 'model.rotary_emb.inv_freq'"):
-        load_both_ways(auto_class, folder, "cpu")
+    load_both_ways(auto_class, folder, "cpu")
 
 
 def test_each_weight_is_read_once_into_the_memory_that_the_model_keeps(folder, device, monkeypatch):
     auto_class = save("decoder", folder)
-    filled, start = set(), hr._models.loader.Loader.start
+    filled, allocate = set(), LazyTensor.allocate
 
-    def watched_start(*arguments):
-        tensors, transfer = start(*arguments)
-        filled.update(tensor.data_ptr() for tensor in tensors)
-        return tensors, transfer
+    def watched(*arguments):
+        tensor, reads = allocate(*arguments)
+        filled.add(tensor.data_ptr())
+        return tensor, reads
 
-    monkeypatch.setattr(hr._models.loader.Loader, "start", watched_start)
+    monkeypatch.setattr(LazyTensor, "allocate", watched)
     with hr.record() as reports:
         model = from_pretrained(auto_class, folder, device=device)
     assert model.lm_head.weight is model.model.embed_tokens.weight
@@ -198,7 +138,7 @@ def test_casts_overflow_and_round_as_in_transformers(folder, device, stored):
 
 
 def test_transformers_4_is_refused_by_name(folder, monkeypatch):
-    monkeypatch.setattr("headrace.transformers._arguments.transformers.__version__", "4.57.1")
+    monkeypatch.setattr("headrace.transformers.transformers.__version__", "4.57.1")
     with pytest.raises(hr.UnsupportedError, match=r"transformers 5 or later, but 4\.57\.1"):
         from_pretrained(folder)
 
@@ -248,7 +188,7 @@ def test_a_cached_repository_is_found_by_the_hub_arguments(folder, device, shard
     hub = {"cache_dir": folder, "revision": "v2", "local_files_only": True, "token": False}
     load_both_ways(auto_class, "someone/tiny", device, subfolder="part", variant="fp16", **hub)
     load_both_ways(auto_class, part.parent, device, subfolder="part", variant="fp16")
-    with pytest.raises(FileNotFoundError, match=r"neither model\.safetensors"):
+    with pytest.raises(OSError):
         from_pretrained(auto_class, "someone/tiny", subfolder="part", **hub)
 
 
@@ -277,7 +217,7 @@ def test_the_config_may_name_the_weights_but_only_in_its_folder(folder, device):
     edit_json(folder / "config.json", transformers_weights="model.other.safetensors")
     load_both_ways(auto_class, folder, device)
     edit_json(folder / "config.json", transformers_weights="../model.safetensors")
-    with pytest.raises(hr.FormatError, match="outside"):
+    with pytest.raises(ValueError, match="inside the model directory"):
         from_pretrained(auto_class, folder)
 
 
@@ -301,59 +241,102 @@ def test_a_device_map_of_one_device_is_honoured(folder, device):
         assert_same(from_pretrained(auto_class, folder, device_map=device_map), theirs)
 
 
-def test_an_automatic_device_map_needs_one_gpu_or_none(folder, monkeypatch):
-    save("decoder", folder)
+def test_one_device_needs_no_accelerate(folder, monkeypatch):
+    auto_class = save("decoder", folder)
+    monkeypatch.setattr(tf.integrations.accelerate, "is_accelerate_available", lambda: False)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: int(HAS_REAL_GPU))
-    assert str(from_pretrained(folder, device_map="auto").device) == (
-        GPU if HAS_REAL_GPU else "cpu"
+    with pytest.raises(ValueError, match="requires `accelerate`"):
+        auto_class.from_pretrained(folder, device_map="auto")
+    model = from_pretrained(folder, device_map="auto")
+    assert str(model.device) == (GPU if HAS_REAL_GPU else "cpu")
+
+
+def test_a_device_map_of_several_places_is_transformers_own(folder, device):
+    auto_class = save("encoder", folder)
+    options = {"device_map": {"bert": device, "cls": "disk"}, "offload_folder": folder / "offload"}
+    ours = from_pretrained(auto_class, folder, **options)
+    assert ours.hf_device_map == options["device_map"]
+    assert torch.equal(output_of(ours), output_of(auto_class.from_pretrained(folder, **options)))
+
+
+def test_a_quantised_model_is_the_usual_one(folder, device):
+    pytest.importorskip("bitsandbytes")
+    auto_class = save("wide", folder)
+    options = {"quantization_config": tf.BitsAndBytesConfig(load_in_4bit=True)}
+    theirs = auto_class.from_pretrained(str(folder), device_map=device, **options)
+    assert_same(from_pretrained(auto_class, folder, device=device, **options), theirs)
+    theirs.save_pretrained(saved := folder / "quantised")
+    theirs = auto_class.from_pretrained(str(saved), device_map=device)
+    assert_same(from_pretrained(saved, device=device), theirs)
+
+
+def test_an_adapter_is_loaded_onto_its_base(folder, device):
+    auto_class = save("decoder", folder / "base")
+    save_adapter(auto_class, folder / "base", folder / "adapter")
+    model = load_both_ways(auto_class, folder / "adapter", device)
+    assert any("lora_B" in name for name in tensors_of(model))
+
+
+def test_an_auto_class_takes_the_path_of_a_config(folder):
+    auto_class = save("decoder", folder)
+    tf.AutoConfig.from_pretrained(folder, rms_norm_eps=0.1).save_pretrained(folder / "other")
+    model = from_pretrained(
+        auto_class, folder, config=folder / "other", use_cache=False, dtype="float16"
     )
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    with pytest.raises(hr.UnsupportedError, match="not one device"):
-        from_pretrained(folder, device_map="auto")
+    assert (model.config.rms_norm_eps, model.config.use_cache) == (0.1, False)
+    assert model.dtype == torch.float16
+
+
+def test_transformers_is_changed_only_for_the_calling_thread_and_until_it_returns(folder):
+    class Spy(tf.LlamaForCausalLM):
+        @classmethod
+        def from_pretrained(cls, *arguments, **options):
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(tf.LlamaForCausalLM.from_pretrained, folder, dtype="float16").result()
+            assert not reports
+            return super().from_pretrained(*arguments, **options)
+
+    save("decoder", folder)
+    before = dict(vars(tf.modeling_utils))
+    with hr.record() as reports:
+        model = from_pretrained(Spy, folder)
+    assert sum(report.bytes for report in reports) == 4 * model.num_parameters()
+    assert vars(tf.modeling_utils) == before
+
+
+def test_it_is_the_same_under_the_patch(folder, device):
+    auto_class = save("decoder", folder)
+    with hr.patch(), hr.record() as reports:
+        model = from_pretrained(auto_class, folder, device=device)
+    assert sum(report.bytes for report in reports) == 4 * model.num_parameters()
+    assert_same(model, auto_class.from_pretrained(str(folder)).to(device))
+
+
+def test_a_changed_transformers_reads_for_itself_with_a_warning(folder, device, monkeypatch):
+    auto_class = save("decoder", folder)
+    usual = tf.core_model_loading.spawn_materialize
+    monkeypatch.setattr(tf.core_model_loading, "spawn_materialize", lambda *a, **k: usual(*a, **k))
+    with pytest.warns(UserWarning, match="no checksums.*spawn_materialize"):
+        load_both_ways(auto_class, folder, device)
 
 
 @pytest.mark.parametrize(
     ("options", "error", "words"),
     [
-        ({"quantization_config": {"load_in_4bit": True}}, hr.UnsupportedError, "quantisation"),
-        ({"device_map": {"model": 0, "lm_head": "cpu"}}, hr.UnsupportedError, "not one device"),
-        ({"device_map": {"": "disk"}}, hr.UnsupportedError, "not one device"),
-        ({"tp_plan": "auto"}, hr.UnsupportedError, "several devices"),
         ({"device": "cpu", "device_map": "cpu"}, hr.ArgumentError, "not both"),
         ({"device": "cuda:99"}, hr.NoDeviceError, None),
     ],
 )
-def test_what_cannot_be_honoured_is_refused_before_any_file_is_read(folder, options, error, words):
+def test_a_bad_device_is_refused_before_any_file_is_read(folder, options, error, words):
     with pytest.raises(error, match=words):
         from_pretrained(tf.AutoModel, folder, **options)
 
 
 def test_a_wrong_class_or_name_is_refused(folder):
-    class Peculiar(tf.LlamaForCausalLM):
-        @classmethod
-        def from_pretrained(cls, name): ...
-
-    save("decoder", folder)
-    with pytest.raises(hr.UnsupportedError, match="Peculiar"):
-        from_pretrained(Peculiar, folder)
     with pytest.raises(TypeError, match="not a model class"):
         from_pretrained(tf.AutoTokenizer, folder)
     with pytest.raises(TypeError, match="name must be"):
         from_pretrained(tf.AutoModel)
-
-
-def save_as_bin(auto_class, folder, sharded):
-    """Gives the model other values than its safetensors have."""
-    state = auto_class.from_pretrained(folder).state_dict()
-    for tensor in state.values():
-        tensor.add_(1)
-    if not sharded:
-        return torch.save(state, folder / "pytorch_model.bin")
-    files = {name: f"pytorch_model-0000{1 + ('layers.1' in name)}-of-00002.bin" for name in state}
-    for file in set(files.values()):
-        torch.save({name: state[name] for name in state if files[name] == file}, folder / file)
-    index = {"metadata": {}, "weight_map": files}
-    return (folder / "pytorch_model.bin.index.json").write_text(json.dumps(index))
 
 
 @pytest.mark.parametrize("sharded", [False, True], ids=["single", "sharded"])
@@ -364,15 +347,21 @@ def test_bin_files_load_where_transformers_takes_them(folder, device, sharded):
     load_both_ways(auto_class, folder, device, use_safetensors=False)
     (folder / "model.safetensors").unlink()
     load_both_ways(auto_class, folder, device)
-    with pytest.raises(FileNotFoundError, match="found neither"):
+    with pytest.raises(OSError, match=r"no file named model\.safetensors"):
         from_pretrained(auto_class, folder, use_safetensors=True)
 
 
-def test_quantised_models_are_refused(folder):
-    save("decoder", folder)
-    edit_json(folder / "config.json", quantization_config={"quant_method": "gptq", "bits": 4})
-    with pytest.raises(hr.UnsupportedError, match="quantisation"):
-        from_pretrained(folder)
+def test_nothing_in_a_bin_file_is_run(folder):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(folder / "ran"),)
+
+    state = save("decoder", folder).from_pretrained(folder).state_dict()
+    torch.save(state | {"trap": Trap()}, folder / "pytorch_model.bin")
+    edit_json(folder / "config.json", dtype=None)
+    model = from_pretrained(folder, use_safetensors=False, weights_only=False)
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    assert not (folder / "ran").exists()
 
 
 def test_a_missing_shard_is_named(folder):

@@ -28,6 +28,9 @@ PATCHES: list[tuple[str, str]] = [
     # Copies between the host and the GPU.
     #
     # Libraries that load models.
+    ("transformers.modeling_utils", "transformers_loading"),
+    ("diffusers.models.modeling_utils", "diffusers_loading"),
+    ("diffusers.pipelines.pipeline_utils", "diffusers_download"),
 ]
 
 _lock = threading.RLock()

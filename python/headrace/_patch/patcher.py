@@ -41,9 +41,11 @@ class Patcher:
     """The changes that one patch makes to one module. They apply together or not at all.
 
     If the patch raises, its changes are undone, and the tally gets the message as the reason.
+    Wrapped functions call their replacements only while `holds` says so.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, holds: Callable[[], bool] = in_force.is_set) -> None:
+        self._holds = holds
         self._changes: list[tuple[object, str, object, object]] = []
 
     def wrap(
@@ -70,7 +72,7 @@ class Patcher:
 
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if in_force.is_set():
+            if self._holds():
                 return replacement(original, *args, **kwargs)
             return original(*args, **kwargs)
 

@@ -1,52 +1,44 @@
 """transformers' `from_pretrained`, with the weights sent straight to their device.
 
-transformers builds the model from a `state_dict`, so renaming, merging, tying and the choice of
-each weight's type remain its own. The values in that dict stand for stored tensors, and each is
-read when transformers asks for it in its final type.
+It is transformers' own call, changed as under `hr.patch()`, but only for the calling thread and
+until it returns. It is tested with transformers 5.17 and 5.27, and differs in these ways:
 
-It is tested with transformers 5.17 and 5.27, and differs from their own call in these ways:
-
-- `device_map` must come to one device, and needs no accelerate. "auto" and its like take the only
-  GPU, or the host if there is none.
-- These raise `UnsupportedError`: a `device_map` with several devices, "auto" with several GPUs,
-  `max_memory`, `tp_plan`, `tp_size`, `device_mesh`, `distributed_config`, DeepSpeed ZeRO-3,
-  quantisation, `gguf_file`, adapters, `state_dict`, and a class with its own `from_pretrained`,
-  such as CSM or RAG.
-- A model with only `.bin` files is read from those, and no conversion on the hub is looked for or
-  asked for. Nothing in them is run, whatever `weights_only` says.
+- A `device_map` of one device counts as `device`, and needs no accelerate. So do "auto" and its
+  like, with one GPU or none and without `max_memory`. New heads and computed buffers are then made
+  on the host and moved, so the host's random generator initialises them.
+- Only Headrace opens the weights. It runs nothing in a `.bin` file, whatever `weights_only` says,
+  checks stored checksums, and fills the ties that `hr.save` recorded. Bad files raise its errors.
+- On the host, weights are read at once and own their memory. `disable_mmap` has no effect.
 - A model may be compressed, in `.hrz` files. A folder that has it in both formats is an error. Of a
-  repository on the hub that has both, the safetensors files are taken.
-- `trust_remote_code` is False unless it is given. A model's own code is used only through an auto
-  class.
-- `config` may be a path for auto classes too.
-- `dtype="auto"` takes the config's type, or else that of the first floating weight. A `dtype` in
-  the index's metadata is ignored.
-- New heads and computed buffers are made on the host and then moved, so the host's random
-  generator initialises them.
-- The model's constructor does not see the name. `name_or_path` is set afterwards.
-- Ties that `hr.save` recorded are filled too.
-- On the host, weights are read at once and own their memory. `disable_mmap` and `tqdm_class` have
-  no effect.
-- Bad files raise Headrace's errors. Stored checksums are checked, and the index decides which shard
-  gives a tensor.
+  repository on the Hub that has both, the safetensors files are taken.
+- The Hub is never asked to convert a model to safetensors.
+- `trust_remote_code` is False unless it is given, and `config` may be a path for auto classes too.
 """
 
+import contextlib
+import os
+import threading
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 import transformers
 
-from headrace.transformers._arguments import (
-    Options,
-    one_device,
-    refuse_options,
-    require_version,
-    split_arguments,
-)
-from headrace.transformers._classes import choose_class, take_config
-from headrace.transformers._source import Source
-from headrace.transformers._weights import loader_for, open_weights, weight_files
+from headrace import _core
+from headrace._arguments import HOST, device_number, path_bytes, wrong_type
+from headrace._errors import ArgumentError, ArgumentTypeError, UnsupportedError, warn
+from headrace._patch.patcher import LibraryChangedError, Patcher, in_force
 
 __all__ = ["from_pretrained"]
+
+Options = dict[str, Any]
+
+_AUTOMATIC_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
+_HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
+_MODEL_OPTIONS = ("attn_implementation", "dtype", "quantization_config", "torch_dtype")
+_SHARDING_OPTIONS = ("device_mesh", "distributed_config", "max_memory", "tp_plan", "tp_size")
+
+_lock = threading.Lock()
 
 
 def from_pretrained(*arguments: Any, device: Any = None, **options: Any) -> Any:
@@ -56,63 +48,153 @@ def from_pretrained(*arguments: Any, device: Any = None, **options: Any) -> Any:
         from_pretrained("llama/", device="cuda:0", dtype="bfloat16")
 
     Args:
-        arguments: A model class or an auto class, then a name on the hub or a folder, then any
+        arguments: A model class or an auto class, then a name on the Hub or a folder, then any
             arguments of the model. Without a class, it is the config's first architecture.
-        device: "cpu", "cuda:N" or a `torch.device`. A `device_map` of one device does as well.
-            By default PyTorch's default device.
+        device: "cpu", "cuda:N" or a `torch.device`. For a quantised model, it becomes the
+            `device_map`. By default transformers places the model.
         options: As in transformers.
 
     Raises:
-        UnsupportedError: For quantisation, several devices, adapters and transformers 4,
-            before any weight is read.
+        UnsupportedError: For transformers 4.
     """
-    require_version()
-    model_class, name, model_arguments = split_arguments(arguments, options)
-    refuse_options(options)
-    device = one_device(device, options.pop("device_map", None))
-    loader = loader_for(device)
-    source = Source.take_from(name, options)
-    if options.get("config") is None:
-        source = source.at_commit_of_config()
-    config, overrides = take_config(model_class, source, options)
-    model_class = choose_class(model_class, config, source)
-    if "text_config" in config.sub_configs and type(config.text_config) is model_class.config_class:
-        config = config.get_text_config()  # The language model of a multimodal one.
-    files = weight_files(options.pop("variant", None), options.pop("use_safetensors", None))
-    weights = open_weights(source, config, files, loader)
+    _require_version()
+    model_class, name, model_arguments = _split_arguments(arguments, options)
+    options.setdefault("trust_remote_code", False)
+    device = _take_device(device, options)
+    hub = {key: options[key] for key in _HUB_OPTIONS if options.get(key) is not None}
+    if not _is_concrete(model_class) and isinstance(options.get("config"), str | os.PathLike):
+        _read_config(options, hub)
+    fields = _config_fields(options.get("config") or name, hub) if device or not model_class else {}
+    if device and _is_quantised(options, fields):
+        options["device_map"], device = {"": device}, None
+    model_class = model_class or _first_architecture(fields, name)
 
-    result = model_class.from_pretrained(
-        None,
-        *model_arguments,
-        config=config,
-        state_dict=weights,
-        trust_remote_code=source.trust_remote_code,
-        **options,
-    )
-    model = result[0] if options.get("output_loading_info") else result
-    _set_name(model, name)
-    if options.get("generation_config") is None:
-        _load_generation_config(model, source, overrides)
-    # Only what no file holds is still on the host: computed buffers and new heads.
-    model.to(device)
+    with _reading_through_headrace(device):
+        result = model_class.from_pretrained(name, *model_arguments, **options)
+    if device:  # Only what no file holds is still on the host: computed buffers and new heads.
+        (result[0] if options.get("output_loading_info") else result).to(device)
     return result
 
 
-def _set_name(model: Any, name: str) -> None:
-    """transformers has stored the text of the `None` that it was given."""
-    for module in model.modules():
-        if isinstance(module, transformers.PreTrainedModel) and module.name_or_path == "None":
-            module.name_or_path = module.config.name_or_path = name
+@contextlib.contextmanager
+def _reading_through_headrace(device: str | None) -> Iterator[None]:
+    from headrace._patch.transformers_loading import DropIn, drop_in, patch
+
+    call = DropIn(device)
+    # Under `hr.patch()` the same functions are wrapped already, and those look at `drop_in` too.
+    patcher = Patcher(holds=lambda: drop_in.get() is call and not in_force.is_set())
+    token = drop_in.set(call)
+    try:
+        with _lock:
+            try:
+                patch(patcher, transformers.modeling_utils)
+            except LibraryChangedError as error:
+                patcher.undo()
+                warn(f"transformers reads the weights itself, and checks no checksums: {error}")
+        yield
+    finally:
+        drop_in.reset(token)
+        with _lock:
+            patcher.undo()
 
 
-def _load_generation_config(model: Any, source: Source, overrides: Options) -> None:
-    if model.can_generate() and hasattr(model, "adjust_generation_fn"):
-        model.adjust_generation_fn(
-            generation_config=None,
-            from_auto_class=False,
-            from_pipeline=None,
-            pretrained_model_name_or_path=source.name,
-            trust_remote_code=source.trust_remote_code,
-            **source.hub,
-            **overrides,
+def _require_version() -> None:
+    if int(transformers.__version__.partition(".")[0]) < 5:
+        raise UnsupportedError(
+            f"Headrace needs transformers 5 or later, but {transformers.__version__} is installed. "
+            "Upgrade it, or use transformers' own from_pretrained."
         )
+
+
+def _split_arguments(arguments: tuple[Any, ...], options: Options) -> tuple[Any, str, list[Any]]:
+    """The class if there is one, the name, and the model's own arguments."""
+    rest = list(arguments)
+    model_class = rest.pop(0) if rest and isinstance(rest[0], type) else None
+    if model_class and not (_is_concrete(model_class) or hasattr(model_class, "from_config")):
+        raise ArgumentTypeError(f"{model_class.__name__} is not a model class of transformers")
+    name = rest.pop(0) if rest else options.pop("pretrained_model_name_or_path", None)
+    if not isinstance(name, str | os.PathLike):
+        raise wrong_type("the model's name", "a string or a path", name)
+    if _core.is_hub_url(os.fsencode(name)):
+        place = _core.parse_hub_url(os.fsdecode(name))[0]
+        if place.type != "model":
+            raise ArgumentError(f"transformers loads models, and this is a {place.type}")
+        if place.revision != "main":
+            options["revision"] = place.revision
+        if place.path:
+            options["subfolder"] = place.path
+        name = place.repository
+    name = os.fsdecode(_core.without_file_scheme(os.fsencode(name)))
+    _core.local_path(path_bytes(name))  # transformers would quote the secrets of a URL.
+    return model_class, name, rest
+
+
+def _is_concrete(model_class: Any) -> bool:
+    return isinstance(model_class, type) and issubclass(model_class, transformers.PreTrainedModel)
+
+
+def _take_device(device: Any, options: Options) -> str | None:
+    """The one device that was asked for. A `device_map` of that alone leaves `options`."""
+    device_map = options.get("device_map")
+    if device_map is None:
+        return None if device is None else _device_name(device)
+    if device is not None:
+        raise ArgumentError("give either device or device_map, not both")
+    if any(options.get(key) for key in _SHARDING_OPTIONS):
+        return None
+    if isinstance(device_map, Mapping):
+        places = {it if it == "disk" else _device_name(it) for it in device_map.values()}
+    elif device_map in _AUTOMATIC_MAPS:
+        places = {f"cuda:{number}" for number in range(torch.cuda.device_count())} or {"cpu"}
+    elif device_map == "cuda":
+        places = {_device_name(f"cuda:{os.environ.get('LOCAL_RANK', 0)}")}
+    else:
+        places = {_device_name(device_map)}
+    if len(places) != 1 or "disk" in places:
+        return None
+    del options["device_map"]
+    return str(places.pop())
+
+
+def _device_name(device: Any) -> str:
+    current_gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    if (number := device_number(device, current_gpu)) == HOST:
+        return "cpu"
+    _core.require_gpu(number)
+    return f"cuda:{number}"
+
+
+def _read_config(options: Options, hub: Options) -> None:
+    """An auto class would ignore a path. The options that the config takes leave `options`."""
+    kept = (*_HUB_OPTIONS, *_MODEL_OPTIONS, "config", "trust_remote_code")
+    offered = {key: options.pop(key) for key in options.keys() - kept}
+    trust = {"trust_remote_code": options["trust_remote_code"]}
+    options["config"], unused = transformers.AutoConfig.from_pretrained(
+        options["config"], return_unused_kwargs=True, **hub, **trust, **offered
+    )
+    options.update({key: value for key, value in offered.items() if key in unused})
+
+
+def _config_fields(config: Any, hub: Options) -> Options:
+    """Of a config, or of a model by its name. An adapter has no config, and so no fields."""
+    if isinstance(config, transformers.PreTrainedConfig):
+        return dict(config.to_dict())
+    with contextlib.suppress(OSError):  # `from_pretrained` raises a better error.
+        return dict(transformers.PreTrainedConfig.get_config_dict(config, **hub)[0])
+    return {}
+
+
+def _is_quantised(options: Options, fields: Options) -> bool:
+    places = (options, fields, fields.get("text_config") or {})
+    return any(each.get("quantization_config") is not None for each in places)
+
+
+def _first_architecture(fields: Options, name: str) -> Any:
+    architectures = fields.get("architectures")
+    for architecture in architectures or []:
+        if _is_concrete(found := getattr(transformers, architecture, None)):
+            return found
+    raise ArgumentError(
+        f"the config of {name!r} names no architecture that transformers has: {architectures}. "
+        "Give a class first, such as AutoModel."
+    )

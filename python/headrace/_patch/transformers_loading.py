@@ -1,0 +1,238 @@
+"""transformers' `from_pretrained` and `load_adapter`, and so all that is built on them.
+
+transformers first decides each stored tensor's slice, type and device, and only then builds the
+model's weights from them. It gets lazy tensors for the first step, and its decisions go into a
+`ReadQueue` instead of its thread pool. Renaming, merging, quantising and tying remain its own.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import json
+import zipfile
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from transformers import core_model_loading, integrations, utils
+
+from headrace._patch.patcher import LibraryChangedError, Patcher, require
+from headrace._patch.tally import not_sped_up
+
+if TYPE_CHECKING:
+    from headrace._patch.read_queue import ReadQueue
+
+WHAT = "from_pretrained"
+
+Original = Callable[..., Any]
+
+
+@dataclass(frozen=True, eq=False)
+class DropIn:
+    """A call of `headrace.transformers.from_pretrained`. Only Headrace opens its weights."""
+
+    device: str | None
+    """Where the weights go that transformers would leave on the host."""
+
+
+@dataclass(frozen=True)
+class _Load:
+    queue: ReadQueue
+    mapped_files: list[str]
+    """Those that transformers opens itself."""
+    device: str | None
+
+
+drop_in: ContextVar[DropIn | None] = ContextVar("drop_in", default=None)
+_load: ContextVar[_Load | None] = ContextVar("load", default=None)
+
+
+def patch(patcher: Patcher, module: ModuleType) -> None:
+    def wrap(owner: object, name: str, replacement: Original) -> None:
+        # A replacement names the parameters that it needs, and passes the others on.
+        _, *ours = inspect.signature(replacement).parameters.values()
+        names = [each.name for each in ours if each.kind is each.POSITIONAL_OR_KEYWORD]
+        if list(inspect.signature(require(owner, name)).parameters)[: len(names)] != names:
+            raise LibraryChangedError(f"this version's {name} has other parameters")
+        patcher.wrap(owner, name, replacement)
+
+    require(module, "_is_on_hf_mount")
+    require(module, "LoadStateDictConfig", ["device_map", "disable_mmap", "hf_quantizer"])
+    require(module, "_get_resolved_checkpoint_files", ["download_kwargs", "is_remote_code"])
+    wrap(module, "_get_resolved_checkpoint_files", _find_files)
+    wrap(module, "load_state_dict", _load_state_dict)
+    wrap(module.PreTrainedModel, "_load_pretrained_model", _load_weights)
+    wrap(module, "convert_and_load_state_dict_in_model", _convert)
+    wrap(core_model_loading, "spawn_materialize", _materialize)
+
+
+def _find_files(
+    original: Original, pretrained_model_name_or_path: Any, *args: Any, **options: Any
+) -> Any:
+    """A compressed model ranks after safetensors files, and before PyTorch's."""
+    name = pretrained_model_name_or_path
+    if args or name is None or options.get("gguf_file") or options.get("use_safetensors") is False:
+        return original(name, *args, **options)
+    if drop_in.get():
+        options["is_remote_code"] = True  # Or the Hub would be asked to convert the model.
+        if Path(name).is_dir() and (compressed := _find_compressed(str(name), options)):
+            return compressed
+    try:
+        found = original(name, **options)
+    except OSError:
+        if compressed := _find_compressed(str(name), options):
+            return compressed
+        raise
+    if found[0][0].endswith(".bin") and Path(name).is_dir():
+        return _find_compressed(str(name), options) or found
+    return found
+
+
+def _find_compressed(name: str, options: dict[str, Any]) -> tuple[list[str], Any] | None:
+    from headrace import _core
+    from headrace._arguments import path_bytes
+    from headrace._patch.compressed_files import fetch_compressed, first_found, plain_names
+
+    hub = dict(options.get("download_kwargs") or {})
+    hub["revision"] = hub.pop("commit_hash", None) or hub.get("revision")
+    explicit = options.get("transformers_explicit_filename")
+    if explicit and (Path(explicit).is_absolute() or ".." in Path(explicit).parts):
+        return None
+    names = plain = [explicit] if explicit else plain_names("model", options.get("variant"))
+    if drop_in.get() and Path(name).is_dir():
+        folder = path_bytes(Path(name, hub.get("subfolder") or ""))
+        both = sorted({*names, *map(_core.compressed_name, names)})
+        plain = [each for each in _core.in_one_format(folder, both) if each in names]
+
+    def fetch(file: str) -> str:
+        if (path := utils.cached_file(name, file, **hub)) is None:
+            raise FileNotFoundError(f"{name!r} has no {file!r}")
+        return str(path)
+
+    if first_found(plain, fetch) or not (path := fetch_compressed(names, fetch)):
+        return None
+    is_index = path.endswith(".json")
+    return [path], json.loads(Path(path).read_bytes()).get("metadata") if is_index else None
+
+
+def _load_state_dict(
+    original: Original, checkpoint_file: Any, map_location: Any = "cpu", *args: Any, **kwargs: Any
+) -> Any:
+    """transformers calls it to find a model's type, and to load under DeepSpeed."""
+    if not _needs_headrace([checkpoint_file]):
+        return original(checkpoint_file, map_location, *args, **kwargs)
+    tensors = _open_lazily([checkpoint_file]).items()
+    if map_location == "meta":
+        return {key: torch.empty(it.shape, dtype=it.dtype, device="meta") for key, it in tensors}
+    return {key: tensor.to(map_location) for key, tensor in tensors}
+
+
+def _load_weights(
+    original: Original,
+    model: Any,
+    state_dict: Any,
+    checkpoint_files: Any,
+    load_config: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    from headrace._patch.read_queue import ReadQueue
+
+    files = list(map(str, checkpoint_files or [])) if state_dict is None else []
+    if files and (reason := _reason_to_stand_aside(files, load_config)):
+        not_sped_up(WHAT, reason)
+        files = []
+    if files and _needs_headrace(files):
+        state_dict, files = _open_lazily(files), []
+    call = drop_in.get()
+    is_placed = load_config.device_map is not None or load_config.hf_quantizer is not None
+    with ReadQueue(WHAT) as queue:
+        token = _load.set(_Load(queue, files, call.device if call and not is_placed else None))
+        try:
+            return original(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
+        finally:
+            _load.reset(token)
+
+
+def _reason_to_stand_aside(files: list[str], load_config: Any) -> str | None:
+    from transformers.modeling_utils import _is_on_hf_mount
+
+    if integrations.is_deepspeed_zero3_enabled():
+        return "DeepSpeed ZeRO-3 places the weights"
+    if _needs_headrace(files):
+        return None
+    if load_config.disable_mmap or _is_on_hf_mount(files[0]):
+        return "transformers reads whole files where it may not map them"
+    if not files[0].endswith(".safetensors") and not zipfile.is_zipfile(files[0]):
+        return "the weights are in PyTorch's legacy format"
+    return None
+
+
+def _needs_headrace(files: list[Any]) -> bool:
+    from headrace._patch.compressed_files import is_compressed
+
+    return drop_in.get() is not None or any(map(is_compressed, files))
+
+
+def _open_lazily(files: list[Any]) -> dict[str, Any]:
+    from headrace._patch.lazy_tensor import open_lazily
+
+    each = [open_lazily(file, with_ties=drop_in.get() is not None) for file in files]
+    return {name: tensor for tensors in each for name, tensor in tensors.items()}
+
+
+def _convert(original: Original, model: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+    """transformers has opened the files by now, and so has raised its own errors for them."""
+    from headrace._patch.lazy_tensor import make_lazy
+
+    if (load := _load.get()) and load.mapped_files:
+        state_dict = make_lazy(state_dict, load.mapped_files, WHAT)
+    return original(model, state_dict, *args, **kwargs)
+
+
+def _materialize(
+    original: Original,
+    thread_pool: Any,
+    tensor: Any,
+    device: Any = None,
+    dtype: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Gives a future of the tensor, or without a pool a function that reads it."""
+    from headrace._patch.lazy_tensor import LazyTensor
+
+    if (load := _load.get()) is None or not isinstance(tensor, LazyTensor):
+        return original(thread_pool, tensor, device, dtype, *args, **kwargs)
+    queue, place = load.queue, torch.device(load.device or ("cpu" if device is None else device))
+    # Without a device, transformers' job only records. It gives None for another rank's expert.
+    lazy = original(None, tensor, None, dtype, *args, **kwargs)()
+    if not isinstance(lazy, LazyTensor) or not queue.serves(lazy, place):
+        move = functools.partial(_moved, lazy, place)
+        return move if thread_pool is None else thread_pool.submit(move)
+    if thread_pool is None:  # transformers is short of memory, so nothing may be read ahead.
+        return lambda: queue.take(queue.add(lazy, place))
+    return _Arrival(functools.partial(queue.take, queue.add(lazy, place)))
+
+
+def _moved(tensor: Any, device: torch.device) -> Any:
+    return None if tensor is None else tensor.to(device)
+
+
+class _Arrival(Future[Any]):
+    """The thread that asks for the result does the waiting, so no thread contends for the GIL."""
+
+    def __init__(self, take: Callable[[], Any]) -> None:
+        super().__init__()
+        self._take = take
+
+    def result(self, timeout: float | None = None) -> Any:
+        if not self.done():
+            self.set_result(self._take())
+        return super().result(timeout)
