@@ -74,6 +74,12 @@ SUITES = {
     ),
     "kvikio": Suite("The drop-in beside the original", "drop_ins", ("cufile-read",)),
     "transformers": Suite("The drop-in beside the original", "drop_ins", ("from-pretrained",), 240),
+    "libraries": Suite(
+        "transformers and diffusers with and without `hr.patch()`, as a process's first load",
+        "libraries",
+        ("transformers", "diffusers"),
+        seconds=300,
+    ),
     "checkpoints": Suite("How long a save blocks training", "checkpoints", ("pause",), 240),
     "convert": Suite(
         "`headrace convert` on the host, beside the disk",

@@ -2,9 +2,9 @@
 
 import json
 
-import peft
 import torch
 import transformers as tf
+from patched import tensors_of
 
 SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 2}
@@ -34,11 +34,6 @@ def save(kind, folder, dtype=torch.float32, **options):
 
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def tensors_of(model):
-    parameters = model.named_parameters(remove_duplicate=False)
-    return dict([*parameters, *model.named_buffers(remove_duplicate=False)])
 
 
 def traits_of(model):
@@ -86,6 +81,8 @@ def save_as_bin(auto_class, folder, sharded):
 
 
 def save_adapter(auto_class, base, folder):
+    import peft
+
     lora = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
     peft.get_peft_model(auto_class.from_pretrained(str(base)), lora).save_pretrained(folder)
 

@@ -6,9 +6,11 @@ that would place them go into a `ReadQueue`. They are made at the end of each fi
 
 from __future__ import annotations
 
+import functools
 import zipfile
 from collections.abc import Callable
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -28,20 +30,30 @@ Original = Callable[..., Any]
 # A class that overrides one of these would see the lazy tensors.
 _HANDLERS = ("_fix_state_dict_keys_on_load", "_load_pretrained_model")
 
-_found_files: ContextVar[list[str] | None] = ContextVar("found_files", default=None)
-"""Within `from_pretrained`, what it has looked up. The first is the model's own file."""
 
-_shard: ContextVar[tuple[ReadQueue, list[Callable[[], Any]]] | None] = ContextVar(
-    "shard", default=None
-)
-"""While a file is loaded, its queue and the calls that wait for it."""
+@dataclass(frozen=True)
+class _Call:
+    device_map: Any
+    found_files: list[str] = field(default_factory=list)
+    """What `from_pretrained` has looked up. The first is the model's own file."""
+
+
+@dataclass(frozen=True)
+class _Shard:
+    queue: ReadQueue
+    placements: list[Callable[[], Any]] = field(default_factory=list)
+    """The calls that wait for the queue."""
+
+
+_call: ContextVar[_Call | None] = ContextVar("call", default=None)
+_shard: ContextVar[_Shard | None] = ContextVar("shard", default=None)
 
 
 def patch(patcher: Patcher, module: ModuleType) -> None:
     for name in _HANDLERS:
         require(module.ModelMixin, name)
     require(module, "_get_model_file", ["weights_name"])
-    options = ["shard_file", "hf_quantizer", "low_cpu_mem_usage", "disable_mmap"]
+    options = ["shard_file", "device_map", "hf_quantizer", "low_cpu_mem_usage", "disable_mmap"]
     require(model_loading_utils, "_load_shard_file", options)
     patcher.wrap(module.ModelMixin, "from_pretrained", _from_pretrained)
     patcher.wrap(module, "_get_model_file", _find_file)
@@ -53,11 +65,11 @@ def patch(patcher: Patcher, module: ModuleType) -> None:
 
 def _from_pretrained(original: Original, cls: type, *args: Any, **kwargs: Any) -> Any:
     owners = {base.__name__ for base in cls.__mro__ for name in _HANDLERS if name in vars(base)}
-    token = _found_files.set([] if owners == {"ModelMixin"} else None)
+    token = _call.set(_Call(kwargs.get("device_map")) if owners == {"ModelMixin"} else None)
     try:
         return original(cls, *args, **kwargs)
     finally:
-        _found_files.reset(token)
+        _call.reset(token)
 
 
 def _find_file(original: Original, *args: Any, weights_name: str, **kwargs: Any) -> Any:
@@ -74,8 +86,8 @@ def _find_file(original: Original, *args: Any, weights_name: str, **kwargs: Any)
         names = plain_names(stem, variant)
         if weights_name != names[0] or (path := fetch_compressed(names, fetch)) is None:
             raise
-    if (found := _found_files.get()) is not None:
-        found.append(path)
+    if call := _call.get():
+        call.found_files.append(path)
     return path
 
 
@@ -84,23 +96,27 @@ def _open_only_file(original: Original, checkpoint_file: Any, *args: Any, **kwar
     from headrace._patch.compressed_files import is_compressed
     from headrace._patch.lazy_tensor import made_real, open_lazily
 
-    if (found := _found_files.get()) and checkpoint_file is found[0]:
-        return _open(original, checkpoint_file, *args, **kwargs)
+    if (call := _call.get()) and call.found_files and checkpoint_file is call.found_files[0]:
+        return _open(original, checkpoint_file, call.device_map, *args, **kwargs)
     if is_compressed(checkpoint_file):
         return {name: made_real(it) for name, it in open_lazily(checkpoint_file).items()}
     return original(checkpoint_file, *args, **kwargs)
 
 
-def _open(load_state_dict: Original, path: str, disable_mmap: bool = False) -> Any:
+def _open(load_state_dict: Original, path: str, device_map: Any, *args: Any, **options: Any) -> Any:
     from headrace._patch.compressed_files import is_compressed
     from headrace._patch.lazy_tensor import make_lazy, open_lazily
+    from headrace._patch.read_queue import keeps_mappings
 
     if is_compressed(path):
         return open_lazily(path)
-    tensors = load_state_dict(path, disable_mmap=disable_mmap)
-    if disable_mmap or not (str(path).endswith(".safetensors") or zipfile.is_zipfile(path)):
+    tensors = load_state_dict(path, *args, **options)
+    if keeps_mappings(device_map) or not isinstance(tensors, dict):
+        return tensors
+    is_mappable = str(path).endswith(".safetensors") or zipfile.is_zipfile(path)
+    if options.get("disable_mmap") or not is_mappable:
         not_sped_up(WHAT, "diffusers reads whole files where it does not map them")
-    elif isinstance(tensors, dict):
+    else:
         tensors.update(make_lazy(tensors, [path], WHAT))  # The dict carries the file's metadata.
     return tensors
 
@@ -117,17 +133,20 @@ def _load_shard(original: Original, shard_file: Any, *args: Any, **options: Any)
             shard_file.update({name: made_real(it) for name, it in shard_file.items()})
         return original(shard_file, *args, **options)
     if not isinstance(shard_file, dict):
-        disable_mmap = options.get("disable_mmap", False)
-        shard_file = _open(model_loading_utils.load_state_dict, shard_file, disable_mmap)
-    calls: list[Callable[[], Any]] = []
+        shard_file = _open(
+            model_loading_utils.load_state_dict,
+            shard_file,
+            options.get("device_map"),
+            disable_mmap=options.get("disable_mmap", False),
+        )
     with ReadQueue(WHAT) as queue:
-        token = _shard.set((queue, calls))
+        token = _shard.set(shard := _Shard(queue))
         try:
             result = original(shard_file, **options)
         finally:
             _shard.reset(token)
-        for call in calls:
-            call()
+        for place in shard.placements:
+            place()
     return result
 
 
@@ -137,10 +156,10 @@ def _place(
     """Stands for accelerate's `set_module_tensor_to_device`."""
     from headrace._patch.lazy_tensor import LazyTensor, made_real
 
-    if isinstance(value, LazyTensor) and (shard := _shard.get()):
-        queue, calls = shard
-        if queue.serves(value, place := torch.device(device)):
-            request = queue.add(value, place)
-            calls.append(lambda: original(module, tensor_name, device, queue.take(request), **kwargs))
-            return
-    original(module, tensor_name, device, made_real(value), **kwargs)
+    place = functools.partial(original, module, tensor_name, device, **kwargs)
+    shard = _shard.get()
+    if shard and isinstance(value, LazyTensor) and shard.queue.serves(value, torch.device(device)):
+        request = shard.queue.add(value, torch.device(device))
+        shard.placements.append(lambda: place(shard.queue.take(request)))
+    else:
+        place(made_real(value))

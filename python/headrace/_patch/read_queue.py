@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict, deque
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +28,15 @@ BATCH = 256 << 20
 
 AHEAD = 4 << 30
 """Enough to keep PCIe busy while a library plans. It is memory that the model will need anyway."""
+
+MAPPED_PLACES = {"cpu", "disk"}
+"""Here a mapped tensor costs neither time nor memory, and PyTorch casts it as fast as the engine."""
+
+
+def keeps_mappings(device_map: Any) -> bool:
+    """Whether a load with this `device_map` has nothing to gain, if the library maps its files."""
+    places = device_map.values() if isinstance(device_map, Mapping) else [device_map]
+    return all(("cpu" if it is None else str(it)) in MAPPED_PLACES for it in places)
 
 
 @dataclass(eq=False)
@@ -60,14 +70,15 @@ class ReadQueue:
 
     def serves(self, lazy: LazyTensor, device: torch.device) -> bool:
         """Whether the engine gives the same tensor as PyTorch would, and sooner."""
+        if lazy.original is not None and device.type in MAPPED_PLACES:
+            return False
         if device.type not in ("cpu", "cuda"):
             not_sped_up(self._what, "the device is neither the host nor a CUDA GPU")
             return False
         if not lazy.is_cast_alike:
             not_sped_up(self._what, "only PyTorch does some of the casts")
             return False
-        # A mapped tensor that stays on the host as it is costs neither time nor memory.
-        return device.type == "cuda" or lazy.original is None or bool(lazy.casts)
+        return True
 
     def add(self, lazy: LazyTensor, device: torch.device) -> Request:
         self._added += lazy.nbytes

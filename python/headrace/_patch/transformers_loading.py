@@ -142,9 +142,11 @@ def _load_weights(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    from headrace._patch.read_queue import ReadQueue
+    from headrace._patch.read_queue import ReadQueue, keeps_mappings
 
     files = list(map(str, checkpoint_files or [])) if state_dict is None else []
+    if keeps_mappings(load_config.device_map) and not _needs_headrace(files):
+        files = []
     if files and (reason := _reason_to_stand_aside(files, load_config)):
         not_sped_up(WHAT, reason)
         files = []
