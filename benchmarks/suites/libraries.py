@@ -8,18 +8,25 @@ import importlib
 import math
 import shutil
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from harness.bench import Bench, Job
+from harness.bench import Bench, Job, summarise
 from harness.timing import timed
 from harness.worker import Values
 from suites.drop_ins import create_llama
 
 MAPPED, MOVED = "device_map", "then .to(device)"
+
+
+class Library(NamedTuple):
+    name: str
+    model_class: str
+    create: Callable[[Path, str, float], Values]
 
 
 def create_flux(folder: Path, device: str, scale: float) -> Values:
@@ -37,48 +44,75 @@ def create_flux(folder: Path, device: str, scale: float) -> Values:
     return {}
 
 
-def time_load(model_class: Any, way: str, is_patched: bool, folder: Path, device: str) -> Values:
-    from safetensors import safe_open
+def _model_class(library: Library) -> Any:
+    return getattr(importlib.import_module(library.name), library.model_class)
 
+
+def import_library(library: Library) -> Values:
+    """In each worker, since the import may start CUDA, which their parent must never do."""
+    _model_class(library)
+    importlib.import_module(library.name).utils.logging.disable_progress_bar()
+    return {}
+
+
+def time_load(library: Library, way: str, is_patched: bool, folder: Path, device: str) -> Values:
     import headrace as hr
+    from headrace._patch import tally
 
-    files = list(folder.glob("*.safetensors"))
-    load = partial(_load, model_class, folder, torch_dtype=torch.bfloat16)
-    with (
-        hr.patch() if is_patched else contextlib.nullcontext(),
-        timed(sum(file.stat().st_size for file in files), device) as values,
-    ):
-        model = load(device_map=device) if way == MAPPED else load().to(device)
-    for file in files:
-        with safe_open(file, "pt") as stored:
-            for name in stored.offset_keys():
-                if not torch.equal(model.get_parameter(name), stored.get_tensor(name).to(device)):
-                    raise ValueError(f"wrong values in {name}")
+    model_class = _model_class(library)
+    size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+    with hr.patch() if is_patched else contextlib.nullcontext(), timed(size, device) as values:
+        if way == MAPPED:
+            model = model_class.from_pretrained(folder, dtype=torch.bfloat16, device_map=device)
+        else:
+            model = model_class.from_pretrained(folder, dtype=torch.bfloat16).to(device)
+    if is_patched:
+        values["read_seconds"] = sum(seconds for _, seconds in tally.take()[0].values())
+    for name, stored in hr.load(folder, device=device, framework="torch").items():
+        if not torch.equal(model.get_parameter(name), stored):
+            raise ValueError(f"wrong values in {name}")
     return values
 
 
-def _load(model_class: Any, folder: Path, **options: Any) -> Any:
-    """It looks the method up once the patch is in force."""
-    return model_class.from_pretrained(folder, **options)
+def _compare(bench: Bench, library: Library) -> None:
+    folder = bench.tmpfs / library.name
+    rows = {
+        (way, is_patched): [
+            Job(
+                f"{way}, patched" if is_patched else way,
+                partial(time_load, library, way, is_patched, folder, bench.device),
+                worker=f"{way} {is_patched} {turn}",
+                timeout=60,
+            )
+            for turn in range(bench.rounds(3 if is_patched else 1))
+        ]
+        for way in (MAPPED, MOVED)
+        for is_patched in (False, True)
+    }
+    workers = ["create", *(job.worker for jobs in rows.values() for job in jobs)]
+    bench.start(*workers)
+    with ThreadPoolExecutor(len(workers)) as pool:
+        imports = [Job("import", partial(import_library, library), it, 120) for it in workers]
+        list(pool.map(bench.run, imports))
 
+    def run_and_stop(job: Job) -> Values:
+        values = bench.run(job)
+        bench.stop(job.worker)
+        return values
 
-def _compare(bench: Bench, model_class: Any, create: Callable[..., Values]) -> None:
-    folder = bench.tmpfs / model_class.__name__
-    bench.run(Job("create", partial(create, folder, bench.device, bench.scale), "create", 120))
-    bench.stop("create")
+    create = partial(library.create, folder, bench.device, bench.scale)
+    run_and_stop(Job("create", create, "create", timeout=120))
+    for jobs in rows.values():
+        bench.add_row(jobs[0].name, summarise(list(map(run_and_stop, jobs))))
     for way in (MAPPED, MOVED):
-        ours, theirs = (
-            Job(name, partial(time_load, model_class, way, is_patched, folder, bench.device), name, 60)
-            for name, is_patched in ((f"{way}, patched", True), (way, False))
-        )
-        bench.in_turns({ours: 3, theirs: 1})
+        ours, theirs = rows[way, True][0], rows[way, False][0]
         bench.speedup(f"{way}, patched / unpatched", ours, theirs, target=">= 7")
     shutil.rmtree(folder)
 
 
 def transformers(bench: Bench) -> None:
-    _compare(bench, importlib.import_module("transformers").LlamaForCausalLM, create_llama)
+    _compare(bench, Library("transformers", "LlamaForCausalLM", create_llama))
 
 
 def diffusers(bench: Bench) -> None:
-    _compare(bench, importlib.import_module("diffusers").FluxTransformer2DModel, create_flux)
+    _compare(bench, Library("diffusers", "FluxTransformer2DModel", create_flux))

@@ -13,7 +13,9 @@ import pytest
 from machine import DEVICES, HAS_GPU, HAS_REAL_GPU, IS_FAKE, IS_STRESS
 from web import other_web, settings, web  # noqa: F401
 
-pytest.register_assert_rewrite("patched", "places", "processes", "references", "streams", "tiny_models")
+pytest.register_assert_rewrite(
+    "patched", "places", "processes", "references", "streams", "tiny_models"
+)
 
 # Idle threads of OpenMP and OpenBLAS would spin, on cores that other suites need.
 os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_THREAD_TIMEOUT="4")

@@ -17,7 +17,9 @@ torch.distributed.init_process_group("gloo")
 
 def load(name):
     sharding = DistributedConfig(tp_size=2)
-    return tf.AutoModelForCausalLM.from_pretrained(Path(sys.argv[1], name), distributed_config=sharding)
+    return tf.AutoModelForCausalLM.from_pretrained(
+        Path(sys.argv[1], name), distributed_config=sharding
+    )
 
 
 for plain, ours in [(it, it) for it in ("wide", "experts", "fused")] + [("wide", "compressed")]:

@@ -11,7 +11,17 @@ import transformers as tf
 from hrz_reference import wrap_folder
 from machine import GPU, HAS_REAL_GPU, require_hub
 from safetensors.torch import load_file, save_file
-from tiny_models import KINDS, TEXT, assert_same, edit_json, output_of, save, save_adapter, save_as_bin, tensors_of
+from tiny_models import (
+    KINDS,
+    TEXT,
+    assert_same,
+    edit_json,
+    output_of,
+    save,
+    save_adapter,
+    save_as_bin,
+    tensors_of,
+)
 
 import headrace as hr
 from headrace._patch.lazy_tensor import LazyTensor

@@ -89,7 +89,9 @@ def test_a_quantiser_gets_real_tensors(folder, device):
         unet().save_pretrained(folder / each)
     config = diffusers.BitsAndBytesConfig(load_in_4bit=True)
     load = partial(UNet.from_pretrained, device_map=device, quantization_config=config)
-    outcome = both_ways(partial(load, folder / "plain"), partial(load, wrap_folder(folder / "compressed")))
+    outcome = both_ways(
+        partial(load, folder / "plain"), partial(load, wrap_folder(folder / "compressed"))
+    )
     assert outcome.reasons == ["diffusers' quantisers place the weights"]
 
 
@@ -101,7 +103,9 @@ def test_a_models_own_code_gets_real_tensors(folder, device, is_compressed):
         @classmethod
         def from_config(cls, *arguments, **options):
             (path,) = folder.glob("diffusion_pytorch_model.*")
-            seen.update(map(type, diffusers.models.modeling_utils.load_state_dict(str(path)).values()))
+            seen.update(
+                map(type, diffusers.models.modeling_utils.load_state_dict(str(path)).values())
+            )
             return super().from_config(*arguments, **options)
 
     class Renaming(UNet):

@@ -188,7 +188,9 @@ def test_each_of_two_ranks_reads_only_its_slices(folder):
 def test_a_compressed_model_loads_only_under_the_patch(folder, device, shard_size, variant):
     snapshot, hub = into_hub_cache(folder)
     for each in (folder / "plain", snapshot):
-        auto_class = save("experts", each, torch.bfloat16, max_shard_size=shard_size, variant=variant)
+        auto_class = save(
+            "experts", each, torch.bfloat16, max_shard_size=shard_size, variant=variant
+        )
         edit_json(each / "config.json", dtype=None)
     wrap_folder(snapshot)
     plain = loading(auto_class, folder / "plain", device, variant=variant)
@@ -196,7 +198,9 @@ def test_a_compressed_model_loads_only_under_the_patch(folder, device, shard_siz
         compressed = loading(auto_class, name, device, variant=variant, **options)
         outcome = both_ways(plain, compressed)
         assert outcome.bytes == size_of(outcome.theirs)
-        with pytest.raises(OSError, match=r"no file named|does not appear to have|couldn't connect"):
+        with pytest.raises(
+            OSError, match=r"no file named|does not appear to have|couldn't connect"
+        ):
             compressed()
 
 
@@ -217,7 +221,10 @@ def test_a_compressed_model_ranks_after_safetensors_and_before_bin_files(folder,
     with hr.patch():
         wrap_folder(folder)
         assert traits_of(load()) == expected
-        hr.save({name: -it for name, it in hr.load(folder / "model.hrz", framework="torch").items()}, folder / "model.hrz")
+        hr.save(
+            {name: -it for name, it in hr.load(folder / "model.hrz", framework="torch").items()},
+            folder / "model.hrz",
+        )
         assert traits_of(load()) != expected
         (folder / WEIGHTS).write_bytes(plain)
         assert traits_of(load()) == expected

@@ -13,7 +13,11 @@ EXPERTS = {"num_key_value_heads": 2, "num_local_experts": 3}
 T5 = {"vocab_size": 50, "d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 1, "num_heads": 2}
 KINDS = {
     "decoder": (tf.AutoModelForCausalLM, "llama", TEXT | {"tie_word_embeddings": True}),
-    "wide": (tf.AutoModelForCausalLM, "llama", TEXT | {"hidden_size": 64, "intermediate_size": 128}),
+    "wide": (
+        tf.AutoModelForCausalLM,
+        "llama",
+        TEXT | {"hidden_size": 64, "intermediate_size": 128},
+    ),
     "encoder": (tf.AutoModelForMaskedLM, "bert", TEXT),
     "encoder-decoder": (tf.AutoModelForSeq2SeqLM, "t5", T5),
     "vision": (tf.AutoModelForImageClassification, "vit", SIZES | {"image_size": 32}),
@@ -57,7 +61,9 @@ def output_of(model):
     if model.config.is_encoder_decoder:
         inputs["decoder_input_ids"] = inputs["input_ids"]
     with torch.no_grad():
-        return model(**{key: value.to(next(model.parameters()).device) for key, value in inputs.items()})[0]
+        return model(
+            **{key: value.to(next(model.parameters()).device) for key, value in inputs.items()}
+        )[0]
 
 
 def assert_same(ours, theirs):

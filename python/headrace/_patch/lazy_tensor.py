@@ -174,7 +174,9 @@ def _lazy(model: _core.Model, spec: _core.TensorSpec, original: Any = None) -> L
     """None for a packed type, whose shape in PyTorch is not the stored one."""
     if spec.dtype not in DLPACK:
         return None
-    return LazyTensor(model, spec.name, torch.Size(spec.shape), getattr(torch, spec.dtype), original)
+    return LazyTensor(
+        model, spec.name, torch.Size(spec.shape), getattr(torch, spec.dtype), original
+    )
 
 
 def _stands_for(lazy: LazyTensor, original: Any) -> bool:

@@ -7,7 +7,9 @@ model's weights from them. It gets lazy tensors for the first step, and its deci
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import importlib
 import inspect
 import json
 import zipfile
@@ -20,7 +22,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import torch
-from transformers import core_model_loading, integrations, utils
+from transformers import integrations, utils
 
 from headrace._patch.patcher import LibraryChangedError, Patcher, require
 from headrace._patch.tally import not_sped_up
@@ -29,6 +31,8 @@ if TYPE_CHECKING:
     from headrace._patch.read_queue import ReadQueue
 
 WHAT = "from_pretrained"
+
+_HUB_ACCESS = {"cache_dir", "local_files_only", "proxies", "revision", "token"}
 
 Original = Callable[..., Any]
 
@@ -62,6 +66,7 @@ def patch(patcher: Patcher, module: ModuleType) -> None:
             raise LibraryChangedError(f"this version's {name} has other parameters")
         patcher.wrap(owner, name, replacement)
 
+    require(module, "convert_and_load_state_dict_in_model")  # transformers 4 lacks it.
     require(module, "_is_on_hf_mount")
     require(module, "LoadStateDictConfig", ["device_map", "disable_mmap", "hf_quantizer"])
     require(module, "_get_resolved_checkpoint_files", ["download_kwargs", "is_remote_code"])
@@ -69,7 +74,11 @@ def patch(patcher: Patcher, module: ModuleType) -> None:
     wrap(module, "load_state_dict", _load_state_dict)
     wrap(module.PreTrainedModel, "_load_pretrained_model", _load_weights)
     wrap(module, "convert_and_load_state_dict_in_model", _convert)
-    wrap(core_model_loading, "spawn_materialize", _materialize)
+    wrap(
+        importlib.import_module("transformers.core_model_loading"),
+        "spawn_materialize",
+        _materialize,
+    )
 
 
 def _find_files(
@@ -79,10 +88,11 @@ def _find_files(
     name = pretrained_model_name_or_path
     if args or name is None or options.get("gguf_file") or options.get("use_safetensors") is False:
         return original(name, *args, **options)
+    if Path(name).is_file():
+        return original(name, **options)
     if drop_in.get():
         options["is_remote_code"] = True  # Or the Hub would be asked to convert the model.
-        if Path(name).is_dir() and (compressed := _find_compressed(str(name), options)):
-            return compressed
+        return _find_compressed(str(name), options) or original(name, **options)
     try:
         found = original(name, **options)
     except OSError:
@@ -95,8 +105,6 @@ def _find_files(
 
 
 def _find_compressed(name: str, options: dict[str, Any]) -> tuple[list[str], Any] | None:
-    from headrace import _core
-    from headrace._arguments import path_bytes
     from headrace._patch.compressed_files import fetch_compressed, first_found, plain_names
 
     hub = dict(options.get("download_kwargs") or {})
@@ -104,21 +112,44 @@ def _find_compressed(name: str, options: dict[str, Any]) -> tuple[list[str], Any
     explicit = options.get("transformers_explicit_filename")
     if explicit and (Path(explicit).is_absolute() or ".." in Path(explicit).parts):
         return None
-    names = plain = [explicit] if explicit else plain_names("model", options.get("variant"))
-    if drop_in.get() and Path(name).is_dir():
-        folder = path_bytes(Path(name, hub.get("subfolder") or ""))
-        both = sorted({*names, *map(_core.compressed_name, names)})
-        plain = [each for each in _core.in_one_format(folder, both) if each in names]
+    names = [explicit] if explicit else plain_names("model", options.get("variant"))
 
     def fetch(file: str) -> str:
         if (path := utils.cached_file(name, file, **hub)) is None:
             raise FileNotFoundError(f"{name!r} has no {file!r}")
         return str(path)
 
+    plain = _in_one_format(name, names, hub) if drop_in.get() else names
     if first_found(plain, fetch) or not (path := fetch_compressed(names, fetch)):
         return None
     is_index = path.endswith(".json")
     return [path], json.loads(Path(path).read_bytes()).get("metadata") if is_index else None
+
+
+def _in_one_format(name: str, plain: list[str], hub: dict[str, Any]) -> list[str]:
+    """Those of the plain names that may count. One of two formats is stale, so both are refused."""
+    from headrace import _core
+    from headrace._arguments import path_bytes
+    from headrace._errors import ArgumentError
+
+    subfolder = hub.get("subfolder") or ""
+    compressed = [each for each in map(_core.compressed_name, plain) if each not in plain]
+    if Path(name).is_dir():
+        kept = _core.in_one_format(path_bytes(Path(name, subfolder)), [*plain, *compressed])
+        return [each for each in plain if each in kept]
+    access = {key: hub[key] for key in hub.keys() & _HUB_ACCESS}
+
+    def has(file: str) -> bool:
+        with contextlib.suppress(OSError):
+            return bool(utils.has_file(name, str(Path(subfolder, file)), **access))
+        return False
+
+    if (ours := next(filter(has, compressed), None)) and (rival := next(filter(has, plain), None)):
+        raise ArgumentError(
+            f"cannot load {name!r}: it holds a model in both formats, as {rival!r} and as "
+            f"{ours!r}. Remove the one that is stale."
+        )
+    return plain
 
 
 def _load_state_dict(

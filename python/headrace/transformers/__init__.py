@@ -9,13 +9,14 @@ until it returns. It is tested with transformers 5.17 and 5.27, and differs in t
 - Only Headrace opens the weights. It runs nothing in a `.bin` file, whatever `weights_only` says,
   checks stored checksums, and fills the ties that `hr.save` recorded. Bad files raise its errors.
 - On the host, weights are read at once and own their memory. `disable_mmap` has no effect.
-- A model may be compressed, in `.hrz` files. A folder that has it in both formats is an error. Of a
-  repository on the Hub that has both, the safetensors files are taken.
+- A model may be compressed, in `.hrz` files. A folder or a repository that has it in both formats
+  is an error.
 - The Hub is never asked to convert a model to safetensors.
 - `trust_remote_code` is False unless it is given, and `config` may be a path for auto classes too.
 """
 
 import contextlib
+import importlib
 import os
 import threading
 from collections.abc import Iterator, Mapping
@@ -28,6 +29,7 @@ from headrace import _core
 from headrace._arguments import HOST, device_number, path_bytes, wrong_type
 from headrace._errors import ArgumentError, ArgumentTypeError, UnsupportedError, warn
 from headrace._patch.patcher import LibraryChangedError, Patcher, in_force
+from headrace._patch.transformers_loading import DropIn, drop_in, patch
 
 __all__ = ["from_pretrained"]
 
@@ -38,6 +40,10 @@ _HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfold
 _MODEL_OPTIONS = ("attn_implementation", "dtype", "quantization_config", "torch_dtype")
 _SHARDING_OPTIONS = ("device_mesh", "distributed_config", "max_memory", "tp_plan", "tp_size")
 
+# Calls on several threads share one set of changes. Under `hr.patch()` the same functions are
+# wrapped already, and those wrappers look at `drop_in` too.
+_patcher = Patcher(holds=lambda: drop_in.get() is not None and not in_force.is_set())
+_calls: set[DropIn] = set()
 _lock = threading.Lock()
 
 
@@ -78,24 +84,24 @@ def from_pretrained(*arguments: Any, device: Any = None, **options: Any) -> Any:
 
 @contextlib.contextmanager
 def _reading_through_headrace(device: str | None) -> Iterator[None]:
-    from headrace._patch.transformers_loading import DropIn, drop_in, patch
-
     call = DropIn(device)
-    # Under `hr.patch()` the same functions are wrapped already, and those look at `drop_in` too.
-    patcher = Patcher(holds=lambda: drop_in.get() is call and not in_force.is_set())
     token = drop_in.set(call)
     try:
         with _lock:
-            try:
-                patch(patcher, transformers.modeling_utils)
-            except LibraryChangedError as error:
-                patcher.undo()
-                warn(f"transformers reads the weights itself, and checks no checksums: {error}")
+            _calls.add(call)
+            if len(_calls) == 1:
+                try:
+                    patch(_patcher, importlib.import_module("transformers.modeling_utils"))
+                except LibraryChangedError as error:
+                    _patcher.undo()
+                    warn(f"transformers reads the weights itself, and checks no checksums: {error}")
         yield
     finally:
         drop_in.reset(token)
         with _lock:
-            patcher.undo()
+            _calls.discard(call)
+            if not _calls:
+                _patcher.undo()
 
 
 def _require_version() -> None:
