@@ -18,6 +18,7 @@
 #include "output.hpp"
 #include "scratch.hpp"
 #include "test_data.hpp"
+#include "transfer/copy.hpp"
 #include "verify/result.hpp"
 #include "verify/routes.hpp"
 
@@ -61,6 +62,21 @@ void memory_kinds(const Fixture& fixture) {
     fill(memory, 0, stream);
     file.read(memory, 0, {.stream = stream});
     require_bytes(name, memory, bytes);
+  }
+}
+
+void copies(const Fixture& fixture) {
+  const Bytes bytes = random_bytes(odd_size);
+  for (const MemoryKind kind : {MemoryKind::pageable, MemoryKind::pinned}) {
+    if (kind == MemoryKind::pinned && fixture.device.is_host()) continue;
+    Buffer on_device{bytes.size(), fixture.device};
+    Buffer on_host{bytes.size(), fixture.device, {.kind = kind}};
+    Buffer back{bytes.size(), fixture.device};
+    for (const transfer::Copy& each :
+         {transfer::Copy{on_device, bytes}, {on_host, on_device}, {back, on_host}}) {
+      transfer::start_copies(fixture.engine, {&each, 1}, {}, transfer::Caller::waits).wait();
+      require_bytes("the copy", each.destination, bytes);
+    }
   }
 }
 
@@ -263,6 +279,7 @@ struct Feature {
 constexpr std::array features{
     Feature{"memory kinds", "reads into pinned, mapped and managed memory arrive intact",
             Needs::gpu, memory_kinds},
+    Feature{"copies", "memory is copied to the device and back unchanged", Needs::nothing, copies},
     Feature{"checksums", "CRC-32C matches the standard and a CPU reference", Needs::nothing,
             checksums},
     Feature{"gathers", "scattered rows arrive in order", Needs::nothing, gathers},

@@ -10,6 +10,7 @@
 #include "bindings.hpp"
 #include "cuda/ordering.hpp"
 #include "cuda/recycler.hpp"
+#include "transfer/copy.hpp"
 
 namespace headrace::python {
 namespace {
@@ -91,6 +92,23 @@ std::uintptr_t address_of_view(nb::handle memoryview) {
   return address;
 }
 
+/// The driver is as fast as the engine without pageable memory, and it finishes a small copy before
+/// the workers have started.
+void copy_now(Region destination, Region source, std::optional<StreamName> stream) {
+  const transfer::Copy both{span_of(destination), span_of(source)};
+  const auto is_pageable = [](auto side) {
+    return locate(side.data()).kind == MemoryKind::pageable;
+  };
+  if (both.source.size() >= 64 * base::mib &&
+      (is_pageable(both.destination) || is_pageable(both.source))) {
+    transfer::start_copies(default_engine(), {&both, 1}, stream_of(stream), transfer::Caller::waits)
+        .wait();
+    return;
+  }
+  headrace::copy(both.destination, both.source, stream_of(stream));
+  if (stream) stream_of(stream)->synchronize();
+}
+
 /// A base for classes that offer the buffer protocol, which Python code cannot before 3.12.
 struct Exporter {};
 
@@ -124,10 +142,6 @@ void bind_arrays(nb::module_& module) {
                                 PyType_Slot{}};
   nb::class_<Exporter>(module, "Exporter", nb::type_slots(slots.data())).def(nb::init<>());
 
-  const auto copy_now = [](Region destination, Region source, std::optional<StreamName> stream) {
-    headrace::copy(span_of(destination), span_of(source), stream_of(stream));
-    if (stream) stream_of(stream)->synchronize();
-  };
   module.def("copy", copy_now, releases_gil);
   module.def("address_of", address_of_view);
   module.def("device_of", [](std::uintptr_t address) {

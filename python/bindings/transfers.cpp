@@ -19,6 +19,7 @@
 #include "storage/remote/variables.hpp"
 #include "tensors/save/background_saves.hpp"
 #include "transfer/access.hpp"
+#include "transfer/copy.hpp"
 
 namespace headrace::python {
 namespace {
@@ -79,6 +80,17 @@ nb::list counters_of(const Engine& engine) {
   return rows;
 }
 
+/// Each pair is a destination and its source.
+Pending start_copies(const Engine& engine, const std::vector<std::pair<Region, Region>>& pairs,
+                     std::optional<StreamName> stream, nb::object owners) {
+  std::vector<transfer::Copy> copies;
+  copies.reserve(pairs.size());
+  for (const auto& [to, from] : pairs) copies.push_back({span_of(to), span_of(from)});
+  return start(std::move(owners), [&] {
+    return transfer::start_copies(engine, copies, stream_of(stream), transfer::Caller::goes_on);
+  });
+}
+
 void bind_engine(nb::module_& module) {
   using Extents = const std::vector<ExtentFields>&;
   nb::class_<Engine>(module, "Engine")
@@ -90,6 +102,7 @@ void bind_engine(nb::module_& module) {
                                to_string(set.cache)};
            })
       .def("counters", counters_of)
+      .def("copy", start_copies)
       .def("read",
            [](const Engine& engine, Extents extents, Options options, nb::object owners) {
              return start(std::move(owners),

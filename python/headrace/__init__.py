@@ -33,6 +33,7 @@ from headrace._errors import (
     StorageError,
     UnsupportedError,
 )
+from headrace._io.copy import copy
 from headrace._io.engine import Counters, Engine, default_engine
 from headrace._io.extents import Extent, read_extents, write_extents
 from headrace._io.file import File
@@ -99,6 +100,7 @@ __all__ = [
     "Writer",
     "__version__",
     "chunks",
+    "copy",
     "default_engine",
     "empty",
     "free_snapshot_memory",

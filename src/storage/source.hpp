@@ -72,6 +72,7 @@ struct SourceTraits {
   bool is_sequential = false;  ///< Reads are cheap only in ascending order, by one thread.
   bool needs_server = false;   ///< Reads wait for the network.
   bool is_memory = false;      ///< The bytes are in the caller's memory, and in no file.
+  bool is_pinned = false;      ///< They are, DMA reaches them there, and offsets are addresses.
   bool can_stream = false;     ///< It has `Source::stream`.
 };
 

@@ -35,6 +35,12 @@ TEST(Choice, HostMemoryTakesHost) {
   }
 }
 
+TEST(Choice, MemoryThatIsPinnedAlreadyIsNotStaged) {
+  for (const RouteFacts& facts : {cached_read, plain_write}) {
+    EXPECT_EQ(route(with(facts, &RouteFacts::is_pinned_memory, true)), Route::pinned);
+  }
+}
+
 TEST(Choice, ALargeCachedReadOnUpToFourThreadsIsPinned) {
   EXPECT_EQ(route(on_four_threads), Route::pinned);
   EXPECT_EQ(route(with(on_four_threads, &RouteFacts::bytes, 128 * mib)), Route::pinned);

@@ -128,6 +128,7 @@ Job::Job(Request request, StreamView stream, const TransferOptions& options, Cal
       request_{std::make_unique<Request>(with_checksum(std::move(request), options))},
       router_{std::make_unique<Router>(*request_, tasks_, options, caller, runtime, *outcome_)},
       needs_server_{request_->sources().has_remote()},
+      is_memory_{!tasks_.empty() && request_->sources()[0].traits().is_memory},
       unsettled_tasks_{tasks_.size()} {
   // A queued write grows its file at once, since a read that is queued behind it checks the size.
   request_->sources().prepare(request_->extents(), tasks_, options.enqueue);
@@ -164,7 +165,9 @@ Claim Job::claim_all() noexcept {
 void Job::count(Route route, std::uint64_t bytes, bool was_cached, base::Clock::time_point start) {
   if (bytes == 0) return;
   counters_->count(route, direction_, bytes, start);
-  outcome_->add_bytes(route, bytes, was_cached ? bytes : 0);
+  // Memory is read as a cached file is, but it is not the page cache.
+  const bool is_from_cache = was_cached && !is_memory_;
+  outcome_->add_bytes(route, bytes, is_from_cache ? bytes : 0);
 }
 
 void Job::count_error(Route route) noexcept { counters_->count_error(route, direction_); }

@@ -123,6 +123,7 @@ class Job : public std::enable_shared_from_this<Job> {
   std::unique_ptr<Request> request_;
   std::unique_ptr<Router> router_;
   bool needs_server_;
+  bool is_memory_;
   std::atomic<std::size_t> next_task_{0};
   std::atomic<std::size_t> unsettled_tasks_;
   std::atomic<int> holds_{2};  // One is the starter's, and one is for all the tasks.

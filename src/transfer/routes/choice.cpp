@@ -38,6 +38,7 @@ RouteChoice choose_route(const RouteFacts& facts) noexcept {
   if (!facts.has_whole_blocks) return {through_slot};
   if (facts.forced != Route::automatic) return {facts.forced};
   if (facts.is_on_host) return {Route::host};
+  if (facts.is_pinned_memory) return {Route::pinned};
   if (pinning_pays(facts) && obstacle_to_pinning(facts) == nullptr) return {Route::pinned};
   if (!suits_gds(facts)) return {through_slot};
   if (facts.is_converted) return {through_slot, converted};

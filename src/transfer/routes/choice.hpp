@@ -25,6 +25,7 @@ struct RouteFacts {
   std::uint64_t rows = 0;
   bool is_remote = false;
   bool is_compressed = false;
+  bool is_pinned_memory = false;  ///< In the place of a file is memory that DMA reaches.
   bool is_dense_in_file = true;
 
   // The task.

@@ -30,6 +30,7 @@ RouteFacts facts_of(const Request& request, std::span<const Task> tasks,
                    .bytes = request.extents().bytes(),
                    .is_remote = request.sources().has_remote(),
                    .is_compressed = request.sources().has_sequential(),
+                   .is_pinned_memory = !tasks.empty() && request.sources()[0].traits().is_pinned,
                    .is_dense_in_file = std::ranges::all_of(tasks, &Task::is_dense_in_file)};
   for (const Task& task : tasks) facts.rows += task.rows;
   return facts;
@@ -45,7 +46,7 @@ Router::Router(const Request& request, std::span<const Task> tasks, const Transf
       facts_{facts_of(request, tasks, options, caller, runtime.settings)} {
   if (tasks.empty()) return;
   if (!facts_.is_on_host && choose_route(facts_).route == Route::pinned) {
-    pins_.store(can_pin(tasks));
+    pins_.store(facts_.is_pinned_memory || can_pin(tasks));
   }
   check_forced();
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "cuda/driver.hpp"
 #include "cuda/ordering.hpp"
 #include "transfer/plan/plan.hpp"
 #include "transfer/routes/choice.hpp"
@@ -21,9 +22,10 @@ void Mover::move(Claim claim) noexcept {
     StagingSlot& slot = slots_[next_];
     if (slot.claim) finish(slot);
     slot.start = base::Clock::now();
-    if (job.router().pins()) pin(slot, claim);
+    const bool is_pinned_memory = job.router().facts().is_pinned_memory;
+    if (job.router().pins() && !is_pinned_memory) pin(slot, claim);
     if (job.outcome().has_failed()) return slot.window.reset();
-    start(slot, slot.window ? std::exchange(claim, {}) : claim.take_first());
+    start(slot, slot.window || is_pinned_memory ? std::exchange(claim, {}) : claim.take_first());
   }
 }
 
@@ -117,7 +119,7 @@ void Mover::pin(StagingSlot& slot, const Claim& claim) noexcept try {
 /// Queues the GPU's part of the work, and keeps the claim in the slot until that is done.
 void Mover::start(StagingSlot& slot, Claim claim) noexcept {
   Job& job = claim.job();
-  slot.route = slot.window ? Route::pinned : Route::staged;
+  slot.route = slot.window || job.router().facts().is_pinned_memory ? Route::pinned : Route::staged;
   slot.stream.reset();
   try {
     WorkerStream& worker = worker_on(job.target());
@@ -125,9 +127,8 @@ void Mover::start(StagingSlot& slot, Claim claim) noexcept {
     if (!slot.done || slot.done->device() != job.target()) slot.done.emplace(job.target());
     pieces_of(job.request().extents(), claim.tasks(), slot.pieces);
     if (Step* step = job.request().step()) step->place(slot.pieces, job.target());
-    if (slot.window) {
-      slot.bytes = count_bytes(slot.pieces);
-      copy_staged(Direction::read, slot.pieces, slot.window->data(), *slot.stream);
+    if (slot.route == Route::pinned) {
+      start_pinned(slot, job.direction());
     } else {
       start_task(slot, claim);
     }
@@ -141,6 +142,15 @@ void Mover::start(StagingSlot& slot, Claim claim) noexcept {
     next_ = (next_ + 1) % slots_.size();
   } catch (...) {
     abort(slot, job);
+  }
+}
+
+/// The route `pinned`: DMA from the slot's window, or to or from memory that is pinned already.
+void Mover::start_pinned(StagingSlot& slot, Direction direction) {
+  slot.bytes = count_bytes(slot.pieces);
+  if (slot.window) return copy_staged(direction, slot.pieces, slot.window->data(), *slot.stream);
+  for (const Piece& piece : slot.pieces) {
+    copy_staged(direction, {&piece, 1}, cuda::as_pointer(piece.offset), *slot.stream);
   }
 }
 
@@ -216,7 +226,9 @@ void Mover::finish(StagingSlot& slot) noexcept {
     cuda::await(*slot.done);
     slot.window.reset();
     if (job.outcome().has_failed()) return;
-    if (job.direction() == Direction::write) host_.access(claim, slot.segments, false);
+    if (job.direction() == Direction::write && slot.route != Route::pinned) {
+      host_.access(claim, slot.segments, false);
+    }
     if (job.request().steps_on_copy()) {
       job.request().task_step()->run(slot.parts);
     } else if (Step* step = job.request().task_step()) {

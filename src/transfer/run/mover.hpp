@@ -72,6 +72,7 @@ class Mover {
   void move_streamed(Claim claim) noexcept;
   void start(StagingSlot& slot, Claim claim) noexcept;
   void pin(StagingSlot& slot, const Claim& claim) noexcept;
+  static void start_pinned(StagingSlot& slot, Direction direction);
   void start_task(StagingSlot& slot, const Claim& claim);
   std::vector<Piece> move_blocks_by_cufile(StagingSlot& slot, const Claim& claim);
   void stage(StagingSlot& slot, const Claim& claim, std::span<const Piece> pieces,
