@@ -21,6 +21,7 @@ FORMATS = {
     "speed": ("{:7.3f} GB/s", 1e-9),
     "limit_speed": ("limit {:.3f} GB/s", 1e-9),
     "seconds": ("{:.4f} s", 1),
+    "freed_seconds": ("freed after {:.4f} s", 1),
     "call_seconds": ("{:.2f} us a call", 1e6),
     "cpu_seconds": ("CPU {:.2f} s", 1),
     "cpu_per_byte": ("{:.0f} CPU-ms/GB", 1e12),

@@ -52,11 +52,13 @@ def gpu_memory_peak(device: str) -> Iterator[Values]:
     values["device_bytes"] = free[0] - min(*free, torch.cuda.mem_get_info(device)[0])
 
 
-def pcie(size: int, device: str) -> Values:
-    """Copies about `size` bytes from pinned memory to the GPU."""
+def pcie(size: int, device: str, is_to_host: bool = False) -> Values:
+    """Copies about `size` bytes from pinned memory to the GPU, or the other way."""
     piece = 64 << 20
     source = torch.empty(piece, dtype=torch.uint8, pin_memory=True).random_()
     destination = source.to(device)
+    if is_to_host:
+        source, destination = destination, source
     copies = max(size // piece, 1)
     with timed(copies * piece, device) as values:
         for _ in range(copies):

@@ -36,6 +36,12 @@ SUITES = {
         uses_torch=False,
     ),
     "transfers": Suite("Cached reads of 16 to 64 MiB, beside PCIe", "transfers", ("mid-size",)),
+    "copies": Suite(
+        "A module to the GPU and back under `hr.patch()`, beside PCIe and PyTorch alone",
+        "copies",
+        ("from-heap", "from-file", "to-host", "buffers"),
+        seconds=240,
+    ),
     "builds": Suite(
         "This build in turns with the one that --against names",
         "builds",

@@ -22,6 +22,7 @@ BUILD = Path(hr.__file__).parents[2]
 SCALE = 0.0001
 SUITES = [
     *("transfers", "builds", "models", "tmpfs-models", "cold-models", "model-memory", "replicas"),
+    "copies",
     *("safetensors", "kvikio", "transformers", "checkpoints", "matmul", "chunks", "ranks"),
     *("pytorch", "convert", "compressed", "host-codec"),
 ]
@@ -187,6 +188,21 @@ def test_mid_size_reads_cover_the_file_one_and_two_at_a_time(results):
     rows = [f"{mib} MiB, {count} in flight" for mib in (16, 32, 64) for count in (1, 2)]
     assert sizes(table) == dict.fromkeys(rows, 1 << 20)
     assert_ratios(table, {f"{row} / PCIe": None for row in rows})
+
+
+def test_a_patched_move_is_compared_with_pytorchs_own(results):
+    ours, theirs = "module.to, patched", "module.to"
+    for name in ("from-heap", "from-file", "to-host"):
+        table = results["copies"][name]
+        assert sizes(table) == dict.fromkeys([ours, theirs], model_bytes(16, 1))
+        freed = table[theirs]["freed_seconds"] / table[ours]["freed_seconds"]
+        expected = {
+            "patched / PCIe": None,
+            "patched / unpatched": speedup(table, ours, theirs),
+            "the same, until the old tensors are freed": freed,
+        }
+        assert_ratios(table, expected)
+    assert list(sizes(results["copies"]["buffers"]).values()) == [model_bytes(16, 1)] * 3
 
 
 def test_two_builds_are_compared_by_their_times(results):

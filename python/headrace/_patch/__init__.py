@@ -26,6 +26,7 @@ PATCHES: list[tuple[str, str]] = [
     # Files that a program reads itself.
     #
     # Copies between the host and the GPU.
+    ("torch", "module_copies"),
     #
     # Libraries that load models.
 ]
