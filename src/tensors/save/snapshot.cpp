@@ -1,7 +1,9 @@
 #include "tensors/save/snapshot.hpp"
 
 #include <algorithm>
+#include <atomic>
 #include <bit>
+#include <cstring>
 #include <map>
 #include <mutex>
 #include <thread>
@@ -10,13 +12,13 @@
 #include <headrace/error.hpp>
 
 #include "base/per_process.hpp"
+#include "base/thread.hpp"
 #include "cuda/allocation.hpp"
 #include "cuda/ordering.hpp"
 #include "cuda/recycler.hpp"
 #include "storage/local/blocks.hpp"
 #include "tensors/formats/hrz/container.hpp"
 #include "tensors/save/encoder.hpp"
-#include "transfer/copy.hpp"
 
 namespace headrace::tensors {
 namespace {
@@ -104,23 +106,28 @@ void encode_copies(const std::map<Device, std::vector<Copy>>& copies, const Engi
   }
 }
 
-/// Makes the plain copies. A GPU fills pinned memory from its own stream, so that the pause does
-/// not depend on the workers, which may be busy with the previous save.
-void copy_plainly(const std::map<Device, std::vector<Copy>>& copies, bool is_pinned,
-                  const std::map<Device, StreamView>& streams, const Engine& engine) {
-  std::vector<transfer::Copy> by_workers;
-  for (const auto& [device, list] : copies) {
-    for (const Copy& each : list) {
-      const std::span to{each.to, each.from.size()};
-      if (device.is_host() || !is_pinned) {
-        by_workers.push_back({to, each.from});
-      } else if (each.codes == nullptr) {
-        headrace::copy(to, each.from, streams.at(device));
-      }
+void copy_on_threads(std::span<const Copy> whole_copies, unsigned threads) {
+  constexpr std::size_t step = 8 * base::mib;
+  std::vector<Copy> copies;
+  std::uint64_t bytes = 0;
+  for (const auto& [to, from, numbers, codes] : whole_copies) {
+    for (std::size_t at = 0; at < from.size(); at += step) {
+      copies.push_back({to + at, from.subspan(at, std::min(step, from.size() - at))});
     }
+    bytes += from.size();
   }
-  if (by_workers.empty()) return;
-  transfer::start_copies(engine, by_workers, {}, transfer::Caller::waits).wait();
+  std::atomic<std::size_t> next{0};
+  const auto work = [&] {
+    for (std::size_t i = next++; i < copies.size(); i = next++) {
+      std::memcpy(copies[i].to, copies[i].from.data(), copies[i].from.size());
+    }
+  };
+  std::vector<std::thread> helpers;
+  if (const auto count = std::min<std::uint64_t>(threads - 1, bytes / step)) {
+    base::grow_threads(helpers, count, "headrace-copy", work);
+  }
+  work();
+  for (std::thread& helper : helpers) helper.join();
 }
 
 /// Snapshots' memory is recycled, since pinning it takes far longer than filling it.
@@ -173,8 +180,7 @@ void copy_tensors(SavePlan& plan, Buffer& snapshot, std::optional<StreamView> st
                   const Engine& engine) {
   const Format format = plan.target().format;
   // A GPU cannot deliver to pageable memory, so the host then encodes its tensors later.
-  const bool is_pinned = !snapshot.location().device.is_host();
-  const bool encodes = format == Format::hrz && is_pinned;
+  const bool encodes = format == Format::hrz && !snapshot.location().device.is_host();
   std::span memory = snapshot.span();
   std::map<Device, std::vector<Copy>> copies;
   std::map<Device, StreamView> streams;
@@ -199,8 +205,13 @@ void copy_tensors(SavePlan& plan, Buffer& snapshot, std::optional<StreamView> st
   if (stream) stream->synchronize();
   for (const auto& [device, queue] : streams) queue.synchronize();
   try {
-    copy_plainly(copies, is_pinned, streams, engine);
+    for (const auto& [device, list] : copies) {
+      if (device.is_host() || encodes) continue;
+      for (const Copy& each : list)
+        headrace::copy({each.to, each.from.size()}, each.from, streams.at(device));
+    }
     if (encodes) encode_copies(copies, engine);
+    copy_on_threads(copies[Device::host()], engine.options().threads);
     for (const auto& [device, queue] : streams) queue.synchronize();
   } catch (...) {
     for (const auto& [device, queue] : streams) {
