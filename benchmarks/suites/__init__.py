@@ -39,7 +39,7 @@ SUITES = {
     "copies": Suite(
         "A module to the GPU and back under `hr.patch()`, beside PCIe and PyTorch alone",
         "copies",
-        ("from-heap", "from-file", "to-host", "buffers"),
+        ("from-heap", "from-file", "to-host", "state", "cast", "buffers"),
         seconds=240,
     ),
     "builds": Suite(

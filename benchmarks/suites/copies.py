@@ -17,6 +17,8 @@ from harness.worker import Values
 
 Start = Callable[[Model, str], Tensors]
 
+STORED = torch.bfloat16
+
 
 def weights_file(model: Model) -> Path:
     return model.folder / "model.safetensors"
@@ -41,7 +43,8 @@ def stored_model(bench: Bench) -> Model:
 def mapped(model: Model, device: str) -> Tensors:
     from safetensors.torch import load_file
 
-    return dict(load_file(weights_file(model)))
+    stored = load_file(weights_file(model))
+    return {name: stored[name] for i in range(len(model.blocks)) for name in model.shapes(i)}
 
 
 def on_heap(model: Model, device: str) -> Tensors:
@@ -55,11 +58,13 @@ def on_device(model: Model, device: str) -> Tensors:
     return model.tensors(device)
 
 
-def check(model: Model, tensors: Tensors, device: str) -> None:
-    model.check({name: it.to(device) for name, it in tensors.items()}, device, torch.bfloat16)
+def check(model: Model, tensors: Tensors, device: str, dtype: torch.dtype = STORED) -> None:
+    model.check({name: it.to(device) for name, it in tensors.items()}, device, dtype)
 
 
-def move(model: Model, start: Start, device: str, *, is_patched: bool) -> Values:
+def move(
+    model: Model, start: Start, device: str, dtype: torch.dtype = STORED, *, is_patched: bool
+) -> Values:
     """The module alone holds its tensors, so the call frees them.
 
     The patch frees them on a thread after it has returned. `freed_seconds` includes that.
@@ -74,14 +79,26 @@ def move(model: Model, start: Start, device: str, *, is_patched: bool) -> Values
     with hr.patch() if is_patched else nullcontext():
         began = time.perf_counter()
         with timed(model.size, device) as values:
-            module.to(target)
+            module.to(target, dtype)
     for thread in threading.enumerate():
         if thread.name == "headrace-release":
             thread.join()
     values["freed_seconds"] = time.perf_counter() - began
     if any(it.device.type != torch.device(target).type for it in module):
         raise ValueError("a tensor has not moved")
-    check(model, dict(zip(names, module.state_dict().values(), strict=True)), device)
+    check(model, dict(zip(names, module.state_dict().values(), strict=True)), device, dtype)
+    return values
+
+
+def load(model: Model, device: str, *, is_patched: bool) -> Values:
+    import headrace as hr
+
+    tensors = model.zeros(device)
+    module = torch.nn.ParameterList(tensors.values())
+    state = dict(zip(module.state_dict(), mapped(model, device).values(), strict=True))
+    with hr.patch() if is_patched else nullcontext(), timed(model.size, device) as values:
+        module.load_state_dict(state)
+    check(model, tensors, device)
     return values
 
 
@@ -140,9 +157,25 @@ def to_host(bench: Bench) -> None:
     compare_moves(bench, on_device)
 
 
+def compare_once(bench: Bench, name: str, trial: Callable[..., Values]) -> None:
+    ours = first_calls(bench, Job(f"{name}, patched", partial(trial, is_patched=True)), 1)
+    theirs = first_calls(bench, Job(name, partial(trial, is_patched=False)), 1)
+    bench.speedup("patched / unpatched", ours, theirs, target=">= 1")
+
+
+def state(bench: Bench) -> None:
+    compare_once(bench, "load_state_dict", partial(load, stored_model(bench), bench.device))
+
+
+def cast(bench: Bench) -> None:
+    """The host casts, which is slow with or without the patch, so four layers are enough."""
+    whole = stored_model(bench)
+    part = Model(whole.folder, whole.blocks[:5])
+    compare_once(bench, "module.to", partial(move, part, mapped, bench.device, torch.float16))
+
+
 def buffers(bench: Bench) -> None:
-    starts = {"from the heap": on_heap, "from a mapped file": mapped, "to the host": on_device}
-    for name, start in starts.items():
+    for name, start in {"from a mapped file": mapped, "to the host": on_device}.items():
         trial = partial(copy, stored_model(bench), start, bench.device)
         job = first_calls(bench, Job(f"hr.copy {name}", trial), 1)
         bench.speedup(f"{job.name} / PCIe", job, *limit(bench, start))

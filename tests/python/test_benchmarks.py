@@ -202,7 +202,11 @@ def test_a_patched_move_is_compared_with_pytorchs_own(results):
             "the same, until the old tensors are freed": freed,
         }
         assert_ratios(table, expected)
-    assert list(sizes(results["copies"]["buffers"]).values()) == [model_bytes(16, 1)] * 3
+    for name, call, layers in (("state", "load_state_dict", 16), ("cast", theirs, 4)):
+        table, rows = results["copies"][name], [f"{call}, patched", call]
+        assert sizes(table) == dict.fromkeys(rows, model_bytes(layers, 1))
+        assert_ratios(table, {"patched / unpatched": speedup(table, *rows)})
+    assert list(sizes(results["copies"]["buffers"]).values()) == [model_bytes(16, 1)] * 2
 
 
 def test_two_builds_are_compared_by_their_times(results):

@@ -148,12 +148,33 @@ def with_rnn():
     return nn.ModuleList([model(), nn.LSTM(32, 32)])
 
 
-@pytest.mark.filterwarnings("ignore:Sparse")
-@pytest.mark.parametrize("make", [with_gradients, with_odd_tensors, with_subclass, with_rnn])
-def test_any_module_moves_as_it_does_without_the_patch(there, make):
-    assert sum(compare(make, lambda net: net.to(there))) >= 3 * MATRIX
+def with_script():
+    return torch.jit.script(model())
+
+
+def with_parametrization():
+    net = model()
+    nn.utils.parametrize.register_parametrization(net[0], "weight", nn.Identity())
+    return net
+
+
+@pytest.mark.filterwarnings("ignore:Sparse", "ignore:.*torch.jit.script")
+@pytest.mark.parametrize(
+    ("make", "reasons"),
+    [
+        (with_gradients, []),
+        (with_odd_tensors, ["some tensors are strided"]),
+        (with_subclass, ["some tensors are of a subclass"]),
+        (with_rnn, []),
+        (with_script, []),
+        (with_parametrization, []),
+    ],
+)
+def test_any_module_moves_as_it_does_without_the_patch(there, make, reasons):
+    assert sum(compare(make, lambda net: net.to(there))) >= 2 * MATRIX
+    assert tally.take()[1] == [("module.to", why) for why in reasons]
     if there == GPU:
-        assert sum(compare(lambda: make().to(GPU), lambda net: net.to("cpu"))) >= 3 * MATRIX
+        assert sum(compare(lambda: make().to(GPU), lambda net: net.to("cpu"))) >= 2 * MATRIX
 
 
 @pytest.mark.parametrize(
@@ -218,6 +239,7 @@ def test_a_mode_of_the_programs_sees_every_copy(there):
         with hr.patch(), mode():
             net.to(there)
     assert seen == dict.fromkeys(("functions", "operators"), len(net.state_dict()))
+    assert tally.take() == ({}, [("module.to", "the program traces PyTorch's calls")])
 
 
 def raw_bytes(tensor):

@@ -19,6 +19,9 @@ from headrace._patch.copy_queue import SMALL, CopyQueue
 from headrace._patch.module_copies import PLAIN_TYPES
 from headrace._patch.tally import not_sped_up
 
+_SUBCLASS = "some tensors are of a subclass"
+_OBSERVED = "the program traces PyTorch's calls"
+
 # What PyTorch calls between the copies of a module. None of it touches a tensor's bytes.
 _WITHOUT_BYTES = {
     *(getattr(Tensor, it).__get__ for it in ("device", "dtype", "grad", "is_meta", "shape")),
@@ -60,9 +63,10 @@ class _FastCopies(TorchFunctionMode):
         has_subclass = not PLAIN_TYPES.issuperset(types)
         if func in _WITHOUT_BYTES and not has_subclass:
             return func(*args, **kwargs)
-        if func in _HANDLERS and not has_subclass and not _is_observed():
-            result = _HANDLERS[func](self, *args, **kwargs)
-            if result is not None:
+        if func in _HANDLERS:
+            if has_subclass or _is_observed():
+                not_sped_up(self._queue.what, _SUBCLASS if has_subclass else _OBSERVED)
+            elif (result := _HANDLERS[func](self, *args, **kwargs)) is not None:
                 return result
         self._queue.finish()
         return func(*args, **kwargs)
@@ -79,9 +83,10 @@ class _FastCopies(TorchFunctionMode):
             device, dtype, non_blocking, memory_format = torch._C._nn._parse_to(*args, **kwargs)
         except (TypeError, RuntimeError):  # It lacks the argument `copy`.
             return None
-        if device is None or not _is_plain(source):
+        if device is None:
             return None
-        if dtype in (None, source.dtype) and memory_format is None and _is_on(source, device):
+        is_kept = dtype in (None, source.dtype) and memory_format is None
+        if is_kept and _is_on(source, device) and not _obstacle_in(source):
             return source  # A tied parameter comes twice, which must not end the batch.
         if not self._suits(source, device, dtype or source.dtype, non_blocking):
             return None
@@ -91,12 +96,14 @@ class _FastCopies(TorchFunctionMode):
     def copy_(
         self, destination: Tensor, other: Any, non_blocking: bool = False, **unknown: Any
     ) -> Tensor | None:
-        if unknown or not (_is_plain(destination) and _is_plain(other)):
+        if unknown or not isinstance(other, Tensor):
+            return None
+        if not self._suits(other, destination.device, destination.dtype, non_blocking):
+            return None
+        if not self._is_clear(other, _obstacle_in(destination)):
             return None
         is_frozen = destination.is_inference() and not torch.is_inference_mode_enabled()
         if is_frozen or other.shape != destination.shape:
-            return None
-        if not self._suits(other, destination.device, destination.dtype, non_blocking):
             return None
         if not self._fill(destination, other, non_blocking):
             return None
@@ -112,19 +119,23 @@ class _FastCopies(TorchFunctionMode):
             return False
         if non_blocking and source.is_cuda:
             return False  # PyTorch gives pinned memory, and returns before it is filled.
-        is_cast = dtype != source.dtype
-        if is_cast and not (dtype.is_floating_point and source.is_floating_point()):
+        if not self._is_clear(source, _obstacle_in(source) or _obstacle_to_cast(source, dtype)):
             return False
-        return source.nbytes >= (1 if self._queue.is_batched and not is_cast else SMALL)
+        return source.nbytes >= (1 if self._queue.is_batched and dtype == source.dtype else SMALL)
+
+    def _is_clear(self, source: Tensor, obstacle: str | None) -> bool:
+        """Tallies the obstacle, if the copy had anything to gain."""
+        if obstacle and (obstacle == _SUBCLASS or source.numel() * source.itemsize >= SMALL):
+            not_sped_up(self._queue.what, obstacle)
+        return obstacle is None
 
     def _fill(self, destination: Tensor, source: Tensor, non_blocking: bool) -> bool:
         """Returns False, with nothing written, if PyTorch must make the copy."""
         on_gpu, on_host = (source, destination) if source.is_cuda else (destination, source)
         if _core.device_of(on_host.data_ptr()) != HOST:
             return False  # It is pinned, so PyTorch's copy is as fast, and need not block.
-        if obstacle := _obstacle_on(on_gpu) or _obstacle_between(destination, source):
-            if source.nbytes >= SMALL:
-                not_sped_up(self._queue.what, obstacle)
+        obstacle = _obstacle_on_gpu(on_gpu) or _obstacle_between(destination, source)
+        if not self._is_clear(source, obstacle):
             return False
         stream = _current_stream(on_gpu)
         if destination.dtype == source.dtype:
@@ -172,12 +183,16 @@ def _is_on(tensor: Tensor, device: torch.device) -> bool:
     return tensor.device == device
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    """Whether its values are its memory, and autograd need not record a copy of them."""
-    if type(tensor) not in PLAIN_TYPES or (tensor.requires_grad and torch.is_grad_enabled()):
-        return False
+def _obstacle_in(tensor: Tensor) -> str | None:
+    """None if its values are its memory, and autograd need not record a copy of them."""
+    if type(tensor) not in PLAIN_TYPES:
+        return _SUBCLASS
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return "autograd records some copies"
     is_in_memory = tensor.is_cpu or tensor.is_cuda
-    return is_in_memory and torch._C._dispatch_keys(tensor) in _plain_keys(tensor.device)
+    if is_in_memory and torch._C._dispatch_keys(tensor) in _plain_keys(tensor.device):
+        return None
+    return "some tensors are not plain arrays"
 
 
 @functools.cache
@@ -190,7 +205,13 @@ def _plain_keys(device: torch.device) -> list[object]:
     return keys
 
 
-def _obstacle_on(tensor: Tensor) -> str | None:
+def _obstacle_to_cast(source: Tensor, dtype: torch.dtype) -> str | None:
+    if dtype == source.dtype or (dtype.is_floating_point and source.is_floating_point()):
+        return None
+    return "some casts are not between floating types"
+
+
+def _obstacle_on_gpu(tensor: Tensor) -> str | None:
     if not tensor.is_cuda:
         return None
     if _core.device_of(tensor.data_ptr()) != tensor.get_device():
