@@ -29,6 +29,7 @@ PATCHES: list[tuple[str, str]] = [
     ("safetensors.torch", "safetensors_open"),
     #
     # Copies between the host and the GPU.
+    ("torch", "module_copies"),
     #
     # Libraries that load models.
     ("transformers.modeling_utils", "transformers_loading"),
