@@ -14,7 +14,7 @@ from headrace._patch.lazy_tensor import LazyTensor
 
 
 @pytest.fixture(params=["cpu", pytest.param(GPU, marks=pytest.mark.real_gpu)])
-def device(request, monkeypatch):
+def device_as_a_gpu(request, monkeypatch):
     """On the host the libraries keep their mappings, so there it is made to take a GPU's path."""
     if request.param == "cpu":
         monkeypatch.setattr(read_queue, "MAPPED_PLACES", {"disk"})
@@ -55,6 +55,7 @@ def observed(load):
     torch.manual_seed(1)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
+        warnings.filterwarnings("ignore", ".*local_dir_use_symlinks")  # Only a Hub name gives it.
         model = load()
     said = [str(each.message) for each in caught if each.category is UserWarning]
     return model, (traits_of(model), torch.rand(2).tolist(), said)

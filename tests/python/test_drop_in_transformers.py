@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -200,7 +201,7 @@ def test_a_cached_repository_is_found_by_the_hub_arguments(folder, device, shard
     hub = {"cache_dir": folder, "revision": "v2", "local_files_only": True, "token": False}
     load_both_ways(auto_class, "someone/tiny", device, subfolder="part", variant="fp16", **hub)
     load_both_ways(auto_class, part.parent, device, subfolder="part", variant="fp16")
-    with pytest.raises(OSError):
+    with pytest.raises(OSError, match=r"not appear to have|couldn't connect"):
         from_pretrained(auto_class, "someone/tiny", subfolder="part", **hub)
 
 
@@ -265,7 +266,8 @@ def test_one_device_needs_no_accelerate(folder, monkeypatch):
 
 def test_a_device_map_of_several_places_is_transformers_own(folder, device):
     auto_class = save("encoder", folder)
-    options = {"device_map": {"bert": device, "cls": "disk"}, "offload_folder": folder / "offload"}
+    places = {"bert.embeddings": device, "bert.encoder": "disk", "cls": device}
+    options = {"device_map": places, "offload_folder": folder / "offload"}
     ours = from_pretrained(auto_class, folder, **options)
     assert ours.hf_device_map == options["device_map"]
     assert torch.equal(output_of(ours), output_of(auto_class.from_pretrained(folder, **options)))
@@ -314,6 +316,42 @@ def test_transformers_is_changed_only_for_the_calling_thread_and_until_it_return
         model = from_pretrained(Spy, folder)
     assert sum(report.bytes for report in reports) == 4 * model.num_parameters()
     assert vars(tf.modeling_utils) == before
+
+
+def test_overlapping_calls_leave_transformers_as_it_was(folder):
+    """The first to start ends first, while the second has yet to read."""
+    second_began, first_ended, calls = threading.Event(), threading.Event(), []
+
+    class First(tf.LlamaForCausalLM):
+        @classmethod
+        def from_pretrained(cls, *arguments, **options):
+            calls.append(pool.submit(from_pretrained, Second, folder))
+            assert second_began.wait(60)
+            return super().from_pretrained(*arguments, **options)
+
+    class Second(tf.LlamaForCausalLM):
+        @classmethod
+        def from_pretrained(cls, *arguments, **options):
+            second_began.set()
+            assert first_ended.wait(60)
+            return super().from_pretrained(*arguments, **options)
+
+    save("decoder", folder)
+    wrap_folder(folder)  # So only Headrace can load it.
+    before = dict(vars(tf.modeling_utils))
+    with ThreadPoolExecutor(1) as pool:
+        first = from_pretrained(First, folder)
+        first_ended.set()
+    torch.testing.assert_close(tensors_of(calls[0].result()), tensors_of(first), rtol=0, atol=0)
+    assert vars(tf.modeling_utils) == before
+
+
+def test_a_file_of_weights_loads_with_a_config(folder):
+    theirs = save("decoder", folder).from_pretrained(folder)
+    hr.save(theirs, folder / "other.hrz")
+    for name in ("model.safetensors", "other.hrz"):
+        ours = from_pretrained(folder / name, config=theirs.config)
+        torch.testing.assert_close(tensors_of(ours), tensors_of(theirs), rtol=0, atol=0)
 
 
 def test_it_is_the_same_under_the_patch(folder, device):

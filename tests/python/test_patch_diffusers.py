@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers as tf
 from hrz_reference import wrap_folder
-from patched import both_ways, device, lazy_tensors_alive, size_of  # noqa: F401
+from patched import both_ways, device_as_a_gpu, lazy_tensors_alive, size_of
 from tiny_models import edit_json, into_hub_cache
 
 import headrace as hr
@@ -15,7 +15,14 @@ import headrace as hr
 diffusers = pytest.importorskip("diffusers")
 UNet = diffusers.UNet2DModel
 
+device = device_as_a_gpu
+
 SHARDING = pytest.mark.parametrize("shard_size", ["1GB", "9KB"], ids=["single", "sharded"])
+
+
+def loading(*arguments, **options):
+    """Unlike a partial of the bound method, this finds the method once the patch is in force."""
+    return lambda: UNet.from_pretrained(*arguments, **options)
 
 
 def unet():
@@ -51,47 +58,53 @@ def models_of_pipeline(name, device, **options):
 def test_each_weight_goes_through_the_engine_once(folder, device, shard_size, dtype):
     unet().half().save_pretrained(folder, max_shard_size=shard_size)
     gc.collect()
-    outcome = both_ways(partial(UNet.from_pretrained, folder, device_map=device, torch_dtype=dtype))
-    assert outcome[2:] == (size_of(outcome.theirs), [])
+    outcome = both_ways(loading(folder, device_map=device, torch_dtype=dtype))
+    assert outcome[2:] == (2 * outcome.theirs.num_parameters(), [])
     assert not lazy_tensors_alive()
+
+
+def test_inference_mode_gives_the_usual_weights(folder, device):
+    unet().save_pretrained(folder)
+    assert both_ways(torch.inference_mode()(loading(folder, device_map=device))).bytes
 
 
 def test_on_the_host_the_weights_stay_mapped(folder):
     unet().save_pretrained(folder)
-    assert both_ways(partial(UNet.from_pretrained, folder))[2:] == (0, [])
+    assert both_ways(loading(folder))[2:] == (0, [])
 
 
 def test_a_bin_file_goes_through_the_engine(folder, device):
     unet().save_pretrained(folder, safe_serialization=False)
-    outcome = both_ways(partial(UNet.from_pretrained, str(folder), device_map=device))
+    outcome = both_ways(loading(str(folder), device_map=device))
     assert outcome.bytes == size_of(outcome.theirs)
 
 
 def test_shards_may_load_on_diffusers_own_threads(folder, device, monkeypatch):
     monkeypatch.setattr(diffusers.models.modeling_utils, "HF_ENABLE_PARALLEL_LOADING", True)
     unet().save_pretrained(folder, max_shard_size="9KB")
-    outcome = both_ways(partial(UNet.from_pretrained, folder, device_map=device))
+    outcome = both_ways(loading(folder, device_map=device))
     assert outcome.bytes == size_of(outcome.theirs)
 
 
 def test_a_part_may_be_offloaded_to_the_disk(folder, device):
     (model := unet()).save_pretrained(folder)
     places = {name: device for name, _ in model.named_children()} | {"mid_block": "disk"}
-    load = partial(UNet.from_pretrained, folder, device_map=places, offload_folder=folder / "disk")
+    load = loading(folder, device_map=places, offload_folder=folder / "disk")
     outcome = both_ways(load)
     image = torch.randn(1, 3, 8, 8, device=device)
     assert torch.equal(outcome.ours(image, 1).sample, outcome.theirs(image, 1).sample)
 
 
-def test_a_quantiser_gets_real_tensors(folder, device):
+def test_a_quantiser_gets_real_tensors(folder, device, monkeypatch):
     pytest.importorskip("bitsandbytes")
+    # It insists on a GPU, although bitsandbytes quantises on the host too.
+    quantiser = "diffusers.quantizers.bitsandbytes.BnB4BitDiffusersQuantizer"
+    monkeypatch.setattr(f"{quantiser}.validate_environment", lambda *_, **__: None)
     for each in ("plain", "compressed"):
         unet().save_pretrained(folder / each)
     config = diffusers.BitsAndBytesConfig(load_in_4bit=True)
-    load = partial(UNet.from_pretrained, device_map=device, quantization_config=config)
-    outcome = both_ways(
-        partial(load, folder / "plain"), partial(load, wrap_folder(folder / "compressed"))
-    )
+    load = partial(loading, device_map=device, quantization_config=config)
+    outcome = both_ways(load(folder / "plain"), load(wrap_folder(folder / "compressed")))
     assert outcome.reasons == ["diffusers' quantisers place the weights"]
 
 
@@ -138,14 +151,14 @@ def test_a_compressed_model_loads_only_under_the_patch(folder, device, shard_siz
     for each in (folder / "plain", snapshot):
         unet().save_pretrained(each / "unet", max_shard_size=shard_size, variant=variant)
     wrap_folder(snapshot)
-    load = partial(UNet.from_pretrained, subfolder="unet", variant=variant)
+    load = partial(loading, subfolder="unet", variant=variant)
     for name, options, usual in (
         (snapshot, {}, {"device_map": device}),
         (snapshot, {}, {"low_cpu_mem_usage": False}),
         ("someone/tiny", hub, {"device_map": device}),
     ):
-        compressed = partial(load, name, **options, **usual)
-        outcome = both_ways(partial(load, folder / "plain", **usual), compressed)
+        compressed = load(name, **options, **usual)
+        outcome = both_ways(load(folder / "plain", **usual), compressed)
         assert outcome.bytes == size_of(outcome.theirs)
         with pytest.raises(OSError, match=r"no file named|does not appear to have"):
             compressed()

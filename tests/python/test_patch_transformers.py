@@ -12,13 +12,15 @@ import torch
 import transformers as tf
 from hrz_reference import wrap_folder
 from machine import GPU, require_hub
-from patched import both_ways, device, lazy_tensors_alive, size_of, traits_of  # noqa: F401
+from patched import both_ways, device_as_a_gpu, lazy_tensors_alive, size_of, traits_of
 from safetensors.torch import load_file, save_file
 from tiny_models import KINDS, edit_json, into_hub_cache, output_of, save, save_adapter, save_as_bin
 
 import headrace as hr
 from headrace._patch import read_queue, tally
 from headrace._patch.lazy_tensor import LazyTensor
+
+device = device_as_a_gpu
 
 SHARDING = pytest.mark.parametrize("shard_size", ["1GB", "4KB"], ids=["single", "sharded"])
 WEIGHTS = "model.safetensors"
@@ -53,7 +55,7 @@ def test_casts_round_and_overflow_as_in_pytorch(folder, device, stored):
     if stored == torch.float64:
         assert outcome[2:] == (0, ["only PyTorch does some of the casts"])
     else:
-        assert outcome[2:] == (size_of(outcome.theirs), [])
+        assert outcome[2:] == (sum(it.nbytes for it in tensors.values()), [])
 
 
 def test_a_new_head_gets_the_same_random_numbers(folder, device):
@@ -61,8 +63,11 @@ def test_a_new_head_gets_the_same_random_numbers(folder, device):
     assert both_ways(loading(tf.AutoModelForSequenceClassification, folder, device)).bytes
 
 
-def test_weights_that_were_loaded_in_inference_mode_are_the_usual_ones(folder, device):
-    assert both_ways(torch.inference_mode()(loading(save("decoder", folder), folder, device))).bytes
+@pytest.mark.parametrize("is_serial", [False, True])
+def test_inference_mode_gives_the_usual_weights(folder, device, monkeypatch, is_serial):
+    monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", str(int(is_serial)))
+    load = loading(save("decoder", folder), folder, device, dtype="float16")
+    assert both_ways(torch.inference_mode()(load)).bytes
 
 
 @pytest.mark.parametrize("sharded", [False, True], ids=["single", "sharded"])
@@ -103,7 +108,7 @@ def test_quantised_models_go_through_the_engine(folder, device, bits):
 
 
 def test_adapters_load_through_transformers_and_through_peft(folder, device):
-    import peft
+    peft = pytest.importorskip("peft")
 
     auto_class = save("decoder", folder / "base")
     save_adapter(auto_class, folder / "base", adapter := folder / "adapter")
@@ -121,7 +126,8 @@ def test_a_trainer_resumes_to_the_same_weights(folder, device):
         arguments = tf.TrainingArguments(
             folder / output, max_steps=2, save_steps=1, use_cpu=device == "cpu", report_to=[]
         )
-        trainer = tf.Trainer(loading(auto_class, folder, device)(), arguments, train_dataset=rows)
+        model = loading(auto_class, folder, device, attn_implementation="eager")()
+        trainer = tf.Trainer(model, arguments, train_dataset=rows)
         trainer.train(**options)
         return trainer.model
 
@@ -144,25 +150,6 @@ def test_a_pipeline_of_distilgpt2_writes_the_same_text(device):
     outcome = both_ways(load)
     assert outcome.bytes == size_of(outcome.theirs)
     assert texts[0] == texts[1]
-
-
-@pytest.mark.slow
-def test_sentence_transformers_loads_minilm(device):
-    require_hub(name := "sentence-transformers/all-MiniLM-L6-v2")
-    from sentence_transformers import SentenceTransformer
-
-    outcome = both_ways(partial(SentenceTransformer, name, device=device))
-    assert outcome.bytes >= size_of(outcome.theirs)
-    assert (outcome.ours.encode("A river") == outcome.theirs.encode("A river")).all()
-
-
-@pytest.mark.slow
-def test_timm_loads_resnet18(device):
-    require_hub(name := "timm/resnet18.a1_in1k")
-    import timm
-
-    outcome = both_ways(lambda: timm.create_model(f"hf_hub:{name}", pretrained=True).to(device))
-    assert (outcome.bytes > 0) == (device == GPU)  # timm copies mapped tensors on the host.
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import torch
 import transformers as tf
 from patched import tensors_of
@@ -87,8 +88,7 @@ def save_as_bin(auto_class, folder, sharded):
 
 
 def save_adapter(auto_class, base, folder):
-    import peft
-
+    peft = pytest.importorskip("peft")
     lora = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
     peft.get_peft_model(auto_class.from_pretrained(str(base)), lora).save_pretrained(folder)
 

@@ -1,4 +1,4 @@
-"""Lets diffusers choose among the compressed files of a pipeline on the Hub, as among plain ones."""
+"""Lets diffusers choose among the compressed files of a Hub pipeline, as among plain ones."""
 
 from __future__ import annotations
 

@@ -61,6 +61,8 @@ def patch(patcher: Patcher, module: ModuleType) -> None:
     patcher.wrap(model_loading_utils, "_load_shard_file", _load_shard, also=[module])
     if hasattr(model_loading_utils, "set_module_tensor_to_device"):  # It comes with accelerate.
         patcher.wrap(model_loading_utils, "set_module_tensor_to_device", _place)
+    if hasattr(module, "_load_shard_file_tp"):
+        patcher.wrap(module, "_load_shard_file_tp", _load_slices)
 
 
 def _from_pretrained(original: Original, cls: type, *args: Any, **kwargs: Any) -> Any:
@@ -148,6 +150,11 @@ def _load_shard(original: Original, shard_file: Any, *args: Any, **options: Any)
         for place in shard.placements:
             place()
     return result
+
+
+def _load_slices(original: Original, *args: Any, **kwargs: Any) -> Any:
+    not_sped_up(WHAT, "diffusers reads a tensor-parallel model's slices itself")
+    return original(*args, **kwargs)
 
 
 def _place(

@@ -93,9 +93,9 @@ class LazyTensor:
         kwargs = kwargs or {}
         if function is torch.is_floating_point and args:
             return args[0].is_floating_point()
-        if function is torch.cat and len(args) == 1 and kwargs.keys() == {"dim"}:
-            if (joined := _joined(args[0], kwargs["dim"])) is not None:
-                return joined
+        is_cat = function is torch.cat and len(args) == 1 and kwargs.keys() == {"dim"}
+        if is_cat and (joined := _joined(args[0], kwargs["dim"])):
+            return joined
         return function(*made_real(args), **{key: made_real(it) for key, it in kwargs.items()})
 
     def real(self) -> torch.Tensor:

@@ -30,7 +30,7 @@ AHEAD = 4 << 30
 """Enough to keep PCIe busy while a library plans. It is memory that the model will need anyway."""
 
 MAPPED_PLACES = {"cpu", "disk"}
-"""Here a mapped tensor costs neither time nor memory, and PyTorch casts it as fast as the engine."""
+"""Here a mapped tensor costs no time or memory, and PyTorch casts it as fast as the engine."""
 
 
 def keeps_mappings(device_map: Any) -> bool:
@@ -124,11 +124,9 @@ class ReadQueue:
     def _start(self, model: _core.Model, requests: list[Request]) -> None:
         reads = []
         try:
-            # The libraries' own threads are never in inference mode, whose tensors cannot train.
-            with torch.inference_mode(mode=False):
-                for request in requests:
-                    request.tensor, parts = request.lazy.allocate(request.device)
-                    reads += parts
+            for request in requests:
+                request.tensor, parts = request.lazy.allocate(request.device)
+                reads += parts
             plan = plan_reads(model, reads, LoadOptions(casting="unsafe"))
             transfer = PendingLoad(model, plan).transfer
         except FAILURES as error:

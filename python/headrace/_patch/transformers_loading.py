@@ -28,6 +28,7 @@ from headrace._patch.patcher import LibraryChangedError, Patcher, require
 from headrace._patch.tally import not_sped_up
 
 if TYPE_CHECKING:
+    from headrace._patch.lazy_tensor import LazyTensor
     from headrace._patch.read_queue import ReadQueue
 
 WHAT = "from_pretrained"
@@ -251,7 +252,7 @@ def _materialize(
         return move if thread_pool is None else thread_pool.submit(move)
     if thread_pool is None:  # transformers is short of memory, so nothing may be read ahead.
         return lambda: queue.take(queue.add(lazy, place))
-    return _Arrival(functools.partial(queue.take, queue.add(lazy, place)))
+    return _Arrival(queue, lazy, place)
 
 
 def _moved(tensor: Any, device: torch.device) -> Any:
@@ -259,13 +260,19 @@ def _moved(tensor: Any, device: torch.device) -> Any:
 
 
 class _Arrival(Future[Any]):
-    """The thread that asks for the result does the waiting, so no thread contends for the GIL."""
+    """The thread that asks for the result does the waiting, so no thread contends for the GIL.
 
-    def __init__(self, take: Callable[[], Any]) -> None:
+    It stands for a job of transformers' pool, whose threads are never in inference mode.
+    """
+
+    def __init__(self, queue: ReadQueue, lazy: LazyTensor, device: torch.device) -> None:
         super().__init__()
-        self._take = take
+        self._queue = queue
+        with torch.inference_mode(mode=False):
+            self._request = queue.add(lazy, device)
 
     def result(self, timeout: float | None = None) -> Any:
         if not self.done():
-            self.set_result(self._take())
+            with torch.inference_mode(mode=False):
+                self.set_result(self._queue.take(self._request))
         return super().result(timeout)
