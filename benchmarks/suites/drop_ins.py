@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import torch
@@ -125,8 +126,8 @@ def cufile_read(bench: Bench) -> None:
     bench.speedup("drop-in / original", ours, *originals)
 
 
-def create_llama(folder: Path, device: str, scale: float) -> Values:
-    """Llama 3 8B with 14 of its 32 layers, as transformers saves it."""
+def llama(layers: int, device: str, scale: float) -> Any:
+    """Llama 3 8B with this many of its 32 layers, and random weights."""
     import transformers  # Here, since the parent of the workers must never start CUDA.
 
     transformers.logging.disable_progress_bar()
@@ -135,13 +136,16 @@ def create_llama(folder: Path, device: str, scale: float) -> Values:
         vocab_size=math.ceil(128256 * scale * 8 / groups),
         hidden_size=512 * groups,
         intermediate_size=math.ceil(14336 * scale * 8 / groups),
-        num_hidden_layers=math.ceil(14 * math.sqrt(scale)),
+        num_hidden_layers=math.ceil(layers * math.sqrt(scale)),
         num_attention_heads=4 * groups,
         num_key_value_heads=groups,
     )
     with torch.device(device):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.save_pretrained(folder)
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
+def create_llama(folder: Path, device: str, scale: float) -> Values:
+    llama(14, device, scale).save_pretrained(folder)
     for file in folder.iterdir():  # Or the write-back would run beside the trials.
         with file.open("rb") as written:
             os.fsync(written.fileno())

@@ -5,6 +5,7 @@ Each is the first load of a new process, which has started CUDA and imported the
 
 import contextlib
 import importlib
+import json
 import math
 import shutil
 from collections.abc import Callable
@@ -18,7 +19,7 @@ import torch
 from harness.bench import Bench, Job, summarise
 from harness.timing import timed
 from harness.worker import Values
-from suites.drop_ins import create_llama
+from suites.drop_ins import llama
 
 MAPPED, MOVED = "device_map", "then .to(device)"
 
@@ -29,18 +30,45 @@ class Library(NamedTuple):
     create: Callable[[Path, str, float], Values]
 
 
+def create_llama(folder: Path, device: str, scale: float) -> Values:
+    """Llama 3 8B, of 16 GB."""
+    model = llama(32, device, scale)
+    model.config.save_pretrained(folder)
+    model.generation_config.save_pretrained(folder)
+    return _save_shards(model, folder, "model", "5GB")
+
+
 def create_flux(folder: Path, device: str, scale: float) -> Values:
-    """FLUX.1's transformer with 8 of its 19 double blocks, and 10 of its 38 single ones."""
+    """FLUX.1's transformer, of 24 GB."""
     from diffusers import FluxTransformer2DModel
 
     root = math.sqrt(scale)
+    torch.set_default_dtype(torch.bfloat16)
     with torch.device(device):
         model = FluxTransformer2DModel(
-            num_layers=math.ceil(8 * root),
-            num_single_layers=math.ceil(10 * root),
-            num_attention_heads=math.ceil(24 * root),
+            num_layers=math.ceil(19 * root),
+            num_single_layers=math.ceil(38 * root),
+            num_attention_heads=math.ceil(24 * math.sqrt(root)),
         )
-    model.bfloat16().save_pretrained(folder, max_shard_size="5GB")
+    model.save_config(folder)
+    return _save_shards(model, folder, "diffusion_pytorch_model", "10GB")
+
+
+def _save_shards(model: Any, folder: Path, stem: str, shard_size: str) -> Values:
+    """The files that `save_pretrained` would write, in far less time."""
+    from huggingface_hub import split_torch_state_dict_into_shards
+
+    from headrace.safetensors.torch import save_file
+
+    state = model.state_dict()
+    shards = split_torch_state_dict_into_shards(
+        state, filename_pattern=stem + "{suffix}.safetensors", max_shard_size=shard_size
+    )
+    for file, names in shards.filename_to_tensors.items():
+        save_file({name: state[name] for name in names}, folder / file, {"format": "pt"})
+    if shards.is_sharded:
+        index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
+        (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index))
     return {}
 
 

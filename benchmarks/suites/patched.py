@@ -70,7 +70,9 @@ def run_program(build: Path, is_patched: bool, *arguments: object) -> Values:
 
 def _both_ways(bench: Bench, name: str, *arguments: object) -> tuple[Job, Job]:
     def job(label: str, is_patched: bool) -> Job:
-        return Job(label, partial(run_program, bench.options.build, is_patched, *arguments), timeout=90)
+        return Job(
+            label, partial(run_program, bench.options.build, is_patched, *arguments), timeout=90
+        )
 
     return job(f"{name}, headrace run", True), job(name, False)
 

@@ -24,7 +24,7 @@ SUITES = [
     *("transfers", "builds", "models", "tmpfs-models", "cold-models", "model-memory", "replicas"),
     "copies",
     *("safetensors", "kvikio", "transformers", "checkpoints", "matmul", "chunks", "ranks"),
-    *("pytorch", "convert", "compressed", "host-codec"),
+    *("pytorch", "convert", "compressed", "host-codec", "libraries:transformers"),
 ]
 
 # Each of these hides the peer of its name.
@@ -322,6 +322,14 @@ def test_from_pretrained_is_compared_with_the_best_way_of_transformers(results):
     assert 0 < table["headrace"]["bytes"] - weights < 4096  # The file has a header.
     best = speedup(table, "headrace", *ways)
     assert_ratios(table, {"drop-in / original at its best": best})
+
+
+def test_a_patched_library_is_compared_with_itself(results):
+    table, ways = results["libraries"]["transformers"], ("device_map", "then .to(device)")
+    rows = [*ways, *(f"{way}, patched" for way in ways)]
+    assert sizes(table) == dict.fromkeys(rows, table["device_map"]["bytes"])
+    expected = {f"{it}, patched / unpatched": speedup(table, f"{it}, patched", it) for it in ways}
+    assert_ratios(table, expected)
 
 
 def test_chunks_are_compared_with_their_read_and_their_kernel_alone(results):

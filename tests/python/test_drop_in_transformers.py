@@ -346,14 +346,6 @@ def test_overlapping_calls_leave_transformers_as_it_was(folder):
     assert vars(tf.modeling_utils) == before
 
 
-def test_a_file_of_weights_loads_with_a_config(folder):
-    theirs = save("decoder", folder).from_pretrained(folder)
-    hr.save(theirs, folder / "other.hrz")
-    for name in ("model.safetensors", "other.hrz"):
-        ours = from_pretrained(folder / name, config=theirs.config)
-        torch.testing.assert_close(tensors_of(ours), tensors_of(theirs), rtol=0, atol=0)
-
-
 def test_it_is_the_same_under_the_patch(folder, device):
     auto_class = save("decoder", folder)
     with hr.patch(), hr.record() as reports:

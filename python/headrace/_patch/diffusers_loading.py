@@ -21,7 +21,7 @@ from headrace._patch.patcher import Patcher, require
 from headrace._patch.tally import not_sped_up
 
 if TYPE_CHECKING:
-    from headrace._patch.read_queue import ReadQueue
+    from headrace._patch.read_queue import ReadQueue, Request
 
 WHAT = "from_pretrained"
 
@@ -41,8 +41,8 @@ class _Call:
 @dataclass(frozen=True)
 class _Shard:
     queue: ReadQueue
-    placements: list[Callable[[], Any]] = field(default_factory=list)
-    """The calls that wait for the queue."""
+    placements: list[tuple[Original, Request]] = field(default_factory=list)
+    """The calls that wait for the queue, each with the request that gives its tensor."""
 
 
 _call: ContextVar[_Call | None] = ContextVar("call", default=None)
@@ -147,8 +147,8 @@ def _load_shard(original: Original, shard_file: Any, *args: Any, **options: Any)
             result = original(shard_file, **options)
         finally:
             _shard.reset(token)
-        for place in shard.placements:
-            place()
+        for place, request in shard.placements:
+            place(queue.take(request))
     return result
 
 
@@ -166,7 +166,6 @@ def _place(
     place = functools.partial(original, module, tensor_name, device, **kwargs)
     shard = _shard.get()
     if shard and isinstance(value, LazyTensor) and shard.queue.serves(value, torch.device(device)):
-        request = shard.queue.add(value, torch.device(device))
-        shard.placements.append(lambda: place(shard.queue.take(request)))
+        shard.placements.append((place, shard.queue.add(value, torch.device(device))))
     else:
         place(made_real(value))
