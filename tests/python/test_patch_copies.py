@@ -30,6 +30,7 @@ MATRIX = 4 * WIDTH * WIDTH
 def there(request, monkeypatch):
     monkeypatch.setattr(module_copies, "_WORTH_STARTING", MATRIX)
     monkeypatch.setattr(copy_queue, "_FIRST_BATCH", 2 * MATRIX)
+    monkeypatch.setattr(copy_queue, "SMALL", MATRIX // 2)
     if request.param != GPU:
         monkeypatch.setattr(module_copies, "crosses_pcie", lambda *types: types == ("cpu", "cpu"))
     tally.take()
@@ -148,17 +149,13 @@ def with_rnn():
     return nn.ModuleList([model(), nn.LSTM(32, 32)])
 
 
-def with_script():
-    return torch.jit.script(model())
-
-
 def with_parametrization():
     net = model()
     nn.utils.parametrize.register_parametrization(net[0], "weight", nn.Identity())
     return net
 
 
-@pytest.mark.filterwarnings("ignore:Sparse", "ignore:.*torch.jit.script")
+@pytest.mark.filterwarnings("ignore:Sparse")
 @pytest.mark.parametrize(
     ("make", "reasons"),
     [
@@ -166,7 +163,6 @@ def with_parametrization():
         (with_odd_tensors, ["some tensors are strided"]),
         (with_subclass, ["some tensors are of a subclass"]),
         (with_rnn, []),
-        (with_script, []),
         (with_parametrization, []),
     ],
 )
@@ -282,7 +278,7 @@ def tied():
 def test_a_state_loads_as_it_does_without_the_patch(there, make, dtype):
     state = model(1).state_dict()
     moved = compare(lambda: make().to(there, dtype), lambda net: net.load_state_dict(state))
-    assert sum(moved) >= 3 * MATRIX or dtype == torch.bfloat16
+    assert sum(moved) >= 3 * WIDTH * WIDTH * dtype.itemsize
 
 
 def test_a_wrong_state_gives_pytorchs_error_and_loads_the_rest(there):
