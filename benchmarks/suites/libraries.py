@@ -118,6 +118,8 @@ def _compare(bench: Bench, library: Library) -> None:
         for is_patched in (False, True)
     }
     workers = ["create", *(job.worker for jobs in rows.values() for job in jobs)]
+    if not bench.has_gpu:
+        import_library(library)  # With no CUDA to start, the workers can share one import.
     bench.start(*workers)
     with ThreadPoolExecutor(len(workers)) as pool:
         imports = [Job("import", partial(import_library, library), it, 120) for it in workers]

@@ -26,5 +26,5 @@ for plain, ours in [(it, it) for it in ("wide", "experts", "fused")] + [("wide",
     outcome = both_ways(partial(load, plain), partial(load, ours))
     own = sum(getattr(it, "_local_tensor", it).nbytes for it in outcome.theirs.parameters())
     assert outcome.bytes == own < size_of(outcome.theirs), (ours, outcome[2:], own)
-    print("equal")
+    print(f"equal, from {own} of {size_of(outcome.theirs)} bytes")
 torch.distributed.destroy_process_group()

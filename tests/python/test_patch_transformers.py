@@ -167,6 +167,7 @@ def test_each_of_two_ranks_reads_only_its_slices(folder):
         command, env=os.environ | variables, capture_output=True, text=True, timeout=600
     )
     assert result.returncode == 0, result.stderr
+    print(result.stdout)  # TEMP
     assert result.stdout.count("equal") == 8
 
 
