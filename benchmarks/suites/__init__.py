@@ -36,6 +36,12 @@ SUITES = {
         uses_torch=False,
     ),
     "transfers": Suite("Cached reads of 16 to 64 MiB, beside PCIe", "transfers", ("mid-size",)),
+    "copies": Suite(
+        "A module to the GPU and back under `hr.patch()`, beside PCIe and PyTorch alone",
+        "copies",
+        ("from-heap", "from-file", "to-host", "state", "cast", "buffers"),
+        seconds=240,
+    ),
     "builds": Suite(
         "This build in turns with the one that --against names",
         "builds",
@@ -81,6 +87,12 @@ SUITES = {
     ),
     "kvikio": Suite("The drop-in beside the original", "drop_ins", ("cufile-read",)),
     "transformers": Suite("The drop-in beside the original", "drop_ins", ("from-pretrained",), 240),
+    "libraries": Suite(
+        "transformers and diffusers with and without `hr.patch()`, as a process's first load",
+        "libraries",
+        ("transformers", "diffusers"),
+        seconds=300,
+    ),
     "checkpoints": Suite("How long a save blocks training", "checkpoints", ("pause",), 240),
     "convert": Suite(
         "`headrace convert` on the host, beside the disk",

@@ -23,8 +23,9 @@ SCALE = 0.0001
 SUITES = [
     "patched",
     *("transfers", "builds", "models", "tmpfs-models", "cold-models", "model-memory", "replicas"),
+    "copies",
     *("safetensors", "kvikio", "transformers", "checkpoints", "matmul", "chunks", "ranks"),
-    *("pytorch", "convert", "compressed", "host-codec"),
+    *("pytorch", "convert", "compressed", "host-codec", "libraries:transformers"),
 ]
 
 # Each of these hides the peer of its name.
@@ -190,6 +191,25 @@ def test_mid_size_reads_cover_the_file_one_and_two_at_a_time(results):
     assert_ratios(table, {f"{row} / PCIe": None for row in rows})
 
 
+def test_a_patched_move_is_compared_with_pytorchs_own(results):
+    ours, theirs = "module.to, patched", "module.to"
+    for name in ("from-heap", "from-file", "to-host"):
+        table = results["copies"][name]
+        assert sizes(table) == dict.fromkeys([ours, theirs], model_bytes(16, 1))
+        freed = table[theirs]["freed_seconds"] / table[ours]["freed_seconds"]
+        expected = {
+            "patched / PCIe": None,
+            "patched / unpatched": speedup(table, ours, theirs),
+            "the same, until the old tensors are freed": freed,
+        }
+        assert_ratios(table, expected)
+    for name, call, layers in (("state", "load_state_dict", 16), ("cast", theirs, 4)):
+        table, rows = results["copies"][name], [f"{call}, patched", call]
+        assert sizes(table) == dict.fromkeys(rows, model_bytes(layers, 1))
+        assert_ratios(table, {"patched / unpatched": speedup(table, *rows)})
+    assert list(sizes(results["copies"]["buffers"]).values()) == [model_bytes(16, 1)] * 2
+
+
 def test_two_builds_are_compared_by_their_times(results):
     moved = dict.fromkeys(("model", "cast", "save"), model_bytes(7, 1))
     moved |= {"read": 1 << 20, "gather": 1 << 20, "small": 20 * 16384}
@@ -316,6 +336,14 @@ def test_from_pretrained_is_compared_with_the_best_way_of_transformers(results):
     assert 0 < table["headrace"]["bytes"] - weights < 4096  # The file has a header.
     best = speedup(table, "headrace", *ways)
     assert_ratios(table, {"drop-in / original at its best": best})
+
+
+def test_a_patched_library_is_compared_with_itself(results):
+    table, ways = results["libraries"]["transformers"], ("device_map", "then .to(device)")
+    rows = [*ways, *(f"{way}, patched" for way in ways)]
+    assert sizes(table) == dict.fromkeys(rows, table["device_map"]["bytes"])
+    expected = {f"{it}, patched / unpatched": speedup(table, f"{it}, patched", it) for it in ways}
+    assert_ratios(table, expected)
 
 
 def test_chunks_are_compared_with_their_read_and_their_kernel_alone(results):

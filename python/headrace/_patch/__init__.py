@@ -29,8 +29,12 @@ PATCHES: list[tuple[str, str]] = [
     ("safetensors.torch", "safetensors_open"),
     #
     # Copies between the host and the GPU.
+    ("torch", "module_copies"),
     #
     # Libraries that load models.
+    ("transformers.modeling_utils", "transformers_loading"),
+    ("diffusers.models.modeling_utils", "diffusers_loading"),
+    ("diffusers.pipelines.pipeline_utils", "diffusers_download"),
 ]
 
 _lock = threading.RLock()

@@ -34,14 +34,6 @@ nvtxRangeId_t begin_range(const char* name, std::uint64_t bytes) noexcept {
 }
 
 std::size_t task_size_of(const Request& request, const Budget& budget) {
-  const std::size_t smallest =
-      std::bit_ceil(request.extents().largest_granule() + storage::block_size);
-  if (smallest > budget.task_size) {
-    throw request.error(
-        ErrorCode::unsupported, "the engine's staging memory is too small for compressed blocks",
-        fmt::format("Give the engine a staging limit of {} MiB or more, or fewer threads",
-                    base::divide_up(staging_limit_for(smallest, budget.threads), base::mib)));
-  }
   // Each task of a URL costs a request, so those are never made smaller to occupy more threads.
   if (request.sources().has_remote()) return budget.task_size;
   // PCIe is idle until the first task has been read, which matters in a short read to a GPU.
@@ -50,6 +42,8 @@ std::size_t task_size_of(const Request& request, const Budget& budget) {
                             !request.placement().target().is_host() && !budget.is_long(bytes);
   const std::size_t largest =
       starts_early ? std::min(budget.task_size, base::mib) : budget.task_size;
+  const std::size_t smallest =
+      std::bit_ceil(request.extents().largest_granule() + storage::block_size);
   return std::max(smallest, task_size_for(bytes, budget.threads, largest));
 }
 
@@ -128,6 +122,7 @@ Job::Job(Request request, StreamView stream, const TransferOptions& options, Cal
       request_{std::make_unique<Request>(with_checksum(std::move(request), options))},
       router_{std::make_unique<Router>(*request_, tasks_, options, caller, runtime, *outcome_)},
       needs_server_{request_->sources().has_remote()},
+      is_memory_{!tasks_.empty() && request_->sources()[0].traits().is_memory},
       unsettled_tasks_{tasks_.size()} {
   // A queued write grows its file at once, since a read that is queued behind it checks the size.
   request_->sources().prepare(request_->extents(), tasks_, options.enqueue);
@@ -164,7 +159,9 @@ Claim Job::claim_all() noexcept {
 void Job::count(Route route, std::uint64_t bytes, bool was_cached, base::Clock::time_point start) {
   if (bytes == 0) return;
   counters_->count(route, direction_, bytes, start);
-  outcome_->add_bytes(route, bytes, was_cached ? bytes : 0);
+  // Memory is read as a cached file is, but it is not the page cache.
+  const bool is_from_cache = was_cached && !is_memory_;
+  outcome_->add_bytes(route, bytes, is_from_cache ? bytes : 0);
 }
 
 void Job::count_error(Route route) noexcept { counters_->count_error(route, direction_); }
