@@ -29,6 +29,7 @@ MATRIX = 4 * WIDTH * WIDTH
 @pytest.fixture(params=["cpu:0", pytest.param(GPU, marks=pytest.mark.real_gpu)])
 def there(request, monkeypatch):
     monkeypatch.setattr(module_copies, "_WORTH_STARTING", MATRIX)
+    monkeypatch.setattr(module_copies, "_WORTH_QUEUING", MATRIX // 64)
     monkeypatch.setattr(copy_queue, "_FIRST_BATCH", 2 * MATRIX)
     monkeypatch.setattr(copy_queue, "SMALL", MATRIX // 2)
     if request.param != GPU:
@@ -258,6 +259,22 @@ def test_a_hook_finds_the_bytes_in_place_however_it_looks(there):
     assert [report.bytes for report in reports] == [MATRIX] * 3
 
 
+@pytest.mark.parametrize(
+    ("act", "why"),
+    [
+        (lambda it, there: it.to(there, torch.int32), "some casts are not between floating types"),
+        (lambda it, there: it.requires_grad_().to(there), "autograd records some copies"),
+        (lambda it, there: it.mul(1j).conj().to(there), "some tensors are not plain arrays"),
+    ],
+)
+def test_a_copy_that_is_left_to_pytorch_is_tallied_with_the_reason(there, act, why):
+    expected = act(torch.ones(WIDTH, WIDTH), there)
+    with fast_copies("test"):
+        found = act(torch.ones(WIDTH, WIDTH), there)
+    assert (describe(found) == describe(expected)) is True
+    assert tally.take() == ({}, [("test", why)])
+
+
 def test_any_use_of_a_tensor_waits_for_a_batch(there):
     source = noise(WIDTH, WIDTH, seed=0)
     with hr.record() as reports, fast_copies("test", batched=True):
@@ -279,6 +296,13 @@ def test_a_state_loads_as_it_does_without_the_patch(there, make, dtype):
     state = model(1).state_dict()
     moved = compare(lambda: make().to(there, dtype), lambda net: net.load_state_dict(state))
     assert sum(moved) >= 3 * WIDTH * WIDTH * dtype.itemsize
+
+
+def test_a_state_loads_in_a_few_large_transfers(there):
+    state = model(1).state_dict()
+    moved = compare(lambda: model().to(there), lambda net: net.load_state_dict(state))
+    assert (len(moved), sum(moved)) == (2, size_of(model()))
+    assert tally.take()[0]["load_state_dict"][0] == sum(moved)
 
 
 def test_a_wrong_state_gives_pytorchs_error_and_loads_the_rest(there):
@@ -367,9 +391,10 @@ def test_the_old_tensors_are_freed_but_not_by_the_caller(there):
     assert freed_by == ["headrace-release"]
 
 
-def test_small_modules_and_single_tensors_are_left_to_pytorch(there):
+def test_small_modules_many_small_tensors_and_single_ones_are_left_to_pytorch(there):
     with hr.patch(), hr.record() as reports:
         nn.Linear(100, 100).to(there)
+        nn.ParameterList(torch.ones(WIDTH, 16) for _ in range(128)).to(there)
         model()[0].weight.to(there)
         assert "to" not in vars(torch.Tensor)
     assert not reports

@@ -23,6 +23,8 @@ PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
 
 # PyTorch has copied this much by the time that the engine has its threads and pinned memory.
 _WORTH_STARTING = 128 << 20
+# It copies this much in the time that Python takes to queue one tensor.
+_WORTH_QUEUING = 1 << 20
 
 _MODULE_HOOKS = ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
 _OPTIMIZER_HOOKS = ("_optimizer_load_state_dict_post_hooks",)
@@ -123,11 +125,9 @@ def _pays(values: Iterable[Any], places: set[str]) -> bool:
     for it in values if from_gpu or from_host else ():
         if type(it) not in PLAIN_TYPES or not (from_gpu if it.is_cuda else from_host and it.is_cpu):
             continue
-        if it.layout == torch.strided and not (has_cuda and it.is_pinned()):
-            total += it.nbytes
-        if total >= _WORTH_STARTING:
-            return True
-    return False
+        if it.layout == torch.strided and not (has_cuda and it.is_cpu and it.is_pinned()):
+            total += it.nbytes - _WORTH_QUEUING
+    return total >= _WORTH_STARTING
 
 
 def _are_plain(values: Iterable[Any]) -> bool:
