@@ -33,6 +33,7 @@ from headrace._errors import (
     StorageError,
     UnsupportedError,
 )
+from headrace._io.copy import copy
 from headrace._io.engine import Counters, Engine, default_engine
 from headrace._io.extents import Extent, read_extents, write_extents
 from headrace._io.file import File
@@ -50,6 +51,7 @@ from headrace._models.model import (
     load,
 )
 from headrace._models.save import free_snapshot_memory, save, save_async
+from headrace._patch import patch
 
 # The core looks for the packages of NVRTC, cuBLAS and OpenBLAS beside this one, and inside it.
 _core.set_package_folders(
@@ -98,6 +100,7 @@ __all__ = [
     "Writer",
     "__version__",
     "chunks",
+    "copy",
     "default_engine",
     "empty",
     "free_snapshot_memory",
@@ -106,6 +109,7 @@ __all__ = [
     "iter_tensors",
     "load",
     "matmul",
+    "patch",
     "read_extents",
     "record",
     "save",
