@@ -141,8 +141,8 @@ def compare_moves(bench: Bench, start: Start) -> None:
     theirs = first_calls(bench, Job("module.to", partial(trial, is_patched=False)), 1)
     bench.speedup("patched / PCIe", ours, *limit(bench, start), target=">= 0.8")
     bench.speedup("patched / unpatched", ours, theirs, target=">= 10")
-    freed = (bench.value(job, key="freed_seconds") for job in (theirs, ours))
-    bench.ratio("the same, until the old tensors are freed", *freed)
+    freed = partial(bench.value, key="freed_seconds")
+    bench.ratio("the same, until the old tensors are freed", freed(theirs), freed(ours))
 
 
 def from_heap(bench: Bench) -> None:

@@ -111,7 +111,7 @@ class CopyQueue:
     def _start(self) -> None:
         transfer = None
         if self._started_bytes + self._unstarted_bytes >= SMALL:
-            regions = [tuple((it.data_ptr(), it.nbytes) for it in copy) for copy in self._unstarted]
+            regions = [(_region(it.destination), _region(it.source)) for it in self._unstarted]
             try:
                 transfer = Transfer(core_engine(None).copy(regions, self._stream, self._unstarted))
             except Error as error:
@@ -131,6 +131,10 @@ class CopyQueue:
             for destination, source in copies:
                 destination.copy_(source)
         return 0
+
+
+def _region(tensor: Tensor) -> tuple[int, int]:
+    return tensor.data_ptr(), tensor.nbytes
 
 
 def _addresses(tensor: Tensor) -> tuple[int, int]:

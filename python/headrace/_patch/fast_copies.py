@@ -47,11 +47,11 @@ def fast_copies(what: str, *, batched: bool = False) -> Iterator[None]:
         yield
 
 
-class _FastCopies(TorchFunctionMode):
+class _FastCopies(TorchFunctionMode):  # type: ignore[misc]
     """A handler gets arguments that PyTorch has checked. It returns None to leave them to it."""
 
     def __init__(self, queue: CopyQueue) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._queue = queue
 
     def __torch_function__(
@@ -121,7 +121,8 @@ class _FastCopies(TorchFunctionMode):
             return False  # PyTorch gives pinned memory, and returns before it is filled.
         if not self._is_clear(source, _obstacle_in(source) or _obstacle_to_cast(source, dtype)):
             return False
-        return source.nbytes >= (1 if self._queue.is_batched and dtype == source.dtype else SMALL)
+        joins_batch = self._queue.is_batched and dtype == source.dtype
+        return bool(source.nbytes >= (1 if joins_batch else SMALL))
 
     def _is_clear(self, source: Tensor, obstacle: str | None) -> bool:
         """Tallies the obstacle, if the copy had anything to gain."""
@@ -168,19 +169,19 @@ _HANDLERS: dict[object, Callable[..., Tensor | None]] = {
 
 def _is_observed() -> bool:
     """Whether a tracer, or a mode of the program's, expects to see PyTorch's own copy."""
-    modes = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    modes = torch.overrides._get_current_function_mode_stack()
     return (
         any(not isinstance(mode, _FastCopies | DeviceContext) for mode in modes)
         or torch._C._len_torch_dispatch_stack() > 0
         or torch.autograd.forward_ad._current_level >= 0
-        or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+        or torch.jit.is_tracing()
     )
 
 
 def _is_on(tensor: Tensor, device: torch.device) -> bool:
     if tensor.is_cuda and device == torch.device("cuda"):
-        return tensor.get_device() == torch.cuda.current_device()
-    return tensor.device == device
+        device = torch.device("cuda", torch.cuda.current_device())
+    return bool(tensor.device == device)
 
 
 def _obstacle_in(tensor: Tensor) -> str | None:

@@ -118,7 +118,7 @@ def _places_of(values: Iterable[Any]) -> set[str]:
 
 def _pays(values: Iterable[Any], places: set[str]) -> bool:
     """Whether enough of these tensors would be staged on their way to such devices."""
-    has_cuda = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    has_cuda = torch.cuda.is_initialized()
     from_gpu = has_cuda and any(crosses_pcie("cuda", place) for place in places)
     from_host = any(crosses_pcie("cpu", place) for place in places)
     total = 0
