@@ -193,7 +193,7 @@ def _stands_for(lazy: LazyTensor, original: Any) -> bool:
 
 def _joined(tensors: Any, axis: int) -> LazyTensor | None:
     """None unless all are single slices of one stored tensor, in one type."""
-    first = tensors[0]
+    first: LazyTensor = tensors[0]
     for each in tensors:
         if not isinstance(each, LazyTensor) or len(each.parts) > 1:
             return None
