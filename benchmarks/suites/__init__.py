@@ -93,6 +93,11 @@ SUITES = {
         ("transformers", "diffusers"),
         seconds=300,
     ),
+    "vllm-rank": Suite(
+        "One of eight ranks' reads of a Llama, beside the way of vLLM's own loader",
+        "vllm_rank",
+        ("first-load",),
+    ),
     "checkpoints": Suite("How long a save blocks training", "checkpoints", ("pause",), 240),
     "convert": Suite(
         "`headrace convert` on the host, beside the disk",

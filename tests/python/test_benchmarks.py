@@ -21,11 +21,10 @@ BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 BUILD = Path(hr.__file__).parents[2]
 SCALE = 0.0001
 SUITES = [
-    "patched",
     *("transfers", "builds", "models", "tmpfs-models", "cold-models", "model-memory", "replicas"),
-    "copies",
     *("safetensors", "kvikio", "transformers", "checkpoints", "matmul", "chunks", "ranks"),
     *("pytorch", "convert", "compressed", "host-codec", "libraries:transformers"),
+    *("patched", "copies", "vllm-rank"),
 ]
 
 # Each of these hides the peer of its name.
@@ -343,6 +342,19 @@ def test_a_patched_library_is_compared_with_itself(results):
     rows = [*ways, *(f"{way}, patched" for way in ways)]
     assert sizes(table) == dict.fromkeys(rows, table["device_map"]["bytes"])
     expected = {f"{it}, patched / unpatched": speedup(table, f"{it}, patched", it) for it in ways}
+    assert_ratios(table, expected)
+
+
+def test_a_rank_of_vllm_moves_only_its_own_bytes(results):
+    table, peer = results["vllm-rank"]["first-load"], "narrow and copy, threads=1"
+    matrices = 2 * 1344 * 64 + 32 * 64 * (2 * 64 + 2 * 16 + 3 * 192)
+    own = 2 * (matrices // 8 + 65 * 64)
+    assert sizes(table) == dict.fromkeys(["headrace", peer, "headrace, compressed"], own)
+    expected = {
+        "bytes moved / the rank's own": 1,
+        "headrace / narrow and copy": speedup(table, "headrace", peer),
+        "compressed: bytes moved / own": table["headrace, compressed"]["moved_bytes"] / own,
+    }
     assert_ratios(table, expected)
 
 
