@@ -124,6 +124,10 @@ class InputSorter {
       if (!name.starts_with('.')) names.insert(name);
     }
     const bool is_local = !base::is_url(path.native());
+    if (const Model& model = input_.components.back().model;
+        is_local && model.format() == Format::pytorch) {
+      for (const fs::path& file : model.files()) read_.insert(folder / file.filename());
+    }
     for (const fs::path& head :
          is_local ? tensors::find_model_files(path) : tensors::find_model_among(path, names)) {
       read_.insert(folder / head.filename());

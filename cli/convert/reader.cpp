@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/crc.hpp"
-#include "storage/inflated_source.hpp"
 #include "storage/local/page_cache.hpp"
+#include "tensors/catalog/joined.hpp"
 #include "tensors/load/layout.hpp"
 #include "tensors/load/plan.hpp"
 #include "tensors/load/selection.hpp"
+#include "tensors/load/stored_check.hpp"
 #include "transfer/access.hpp"
 
 namespace headrace::cli::convert {
@@ -43,49 +43,6 @@ ElementRun run_at(const Shape& shape, std::uint64_t position, std::uint64_t most
     slice[axis - 1] = static_cast<std::int64_t>(outer % shape[axis - 1]);
   }
   return {std::move(slice), rows * row};
-}
-
-/// A deflated tensor gets one source for all its pieces, so that each goes on inflating where the
-/// one before has stopped.
-std::shared_ptr<const Catalog> catalog_of_one(const Catalog& all, std::size_t number) {
-  const auto one = std::make_shared<Catalog>();
-  TensorInfo& tensor = one->tensors.emplace_back(all.tensors[number]);
-  tensors::Encoding& encoding = one->encodings.emplace_back(all.encodings[number]);
-  const std::size_t file = std::exchange(tensor.file, 0);
-  one->format = all.format;
-  one->paths = {all.paths[file]};
-  one->sources = {all.sources[file]};
-  one->versions = {all.versions[file]};
-  if (const auto deflated = std::exchange(encoding.deflated, std::nullopt)) {
-    const std::uint64_t size = deflated->skipped + tensor.bytes;
-    one->sources[0] = std::make_shared<storage::InflatedSource>(
-        all.sources[file], storage::Range{tensor.offset, deflated->compressed_size}, size,
-        "the array " + tensors::quote_name(tensor.name));
-    one->versions[0].size = size;
-    tensor.offset = deflated->skipped;
-  }
-  return one;
-}
-
-/// Checks a tensor in a pass of its own, through its bytes as they are stored.
-void check_stored_bytes(const Catalog& one, tensors::RunningChecksum& checksum,
-                        std::span<std::byte> memory) {
-  const TensorInfo& tensor = one.tensors.front();
-  const Engine& engine = default_engine();
-  for (std::uint64_t done = 0; done < tensor.bytes;) {
-    const std::span part = memory.first(std::min(memory.size(), tensor.bytes - done));
-    transfer::Request request{Direction::read, one.sources, detail::Access::runtime(engine).ledger};
-    request.set_extents(
-        {{.offset = tensor.offset + done, .memory = part.data(), .length = part.size()}},
-        {&part, 1}, nullptr);
-    detail::Access::start(engine, std::move(request), {.route = Route::automatic},
-                          transfer::Caller::waits)
-        .wait();
-    done += part.size();
-    const std::uint32_t remainder = base::crc::remainder(checksum.polynomial(), part);
-    checksum.add(
-        {base::crc::advance(checksum.polynomial(), remainder, tensor.bytes - done), part.size()});
-  }
 }
 
 /// The engine sees one batch at a time, which always fits in the page cache. A model that does not
@@ -155,13 +112,24 @@ BatchReader::Queue::Read BatchReader::start_whole_tensors() {
 
 BatchReader::LargeTensor BatchReader::open_large(const TensorInfo& tensor) {
   const Catalog& all = tensors::catalog_of(model_);
-  LargeTensor large{catalog_of_one(all, tensors::number_of(all, tensor.name)), nullptr};
+  const std::size_t number = tensors::number_of(all, tensor.name);
+  LargeTensor large{tensors::catalog_of_one(all, number), nullptr};
+  large.is_one_run = !tensor.compressed_bytes && !tensors::is_in_parts(all, number);
   if (tensor.compressed_bytes) return large;
+  const auto check = [&](const Catalog& catalog, std::size_t stored) {
+    if (!tensors::is_checked_only_whole(catalog, stored)) return;
+    tensors::check_stored_bytes(catalog, stored, pool_.empty_batch().buffer->span(),
+                                default_engine());
+  };
+  if (!large.is_one_run) {
+    for (const tensors::StoredPart& part : all.parts[number]) check(*all.stored, part.number);
+    return large;
+  }
   const Catalog& one = *large.catalog;
   large.checksum = tensors::running_checksum_of(one, 0);
   // In any other order than C's, each piece would be scattered all over the stored bytes.
   if (large.checksum && tensors::ReadLayout{one.tensors[0], one.encodings[0], {}}.order()) {
-    check_stored_bytes(one, *large.checksum, pool_.empty_batch().buffer->span());
+    check(all, number);
     large.checksum = nullptr;
   }
   return large;
@@ -185,8 +153,8 @@ BatchReader::Queue::Read BatchReader::start_piece() {
 
   const TensorRead read{stored.name, memory, run.slice, wanted.dtype};
   // A load checks each block of a compressed tensor, even for a slice.
-  Transfer started = stored.compressed_bytes ? model_.load_async({&read, 1}, options_)
-                                             : start_uncompressed(read, run.count);
+  Transfer started = large_->is_one_run ? start_uncompressed(read, run.count)
+                                        : model_.load_async({&read, 1}, options_);
   position += run.count;
   if (position == elements) {
     large_.reset();
@@ -196,7 +164,7 @@ BatchReader::Queue::Read BatchReader::start_piece() {
 }
 
 Transfer BatchReader::start_uncompressed(const TensorRead& read, std::uint64_t count) const {
-  const auto& [catalog, checksum, position] = large_.value();
+  const auto& [catalog, checksum, position, is_one_run] = large_.value();
   const TensorInfo& stored = catalog->tensors.front();
   tensors::LoadPlan plan{catalog};
   const auto tag = plan.add(0, read);

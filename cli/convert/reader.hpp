@@ -40,6 +40,7 @@ class BatchReader {
     std::shared_ptr<const tensors::Catalog> catalog;     ///< Of this tensor alone.
     std::shared_ptr<tensors::RunningChecksum> checksum;  ///< Null if its pieces are not summed.
     std::uint64_t position = 0;                          ///< The next element, in C order.
+    bool is_one_run = true;  ///< Whether it is stored neither in blocks nor in parts.
   };
 
   [[nodiscard]] bool must_wait() const;

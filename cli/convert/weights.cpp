@@ -13,6 +13,7 @@
 #include "tensors/catalog/save_records.hpp"
 #include "tensors/formats/hrz/container.hpp"
 #include "tensors/formats/json.hpp"
+#include "tensors/formats/parts.hpp"
 #include "tensors/load/selection.hpp"
 
 namespace headrace::cli::convert {
@@ -91,6 +92,7 @@ NewWeights::NewWeights(Model model, const Changes& changes)
   Metadata& metadata = options_.metadata = model_.metadata();
   if (!is_whole) metadata.erase(checkpoint_key);
   metadata.erase(repeats_key);
+  metadata.erase(tensors::parts::record_key);
   // A tied name can stay unstored only if the record that lists it is copied. Otherwise it is
   // stored, as a save of a flat dict does for the readers that know nothing of ties.
   const auto& other_records = tensors::catalog_of(model_).other_metadata;

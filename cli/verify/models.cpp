@@ -15,8 +15,9 @@
 
 #include "base/text.hpp"
 #include "output.hpp"
-#include "tensors/catalog/catalog.hpp"
+#include "tensors/catalog/joined.hpp"
 #include "tensors/catalog/model_folder.hpp"
+#include "tensors/formats/pytorch/distcp.hpp"
 #include "test_data.hpp"
 
 namespace headrace::cli::verify {
@@ -71,6 +72,9 @@ class ModelSearch {
       } else if (name.ends_with(".npz") || tensors::parse_model_name(name)) {
         files.insert(name);
       }
+    }
+    if (tensors::holds_distcp(folder, names)) {
+      found_.paths.push_back(folder / tensors::pytorch::distcp_metadata_name);
     }
     add_models(folder, files);
     for (const fs::path& below : folders) search(below);
@@ -141,6 +145,12 @@ void check_batch(const Model& model, std::span<const TensorCheck> batch,
     }
     const auto& [tensor, result] = batch.front();
     result->status = Status::failed;
+    const tensors::Catalog& catalog = tensors::catalog_of(model);
+    if (tensors::is_in_parts(catalog, tensors::number_of(catalog, tensor->name))) {
+      result->detail =
+          fmt::format("{} (in {})", error.details().cause, base::quote(error.details().path));
+      return;
+    }
     result->detail = fmt::format("{} (at offset {} of {})", error.details().cause, tensor->offset,
                                  base::quote(model.files()[tensor->file].native()));
   }
@@ -164,9 +174,11 @@ bool holds_model(const fs::path& folder) try {
   if (tensors::has_entry(folder, "refs/main") && tensors::has_entry(folder, "snapshots")) {
     return true;  // It is a repository in the Hugging Face cache.
   }
-  return std::ranges::any_of(tensors::visible_names(folder), [](const std::string& name) {
-    return tensors::parse_model_name(name).has_value();
-  });
+  const std::set<std::string> names = tensors::visible_names(folder);
+  return tensors::holds_distcp(folder, names) ||
+         std::ranges::any_of(names, [](const std::string& name) {
+           return tensors::parse_model_name(name).has_value();
+         });
 } catch (const Error&) {
   return false;
 }

@@ -273,6 +273,7 @@ void bind_models(nb::module_& module) {
   bind_selections(module);
   bind_saves(module);
   bind_ranks(module);
+  bind_checkpoints(module);
 }
 
 }  // namespace headrace::python

@@ -30,6 +30,7 @@ SaveOptions save_options(std::optional<std::uint64_t> max_shard_size, Metadata m
 /// that have moved and their total. It borrows both arguments.
 std::function<void(Progress)> showing(nb::handle show, GilReleased& released);
 
+void bind_checkpoints(nb::module_& module);
 void bind_saves(nb::module_& module);
 void bind_ranks(nb::module_& module);
 

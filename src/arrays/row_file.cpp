@@ -12,6 +12,7 @@
 #include "base/url.hpp"
 #include "storage/local/path.hpp"
 #include "tensors/catalog/catalog.hpp"
+#include "tensors/catalog/joined.hpp"
 #include "tensors/catalog/listing.hpp"
 #include "tensors/catalog/model_folder.hpp"
 #include "tensors/formats/hrz/container.hpp"
@@ -107,6 +108,11 @@ RowFile tensor_file(const fs::path& path, const ChunkOptions& options) {
                               "that comes before it",
                               quote_name(info.name)),
                   "Unzip the archive, and name the .npy file");
+  }
+  if (tensors::is_in_parts(catalog, number)) {
+    throw refusal(path, ErrorCode::unsupported,
+                  fmt::format("the tensor {} is stored in parts", quote_name(info.name)),
+                  "Join them with `headrace convert`");
   }
   if (!catalog.encodings[number].strides.empty()) {
     throw refusal(path, ErrorCode::unsupported,

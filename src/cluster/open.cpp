@@ -10,9 +10,10 @@
 #include "base/crc.hpp"
 #include "base/size.hpp"
 #include "cluster/agreement.hpp"
+#include "cluster/fingerprint.hpp"
 #include "storage/io_context.hpp"
 #include "storage/local/blocks.hpp"
-#include "tensors/catalog/catalog.hpp"
+#include "tensors/catalog/joined.hpp"
 
 namespace headrace {
 namespace {
@@ -35,8 +36,16 @@ void add_samples(cluster::Message& listing, const tensors::Catalog& catalog) {
   }
 }
 
-/// Ranks may have copies of the files under other names.
-std::uint32_t fingerprint_of(const tensors::Catalog& catalog) {
+bool is_current(const std::filesystem::path& path, const tensors::Listing& before) {
+  const tensors::Listing now = tensors::find_model(path).head;
+  return now.source()->identity() == before.source()->identity() &&
+         now.version() == before.version();
+}
+
+}  // namespace
+
+std::uint32_t cluster::fingerprint_of(const tensors::Catalog& model) {
+  const tensors::Catalog& catalog = tensors::stored_in(model);
   cluster::Message listing;
   for (std::size_t i = 0; i < catalog.tensors.size(); ++i) {
     const TensorInfo& tensor = catalog.tensors[i];
@@ -49,14 +58,6 @@ std::uint32_t fingerprint_of(const tensors::Catalog& catalog) {
                              std::as_bytes(std::span{listing.bytes()}));
 }
 
-bool is_current(const std::filesystem::path& path, const tensors::Listing& before) {
-  const tensors::Listing now = tensors::find_model(path).head;
-  return now.source()->identity() == before.source()->identity() &&
-         now.version() == before.version();
-}
-
-}  // namespace
-
 // If the file that commits a save is the same before any rank opens the model and after all have,
 // they all have that save.
 Model open_model(Ranks& ranks, const std::filesystem::path& path, const Engine& engine) {
@@ -68,7 +69,7 @@ Model open_model(Ranks& ranks, const std::filesystem::path& path, const Engine& 
     agreement.try_local([&] { before = tensors::find_model(path).head; });
     agreement.barrier();
     const auto fingerprints = agreement.all_gather([&](cluster::Message& own) {
-      own.add(fingerprint_of(tensors::catalog_of(model.emplace(path, engine))));
+      own.add(cluster::fingerprint_of(tensors::catalog_of(model.emplace(path, engine))));
     });
     const auto changes = agreement.all_gather([&](cluster::Message& own) {
       if (!is_current(path, *before)) own.add("changed");

@@ -19,6 +19,7 @@
 #include "storage/local/path.hpp"
 #include "storage/memory_source.hpp"
 #include "tensors/catalog/catalog.hpp"
+#include "tensors/catalog/joined.hpp"
 #include "tensors/catalog/listing.hpp"
 #include "tensors/dtype_table.hpp"
 #include "tensors/formats/npy.hpp"
@@ -59,6 +60,10 @@ StoredMatrix in_file(const std::filesystem::path& path) {
     throw refusal(fmt::format("{} is an .hrz file, whose blocks cannot be read in tiles", name),
                   "Load it first, or restore it with `headrace convert --decompress`",
                   ErrorCode::unsupported);
+  }
+  if (tensors::is_in_parts(catalog, 0)) {
+    throw refusal(fmt::format("{} holds a matrix in parts, which cannot be read in tiles", name),
+                  "Join them with `headrace convert`", ErrorCode::unsupported);
   }
   if (!encoding.strides.empty()) {
     throw refusal(fmt::format("{} holds a strided view, which cannot be read in tiles", name),

@@ -9,8 +9,10 @@
 
 #include "base/text.hpp"
 #include "storage/local/path.hpp"
+#include "tensors/catalog/joined.hpp"
 #include "tensors/catalog/remote_model.hpp"
 #include "tensors/catalog/save_records.hpp"
+#include "tensors/formats/pytorch/distcp.hpp"
 
 namespace headrace::tensors {
 namespace {
@@ -147,6 +149,9 @@ Catalog read_catalog(const fs::path& given, const FoundModel& found) {
   Catalog catalog;
   catalog.path =
       base::is_url(given.native()) ? base::without_secrets(given.native()) : given.native();
+  if (files.front().filename() == pytorch::distcp_metadata_name && !base::is_url(head.path())) {
+    return read_distcp(catalog.path, head);
+  }
   const FileFormat* const format = head.format();
   if (files.size() > 1) {
     std::vector<Listing> shards{head};
@@ -177,7 +182,9 @@ Catalog read_catalog(const fs::path& given, const FoundModel& found) {
   catalog.mixed_saves = find_mixed_saves(catalog);
   catalog.format == Format::pytorch ? add_pytorch_records(catalog) : add_ties(catalog);
   catalog.structures = {};
-  return catalog;
+  // A shard that is opened by itself shows what it stores.
+  if (files.size() == 1 && format != nullptr) return catalog;
+  return join_recorded_parts(std::move(catalog));
 }
 
 /// Whether the name is the key itself, or that of something within it.

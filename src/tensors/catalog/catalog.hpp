@@ -21,6 +21,12 @@
 
 namespace headrace::tensors {
 
+/// One of the stored tensors that make up a whole one.
+struct StoredPart {
+  std::size_t number = 0;  ///< In `Catalog::stored`.
+  Shape offset{};          ///< Of its first element in the whole.
+};
+
 /// A model's open files, and all that their headers say.
 struct Catalog {
   std::filesystem::path path;  ///< As the caller gave it.
@@ -39,6 +45,11 @@ struct Catalog {
   // By tensor.
   std::vector<TensorInfo> tensors;
   std::vector<Encoding> encodings;
+
+  /// Only for a distributed checkpoint, whose `tensors` are whole: the tensors of its files, and
+  /// for each whole one its parts among them. One in several parts has no `offset` or encoding.
+  std::shared_ptr<const Catalog> stored;
+  std::vector<std::vector<StoredPart>> parts;
 
   std::vector<Tie> ties;
   /// Of the tensors, by their own names and by tied ones. The keys point into the two lists.

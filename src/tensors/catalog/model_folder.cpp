@@ -13,6 +13,7 @@
 #include "tensors/catalog/listing.hpp"
 #include "tensors/formats/entry.hpp"
 #include "tensors/formats/identify.hpp"
+#include "tensors/formats/pytorch/distcp.hpp"
 
 namespace headrace::tensors {
 namespace {
@@ -65,6 +66,9 @@ Models pytorch_models_among(const fs::path& folder, const Names& names) {
   // The tensors of a distributed checkpoint are in none of the files beside them.
   const auto is_distributed = [](const std::string& name) { return name.ends_with(".distcp"); };
   if (std::ranges::none_of(names, is_distributed)) add_all_ending_in({".pt", ".pth", ".ckpt"});
+  if (models.empty() && holds_distcp(folder, names)) {
+    models.emplace("", Candidate{.files = {folder / pytorch::distcp_metadata_name}});
+  }
   return models;
 }
 
@@ -257,6 +261,11 @@ std::set<std::string> visible_names(const fs::path& folder) {
 bool has_entry(const fs::path& folder, std::string_view name) {
   std::error_code ignored;
   return fs::exists(fs::symlink_status(folder / name, ignored));
+}
+
+bool holds_distcp(const fs::path& folder, const std::set<std::string>& names) {
+  const auto is_distcp = [](const std::string& name) { return name.ends_with(".distcp"); };
+  return std::ranges::any_of(names, is_distcp) && has_entry(folder, pytorch::distcp_metadata_name);
 }
 
 std::optional<fs::path> main_snapshot(const fs::path& folder) {

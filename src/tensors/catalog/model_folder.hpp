@@ -84,6 +84,10 @@ struct ModelName {
 /// Whether the folder has anything of that name, even a broken link.
 [[nodiscard]] bool has_entry(const std::filesystem::path& folder, std::string_view name);
 
+/// Whether a local folder with these entries has a checkpoint by PyTorch's own distributed writer.
+[[nodiscard]] bool holds_distcp(const std::filesystem::path& folder,
+                                const std::set<std::string>& names);
+
 /// The shards of one model that agree on the M of "N-of-M" in their names, by N.
 struct ShardSet {
   std::string model;

@@ -159,8 +159,8 @@ Error offering_raw(const Error& error, std::string_view option) {
 
 Error distributed_checkpoint_refusal(std::string_view path) {
   return format_error(
-      path, "it is in the format of torch.distributed.checkpoint, which holds pickles",
-      "If you trust it, load its folder with torch.distributed.checkpoint.load, and save that");
+      path, "it is of torch.distributed.checkpoint, and cannot be read without its '.metadata'",
+      "Name a local folder that has all the files of a finished save");
 }
 
 }  // namespace headrace::tensors

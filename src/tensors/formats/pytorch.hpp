@@ -41,8 +41,9 @@ struct Contents {
 /// Gives the bytes of a member, inflated if need be.
 using FetchMember = std::function<std::string(const zip::Member& member)>;
 
+/// `key` is for an archive that holds one value of a larger structure, and is that value's name.
 [[nodiscard]] Contents parse_archive(std::span<const zip::Member> members, const FetchMember& fetch,
-                                     std::string_view path);
+                                     std::string_view path, std::optional<std::string> key = {});
 
 /// For the default format before PyTorch 1.6: five pickles, then each storage behind its count.
 [[nodiscard]] Contents parse_legacy(const Fetch& fetch, std::uint64_t file_size,
@@ -61,6 +62,6 @@ using Storages = std::map<std::string, Storage, std::less<>>;
 
 /// What both formats end in: names the pickle's tensors, and finds them in the storages.
 [[nodiscard]] Contents describe(const pickle::Pickle& pickle, const Storages& storages,
-                                std::string_view path);
+                                std::string_view path, std::optional<std::string> key = {});
 
 }  // namespace headrace::tensors::pytorch

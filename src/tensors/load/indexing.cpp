@@ -78,6 +78,15 @@ Indexing apply_slice(const TensorInfo& tensor, const Slice& slice) {
   return result;
 }
 
+Strides c_order_strides(const Shape& shape) {
+  Strides strides(shape.size());
+  std::int64_t stride = 1;
+  for (std::size_t i = shape.size(); i-- > 0;) {
+    strides[i] = std::exchange(stride, stride * static_cast<std::int64_t>(shape[i]));
+  }
+  return strides;
+}
+
 Error slice_error(const TensorInfo& tensor, ErrorCode code, std::string cause, std::string hint) {
   return Error{{.code = code,
                 .operation = fmt::format("slice the tensor {} of shape {}", quote_name(tensor.name),

@@ -28,6 +28,8 @@ struct Indexing {
 /// Throws as `shape_of` does.
 [[nodiscard]] Indexing apply_slice(const TensorInfo& tensor, const Slice& slice);
 
+[[nodiscard]] Strides c_order_strides(const Shape& shape);
+
 [[nodiscard]] Error slice_error(const TensorInfo& tensor, ErrorCode code, std::string cause,
                                 std::string hint = {});
 

@@ -71,15 +71,6 @@ void require_fillable(const TensorInfo& tensor, const Shape& shape, const Stride
   }
 }
 
-Strides c_order_strides(const Shape& shape) {
-  Strides strides(shape.size());
-  std::int64_t stride = 1;
-  for (std::size_t i = shape.size(); i-- > 0;) {
-    strides[i] = std::exchange(stride, stride * static_cast<std::int64_t>(shape[i]));
-  }
-  return strides;
-}
-
 bool continues_in_file(const Axis& inner, const Axis& outer) {
   return outer.file_stride == inner.file_stride * inner.count;
 }

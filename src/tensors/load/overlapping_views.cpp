@@ -66,7 +66,7 @@ bool is_one_dense_tensor(std::span<const ViewSpan> group) {
 
 std::vector<std::vector<StoredView>> overlapping_views(const Selection& selection) {
   const Catalog& catalog = catalog_of(selection.model());
-  if (catalog.format != Format::pytorch) return {};
+  if (catalog.format != Format::pytorch || catalog.stored) return {};
   std::vector<ViewSpan> spans;
   for (const std::string_view name : selection.names()) {
     const std::size_t number = number_of(catalog, selection.model_name(name));

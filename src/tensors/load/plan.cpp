@@ -15,6 +15,7 @@
 #include "tensors/formats/hrz/container.hpp"
 #include "tensors/load/decode_step.hpp"
 #include "tensors/load/layout.hpp"
+#include "tensors/load/part_reads.hpp"
 #include "transfer/access.hpp"
 #include "transfer/plan/plan.hpp"
 
@@ -253,6 +254,9 @@ void LoadPlan::require_unchanged(std::size_t file) const {
 Transfer start_load(const std::shared_ptr<const Catalog>& catalog,
                     std::span<const TensorRead> reads, const Engine& engine,
                     const TransferOptions& options, transfer::Caller caller) {
+  if (catalog->stored) {
+    return start_load(catalog->stored, reads_of_parts(*catalog, reads), engine, options, caller);
+  }
   const auto start = base::Clock::now();
   std::vector<std::size_t> numbers;
   numbers.reserve(reads.size());

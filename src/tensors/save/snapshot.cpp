@@ -236,6 +236,14 @@ Buffer take_snapshot(SavePlan& plan, std::uint64_t limit, const SaveOptions& opt
   return memory;
 }
 
+Snapshot snapshot_of(std::span<const TensorWrite> tensors, const SaveOptions& options,
+                     const Engine& engine) {
+  SavePlan plan{SaveTarget{}, describe_writes(tensors, ""), options};
+  std::ranges::copy(tensors, plan.tensors().begin());
+  const std::uint64_t limit = snapshot_memory() + (2 * snapshot_size(plan));
+  return {take_snapshot(plan, limit, options, engine), plan.files().front().layout.offsets};
+}
+
 std::uint64_t snapshot_memory() { return SnapshotMemory::instance().recycler->size(); }
 
 }  // namespace headrace::tensors

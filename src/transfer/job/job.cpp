@@ -10,6 +10,7 @@
 #include <headrace/error.hpp>
 
 #include "base/size.hpp"
+#include "storage/local/local_file.hpp"
 #include "transfer/job/exit_guard.hpp"
 #include "transfer/request/steps.hpp"
 #include "transfer/runtime.hpp"
@@ -83,6 +84,13 @@ std::string log_line(Direction direction, const Report& report, const std::excep
   return line;
 }
 
+/// A file on tmpfs takes one write at a time, so the workers should each be writing another.
+bool writes_files_in_memory(const Request& request) {
+  if (request.direction() != Direction::write || request.sources().size() < 2) return false;
+  const storage::LocalFile* const file = request.sources()[0].local();
+  return file != nullptr && file->open()->file_system() == storage::FileSystem::memory;
+}
+
 }  // namespace
 
 TraceRange::TraceRange(const char* name, std::uint64_t bytes) noexcept
@@ -126,6 +134,7 @@ Job::Job(Request request, StreamView stream, const TransferOptions& options, Cal
       unsettled_tasks_{tasks_.size()} {
   // A queued write grows its file at once, since a read that is queued behind it checks the size.
   request_->sources().prepare(request_->extents(), tasks_, options.enqueue);
+  if (!options.enqueue && writes_files_in_memory(*request_)) interleave_sources(tasks_);
 }
 
 Claim Job::claim(std::uint64_t bytes) noexcept {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <map>
 #include <numeric>
 #include <utility>
 
@@ -184,6 +185,13 @@ std::vector<Task> plan(const ExtentList& extents, TaskLimits limits) {
       index += planner.add_unseen(extent.length, extents.size() - index - 1);
   }
   return std::move(planner).finish();
+}
+
+void interleave_sources(std::span<Task> tasks) {
+  std::map<std::uint32_t, std::size_t> counts;
+  std::multimap<std::size_t, Task> by_turn;
+  for (const Task& task : tasks) by_turn.emplace(counts[task.source]++, task);
+  std::ranges::transform(by_turn, tasks.begin(), [](const auto& turn) { return turn.second; });
 }
 
 std::size_t task_size_for(std::uint64_t bytes, unsigned threads, std::size_t largest) {

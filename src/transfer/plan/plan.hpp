@@ -40,6 +40,9 @@ struct Task {
 /// multiples of the task size, so that its tasks are whole blocks and whole huge pages.
 [[nodiscard]] std::vector<Task> plan(const ExtentList& extents, TaskLimits limits);
 
+/// Reorders a plan so that its sources take turns. Each keeps its own tasks in order.
+void interleave_sources(std::span<Task> tasks);
+
 /// The task size for a transfer: smaller than `largest` where that gives more threads a share.
 [[nodiscard]] std::size_t task_size_for(std::uint64_t bytes, unsigned threads, std::size_t largest);
 

@@ -136,7 +136,7 @@ bool is_archive(std::span<const zip::Member> members) {
 }
 
 Contents parse_archive(std::span<const zip::Member> members, const FetchMember& fetch,
-                       std::string_view path) {
+                       std::string_view path, std::optional<std::string> key) {
   const auto main = std::ranges::find_if(members, is_main_pickle, &zip::Member::name);
   if (main == members.end()) throw format_error(path, "its zip directory lacks data.pkl");
   const std::string folder = main->name.substr(0, main->name.find('/') + 1);
@@ -163,7 +163,7 @@ Contents parse_archive(std::span<const zip::Member> members, const FetchMember& 
       throw format_error(path, "it has a duplicate of the member " + quote_name(member.name));
     }
   }
-  return describe(read_main_pickle(*main, fetch, path), storages, path);
+  return describe(read_main_pickle(*main, fetch, path), storages, path, std::move(key));
 }
 
 Contents parse_legacy(const Fetch& fetch, std::uint64_t file_size, std::string_view path) {

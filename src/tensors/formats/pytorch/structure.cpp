@@ -77,17 +77,21 @@ struct TooManyRepeats : std::exception {};
 /// Writes a pickle's values as JSON, and lists the tensors and objects that it meets on the way.
 class StructureWriter {
  public:
-  StructureWriter(const pickle::Pickle& pickle, const Storages& storages, std::string_view path)
+  StructureWriter(const pickle::Pickle& pickle, const Storages& storages, std::string_view path,
+                  std::optional<std::string> key)
       : pickle_{&pickle},
         interpreter_{pickle, path},
         locator_{storages, path},
         path_{path},
+        has_key_{key.has_value()},
+        name_{std::move(key).value_or("")},
         visits_(pickle.values.size()),
         left_for_repeats_{interpreter_.limit_for_repeats()} {}
 
   Contents run() && {
     // A structure of null stands for a flat dict.
-    pickle_->root == pickle::none ? emit_tagged("none", "null") : write(pickle_->root, 0);
+    const bool is_none = pickle_->root == pickle::none && !has_key_;
+    is_none ? emit_tagged("none", "null") : write(pickle_->root, 0);
     contents_.structure.is_flat = is_flat(interpreter_.interpret(pickle_->root));
     return std::move(contents_);
   }
@@ -185,12 +189,12 @@ class StructureWriter {
       if (!key) return write_unwritable(id, "with a tensor as a key, or a key that nests too deep");
       keys.push_back(std::move(*key));
     }
-    if (depth == 0 && is_mapping) reserve_names(node, keys);
+    if (depth == 0 && is_mapping && !has_key_) reserve_names(node, keys);
     ancestors_.push_back(id);
     emit(node.tag.empty() ? "[" : fmt::format(R"({{"{}":[)", node.tag));
     const std::size_t outer_size = name_.size();
     for (std::size_t i = 0; i < node.items.size(); i += step) {
-      if (depth > 0) name_ += '.';
+      if (depth > 0 || has_key_) name_ += '.';
       name_ += has_keys ? keys[i / step] : std::to_string(i);
       if (depth == 0) has_string_key_ = is_mapping && is_string(node.items[i]);
       if (i > 0) emit(",");
@@ -278,7 +282,7 @@ class StructureWriter {
 
   /// A value that is the whole file is named after it, as the array of a `.npy` file is.
   [[nodiscard]] std::string name_of(pickle::Id id) const {
-    if (id != pickle_->root) return name_;
+    if (id != pickle_->root || has_key_) return name_;
     return base::printable(std::filesystem::path{path_}.stem().native());
   }
 
@@ -321,7 +325,7 @@ class StructureWriter {
   void write_object(pickle::Id id, std::string_view class_name) {
     constexpr std::size_t longest = 300;
     const std::string type = base::printable(class_name.substr(0, longest));
-    const bool is_root = ancestors_.empty();
+    const bool is_root = ancestors_.empty() && !has_key_;
     ErrorDetails reason{
         .code = ErrorCode::unsupported,
         .operation = "load",
@@ -341,6 +345,7 @@ class StructureWriter {
   Interpreter interpreter_;
   ViewLocator locator_;
   std::string_view path_;
+  bool has_key_;      // Whether the root is itself a value of a larger structure.
   std::string name_;  // The keys that lead to the value that is being written, joined by dots.
   std::vector<pickle::Id> ancestors_;  // The containers around that value.
   bool has_string_key_ = false;        // Whether the root has a string as the key that leads to it.
@@ -355,8 +360,9 @@ class StructureWriter {
 
 }  // namespace
 
-Contents describe(const pickle::Pickle& pickle, const Storages& storages, std::string_view path) {
-  return StructureWriter{pickle, storages, path}.run();
+Contents describe(const pickle::Pickle& pickle, const Storages& storages, std::string_view path,
+                  std::optional<std::string> key) {
+  return StructureWriter{pickle, storages, path, std::move(key)}.run();
 }
 
 }  // namespace headrace::tensors::pytorch
