@@ -25,7 +25,8 @@ from headrace._models.structure import (
 
 METADATA_KEY = "headrace.checkpoint"
 REPEATS_KEY = "headrace.repeats"
-OWN_KEYS = (METADATA_KEY, REPEATS_KEY)
+PARTS_KEY = "headrace.parts"
+OWN_KEYS = (METADATA_KEY, REPEATS_KEY, PARTS_KEY)
 VERSION = 3
 
 _KEYS_OF_WEIGHTS = ("state_dict", "model", "model_state_dict")

@@ -89,7 +89,7 @@ def save(
                 path_bytes(path),
                 lambda: next(writes, None),
                 _shard_limit(max_shard_size),
-                _user_metadata(metadata),
+                user_metadata(metadata),
                 core_options(None, route, cache),
                 core_engine(engine),
                 _format_name(format),
@@ -177,7 +177,7 @@ def _shard_limit(max_shard_size: int | str | None) -> int | None:
     return None if max_shard_size is None else size(max_shard_size, "max_shard_size")
 
 
-def _user_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:
+def user_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:
     strings = {} if metadata is None else metadata_strings(metadata)
     for key in OWN_KEYS:
         strings.pop(key, None)  # It describes the file that it was copied from.
@@ -219,7 +219,7 @@ class Request:
         compress: bool = False,
     ) -> None:
         name = path_bytes(path)
-        strings = _user_metadata(metadata)
+        strings = user_metadata(metadata)
         checkpoint = Checkpoint()
         limit = _shard_limit(max_shard_size)
         named = tensors_of(tensors)

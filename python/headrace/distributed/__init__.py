@@ -6,6 +6,8 @@ they can go on to the next. If ranks make different calls, all are refused.
 If a rank dies, the transport decides: torchrun ends the job, gloo raises when the connection
 closes, and NCCL raises at the group's timeout. A save then leaves the previous model whole, unless
 it had committed.
+
+For `DTensor`s, as under FSDP2 or tensor parallelism, use `headrace.torch.checkpoint`.
 """
 
 from headrace.distributed._load import load

@@ -157,7 +157,9 @@ class Torch(Framework):
         elif type(tensor).__torch_dispatch__ is not self._module.Tensor.__torch_dispatch__:
             fault = f"a {type(tensor).__name__}, whose values are not its memory"
             if hasattr(tensor, "full_tensor"):
-                fault += ". To store it, save its full_tensor()"
+                fault += (
+                    ". Save and load it with headrace.torch.checkpoint, or save its full_tensor()"
+                )
         elif tensor.numel() and tensor.untyped_storage().nbytes() < bytes_reached(tensor):
             fault = "without memory: its storage has been freed or shrunk"
         else:
