@@ -99,6 +99,12 @@ SUITES = {
         ("first-load",),
     ),
     "checkpoints": Suite("How long a save blocks training", "checkpoints", ("pause",), 240),
+    "sharded": Suite(
+        "The back end for torch.distributed.checkpoint, beside PyTorch's, PCIe and the disk",
+        "sharded",
+        ("tmpfs", "pause", "disk"),
+        seconds=240,
+    ),
     "convert": Suite(
         "`headrace convert` on the host, beside the disk",
         "convert",

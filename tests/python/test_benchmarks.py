@@ -24,7 +24,7 @@ SUITES = [
     *("transfers", "builds", "models", "tmpfs-models", "cold-models", "model-memory", "replicas"),
     *("safetensors", "kvikio", "transformers", "checkpoints", "matmul", "chunks", "ranks"),
     *("pytorch", "convert", "compressed", "host-codec", "libraries:transformers"),
-    *("patched", "copies", "vllm-rank"),
+    *("patched", "copies", "vllm-rank", "sharded"),
 ]
 
 # Each of these hides the peer of its name.
@@ -241,6 +241,19 @@ def test_the_pause_of_a_checkpoint_is_compared_with_pytorchs(results):
     savers = [ours, f"{ours}, the first", theirs, f"{theirs}, the first", "torch.save"]
     assert sizes(table) == dict.fromkeys(savers, size) | {limit: 4 * size}
     assert_ratios(table, {"pause / the bytes over PCIe": speedup(table, limit, ours)})
+
+
+def test_the_back_end_for_sharded_checkpoints_is_compared_with_pytorchs(results):
+    tables, saves = results["sharded"], ["torch save, 8 threads", "torch save, 16 threads"]
+    rows = ["headrace save", "hr.save, one file", "hr.save, 16 files", *saves]
+    rows += ["headrace load", "torch load", "headrace load, PyTorch's files"]
+    assert sizes(tables["tmpfs"]) == dict.fromkeys(rows, model_bytes(16, 1))
+    for table, name, jobs in [
+        ("tmpfs", "save / torch at its best", ["headrace save", *saves]),
+        ("pause", "pause / the bytes over PCIe", ["PCIe, to the host", "headrace async_save"]),
+        ("disk", "save / disk", ["headrace save", "disk, writing"]),
+    ]:
+        assert tables[table][name]["ratio"] == pytest.approx(speedup(tables[table], *jobs))
 
 
 def test_a_pt_file_is_compared_with_safetensors_and_torch_load(results):

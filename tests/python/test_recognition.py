@@ -329,12 +329,13 @@ def test_plain_integers_are_not_called_a_cut_download(folder):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_a_distributed_checkpoint_is_named(folder):
+def test_a_distributed_checkpoint_without_its_metadata_is_named(folder):
     import torch.distributed.checkpoint as dcp
 
     dcp.save(
         {name: torch.from_numpy(it) for name, it in random_model().items()}, checkpoint_id=folder
     )
+    (folder / ".metadata").unlink()
     for path in folder, *folder.glob("*.distcp"):
-        with pytest.raises(hr.FormatError, match=r"torch\.distributed\.checkpoint\.load"):
+        with pytest.raises(hr.FormatError, match=r"torch\.distributed\.checkpoint.*\.metadata"):
             hr.load(path)
