@@ -95,7 +95,9 @@ def train(folder: str, steps: int, device: str, tensor_parallel: int) -> None:
             if saving:
                 saving.result()
             run.report("saving")
-            saving = dcp.async_save({"run": run}, storage_writer=Writer(folder), process_group=group)
+            saving = dcp.async_save(
+                {"run": run}, storage_writer=Writer(folder), process_group=group
+            )
     if saving:
         saving.result()
 

@@ -22,9 +22,11 @@ set(parsers
     tensors/formats/json.cpp
     tensors/formats/npy.cpp
     tensors/formats/npy_types.cpp
+    tensors/formats/parts.cpp
     tensors/formats/pickle.cpp
     tensors/formats/python_literal.cpp
     tensors/formats/pytorch/containers.cpp
+    tensors/formats/pytorch/distcp.cpp
     tensors/formats/pytorch/files.cpp
     tensors/formats/pytorch/numpy.cpp
     tensors/formats/pytorch/structure.cpp
@@ -40,7 +42,7 @@ set_target_properties(headrace_fuzz_parsers PROPERTIES UNITY_BUILD ON UNITY_BUIL
 target_link_libraries(headrace_fuzz_parsers PUBLIC headrace_internal PRIVATE nlohmann_json::nlohmann_json)
 
 add_custom_target(fuzzers)
-foreach(parser codec cubin fatbin hrz http_reply npy pickle ptx pytorch safetensors shard_index url zip)
+foreach(parser codec cubin distcp fatbin hrz http_reply npy pickle ptx pytorch safetensors shard_index url zip)
   add_executable(fuzz_${parser} EXCLUDE_FROM_ALL ${parser}.cpp)
   target_link_libraries(fuzz_${parser} PRIVATE headrace_fuzz_parsers)
   target_link_options(fuzz_${parser} PRIVATE -fsanitize=fuzzer)

@@ -102,6 +102,7 @@ def pytorch_seeds():
     paths = sorted(Path(__file__).with_name("pytorch").glob("*.pt"))
     archives = map(zipfile.ZipFile, filter(zipfile.is_zipfile, paths))
     return {
+        "distcp": [(Path(__file__).with_name("pytorch") / "distcp.metadata").read_bytes()],
         "pickle": [archive.read(archive.namelist()[0]) for archive in archives],
         "pytorch": [path.read_bytes() for path in paths],
     }

@@ -38,7 +38,9 @@ def test_a_killed_rank_leaves_the_last_checkpoint_or_the_next(folder):
     for _ in range(200 if IS_STRESS else 5):
         count = chance.choice([2, 3])
         saved = CONTEXT.RawArray("q", [step] * count)
-        with running_ranks(count, sharded_ranks.save_until_killed, folder, step + 1, saved) as ranks:
+        with running_ranks(
+            count, sharded_ranks.save_until_killed, folder, step + 1, saved
+        ) as ranks:
             wait_for(lambda saved=saved, step=step: max(saved) > step, ranks)
             time.sleep(chance.uniform(0, 0.1))
             chance.choice(ranks).kill()

@@ -17,6 +17,8 @@ STORED_2 = STORED.with_name("0.2")
 """With version 2 of the metadata."""
 STORED_3 = STORED.with_name("0.3")
 """In version 1 of .hrz."""
+STORED_4 = STORED.with_name("0.4")
+"""With version 1 of the record of parts."""
 
 GRID = np.array([[1, 2, 4], [8, 16, 32]], np.float32)
 EVERY_TYPE = {name: GRID.astype(numpy_type(name)) for name in CODES}
@@ -66,6 +68,15 @@ def test_a_checkpoint_has_its_structure_values_and_ties(stored):
     assert repr(state) == repr(VALUES)
     assert_same(model["embed"], GRID)
     assert model["head"] is model["embed"]
+
+
+@pytest.mark.parametrize("name", ["parts", "compressed-parts"])
+def test_a_distributed_checkpoint_has_its_whole_tensors_and_values(name, device):
+    with hr.record() as reports:
+        state = hr.load(STORED_4 / name, device=device)
+    assert_same_model(state.pop("model"), PLAIN)
+    assert state == {"step": 2**70, "groups": [{"betas": (0.9, 0.999)}]}
+    assert reports[0].verified_bytes == sum(array.nbytes for array in PLAIN.values())
 
 
 def test_strides_versions_and_repeats_come_back():
