@@ -53,7 +53,7 @@ std::uint32_t cluster::fingerprint_of(const tensors::Catalog& model) {
     listing.add(catalog.encodings[i].checksum);
   }
   for (const auto& [key, value] : catalog.metadata) listing.add(key).add(value);
-  add_samples(listing, catalog);
+  headrace::add_samples(listing, catalog);
   return base::crc::checksum(base::crc::Polynomial::castagnoli,
                              std::as_bytes(std::span{listing.bytes()}));
 }

@@ -52,6 +52,10 @@ def assert_equal_shards(loaded, expected):
         assert torch.equal(loaded[name].to_local(), tensor.to_local()), name
 
 
+def names_in(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
 def only_rank_0(action):
     dist.barrier()
     if dist.get_rank() == 0:
@@ -132,7 +136,7 @@ def check_damage(folder, states):
 def check_failed_saves(folder, states):
     rank, path, state = dist.get_rank(), folder / "kept", states["rows"]
     dcp.save(state, storage_writer=Writer(path))
-    names = set(os.listdir(path))
+    names = names_in(path)
     changed = zeros_like(state)
 
     foreign = changed | ({"odd": range(3)} if rank == 2 else {})
@@ -147,7 +151,7 @@ def check_failed_saves(folder, states):
 
     dcp.load(changed, storage_reader=Reader(path))
     assert_equal_shards(changed, state)
-    assert set(os.listdir(path)) == names
+    assert names_in(path) == names
 
 
 def check_different_checkpoints(folder, states):

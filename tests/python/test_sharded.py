@@ -90,6 +90,10 @@ def command(*arguments, status=0):
     return result.stdout + result.stderr
 
 
+def names_in(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
 def flip_bit_of(path, content):
     """In the one file of the folder that has those bytes."""
     (file,) = (it for it in path.iterdir() if content in it.read_bytes())
@@ -147,7 +151,7 @@ def test_the_command_checks_compares_and_converts_a_folder(cube, folder):
     assert "model.cube" in command("diff", cube, folder / "other", status=1)
 
     command("convert", cube, folder / "published", "--prefix", "model")
-    assert os.listdir(folder / "published") == ["model.safetensors"]
+    assert names_in(folder / "published") == ["model.safetensors"]
     published = safetensors.torch.load_file(folder / "published/model.safetensors")
     torch.testing.assert_close(published, {"cube": CUBE, "bias": CUBE[0, 0]}, rtol=0, atol=0)
 
@@ -338,7 +342,7 @@ def test_a_shard_of_another_save_is_found(folder):
 
 def test_a_save_that_cannot_be_loaded_keeps_the_previous_one(folder):
     save({"w": CUBE}, Writer(folder))
-    names = sorted(os.listdir(folder))
+    names = names_in(folder)
     holed = in_parts(-CUBE, [3], [], [])
     del holed.parts[3, 0, 0]
     deep = ()
@@ -351,7 +355,7 @@ def test_a_save_that_cannot_be_loaded_keeps_the_previous_one(folder):
     ]:
         assert message in str(error_of(save, state, Writer(folder)))
         assert torch.equal(hr.load(folder, framework="torch")["w"], CUBE)
-    assert sorted(os.listdir(folder)) == names
+    assert names_in(folder) == names
 
 
 def test_saves_of_all_kinds_replace_each_other_and_keep_the_permissions(folder):
@@ -362,7 +366,7 @@ def test_saves_of_all_kinds_replace_each_other_and_keep_the_permissions(folder):
         assert torch.equal(hr.load(folder, framework="torch")["w"], CUBE + step)
         assert [it.stat().st_mode & 0o777 for it in folder.iterdir()] == [0o600] * 3
     hr.save({"w": CUBE}, folder)
-    assert os.listdir(folder) == ["model.safetensors"]
+    assert names_in(folder) == ["model.safetensors"]
 
 
 def test_a_folder_never_passes_off_the_other_writers_stale_checkpoint(folder):

@@ -1,6 +1,5 @@
 """The back end of torch.distributed.checkpoint on several ranks."""
 
-import os
 import random
 import time
 
@@ -54,7 +53,7 @@ def test_a_killed_rank_leaves_the_last_checkpoint_or_the_next(folder):
 
     writer = sharded_ranks.Writer(folder)
     sharded_ranks.dcp.save({"step": 0}, storage_writer=writer, no_dist=True)
-    assert sorted(os.listdir(folder)) == [
+    assert sharded_ranks.names_in(folder) == [
         "model-00001-of-00001.safetensors",
         "model.safetensors.index.json",
     ]

@@ -67,9 +67,9 @@ Catalog open_staged(const WeightsPlace& place, std::span<const std::string> shar
     }
     paths.push_back(place.folder / name);
   }
-  Catalog catalog = paths.empty() ? Catalog{.format = place.format} : open_catalog(paths);
+  Catalog catalog = paths.empty() ? Catalog{} : open_catalog(paths);
   catalog.path = place.folder;
-  if (catalog.format == place.format) return catalog;
+  if (paths.empty() || catalog.format == place.format) return catalog;
   throw save_refusal(place.folder.native(), "only some of the ranks would compress it",
                      "Give all ranks the same `compress`");
 }
@@ -78,7 +78,8 @@ Catalog open_staged(const WeightsPlace& place, std::span<const std::string> shar
 /// those of `stored`.
 void publish(FolderSave& save, std::span<const std::string> shards, const Catalog& stored,
              const Engine& engine) {
-  ShardIndex index{.tensors = {{parts::record_key, 0}}};
+  ShardIndex index;
+  index.tensors.push_back({parts::record_key, 0});
   std::uint64_t bytes = 0;
   for (const TensorInfo& tensor : stored.tensors) {
     index.tensors.push_back({tensor.name, tensor.file + 1});

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import pathlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -82,7 +83,8 @@ class Writer(StorageWriter, AsyncStager):  # type: ignore[misc]
 
     def reset(self, checkpoint_id: Path | None = None) -> None:
         if checkpoint_id is not None:  # The working folder may change before a background save.
-            self._path = os.path.join(os.getcwdb(), _core.local_path(path_bytes(checkpoint_id)))  # noqa: PTH118
+            folder = os.fsdecode(_core.local_path(path_bytes(checkpoint_id)))
+            self._path = os.fsencode(pathlib.Path(folder).absolute()) if folder else b""
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: Path) -> bool:
