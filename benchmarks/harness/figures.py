@@ -1,5 +1,6 @@
 """Which figures the docs show, and where each is found in the result file."""
 
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -53,6 +54,11 @@ ITERATORS = {
 def _drop_in(title: str, table: str) -> Figure:
     others = {"safetensors": "safetensors"}
     return Figure(title, f"safetensors:{table}", others, ours="headrace.safetensors")
+
+
+def _patched(title: str, table: str, row: str, limits: Mapping[str, str] | None = None) -> Figure:
+    row = re.escape(row)
+    return Figure(title, table, {"unpatched": row}, limits or {}, f"{row}, (patched|headrace run)")
 
 
 def _beside_plain(title: str, table: str, prefix: str) -> Figure:
@@ -155,6 +161,27 @@ SECTIONS = {
         _kernel("The decoding kernel", "decode"),
         _kernel("The encoding kernel", "encode"),
         Figure("Decode on one CPU core", "host-codec:one-core", {"ZipNN": "zipnn.*"}),
+    ),
+    "programs": (
+        _patched("transformers, 16 GB, `device_map`", "libraries:transformers", "device_map"),
+        _patched("The same, then `.to`", "libraries:transformers", "then .to(device)"),
+        _patched("diffusers, 24 GB, `device_map`", "libraries:diffusers", "device_map"),
+        _patched("The same, then `.to`", "libraries:diffusers", "then .to(device)"),
+        _patched("`torch.load`, 8 GB", "patched:torch-load", "torch.load"),
+        _patched("`module.to`, 8 GB", "copies:from-heap", "module.to", {"PCIe": "PCIe.*"}),
+        _patched("The same, back to the host", "copies:to-host", "module.to", {"PCIe": "PCIe.*"}),
+        Figure(
+            "One of eight vLLM ranks' reads",
+            "vllm-rank:first-load",
+            {"vLLM's method": "narrow and copy.*"},
+        ),
+        Figure(
+            "Starting Python",
+            "patched:no-load",
+            {"unpatched": "start"},
+            ours="start, headrace run",
+            unit=MILLISECONDS,
+        ),
     ),
     "files": (
         CACHED_FILE,

@@ -84,6 +84,7 @@ def test_a_dict_may_swap_names_and_a_function_sees_each_once(path):
         ({"rename": {"model.a": "models.c"}}, hr.ArgumentError, "would both be .models.c."),
         ({"rename": lambda name: "x"}, hr.ArgumentError, "would both be .x."),
         ({"rename": {"absent": "x"}}, hr.NoTensorError, "absent"),
+        ({"prefix": "model", "rename": {"model.a": "x"}}, hr.NoTensorError, "without the prefix"),
         ({"rename": lambda name: None}, hr.ArgumentTypeError, "gives for .*NoneType"),
         ({"rename": lambda name: 1 / 0}, ZeroDivisionError, "zero"),
         ({"rename": ["a"]}, hr.ArgumentTypeError, "a dict of names or a function"),

@@ -125,7 +125,13 @@ void Selection::rename(const std::function<std::string(std::string_view)>& new_n
 }
 
 void Selection::rename(const ByName<std::string>& new_names) {
-  for (const auto& [name, new_name] : new_names) std::ignore = at(name);
+  for (const auto& [name, new_name] : new_names) {
+    if (renaming_ && find(name) == nullptr) {
+      throw absence_error(model_, fmt::format("it has no tensor {} to rename", quote_name(name)),
+                          "Give the stored name without the prefix");
+    }
+    std::ignore = at(name);
+  }
   map_names([&](std::string_view name) {
     const auto found = new_names.find(name);
     return found == new_names.end() ? std::string{name} : found->second;
