@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from harness.bench import Bench, Job, Peer
@@ -39,7 +39,7 @@ def reader(folder: Any) -> Any:
 def mesh_on(kind: str) -> Any:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    return init_device_mesh(kind, (1,))
+    return DeviceMesh.from_group(dist.group.WORLD, kind)
 
 
 def sharded(tensors: Tensors, device: str) -> dict[str, Any]:

@@ -10,10 +10,11 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 import headrace as hr
+import headrace.distributed as hd
 from headrace.torch.checkpoint import Reader, Writer
 
 EXAMPLE = Path(__file__).parents[2] / "examples/train_fsdp2.py"
@@ -167,6 +168,11 @@ def check_ordinary_model(folder, states):
     assert_equal_shards(loaded, states["grid"])
 
 
+def check_load_of_whole_tensors(folder):
+    loaded = hd.load(folder / "grid", framework="torch")
+    torch.testing.assert_close(loaded, whole_tensors(), rtol=0, atol=0)
+
+
 def check_all(folder):
     meshes = {shape: init_device_mesh("cpu", shape) for shape in [(4,), (2, 2)]}
     states = {
@@ -181,12 +187,13 @@ def check_all(folder):
     check_failed_saves(folder, states)
     check_different_checkpoints(folder, states)
     check_ordinary_model(folder, states)
+    check_load_of_whole_tensors(folder)
 
 
 def check_on_one_gpu(folder):
     """The ranks share the GPU, and so use no collective on it."""
     torch.cuda.set_device(0)
-    mesh = init_device_mesh("cuda", (2,))
+    mesh = DeviceMesh.from_group(dist.group.WORLD, "cuda")
     whole = torch.randn(3000, 2048, generator=torch.Generator().manual_seed(0)).cuda()
 
     def shard(tensor, axis):

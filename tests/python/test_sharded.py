@@ -1,6 +1,7 @@
 """Distributed checkpoints in one process: their values, their files, and loads of whole tensors."""
 
 import argparse
+import ctypes
 import itertools
 import json
 import os
@@ -22,6 +23,9 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorPropertie
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
 import headrace as hr
+from headrace import _core
+from headrace._io.engine import core_engine
+from headrace._memory import buffers
 from headrace.torch.checkpoint import Reader, Writer
 
 HEADRACE = Path(hr.__file__).parents[2] / "bin/headrace"
@@ -220,7 +224,6 @@ def values():
         "step": 2**70,
         "none": None,
         "groups": [{"lr": 0.1, "betas": (0.9, float("inf")), "params": ["a", "b"]}],
-        "gaps": [{}, 4],
         "options": argparse.Namespace(path=Path("data"), kind=torch.bfloat16, tags={b"\xff"}),
         "numpy": np.random.RandomState(0).get_state(),
         "inner": (1, {"t": CUBE[0].T, "empty": torch.empty(0)}),
@@ -228,12 +231,12 @@ def values():
 
 
 @pytest.mark.parametrize("kind", WRITERS)
-def test_values_come_back_as_pytorchs_own_reader_gives_them(folder, kind):
+def test_values_come_back_as_they_were(folder, kind):
     def blank():
         groups = [dict.fromkeys(["lr", "betas", "params"], 0)]
-        return dict.fromkeys(values(), 0) | {"groups": groups, "gaps": [{}, 0]}
+        return dict.fromkeys(values(), 0) | {"groups": groups}
 
-    save(values(), WRITERS[kind](folder))
+    save(values() | {"gaps": [{}, 4]}, WRITERS[kind](folder))
     assert repr(load(blank(), folder)) == repr(values())
     whole = hr.load(folder, framework="torch")
     assert repr(whole) == repr(values() | {"gaps": [None, 4]})
@@ -241,8 +244,9 @@ def test_values_come_back_as_pytorchs_own_reader_gives_them(folder, kind):
 
 def test_a_planner_that_does_not_flatten_keeps_dicts_as_values(folder):
     state = {"counts": {1: CUBE[0, 0], "b": {}}}
-    save(state, Writer(folder), planner=dcp.DefaultSavePlanner(flatten_state_dict=False))
-    planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+    options = {"flatten_state_dict": False, "flatten_sharded_tensors": False}
+    save(state, Writer(folder), planner=dcp.DefaultSavePlanner(**options))
+    planner = dcp.DefaultLoadPlanner(**options)
     assert repr(load({"counts": None}, folder, planner=planner)) == repr(state)
 
 
@@ -400,3 +404,16 @@ def test_a_snapshot_has_the_values_of_its_moment_and_its_memory_is_used_again(fo
     assert len(addresses) == 2
     del first, second
     assert Writer().stage(state)["w"].data_ptr() in addresses
+
+
+@pytest.mark.gpu
+def test_a_snapshot_copies_from_a_gpu():
+    """Through the bindings, since PyTorch cannot use the fake GPU."""
+    arrays = [np.arange(3, dtype=np.int8), CUBE.numpy()]
+    views = [buffers.values(hr.to_device(array), "") for array in arrays]
+    writes = [(it.dtype, it.dtype, it.shape, it.region, "") for it in views]
+    snapshot = _core.Snapshot(writes, _core.Options(), core_engine(None))
+    for array, offset in zip(arrays, snapshot.offsets, strict=True):
+        address = snapshot.region()[0] + offset
+        assert address % array.itemsize == 0
+        assert ctypes.string_at(address, array.nbytes) == array.tobytes()

@@ -156,6 +156,15 @@ RC_GTEST_PROP(Plan, CutsRowsOfOneLengthAsIfEachHadItsOwn, ()) {
                                &Task::rows));
 }
 
+TEST(Plan, InterleavedSourcesTakeTurnsAndKeepTheirOwnOrder) {
+  std::vector<Task> tasks{{.offset = 0, .source = 0}, {.offset = 1, .source = 0},
+                          {.offset = 2, .source = 0}, {.offset = 3, .source = 1},
+                          {.offset = 4, .source = 2}, {.offset = 5, .source = 2}};
+  interleave_sources(tasks);
+  const std::vector<std::uint64_t> expected{0, 3, 4, 1, 5, 2};
+  EXPECT_TRUE(std::ranges::equal(tasks, expected, {}, &Task::offset));
+}
+
 TEST(Plan, CutsARunAtMultiplesOfTheTaskSizeWhateverItsExtents) {
   // Listed backwards, and apart in memory, as the tensors of a model may be.
   std::vector<Piece> tensors;

@@ -65,13 +65,14 @@ Catalog open_staged(const WeightsPlace& place, std::span<const std::string> shar
                          "Give all ranks one folder, on a file system that they share, and let one "
                          "save to it end before the next begins");
     }
-    paths.push_back(place.folder / name);
+    if (Listing{paths.emplace_back(place.folder / name)}.format() != &file_format(place.format)) {
+      throw save_refusal(place.folder.native(), "only some of the ranks would compress it",
+                         "Give all ranks the same `compress`");
+    }
   }
   Catalog catalog = paths.empty() ? Catalog{} : open_catalog(paths);
   catalog.path = place.folder;
-  if (paths.empty() || catalog.format == place.format) return catalog;
-  throw save_refusal(place.folder.native(), "only some of the ranks would compress it",
-                     "Give all ranks the same `compress`");
+  return catalog;
 }
 
 /// Gives the staged files their names, and commits. The first has the record, and the others are
