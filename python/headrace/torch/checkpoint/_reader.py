@@ -157,8 +157,7 @@ class Reader(StorageReader):  # type: ignore[misc]
         return name, in_elements(item.storage_offsets, dtype), in_elements(item.lengths, dtype)
 
     def _read(self, items: Sequence[ReadItem], planner: LoadPlanner) -> None:
-        with torch.no_grad():  # Or finding each local shard would take many times as long.
-            targets = [planner.resolve_tensor(item).detach() for item in items]
+        targets = [planner.resolve_tensor(item).detach() for item in items]
         reads = {}  # Tied tensors are one memory, which is filled once.
         for item, target in zip(items, targets, strict=True):
             name, offset, shape = self._box_of(item)

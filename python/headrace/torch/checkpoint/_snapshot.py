@@ -27,8 +27,7 @@ def snapshot_of(state: Mapping[str, Any], engine: Engine | None) -> Any:
                 raise ArgumentError(f"two tensors of the state dict have the name {name!r}")
             originals[name] = value.to_local() if isinstance(value, DTensor) else value
 
-    with torch.no_grad():  # Or each `to_local` would take many times as long.
-        _map_values(state, note)
+    _map_values(state, note)
     copies = _copy_to_host(originals, engine)
 
     def replace(name: str, value: Any) -> Any:
