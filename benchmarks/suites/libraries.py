@@ -58,6 +58,7 @@ def _save_shards(model: Any, folder: Path, stem: str, shard_size: str) -> Values
     """The files that `save_pretrained` would write, in far less time."""
     from huggingface_hub import split_torch_state_dict_into_shards
 
+    import headrace as hr
     from headrace.safetensors.torch import save_file
 
     state = model.state_dict()
@@ -69,6 +70,7 @@ def _save_shards(model: Any, folder: Path, stem: str, shard_size: str) -> Values
     if shards.is_sharded:
         index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
         (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index))
+    hr.load(folder, device=model.device, framework="torch")  # The first read is slower than others.
     return {}
 
 
