@@ -6,6 +6,7 @@ Without a GPU, "cpu:0" stands in for one: PyTorch copies a tensor that is sent t
 import collections
 import contextlib
 import ctypes
+import gc
 import threading
 import warnings
 import weakref
@@ -441,6 +442,8 @@ def test_a_move_follows_the_current_stream(there):
 def test_a_move_takes_no_more_of_pytorchs_gpu_memory(there, options):
     peaks = []
     for setting in (contextlib.nullcontext, hr.patch):
+        gc.collect()
+        torch.cuda.empty_cache()  # A cached block that is a little too large would count in full.
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         with setting():

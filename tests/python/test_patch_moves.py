@@ -19,6 +19,7 @@ SIZES |= {"num_attention_heads": 2}
 def there(request, monkeypatch):
     """Without a GPU, "cpu:0" stands in for one: PyTorch copies a tensor that is sent there."""
     monkeypatch.setattr(module_copies, "_WORTH_STARTING", 1 << 20)
+    monkeypatch.setattr(module_copies, "_WORTH_QUEUING", 0)
     if request.param != GPU:
         monkeypatch.setattr(module_copies, "crosses_pcie", lambda *types: types == ("cpu", "cpu"))
     return request.param

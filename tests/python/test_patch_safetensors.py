@@ -130,13 +130,18 @@ def test_errors_are_the_librarys_own(path, device):
     for load in (
         lambda: safetensors.torch.load_file(cut, device),
         lambda: safetensors.torch.load_file(path.with_name("missing"), device),
-        lambda: safetensors.torch.load_file(path, "cuda:99"),
         opened(path, device, lambda file: file.get_tensor("absent")),
         opened(path, device, lambda file: file.get_slice("absent")),
         opened(path, device, lambda file: file.get_slice("a")[512]),
         after_closing,
     ):
         assert both_ways(load, fails=True) == (0, [])
+
+
+def test_a_missing_gpu_gives_the_librarys_error(path, monkeypatch):
+    monkeypatch.setattr(safetensors_open, "SMALLEST_FILE", MIB)
+    result = both_ways(lambda: safetensors.torch.load_file(path, "cuda:99"), fails=True)
+    assert result == (0, ["opening the file failed with NoDeviceError"])
 
 
 def test_a_file_of_hr_save_loads_as_before_until_its_checksum_finds_damage(tmp_path, device):

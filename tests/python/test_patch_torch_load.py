@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import gzip
 import io
 import pickle
@@ -125,6 +126,7 @@ def test_storages_go_straight_to_the_gpu_and_take_no_more_memory(tmp_path, optio
     path = tmp_path / "model.pt"
     torch.save([torch.randn(MIB, device=GPU) for _ in range(4)], path)
     assert both_ways(lambda: torch.load(path, **options)) == (16 * MIB, [])
+    gc.collect()  # Or an earlier test's tensors could be freed during the load.
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     with hr.patch(), hr.record() as reports:

@@ -167,7 +167,6 @@ def test_each_of_two_ranks_reads_only_its_slices(folder):
         command, env=os.environ | variables, capture_output=True, text=True, timeout=600
     )
     assert result.returncode == 0, result.stderr
-    print(result.stdout)  # TEMP
     assert result.stdout.count("equal") == 8
 
 
@@ -209,10 +208,9 @@ def test_a_compressed_model_ranks_after_safetensors_and_before_bin_files(folder,
     with hr.patch():
         wrap_folder(folder)
         assert traits_of(load()) == expected
-        hr.save(
-            {name: -it for name, it in hr.load(folder / "model.hrz", framework="torch").items()},
-            folder / "model.hrz",
-        )
+        stored = hr.load(folder / "model.hrz", framework="torch")
+        hr.save({name: -it for name, it in stored.items()}, folder / "negated.hrz")
+        (folder / "negated.hrz").replace(folder / "model.hrz")
         assert traits_of(load()) != expected
         (folder / WEIGHTS).write_bytes(plain)
         assert traits_of(load()) == expected
