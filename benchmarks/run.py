@@ -5,6 +5,7 @@ It measures the build in the folder that HEADRACE_BUILD names, or else in build/
 """
 
 import argparse
+import compileall
 import importlib
 import os
 import re
@@ -81,6 +82,12 @@ def check(arguments: argparse.Namespace, chosen: dict[str, list[str]]) -> None:
         raise ValueError(f"{arguments.against} is not a build folder: it lacks python/headrace")
 
 
+def compile_package() -> None:
+    """As pip does. Under PYTHONDONTWRITEBYTECODE, each first load would take 0.1 s to compile."""
+    for folder, _, _ in os.walk(BUILD / "python/headrace", followlinks=True):
+        compileall.compile_dir(folder, maxlevels=0, quiet=1)
+
+
 def run_suite(
     name: str, tables: list[str], arguments: argparse.Namespace, run: results.SuiteResult
 ) -> bool:
@@ -132,6 +139,7 @@ def main() -> None:
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # The files are removed then too.
     sys.path.insert(1, str(BUILD / "python"))
+    compile_package()
     run = results.describe_run(arguments.device)
     failed = [name for name in chosen if not run_suite(name, chosen[name], arguments, run)]
     measured = results.read(arguments.results)
