@@ -157,6 +157,12 @@ def with_parametrization():
     return net
 
 
+def with_a_list_called_modules():
+    net = model()
+    net.modules = list(net)
+    return net
+
+
 @pytest.mark.filterwarnings("ignore:Sparse")
 @pytest.mark.parametrize(
     ("make", "reasons"),
@@ -166,6 +172,7 @@ def with_parametrization():
         (with_subclass, ["some tensors are of a subclass"]),
         (with_rnn, []),
         (with_parametrization, []),
+        (with_a_list_called_modules, []),
     ],
 )
 def test_any_module_moves_as_it_does_without_the_patch(there, make, reasons):

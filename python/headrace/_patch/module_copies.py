@@ -37,6 +37,7 @@ def patch(patcher: Patcher, module: ModuleType) -> None:
     require(importlib.import_module("torch.utils._device"), "DeviceContext")
     for name in ("_dispatch_keys", "_len_torch_dispatch_stack", "_set_grad_enabled", "TensorBase"):
         require(torch._C, name)
+    require(torch.jit, "is_tracing")
     require(torch, "_has_compatible_shallow_copy_type")
     patcher.wrap(module.nn.Module, "to", functools.partial(_move, None))
     patcher.wrap(module.nn.Module, "cuda", functools.partial(_move, "cuda"))
@@ -97,9 +98,14 @@ def _run(what: str, call: Callable[[], Any], is_stock: bool) -> Any:
         return call()
 
 
+def _modules_of(module: torch.nn.Module) -> Iterable[Any]:
+    """Some models have a list called `modules`, which hides the method. PyTorch's move works."""
+    return (each for _, each in torch.nn.Module.named_modules(module))
+
+
 def _tensors_of(module: torch.nn.Module) -> Iterator[Any]:
     """Cheaper than `parameters()`, since some programs call `to` at every step."""
-    for each in module.modules():
+    for each in _modules_of(module):
         yield from each._parameters.values()
         yield from each._buffers.values()
 
@@ -135,7 +141,7 @@ def _are_plain(values: Iterable[Any]) -> bool:
 
 
 def _is_stock_module(module: torch.nn.Module, *names: str) -> bool:
-    is_stock = all(_is_stock(each, *names) for each in module.modules())
+    is_stock = all(_is_stock(each, *names) for each in _modules_of(module))
     return is_stock and _are_plain(_tensors_of(module))
 
 
