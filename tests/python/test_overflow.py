@@ -20,7 +20,15 @@ def largest(name):
     return float(ml_dtypes.finfo(numpy_type(name)).max)
 
 
+def tie(name):
+    """It lies halfway between the type's largest number and the next step."""
+    info = ml_dtypes.finfo(numpy_type(name))
+    return int(largest(name)) + 2 ** (info.maxexp - info.nmant - 2)
+
+
 def rounded(value, name):
+    if largest(name) < abs(value) < tie(name):  # Some versions of ml_dtypes round these twice.
+        return math.copysign(largest(name), value)
     return float(np.array(value, np.float64).astype(numpy_type(name)))
 
 
@@ -34,9 +42,8 @@ def around_the_limits(source, target):
         if "int" in name:
             limits += [np.iinfo(name).min - 1, np.iinfo(name).max + 1]
         else:
-            info = ml_dtypes.finfo(numpy_type(name))
-            tie = int(largest(name)) + 2 ** (info.maxexp - info.nmant - 2)
-            limits += [largest(name), -largest(name), *([] if name == "float64" else [tie, -tie])]
+            ties = [] if name == "float64" else [tie(name), -tie(name)]
+            limits += [largest(name), -largest(name), *ties]
     if "int" in source:
         near = {int(limit) + step for limit in limits for step in (-1, 0, 1)}
         info = np.iinfo(source)

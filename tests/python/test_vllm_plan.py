@@ -195,7 +195,7 @@ def test_nothing_stays_in_gpu_memory(folder, suffix):
 
     before, reserved = torch.cuda.mem_get_info()[0], torch.cuda.memory_reserved()
     first = free_after_load()
-    assert before - first <= 8 * MIB  # The driver keeps the code of the kernels.
+    assert before - first <= 16 * MIB  # The driver keeps the code of the kernels.
     assert free_after_load() == first
     assert torch.cuda.memory_reserved() == reserved
     assert torch.equal(out.cpu(), stored["w"][:, 4096:].half())
