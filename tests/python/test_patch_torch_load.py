@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import gc
 import gzip
+import importlib
 import io
 import pickle
 import warnings
@@ -303,6 +304,16 @@ def test_torch_compile_makes_the_same_graphs_and_does_not_warn(path, device):
             return compiled(torch.ones(512, device=device)).tolist(), found
 
     assert graphs(hr.patch) == graphs(contextlib.nullcontext)
+
+
+@pytest.mark.slow
+def test_hiding_from_torch_compile_is_prepared_once_and_not_for_each_load(path):
+    importlib.import_module("torch._dynamo")
+    with hr.patch():
+        torch.load(path)
+        with mock.patch.object(torch.compiler, "disable", wraps=torch.compiler.disable) as disable:
+            torch.load(path)
+    disable.assert_not_called()
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ in_force = threading.Event()
 """Set while `hr.patch()` holds."""
 
 _INHERITED = object()
+_call_untraced: Callable[..., Any] | None = None
 
 
 class LibraryChangedError(Exception):
@@ -40,8 +41,15 @@ def require(owner: object, name: str, parameters: Iterable[str] = ()) -> Any:
 
 def untraced(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Calls it out of the sight of `torch.compile`, which would trace Headrace's code, and warn."""
-    if "torch._dynamo" in sys.modules:  # Otherwise nothing compiles, and its import takes seconds.
-        function = sys.modules["torch"].compiler.disable(function)
+    global _call_untraced
+    if "torch._dynamo" not in sys.modules:  # Then nothing compiles, and its import takes seconds.
+        return function(*args, **kwargs)
+    if _call_untraced is None:  # Making one for each call would slow a small load by a third.
+        _call_untraced = sys.modules["torch"].compiler.disable(_call)
+    return _call_untraced(function, args, kwargs)
+
+
+def _call(function: Callable[..., Any], args: Iterable[Any], kwargs: dict[str, Any]) -> Any:
     return function(*args, **kwargs)
 
 
