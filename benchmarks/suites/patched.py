@@ -96,5 +96,5 @@ def no_load(bench: Bench) -> None:
 
     ours, theirs = _both_ways(bench, "import PyTorch and train", WORK, round(2000 * bench.scale))
     bench.in_turns({ours: 3, theirs: 3}, alternate=True)
-    seconds = (bench.value(job, key="seconds") for job in (ours, theirs))
-    bench.ratio("time under headrace run / python", *seconds, target="<= 1.03")
+    seconds = partial(bench.value, key="seconds")
+    bench.ratio("time under headrace run / python", seconds(ours), seconds(theirs), "<= 1.03")

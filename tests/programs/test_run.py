@@ -49,7 +49,7 @@ def output(machine, *arguments, **options):
 def on_a_terminal(machine, *arguments):
     """The exit status, and the lines of standard output and standard error."""
     ours, theirs = pty.openpty()
-    with open(ours, "rb", buffering=0) as terminal:
+    with os.fdopen(ours, "rb", buffering=0) as terminal:
         command = [BUILD / "bin/headrace", "run", *arguments]
         process = subprocess.Popen(command, env=machine.environment, stdout=theirs, stderr=theirs)
         os.close(theirs)
@@ -87,8 +87,8 @@ def test_the_program_sees_what_it_would_under_python(shell):
     app = script("""
         import json, os, signal, sys
         ignored = [line for line in open("/proc/self/status") if line.startswith("Sig")][2:]
-        descriptors, module = os.listdir("/proc/self/fd"), sys.modules.get("sitecustomize")
-        print(json.dumps([sys.argv, sys.path, __name__, input(), ignored, descriptors, str(module)]))
+        files, module = os.listdir("/proc/self/fd"), sys.modules.get("sitecustomize")
+        print(json.dumps([sys.argv, sys.path, __name__, input(), ignored, files, str(module)]))
     """)
     arguments = [app, "--help", "--json", "", "two words", "-m", "--", os.fsdecode(b"\xff")]
     expected = shell.run(Path(sys.executable), *arguments, input="typed").stdout

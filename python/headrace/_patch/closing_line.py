@@ -33,7 +33,7 @@ class _SharedTally:
     def add(self, what: str, nbytes: int, seconds: float, why: str) -> None:
         fields = (os.getpid(), what, nbytes, seconds, " ".join(why.split()))
         try:
-            with open(self._path, "ab", buffering=0, opener=self._open) as file:  # noqa: PTH123
+            with open(self._path, "ab", buffering=0, opener=self._open) as file:
                 file.write("\t".join(map(str, fields)).encode(errors="replace") + b"\n")
         except OSError:
             return  # The first process has ended, so nobody would read it.
@@ -42,7 +42,7 @@ class _SharedTally:
         if os.getpid() != self._first_process:
             return
         try:
-            with open(self._path, "rb", opener=self._open) as file:  # noqa: PTH123
+            with open(self._path, "rb", opener=self._open) as file:
                 entries = [line.split("\t") for line in file.read().decode().split("\n")[:-1]]
             if os.isatty(2):
                 # Whatever the program has printed comes first.

@@ -34,6 +34,8 @@ if not all(hasattr(DefaultModelLoader, it) for it in ("_get_weights_iterator", "
 
 
 class HeadraceLoader(DefaultModelLoader):  # type: ignore[misc]
+    counter_before_loading_weights: float
+
     def __init__(self, load_config: Any) -> None:
         self._given_config = load_config
         config = copy.copy(load_config)
