@@ -191,6 +191,19 @@ def test_a_compressed_model_loads_only_under_the_patch(folder, device, shard_siz
             compressed()
 
 
+@pytest.mark.skipif(not hasattr(tf.LlamaConfig, "extra_files"), reason="transformers is too old")
+def test_a_head_in_a_file_of_its_own_is_found_when_compressed(folder, device, monkeypatch):
+    monkeypatch.setattr(tf.LlamaConfig, "extra_files", ("head.safetensors", "absent.safetensors"))
+    for each in (folder / "plain", folder / "compressed"):
+        auto_class = save("wide", each)
+        tensors = {name: it.clone() for name, it in load_file(each / WEIGHTS).items()}
+        save_file({"lm_head.weight": tensors.pop("lm_head.weight")}, each / "head.safetensors")
+        save_file(tensors, each / WEIGHTS)
+    compressed = loading(auto_class, wrap_folder(folder / "compressed"), device)
+    outcome = both_ways(loading(auto_class, folder / "plain", device), compressed)
+    assert outcome.bytes == size_of(outcome.theirs)
+
+
 def test_a_compressed_model_can_be_offloaded(folder, device):
     auto_class = save("encoder", folder)
     places = {"bert.embeddings": device, "bert.encoder": "disk", "cls": device}

@@ -70,6 +70,7 @@ def patch(patcher: Patcher, module: ModuleType) -> None:
     require(module, "convert_and_load_state_dict_in_model")  # transformers 4 lacks it.
     require(module, "_is_on_hf_mount")
     require(module, "LoadStateDictConfig", ["device_map", "disable_mmap", "hf_quantizer"])
+    require(module, "LoadStateDictConfig", ["download_kwargs", "pretrained_model_name_or_path"])
     require(module, "_get_resolved_checkpoint_files", ["download_kwargs", "is_remote_code"])
     wrap(module, "_get_resolved_checkpoint_files", _find_files)
     wrap(module, "load_state_dict", _load_state_dict)
@@ -108,23 +109,42 @@ def _find_files(
 def _find_compressed(name: str, options: dict[str, Any]) -> tuple[list[str], Any] | None:
     from headrace._patch.compressed_files import fetch_compressed, first_found, plain_names
 
-    hub = dict(options.get("download_kwargs") or {})
-    hub["revision"] = hub.pop("commit_hash", None) or hub.get("revision")
+    hub = _hub_options(options.get("download_kwargs"))
     explicit = options.get("transformers_explicit_filename")
     if explicit and (Path(explicit).is_absolute() or ".." in Path(explicit).parts):
         return None
     names = [explicit] if explicit else plain_names("model", options.get("variant"))
-
-    def fetch(file: str) -> str:
-        if (path := utils.cached_file(name, file, **hub)) is None:
-            raise FileNotFoundError(f"{name!r} has no {file!r}")
-        return str(path)
-
+    fetch = functools.partial(_fetch, name, hub)
     plain = _in_one_format(name, names, hub) if drop_in.get() else names
     if first_found(plain, fetch) or not (path := fetch_compressed(names, fetch)):
         return None
     is_index = path.endswith(".json")
     return [path], json.loads(Path(path).read_bytes()).get("metadata") if is_index else None
+
+
+def _compressed_extra_files(model: Any, files: list[str], load_config: Any) -> list[str]:
+    """Some models have a head in a file of its own. If it is missed, it gets random weights."""
+    from headrace._patch.compressed_files import fetch_compressed, first_found, is_compressed
+
+    if not any(map(is_compressed, files)):
+        return []
+    hub = _hub_options(load_config.download_kwargs)
+    fetch = functools.partial(_fetch, str(load_config.pretrained_model_name_or_path), hub)
+    names = getattr(type(model.config), "extra_files", ())
+    paths = (fetch_compressed([name], fetch) for name in names if not first_found([name], fetch))
+    return list(filter(None, paths))
+
+
+def _hub_options(download_kwargs: Any) -> dict[str, Any]:
+    hub = dict(download_kwargs or {})
+    hub["revision"] = hub.pop("commit_hash", None) or hub.get("revision")
+    return hub
+
+
+def _fetch(name: str, hub: dict[str, Any], file: str) -> str:
+    if (path := utils.cached_file(name, file, **hub)) is None:
+        raise FileNotFoundError(f"{name!r} has no {file!r}")
+    return str(path)
 
 
 def _in_one_format(name: str, plain: list[str], hub: dict[str, Any]) -> list[str]:
@@ -183,6 +203,7 @@ def _load_weights(
         not_sped_up(WHAT, reason)
         files = []
     if files and _needs_headrace(files):
+        files += _compressed_extra_files(model, files, load_config)
         state_dict, files = _open_lazily(files), []
     call = drop_in.get()
     is_placed = load_config.device_map is not None or load_config.hf_quantizer is not None
