@@ -7,7 +7,7 @@ from machine import GPU, require_hub
 from patched import both_ways, size_of
 from safetensors.torch import save_file
 
-from headrace._patch import module_copies
+from headrace._patch import copy_queue, module_copies
 
 pytestmark = pytest.mark.slow
 
@@ -64,9 +64,10 @@ def test_sentence_transformers_gives_the_same_embedding(folder, there, name):
     else:
         words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "river"]
         tf.BertTokenizer(vocab={it: i for i, it in enumerate(words)}).save_pretrained(folder)
-        tf.BertModel(tf.BertConfig(vocab_size=len(words), **SIZES)).save_pretrained(folder)
-    outcome = moved_both_ways(
-        lambda: library.SentenceTransformer(name or str(folder), device=there)
-    )
+        tf.BertModel(tf.BertConfig(vocab_size=8192, **SIZES)).save_pretrained(folder)
+    outcome = both_ways(lambda: library.SentenceTransformer(name or str(folder), device=there))
+    # Version 6.3 has an `_apply` of its own, so its copies are not batched.
+    large = [it.nbytes for it in outcome.theirs.parameters() if it.nbytes >= copy_queue.SMALL]
+    assert outcome.bytes >= sum(large) > 0
     ours, theirs = (it.encode("A river", convert_to_tensor=True) for it in outcome[:2])
     assert torch.equal(ours, theirs)
