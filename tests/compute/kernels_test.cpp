@@ -57,7 +57,7 @@ Value packed(std::string_view type, const Argument& argument) {
 }
 
 TEST(Contents, DamagedCodeIsReadOrRefusedWithinItsBounds) {
-  EXPECT_EQ(read_contents(built_in_cubin()).entries.size(), 3);
+  EXPECT_EQ(read_contents(built_in_cubin()).entries.size(), 5);
   std::mt19937 random{1};
   int refusals = 0;
   for (const std::string& whole : {built_in_cubin(), std::string{add_ptx}}) {

@@ -105,4 +105,5 @@ def test_a_forked_child_reads_closed_shards(folder):
         os._exit(0 if holds(hr.load("m").items(), 0) else 1)
     print(os.waitpid(child, 0)[1])
     """
-    assert run_python(LIMITED + code, folder, 300, 256) == ["0"]
+    flags = ["-W", "ignore::DeprecationWarning"]  # Python 3.12 warns of a fork beside threads.
+    assert run_python(LIMITED + code, folder, 300, 256, flags=flags) == ["0"]

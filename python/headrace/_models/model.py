@@ -37,7 +37,7 @@ class TensorInfo:
     nbytes: int
     file: str
     has_checksum: bool
-    compressed_bytes: int | None
+    compressed_bytes: int | None = None
     """What its blocks take, if it is in an `.hrz` file."""
 
 
