@@ -2,7 +2,9 @@
 
 import argparse
 import contextlib
+import gc
 import gzip
+import importlib
 import io
 import pickle
 import warnings
@@ -125,6 +127,7 @@ def test_storages_go_straight_to_the_gpu_and_take_no_more_memory(tmp_path, optio
     path = tmp_path / "model.pt"
     torch.save([torch.randn(MIB, device=GPU) for _ in range(4)], path)
     assert both_ways(lambda: torch.load(path, **options)) == (16 * MIB, [])
+    gc.collect()  # Or an earlier test's tensors could be freed during the load.
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     with hr.patch(), hr.record() as reports:
@@ -301,6 +304,16 @@ def test_torch_compile_makes_the_same_graphs_and_does_not_warn(path, device):
             return compiled(torch.ones(512, device=device)).tolist(), found
 
     assert graphs(hr.patch) == graphs(contextlib.nullcontext)
+
+
+@pytest.mark.slow
+def test_hiding_from_torch_compile_is_prepared_once_and_not_for_each_load(path):
+    importlib.import_module("torch._dynamo")
+    with hr.patch():
+        torch.load(path)
+        with mock.patch.object(torch.compiler, "disable", wraps=torch.compiler.disable) as disable:
+            torch.load(path)
+    disable.assert_not_called()
 
 
 @pytest.mark.slow
