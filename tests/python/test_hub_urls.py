@@ -6,6 +6,7 @@ import os
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from urllib.parse import unquote
 
 import numpy as np
@@ -179,6 +180,13 @@ def test_some_shards_of_a_checkpoint_load_by_themselves(hub, tmp_path):
             print(*(int(tensor.sum()) for _, tensor in loaded))
     """
     assert run_python(code) == ["300", "300 300", "44850"]
+
+
+def test_a_tensor_in_parts_needs_all_the_shards(hub):
+    hub.push("org/parts", Path(__file__).parents[1] / "stored/0.4/parts")
+    code = "grid = hr.load('hf://org/parts', names=['model.grid'], framework='numpy')\n"
+    code += "print(*grid['model.grid'].flat)"
+    assert run_python(code) == ["1.0 2.0 4.0 8.0 16.0 32.0"]
 
 
 def test_the_index_decides_between_two_shards_that_hold_one_tensor(hub, tmp_path):

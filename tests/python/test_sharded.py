@@ -195,9 +195,27 @@ def test_the_shards_are_safetensors_with_the_parts_as_they_lay(folder):
     index = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
     stored = {name: safetensors.torch.load_file(folder / it)[name] for name, it in index.items()}
     expected = {"w[0:4,0:5]": CUBE[0, :4], "w[4:6,0:5]": CUBE[0, 4:], "b": CUBE[0, 0]}
-    expected["headrace.parts"] = torch.empty(0, dtype=torch.uint8)
+    expected |= {"w": torch.empty(0), "headrace.parts": torch.empty(0, dtype=torch.uint8)}
     torch.testing.assert_close(stored, expected, rtol=0, atol=0)
     assert hr.inspect(folder).metadata == {"format": "pt", "run": "a"}
+
+
+@pytest.mark.slow
+def test_transformers_refuses_the_parts_and_loads_their_conversion(folder):
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 8}
+    config = transformers.LlamaConfig(num_hidden_layers=1, dtype="float32", **sizes)
+    state = transformers.LlamaForCausalLM(config).state_dict()
+    cut = {name: in_parts(it, *[[4]] * it.ndim) for name, it in state.items()}
+    save(cut, Writer(folder / "parts"))
+    config.save_pretrained(folder / "parts")
+    with pytest.raises(RuntimeError, match="mismatch"):
+        transformers.LlamaForCausalLM.from_pretrained(folder / "parts")
+
+    command("convert", folder / "parts", folder / "whole")
+    published = transformers.LlamaForCausalLM.from_pretrained(folder / "whole")
+    torch.testing.assert_close(published.state_dict(), state, rtol=0, atol=0)
 
 
 def test_float4_parts_count_pairs_in_pytorch_and_elements_in_the_files(folder):

@@ -78,7 +78,8 @@ class _Repository:
         folder = files[0][: files[0].rfind("/") + 1]
         every = {folder + shard for shard in shards.values()}
         wanted = every
-        if names and all(isinstance(name, str) and name in shards for name in names):
+        has_parts = "headrace.parts" in shards  # The index then does not tell where a tensor is.
+        if names and not has_parts and all(isinstance(it, str) and it in shards for it in names):
             wanted = {folder + shards[str(name)] for name in names}
         self._complete(snapshot, wanted)
         # A whole model is opened by its index, so that a shard that could not be had is an error.

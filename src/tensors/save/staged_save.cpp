@@ -75,12 +75,26 @@ Catalog open_staged(const WeightsPlace& place, std::span<const std::string> shar
   return catalog;
 }
 
-/// Gives the staged files their names, and commits. The first has the record, and the others are
-/// those of `stored`.
-void publish(FolderSave& save, std::span<const std::string> shards, const Catalog& stored,
+/// The empty tensors of the first shard. A reader that knows nothing of parts then finds a wrong
+/// shape under a tensor's name. If it found nothing, it might go on with random weights.
+std::vector<TensorWrite> placeholders_for(const Catalog& whole) {
+  std::vector<TensorWrite> empty{{.name = parts::record_key, .dtype = DType::uint8, .shape = {0}}};
+  for (const TensorInfo& tensor : whole.tensors) {
+    if (whole.stored->numbers.contains(tensor.name)) continue;
+    empty.push_back({.name = tensor.name, .dtype = tensor.dtype, .shape = {0}});
+  }
+  return empty;
+}
+
+/// Gives the staged files their names, and commits. The first has the placeholders, and the others
+/// are those of `stored`.
+void publish(FolderSave& save, std::span<const std::string> shards,
+             std::span<const TensorWrite> placeholders, const Catalog& stored,
              const Engine& engine) {
   ShardIndex index;
-  index.tensors.push_back({parts::record_key, 0});
+  for (const TensorWrite& empty : placeholders) {
+    index.tensors.push_back({std::string{empty.name}, 0});
+  }
   std::uint64_t bytes = 0;
   for (const TensorInfo& tensor : stored.tensors) {
     index.tensors.push_back({tensor.name, tensor.file + 1});
@@ -153,9 +167,9 @@ void commit_staged_save(const fs::path& folder, std::vector<std::string> shards,
     const Catalog whole = join_parts(open_staged(place, shards), record);
     record.checksum = checksum_of_parts(*whole.stored);
     options.metadata.merge(parts::format_records(record, items, folder.native()));
-    const TensorWrite empty{.name = parts::record_key, .dtype = DType::uint8, .shape = {0}};
-    shards.insert(shards.begin(), stage_shards(folder, {&empty, 1}, options, engine).names.front());
-    publish(save, shards, *whole.stored, engine);
+    const std::vector<TensorWrite> empty = placeholders_for(whole);
+    shards.insert(shards.begin(), stage_shards(folder, empty, options, engine).names.front());
+    publish(save, shards, empty, *whole.stored, engine);
   } catch (...) {
     save.abandon();
     for (const std::string& name : shards) {
