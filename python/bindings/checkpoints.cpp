@@ -104,8 +104,11 @@ auto reached_by(const Model& model, const std::vector<BoxFields>& boxes) {
     for (const auto [part, is_whole] :
          tensors::parts_reached(catalog, tensors::number_of(catalog, name), slice)) {
       if (!tensors::is_checked_only_whole(stored, part)) continue;
-      is_whole ? void(reached.first.insert(part))
-               : void(reached.second[part] = stored.tensors[part].bytes);
+      if (is_whole) {
+        reached.first.insert(part);
+      } else {
+        reached.second[part] = stored.tensors[part].bytes;
+      }
     }
   }
   return reached;

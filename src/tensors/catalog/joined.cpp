@@ -95,7 +95,11 @@ class DistcpFolder {
     std::vector<parts::Item> items;
     for (pytorch::DistcpItem& item : listed) {
       std::optional<std::string> value;
-      item.shape ? add_parts(item, *item.shape) : void(value = add_value(item));
+      if (item.shape) {
+        add_parts(item, *item.shape);
+      } else {
+        value = add_value(item);
+      }
       items.push_back({std::move(item.name), std::move(item.keys), std::move(value)});
     }
     for (const TensorInfo& tensor : stored_.tensors) {

@@ -99,8 +99,8 @@ std::vector<TensorRead> reads_of_parts(const Catalog& catalog, std::span<const T
   for (const TensorRead& read : reads) {
     const std::size_t number = number_of(catalog, read.name);
     const TensorInfo& tensor = catalog.tensors[number];
-    if (room_for(tensor, ReadLayout{tensor, {}, read}.memory_bytes(), read.memory).empty())
-      continue;
+    const std::uint64_t bytes = ReadLayout{tensor, {}, read}.memory_bytes();
+    if (room_for(tensor, bytes, read.memory).empty()) continue;
     if (!is_in_parts(catalog, number)) {
       result.emplace_back(read).name = stored[catalog.parts[number].front().number].name;
       continue;
