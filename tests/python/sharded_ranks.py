@@ -102,6 +102,20 @@ def check_pipeline_stages(folder):
     assert loaded["seeds"] == {f"rank{other}": 10 + other}
 
 
+def check_stages_on_their_own_meshes(folder, mesh):
+    """Each half of the ranks shards its own layer, and then loads that of the other half."""
+
+    def layer(stage):
+        tensors = {f"layer{stage}": whole_tensors()["uneven"] + stage}
+        return spread(tensors, mesh["data"], [Shard(0)])
+
+    stage = mesh["stage"].get_local_rank()
+    dcp.async_save(layer(stage), storage_writer=Writer(folder / "meshes")).result()
+    loaded = zeros_like(layer(1 - stage))
+    dcp.load(loaded, storage_reader=Reader(folder / "meshes"))
+    assert_equal_shards(loaded, layer(1 - stage))
+
+
 def check_background_saves(folder, states):
     """With a planner that sends no plan after its first."""
     planner = dcp.DefaultSavePlanner(enable_plan_caching=True)
@@ -161,6 +175,19 @@ def check_different_checkpoints(folder, states):
     assert isinstance(errors[0], hr.FileChangedError)
 
 
+def check_passing_failure(folder, states):
+    """One rank would find the folder at a second try."""
+
+    class Late(Reader):
+        def read_metadata(self, **options):
+            self.reset(folder / ("late" if dist.get_rank() == 1 and not options else "rows"))
+            return super().read_metadata(**options)
+
+    errors = failures_of(dcp.load, zeros_like(states["rows"]), storage_reader=Late())
+    assert list(errors) == [1]
+    assert "No such file" in str(errors[1])
+
+
 def check_ordinary_model(folder, states):
     only_rank_0(lambda: hr.save(whole_tensors(), folder / "ordinary", max_shard_size=400))
     loaded = zeros_like(states["grid"])
@@ -174,7 +201,8 @@ def check_load_of_whole_tensors(folder):
 
 
 def check_all(folder):
-    meshes = {shape: init_device_mesh("cpu", shape) for shape in [(4,), (2, 2)]}
+    grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("stage", "data"))
+    meshes = {(4,): init_device_mesh("cpu", (4,)), (2, 2): grid}
     states = {
         name: spread(whole_tensors(), meshes[shape], placements)
         for name, (shape, placements) in LAYOUTS.items()
@@ -182,10 +210,12 @@ def check_all(folder):
     check_resharding(folder, states)
     check_bytes_moved(folder, states)
     check_pipeline_stages(folder)
+    check_stages_on_their_own_meshes(folder, grid)
     check_background_saves(folder, states)
     check_damage(folder, states)
     check_failed_saves(folder, states)
     check_different_checkpoints(folder, states)
+    check_passing_failure(folder, states)
     check_ordinary_model(folder, states)
     check_load_of_whole_tensors(folder)
 
@@ -233,3 +263,8 @@ def save_until_killed(folder, first, saved):
 def run_example(log, *arguments):
     with log.open("a") as lines, contextlib.redirect_stdout(lines):
         runpy.run_path(str(EXAMPLE))["train"](*arguments)
+
+
+def resume_example(log, device):
+    for steps in (5, 10):
+        run_example(log, str(log.with_name("run")), steps, device, 1)

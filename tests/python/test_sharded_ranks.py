@@ -29,7 +29,15 @@ def test_four_ranks_save_and_load_in_any_layout_and_fail_together(folder):
 
 @pytest.mark.real_gpu
 def test_two_ranks_save_from_a_gpu_and_load_into_it(folder):
-    run_on_ranks(2, sharded_ranks.check_on_one_gpu, folder)
+    run_on_ranks(2, sharded_ranks.check_on_one_gpu, folder, uses_gpu=True)
+
+
+@pytest.mark.real_gpu
+def test_the_example_resumes_alike_with_nccl(folder):
+    log = folder / "log"
+    run_on_ranks(1, sharded_ranks.resume_example, log, "cuda", backend="nccl", uses_gpu=True)
+    saved, resumed, _ = log.read_text().splitlines()
+    assert resumed.replace("resumed at", "saving") == saved
 
 
 def test_a_killed_rank_leaves_the_last_checkpoint_or_the_next(folder):

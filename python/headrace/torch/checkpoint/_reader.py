@@ -74,6 +74,7 @@ class Reader(StorageReader):  # type: ignore[misc]
         self._verify, self._casting, self._cache, self._engine = verify, casting, cache, engine
         self._model: Model
         self._items: dict[str, Item] = {}
+        self._failure: Exception | None = None
 
     def reset(self, checkpoint_id: Path | None = None) -> None:
         if checkpoint_id is not None:
@@ -84,14 +85,17 @@ class Reader(StorageReader):  # type: ignore[misc]
         return True
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        # `dcp.load` drops any `Exception` from here, and asks once more with its rank. If that
+        # worked, this rank alone would leave out a collective, and all would hang.
+        failure, self._failure = self._failure, None
+        if failure is not None and "rank" in kwargs:
+            failures = {kwargs["rank"]: (failure, traceback.StackSummary())}
+            raise CheckpointException("read_metadata", failures) from failure
         try:
             return self._open()
         except Exception as error:
-            # `dcp.load` drops any `Exception` from here, and tries once more with its rank.
-            if "rank" not in kwargs:
-                raise
-            failures = {kwargs["rank"]: (error, traceback.StackSummary())}
-            raise CheckpointException("read_metadata", failures) from error
+            self._failure = error
+            raise
 
     def set_up_storage_reader(
         self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
@@ -117,7 +121,7 @@ class Reader(StorageReader):  # type: ignore[misc]
         ]
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
-        with self._model as model:
+        with self._model as model, torch.no_grad():
             tensors = [item for item in plan.items if item.type == LoadItemType.TENSOR]
             values = [
                 (item, self._encode(item.storage_index.fqn))
