@@ -27,7 +27,8 @@ def snapshot_of(state: Mapping[str, Any], engine: Engine | None) -> Any:
                 raise ArgumentError(f"two tensors of the state dict have the name {name!r}")
             originals[name] = value.to_local() if isinstance(value, DTensor) else value
 
-    _map_values(state, note)
+    with torch.no_grad():  # Otherwise `to_local` goes through autograd, which lengthens the pause.
+        _map_values(state, note)
     copies = _copy_to_host(originals, engine)
 
     def replace(name: str, value: Any) -> Any:
@@ -39,7 +40,10 @@ def snapshot_of(state: Mapping[str, Any], engine: Engine | None) -> Any:
             return DTensor(copies[name], value._spec, requires_grad=False)
         return copy.deepcopy(value)
 
-    return _map_values(state, replace)
+    snapshot = _map_values(state, replace)
+    if torch.cuda.is_initialized():  # A deep copy may be on a GPU, and another stream will read it.
+        torch.cuda.current_stream().synchronize()
+    return snapshot
 
 
 def _map_values(value: Any, change: Callable[[str, Any], Any], start: str = "") -> Any:
