@@ -375,7 +375,9 @@ def test_a_save_that_cannot_be_loaded_keeps_the_previous_one(folder):
         ({"w": -CUBE, "a": {"b": {"c": deep}}}, "nests too deep"),
         ({"w": -CUBE, "a": {"b": (1, range(2))}}, "'a.b.1' is an object of the class"),
     ]:
-        assert message in str(error_of(save, state, Writer(folder)))
+        error = str(error_of(save, state, Writer(folder)))
+        assert error.startswith("cannot save")
+        assert message in error
         assert torch.equal(hr.load(folder, framework="torch")["w"], CUBE)
     assert names_in(folder) == names
 

@@ -110,8 +110,7 @@ class Nesting {
 
   [[nodiscard]] Error clash(const Item& item) const {
     return format_error(path_,
-                        fmt::format("the ranks nest {} in different ways", quote_name(item.name)),
-                        "Put each rank's own state under its own key");
+                        fmt::format("the ranks nest {} in different ways", quote_name(item.name)));
   }
 
   std::string_view path_;

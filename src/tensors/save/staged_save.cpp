@@ -75,6 +75,18 @@ Catalog open_staged(const WeightsPlace& place, std::span<const std::string> shar
   return catalog;
 }
 
+/// Joins the parts as a load will, and gives the metadata for the first shard too.
+std::pair<Catalog, Metadata> join_staged(Catalog stored, parts::Record record,
+                                         std::span<const parts::Item> items) try {
+  record.checksum = checksum_of_parts(stored);
+  Metadata metadata = parts::format_records(record, items, stored.path.native());
+  return {join_parts(std::move(stored), record), std::move(metadata)};
+} catch (const Error& error) {
+  throw save_refusal(error.details().path, error.details().cause,
+                     "The ranks must agree on what each key holds, and on its shape and type. Put "
+                     "a rank's own state under its own key");
+}
+
 /// The empty tensors of the first shard. A reader that knows nothing of parts then finds a wrong
 /// shape under a tensor's name. If it found nothing, it might go on with random weights.
 std::vector<TensorWrite> placeholders_for(const Catalog& whole) {
@@ -164,9 +176,8 @@ void commit_staged_save(const fs::path& folder, std::vector<std::string> shards,
   const WeightsPlace place = place_for(folder, options);
   FolderSave save{place, options};
   try {
-    const Catalog whole = join_parts(open_staged(place, shards), record);
-    record.checksum = checksum_of_parts(*whole.stored);
-    options.metadata.merge(parts::format_records(record, items, folder.native()));
+    auto [whole, metadata] = join_staged(open_staged(place, shards), std::move(record), items);
+    options.metadata.merge(metadata);
     const std::vector<TensorWrite> empty = placeholders_for(whole);
     shards.insert(shards.begin(), stage_shards(folder, empty, options, engine).names.front());
     publish(save, shards, empty, *whole.stored, engine);
