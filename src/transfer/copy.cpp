@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <string>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -61,7 +62,9 @@ std::vector<Side> sides_of(std::span<const Copy> copies) {
     }
     if (!to.memory.empty()) sides.insert(sides.end(), {to, from});
   }
-  std::ranges::stable_sort(sides, {}, &Side::start);
+  std::ranges::sort(sides, {}, [](const Side& it) {
+    return std::tuple{it.start(), it.copy, !it.is_destination};
+  });
   return sides;
 }
 

@@ -35,6 +35,7 @@ class WithModel : public Fixture {
   }
 
   /// Loads both tensors whole, and checks them.
+  // NOLINTNEXTLINE(modernize-use-nodiscard): most tests need only the check.
   Report check_load(const Model& model, Device device, const TransferOptions& options = {}) const {
     Buffer memory = poisoned(data_.size(), device);
     Report report = model.load(
