@@ -179,9 +179,9 @@ def check_passing_failure(folder, states):
     """One rank would find the folder at a second try."""
 
     class Late(Reader):
-        def read_metadata(self, **options):
-            self.reset(folder / ("late" if dist.get_rank() == 1 and not options else "rows"))
-            return super().read_metadata(**options)
+        def read_metadata(self, **kwargs):  # PyTorch looks for that name.
+            self.reset(folder / ("late" if dist.get_rank() == 1 and not kwargs else "rows"))
+            return super().read_metadata(**kwargs)
 
     errors = failures_of(dcp.load, zeros_like(states["rows"]), storage_reader=Late())
     assert list(errors) == [1]
