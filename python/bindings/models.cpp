@@ -15,6 +15,7 @@
 #include "tensors/dtype_table.hpp"
 #include "tensors/load/layout.hpp"
 #include "tensors/load/overlapping_views.hpp"
+#include "tensors/load/pinning.hpp"
 
 namespace headrace::python {
 namespace {
@@ -221,6 +222,10 @@ nb::list list_of(std::span<const Item> items, Describe describe) {
   return list;
 }
 
+std::uint64_t pin(const Model& model, const std::vector<std::string>& names, int gpu) {
+  return without_gil([&] { return tensors::pin_tensors(model, names, Device::cuda(gpu)); });
+}
+
 Pending start(const Model& model, const std::vector<const Selection*>& selections,
               const TransferOptions& options, nb::object owners) {
   const std::vector<TensorRead> reads = reads_of(selections);
@@ -269,6 +274,7 @@ void bind_models(nb::module_& module) {
       .def("at", &Model::at, nb::rv_policy::copy)
       .def("has",
            [](const Model& model, std::string_view name) { return model.find(name) != nullptr; })
+      .def("pin", pin)
       .def("start", start);
   bind_selections(module);
   bind_saves(module);

@@ -7,6 +7,7 @@
 #include "base/text.hpp"
 #include "bindings.hpp"
 #include "cuda/context.hpp"
+#include "platform/limits.hpp"
 
 namespace headrace::python {
 namespace {
@@ -58,6 +59,7 @@ NB_MODULE(_core, module) {  // NOLINT(readability-identifier-naming)
   module.def("parse_size", base::parse_size);
   module.def("parse_device", [](std::string_view text) { return number_of(Device::parse(text)); });
   module.def("bits_of", [](std::string_view dtype) { return bits_of(parse_dtype(dtype)); });
+  module.def("available_memory", [] { return platform::available_memory({}); });
   module.def("gpu_count", gpu_count, releases_gil);
   module.def(
       "require_gpu", [](int gpu) { const cuda::ContextScope is_usable{Device::cuda(gpu)}; },

@@ -31,6 +31,8 @@ Runtime::Runtime(EngineSettings fixed)
       scheduler_{settings, {.threads = settings.budget.threads}},
       network_scheduler_{
           settings, {.threads = settings.budget.network_threads, .run_size = Budget::request_size}},
+      pinned_scheduler_{settings,
+                        {.threads = 1, .run_size = Budget::pinned_run_size, .is_in_order = true}},
       queue_{settings, watcher_} {}
 
 std::vector<std::shared_ptr<Job>> Runtime::start(std::span<Request> requests,
@@ -76,7 +78,8 @@ void Runtime::dispatch(const std::shared_ptr<Job>& job, Caller caller) {
   if (job->tasks().empty()) return;
   const StreamView stream = job->stream();
   const bool is_remote = job->needs_server();
-  Scheduler& scheduler = is_remote ? network_scheduler_ : scheduler_;
+  Scheduler& local_scheduler = job->reads_pinned_pages() ? pinned_scheduler_ : scheduler_;
+  Scheduler& scheduler = is_remote ? network_scheduler_ : local_scheduler;
   const std::size_t most_busy = caller == Caller::computes && !is_remote
                                     ? settings.budget.threads_beside_caller
                                     : Scheduler::all;

@@ -49,6 +49,7 @@ class Runtime {
   EventWatcher watcher_{"headrace-watch"};
   Scheduler scheduler_;
   Scheduler network_scheduler_;  // URLs have workers of their own, so no disk waits for a server.
+  Scheduler pinned_scheduler_;   // One worker queues all the copies from pages that stay pinned.
   StreamQueue queue_;
 };
 

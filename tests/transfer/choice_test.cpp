@@ -41,6 +41,17 @@ TEST(Choice, MemoryThatIsPinnedAlreadyIsNotStaged) {
   }
 }
 
+TEST(Choice, PagesThatStayPinnedAreReadInPlace) {
+  const RouteFacts pinned = with(cached_read, &RouteFacts::has_pinned_pages, true);
+  EXPECT_EQ(route(pinned), Route::pinned);
+  for (const RouteFacts& facts : {with(pinned, &RouteFacts::is_converted, true),
+                                  with(pinned, &RouteFacts::cache, Cache::bypass),
+                                  with(pinned, &RouteFacts::forced, Route::staged),
+                                  with(pinned, &RouteFacts::rows, 1'000'000)}) {
+    EXPECT_EQ(route(facts), Route::staged);
+  }
+}
+
 TEST(Choice, ALargeCachedReadOnUpToFourThreadsIsPinned) {
   EXPECT_EQ(route(on_four_threads), Route::pinned);
   EXPECT_EQ(route(with(on_four_threads, &RouteFacts::bytes, 128 * mib)), Route::pinned);

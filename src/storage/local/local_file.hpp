@@ -11,6 +11,7 @@
 #include "storage/local/dropped_writes.hpp"
 #include "storage/local/io.hpp"
 #include "storage/local/open_file.hpp"
+#include "storage/local/pinned_pages.hpp"
 #include "storage/local/replacement.hpp"
 #include "storage/source.hpp"
 
@@ -53,6 +54,8 @@ class LocalFile final : public Source {
 
   /// The same for the file's registration with cuFile. Throws if cuFile refuses the file.
   [[nodiscard]] std::shared_ptr<const cuda::CuFileHandle> cufile(Device device) const;
+
+  [[nodiscard]] PinnedPages& pinned_pages() noexcept { return pinned_pages_; }
 
   /// Shared with the handles of its writes, which may outlive the file.
   [[nodiscard]] const std::shared_ptr<DroppedWrites>& dropped_writes() const noexcept {
@@ -99,6 +102,7 @@ class LocalFile final : public Source {
   Identity identity_ = open()->identity();
   bool is_writable_ = open()->is_writable();
   Origin origin_;
+  PinnedPages pinned_pages_;
   std::filesystem::path new_entry_in_;  // The folder, if opening may have created the file.
   std::atomic<bool> is_entry_synced_{false};
   std::atomic<int> sync_error_{0};

@@ -122,6 +122,7 @@ Job::Job(Request request, StreamView stream, const TransferOptions& options, Cal
       request_{std::make_unique<Request>(with_checksum(std::move(request), options))},
       router_{std::make_unique<Router>(*request_, tasks_, options, caller, runtime, *outcome_)},
       needs_server_{request_->sources().has_remote()},
+      reads_pinned_pages_{transfer::reads_pinned_pages(router_->facts())},
       is_memory_{!tasks_.empty() && request_->sources()[0].traits().is_memory},
       unsettled_tasks_{tasks_.size()} {
   // A queued write grows its file at once, since a read that is queued behind it checks the size.
@@ -144,7 +145,8 @@ Claim Job::claim(std::uint64_t bytes) noexcept {
     for (last = first + 1; last < tasks_.size(); ++last) {
       total += tasks_[last].bytes;
       rows += tasks_[last].rows;
-      if (total > bytes || rows > most_rows || !tasks_[last - 1].meets_in_file(tasks_[last])) break;
+      const bool continues = reads_pinned_pages_ || tasks_[last - 1].meets_in_file(tasks_[last]);
+      if (total > bytes || rows > most_rows || !continues) break;
     }
   } while (!next_task_.compare_exchange_weak(first, last));
   return {shared_from_this(), tasks().subspan(first, last - first)};

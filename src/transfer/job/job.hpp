@@ -74,14 +74,15 @@ class Job : public std::enable_shared_from_this<Job> {
   [[nodiscard]] std::span<const Task> tasks() const noexcept { return tasks_; }
   [[nodiscard]] StreamView stream() const noexcept { return stream_; }  ///< The caller's.
   [[nodiscard]] bool needs_server() const noexcept { return needs_server_; }
+  [[nodiscard]] bool reads_pinned_pages() const noexcept { return reads_pinned_pages_; }
   [[nodiscard]] Outcome& outcome() noexcept { return *outcome_; }
 
   /// These are valid only while a claim or a hold lasts.
   [[nodiscard]] const Request& request() const noexcept { return *request_; }
   [[nodiscard]] Router& router() noexcept { return *router_; }
 
-  /// The next task, and those that continue it in the file, up to `bytes` in all. Empty if none is
-  /// left.
+  /// The next task, and those that continue it in the file, up to `bytes` in all. Tasks that read
+  /// pinned pages may lie apart. Empty if none is left.
   [[nodiscard]] Claim claim(std::uint64_t bytes = 0) noexcept;
   [[nodiscard]] Claim claim_all() noexcept;
 
@@ -123,6 +124,7 @@ class Job : public std::enable_shared_from_this<Job> {
   std::unique_ptr<Request> request_;
   std::unique_ptr<Router> router_;
   bool needs_server_;
+  bool reads_pinned_pages_;
   bool is_memory_;
   std::atomic<std::size_t> next_task_{0};
   std::atomic<std::size_t> unsettled_tasks_;

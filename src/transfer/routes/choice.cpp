@@ -38,12 +38,18 @@ RouteChoice choose_route(const RouteFacts& facts) noexcept {
   if (!facts.has_whole_blocks) return {through_slot};
   if (facts.forced != Route::automatic) return {facts.forced};
   if (facts.is_on_host) return {Route::host};
-  if (facts.is_pinned_memory) return {Route::pinned};
+  if (facts.is_pinned_memory || reads_pinned_pages(facts)) return {Route::pinned};
   if (pinning_pays(facts) && obstacle_to_pinning(facts) == nullptr) return {Route::pinned};
   if (!suits_gds(facts)) return {through_slot};
   if (facts.is_converted) return {through_slot, converted};
   if (facts.is_queued) return {through_slot, "the transfer was queued"};
   return {facts.has_gds ? Route::gds : through_slot};
+}
+
+// Each row takes a copy of its own, so many short ones are better packed.
+bool reads_pinned_pages(const RouteFacts& facts) noexcept {
+  return facts.has_pinned_pages && facts.forced == Route::automatic && !facts.is_converted &&
+         facts.cache != Cache::bypass && facts.rows <= 256 + (facts.bytes / (128 * base::kib));
 }
 
 const char* obstacle_to_forced(const RouteFacts& facts) noexcept {

@@ -26,6 +26,7 @@ struct RouteFacts {
   bool is_remote = false;
   bool is_compressed = false;
   bool is_pinned_memory = false;  ///< In the place of a file is memory that DMA reaches.
+  bool has_pinned_pages = false;  ///< Its files keep all that it reads pinned for its GPU.
   bool is_dense_in_file = true;
 
   // The task.
@@ -48,6 +49,9 @@ struct RouteChoice {
 
 /// The one place where a route is chosen. A forced route must have passed `obstacle_to_forced`.
 [[nodiscard]] RouteChoice choose_route(const RouteFacts& facts) noexcept;
+
+/// Whether the route is `pinned` because the pages are pinned already.
+[[nodiscard]] bool reads_pinned_pages(const RouteFacts& facts) noexcept;
 
 /// Why the forced route cannot serve the transfer, or null. cuFile may have reasons of its own.
 [[nodiscard]] const char* obstacle_to_forced(const RouteFacts& facts) noexcept;

@@ -155,6 +155,25 @@ void copy_staged(Direction direction, std::span<const Piece> pieces, std::byte* 
   copies.flush();
 }
 
+void copy_from_pinned_pages(const SourceSet& sources, std::span<const Piece> pieces,
+                            StreamView stream) {
+  StagedCopies copies{Direction::read, stream};
+  const std::byte* window_end = nullptr;
+  for_each_row(pieces, [&](const Piece& row) {
+    const storage::PinnedPages& pages = sources[row.source].local()->pinned_pages();
+    for (std::uint64_t done = 0; done < row.length;) {
+      const std::span<std::byte> pinned = pages.from(row.offset + done, stream.device());
+      if (pinned.empty()) throw std::logic_error{"a job reads pages that are not pinned"};
+      const std::byte* const end = pinned.data() + pinned.size();
+      if (std::exchange(window_end, end) != end) copies.flush();
+      const Piece part = row.within(0, done, std::min(row.length - done, pinned.size()));
+      copies.add({&part, 1}, pinned.data());
+      done += part.length;
+    }
+  });
+  copies.flush();
+}
+
 bool is_one_run_of_memory(std::span<const Piece> pieces) noexcept {
   const auto is_gap = [](const Piece& piece, const Piece& next) {
     return !piece.meets_in_memory(next);

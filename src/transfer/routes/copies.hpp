@@ -8,11 +8,8 @@
 #include <headrace/device.hpp>
 #include <headrace/stream.hpp>
 
-#include "base/mapping.hpp"
-#include "base/system_error.hpp"
 #include "cuda/context.hpp"
 #include "cuda/kernels.hpp"
-#include "storage/local/page_cache.hpp"
 #include "transfer/gds/gate.hpp"
 #include "transfer/plan/extents.hpp"
 #include "transfer/request/request.hpp"
@@ -54,28 +51,9 @@ void copy_staged(Direction direction, std::span<const Piece> pieces, std::byte* 
 void copy_packed(Direction direction, std::span<const Piece> pieces, std::byte* staging,
                  std::span<std::byte> arguments, WorkerStream& worker);
 
-/// The `pinned` route's substitute for a staging slot: a range of the page cache, pinned in place.
-class PinnedWindow {
- public:
-  PinnedWindow(const storage::OpenFile& file, storage::Range range, Device device)
-      : mapping_{storage::page_cache::map_present(file, range)} {
-    if (mapping_) {
-      registration_ = {mapping_.pages(), device};
-      return;
-    }
-    // All that a fault tells is EFAULT. A plain read finds the cause, if it is a shrunken file.
-    const int error = errno;
-    std::byte last{};
-    file.read_fully({range.end() - 1, &last, 1});
-    throw base::system_error(error == EFAULT ? EIO : error, "map", file.path(), range.offset);
-  }
-
-  [[nodiscard]] std::byte* data() const noexcept { return mapping_.data(); }
-
- private:
-  base::Mapping mapping_;
-  cuda::ReadOnlyRegistration registration_;
-};
+/// The `pinned` route's crossing of PCIe, for a read from pages that its files keep pinned.
+void copy_from_pinned_pages(const SourceSet& sources, std::span<const Piece> pieces,
+                            StreamView stream);
 
 /// Moves the whole blocks of a task through cuFile, and gives the edges that are left. cuFile
 /// would send those through host memory unannounced, and its writes of partial blocks can race. The

@@ -17,6 +17,21 @@ void note_no_gds(Outcome& outcome, std::string_view reason) {
   outcome.note(fmt::format("GPUDirect Storage was not used: {}", reason));
 }
 
+bool has_pinned_pages(const Request& request) {
+  const Device target = request.placement().target();
+  if (target.is_host() || request.direction() == Direction::write) return false;
+  for (std::size_t index = 0; index < request.extents().size(); ++index) {
+    const Piece extent = request.extents()[index];
+    if (extent.length == 0) continue;
+    const std::uint64_t length = ((extent.count - 1) * extent.file_stride) + extent.length;
+    storage::LocalFile* const file = request.sources()[extent.source].local();
+    if (file == nullptr || !file->pinned_pages().covers({extent.offset, length}, target)) {
+      return false;
+    }
+  }
+  return true;
+}
+
 RouteFacts facts_of(const Request& request, std::span<const Task> tasks,
                     const TransferOptions& options, Caller caller, const EngineSettings& engine) {
   RouteFacts facts{.forced = options.route.value_or(engine.options.route),
@@ -31,6 +46,7 @@ RouteFacts facts_of(const Request& request, std::span<const Task> tasks,
                    .is_remote = request.sources().has_remote(),
                    .is_compressed = request.sources().has_sequential(),
                    .is_pinned_memory = !tasks.empty() && request.sources()[0].traits().is_pinned,
+                   .has_pinned_pages = !options.enqueue && has_pinned_pages(request),
                    .is_dense_in_file = std::ranges::all_of(tasks, &Task::is_dense_in_file)};
   for (const Task& task : tasks) facts.rows += task.rows;
   return facts;
@@ -46,7 +62,7 @@ Router::Router(const Request& request, std::span<const Task> tasks, const Transf
       facts_{facts_of(request, tasks, options, caller, runtime.settings)} {
   if (tasks.empty()) return;
   if (!facts_.is_on_host && choose_route(facts_).route == Route::pinned) {
-    pins_.store(facts_.is_pinned_memory || can_pin(tasks));
+    pins_.store(is_pinned_already() || can_pin(tasks));
   }
   check_forced();
 }

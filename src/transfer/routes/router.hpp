@@ -35,6 +35,11 @@ class Router {
   /// Whether the route is `pinned`. That holds for all tasks or none, and they go in long runs.
   [[nodiscard]] bool pins() const noexcept { return pins_.load(); }
 
+  /// Whether it is, and the job has nothing to pin itself.
+  [[nodiscard]] bool is_pinned_already() const noexcept {
+    return facts_.is_pinned_memory || reads_pinned_pages(facts_);
+  }
+
   /// For a source whose route is `gds` or `cufile_compat`.
   [[nodiscard]] const CuFilePath& cufile_path(std::uint32_t source) const {
     return cufile_[source].path.value();

@@ -5,6 +5,7 @@
 
 #include "cuda/driver.hpp"
 #include "cuda/ordering.hpp"
+#include "storage/local/page_cache.hpp"
 #include "transfer/plan/plan.hpp"
 #include "transfer/routes/choice.hpp"
 #include "transfer/routes/copies.hpp"
@@ -22,10 +23,10 @@ void Mover::move(Claim claim) noexcept {
     StagingSlot& slot = slots_[next_];
     if (slot.claim) finish(slot);
     slot.start = base::Clock::now();
-    const bool is_pinned_memory = job.router().facts().is_pinned_memory;
-    if (job.router().pins() && !is_pinned_memory) pin(slot, claim);
+    const bool is_pinned = job.router().is_pinned_already();
+    if (job.router().pins() && !is_pinned) pin(slot, claim);
     if (job.outcome().has_failed()) return slot.window.reset();
-    start(slot, slot.window || is_pinned_memory ? std::exchange(claim, {}) : claim.take_first());
+    start(slot, slot.window || is_pinned ? std::exchange(claim, {}) : claim.take_first());
   }
 }
 
@@ -119,7 +120,7 @@ void Mover::pin(StagingSlot& slot, const Claim& claim) noexcept try {
 /// Queues the GPU's part of the work, and keeps the claim in the slot until that is done.
 void Mover::start(StagingSlot& slot, Claim claim) noexcept {
   Job& job = claim.job();
-  slot.route = slot.window || job.router().facts().is_pinned_memory ? Route::pinned : Route::staged;
+  slot.route = slot.window || job.router().is_pinned_already() ? Route::pinned : Route::staged;
   slot.stream.reset();
   try {
     WorkerStream& worker = worker_on(job.target());
@@ -128,7 +129,7 @@ void Mover::start(StagingSlot& slot, Claim claim) noexcept {
     pieces_of(job.request().extents(), claim.tasks(), slot.pieces);
     if (Step* step = job.request().step()) step->place(slot.pieces, job.target());
     if (slot.route == Route::pinned) {
-      start_pinned(slot, job.direction());
+      start_pinned(slot, job);
     } else {
       start_task(slot, claim);
     }
@@ -145,9 +146,16 @@ void Mover::start(StagingSlot& slot, Claim claim) noexcept {
   }
 }
 
-/// The route `pinned`: DMA from the slot's window, or to or from memory that is pinned already.
-void Mover::start_pinned(StagingSlot& slot, Direction direction) {
+/// The route `pinned`: DMA from the slot's window, or with pages or memory that are pinned already.
+void Mover::start_pinned(StagingSlot& slot, Job& job) {
+  const Direction direction = job.direction();
   slot.bytes = count_bytes(slot.pieces);
+  if (job.reads_pinned_pages()) {
+    // The worker's own stream is left to the step, whose kernels then run beside the next copies.
+    slot.stream = shared_streams_->to(job.target());
+    slot.is_cached = true;
+    return copy_from_pinned_pages(job.request().sources(), slot.pieces, *slot.stream);
+  }
   if (slot.window) return copy_staged(direction, slot.pieces, slot.window->data(), *slot.stream);
   for (const Piece& piece : slot.pieces) {
     copy_staged(direction, {&piece, 1}, cuda::as_pointer(piece.offset), *slot.stream);

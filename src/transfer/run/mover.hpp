@@ -64,7 +64,7 @@ class Mover {
     bool is_cached = false;
     bool is_filled = false;  // Whether its task has been read already, as part of a run.
     std::optional<StreamView> stream{};  // The worker's stream, or the shared one.
-    std::optional<PinnedWindow> window{};
+    std::optional<storage::PinnedWindow> window{};
     std::optional<Event> done{};
   };
 
@@ -72,7 +72,7 @@ class Mover {
   void move_streamed(Claim claim) noexcept;
   void start(StagingSlot& slot, Claim claim) noexcept;
   void pin(StagingSlot& slot, const Claim& claim) noexcept;
-  static void start_pinned(StagingSlot& slot, Direction direction);
+  void start_pinned(StagingSlot& slot, Job& job);
   void start_task(StagingSlot& slot, const Claim& claim);
   std::vector<Piece> move_blocks_by_cufile(StagingSlot& slot, const Claim& claim);
   void stage(StagingSlot& slot, const Claim& claim, std::span<const Piece> pieces,

@@ -70,18 +70,14 @@ bool Scheduler::try_move_staged(Job& job) noexcept {
 void Scheduler::add_turns(const std::shared_ptr<Job>& job, std::size_t count,
                           std::size_t most_busy) noexcept try {
   if (count == 0) return;
-  // A conversion on the host has scratch for only one task, so a run must stream through that.
-  const bool takes_runs = !job->target().is_host() || !job->request().is_indirect() ||
-                          job->request().sources().can_stream();
-  const std::uint64_t run_size =
-      takes_runs ? std::min(pool_.run_size, job->total_bytes() / count) : 0;
+  const std::uint64_t run_size = run_size_of(*job, count);
   const std::scoped_lock lock{mutex_};
   const std::size_t wanted = workers_.size() - idle_workers_ + turns_.size() + count;
   base::grow_threads(workers_, std::min(pool_.threads, wanted), "headrace-worker",
                      [this] { work(); });
   for (std::size_t i = 0; i < count; ++i) {
     queue({.job = job,
-           .pins = job->router().pins(),
+           .pins = job->router().pins() && !job->reads_pinned_pages(),
            .is_small = is_small(*job),
            .run_size = run_size,
            .most_busy = most_busy});
@@ -89,6 +85,18 @@ void Scheduler::add_turns(const std::shared_ptr<Job>& job, std::size_t count,
   count == 1 ? changed_.notify_one() : changed_.notify_all();
 } catch (...) {
   job->fail(std::current_exception());
+}
+
+std::uint64_t Scheduler::run_size_of(const Job& job, std::size_t turns) const noexcept {
+  const std::uint64_t bytes = job.total_bytes();
+  if (pool_.is_in_order) {
+    // The runs are of one size, since PCIe would be idle after a short one until the worker wakes.
+    return (bytes / base::divide_up(bytes, pool_.run_size)) + settings_->budget.task_size;
+  }
+  // A conversion on the host has scratch for only one task, so a run must stream through that.
+  const bool takes_runs = !job.target().is_host() || !job.request().is_indirect() ||
+                          job.request().sources().can_stream();
+  return takes_runs ? std::min(pool_.run_size, bytes / turns) : 0;
 }
 
 void Scheduler::queue(Turn turn) {
@@ -113,6 +121,7 @@ bool Scheduler::has_smaller_turn(const Job& job) const noexcept {
 Scheduler::Turn Scheduler::exchange(Turn used, Mover& mover) {
   std::unique_lock lock{mutex_};
   if (used.job) {
+    if (pool_.is_in_order) return used;
     if (!has_smaller_turn(*used.job) && base::Clock::now() - used.taken_at < quantum) return used;
     queue(std::move(used));
     if (turns_.size() > 1 && idle_workers_ > 0) changed_.notify_one();
@@ -141,7 +150,8 @@ void Scheduler::work() {
     Job& job = *turn.job;
     // A small job's end must not wait for even one task of another.
     const Job* const earlier = mover.job_in_flight();
-    if (earlier != nullptr && earlier != &job && (turn.is_small || is_small(*earlier))) {
+    if (!pool_.is_in_order && earlier != nullptr && earlier != &job &&
+        (turn.is_small || is_small(*earlier))) {
       mover.drain();
     }
     Claim claim = job.claim(turn.pins ? Budget::pinned_run_size : turn.run_size);

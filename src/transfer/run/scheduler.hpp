@@ -28,6 +28,9 @@ class Scheduler {
     std::size_t threads = 0;
     /// The most that one reads with one request. With 0 it reads one task at a time.
     std::uint64_t run_size = 0;
+    /// Jobs take no turns: each is started wholly before the next, and none waits for the end of
+    /// the one before. So a reader that is several jobs ahead gets them in the order of its need.
+    bool is_in_order = false;
   };
 
   Scheduler(const EngineSettings& settings, Pool pool)
@@ -59,6 +62,7 @@ class Scheduler {
   /// The job must be held or claimed.
   void add_turns(const std::shared_ptr<Job>& job, std::size_t count,
                  std::size_t most_busy) noexcept;
+  [[nodiscard]] std::uint64_t run_size_of(const Job& job, std::size_t turns) const noexcept;
   void queue(Turn turn);
   [[nodiscard]] bool has_open_turn(std::size_t busy_others) const noexcept;
   [[nodiscard]] bool has_smaller_turn(const Job& job) const noexcept;
