@@ -57,9 +57,11 @@ NB_MODULE(_core, module) {  // NOLINT(readability-identifier-naming)
   nb::register_exception_translator(translate_error);
   module.attr("version") = HEADRACE_VERSION;
   module.def("parse_size", base::parse_size);
+  module.def("format_size", base::format_size);
   module.def("parse_device", [](std::string_view text) { return number_of(Device::parse(text)); });
   module.def("bits_of", [](std::string_view dtype) { return bits_of(parse_dtype(dtype)); });
-  module.def("available_memory", [] { return platform::available_memory({}); });
+  module.def("available_memory",
+             [] { return platform::available_memory(platform::SystemFiles{}); });
   module.def("gpu_count", gpu_count, releases_gil);
   module.def(
       "require_gpu", [](int gpu) { const cuda::ContextScope is_usable{Device::cuda(gpu)}; },

@@ -59,7 +59,9 @@ class Mismatch:
             for name, own in unused.items():
                 (self.stray if layout.can_do_without(own) else self.unexpected).append(name)
 
-    def report(self, *, strict: bool, needs_all: bool, fills_any: bool) -> None:
+    def report(
+        self, *, strict: bool, needs_all: bool, fills_any: bool, what: str = "into="
+    ) -> None:
         """Raises or warns. With `needs_all`, a missing name is an error even if not `strict`."""
         if self.lost:
             raise ArgumentError(
@@ -84,9 +86,10 @@ class Mismatch:
             _TRUNCATED: self.truncated if strict else [],
         }
         if causes := [f"{fault} {_listed(names)}" for fault, names in faults.items() if names]:
-            remedy = self._remedy(offers_lenience=fills_any and not (missing and needs_all))
+            is_lenience_of_use = fills_any and not (missing and needs_all)
+            remedy = self._remedy(offers_names=what == "into=", offers_lenience=is_lenience_of_use)
             kind = NoTensorError if missing else ArgumentError
-            raise kind(f"cannot fill into=: {'; '.join(causes)}. {remedy}.")
+            raise kind(f"cannot fill {what}: {'; '.join(causes)}. {remedy}.")
         if self.truncated:
             warn(f"{_TRUNCATED} {_listed(self.truncated)}, which stay unfilled. {_ASK_FOR_CAST}.")
         if self.settings:
@@ -97,7 +100,7 @@ class Mismatch:
         if self.stray:
             warn(f"the module has no place for {_listed(self.stray)}, which will not be loaded")
 
-    def _remedy(self, *, offers_lenience: bool) -> str:
+    def _remedy(self, *, offers_names: bool, offers_lenience: bool) -> str:
         if self.untyped:
             return "Give the type that was saved by dtype={name: type}, and a destination of it"
         if self.scales:
@@ -105,9 +108,9 @@ class Mismatch:
                 "Build the module with the quantized layers that the file was saved from. If "
                 "those are no scales, name the tensors to cast by dtype={name: type}"
             )
-        remedy = "Check that the file is of this model, or choose what to load by names="
-        if offers_lenience:
-            remedy += " or strict=False"
+        remedy = "Check that the file is of this model"
+        if choices := ["names="] * offers_names + ["strict=False"] * offers_lenience:
+            remedy += f", or choose what to load by {' or '.join(choices)}"
         if self.truncated:
             remedy += f". {_ASK_FOR_CAST}"
         if self.missing or self.unexpected:

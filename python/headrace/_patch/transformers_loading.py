@@ -44,6 +44,8 @@ class DropIn:
 
     device: str | None
     """Where the weights go that transformers would leave on the host."""
+    record: Callable[[LazyTensor], Any] | None = None
+    """Under a memory limit, it gives what transformers gets in place of each weight."""
 
 
 @dataclass(frozen=True)
@@ -247,6 +249,8 @@ def _materialize(
     queue, place = load.queue, torch.device(load.device or ("cpu" if device is None else device))
     # Without a device, transformers' job only records. It gives None for another rank's expert.
     lazy = original(None, tensor, None, dtype, *args, **kwargs)()
+    if (call := drop_in.get()) and call.record:
+        return functools.partial(call.record, lazy)
     if not isinstance(lazy, LazyTensor) or not queue.serves(lazy, place):
         move = functools.partial(_moved, lazy, place)
         return move if thread_pool is None else thread_pool.submit(move)

@@ -30,6 +30,8 @@ from headrace._arguments import HOST, device_number, path_bytes, wrong_type
 from headrace._errors import ArgumentError, ArgumentTypeError, UnsupportedError, warn
 from headrace._patch.patcher import LibraryChangedError, Patcher, in_force
 from headrace._patch.transformers_loading import DropIn, drop_in, patch
+from headrace.torch._offload.offload import Limits
+from headrace.transformers._offloading import Recording
 
 __all__ = ["from_pretrained"]
 
@@ -47,7 +49,13 @@ _calls: set[DropIn] = set()
 _lock = threading.Lock()
 
 
-def from_pretrained(*arguments: Any, device: Any = None, **options: Any) -> Any:
+def from_pretrained(
+    *arguments: Any,
+    device: Any = None,
+    memory_limit: int | str | None = None,
+    host_limit: int | str | None = None,
+    **options: Any,
+) -> Any:
     """Gives what `model_class.from_pretrained(name, ...).to(device)` does.
 
         from_pretrained(AutoModelForCausalLM, "distilbert/distilgpt2", device="cuda:0")
@@ -58,10 +66,14 @@ def from_pretrained(*arguments: Any, device: Any = None, **options: Any) -> Any:
             arguments of the model. Without a class, it is the config's first architecture.
         device: "cpu", "cuda:N" or a `torch.device`. For a quantised model, it becomes the
             `device_map`. By default transformers places the model.
+        memory_limit: Streams the weights that do not fit in this much of one device's memory, as
+            `headrace.torch.offload` does. The model's attribute `offload` is that call's result.
+        host_limit: As there.
         options: As in transformers.
 
     Raises:
-        UnsupportedError: For transformers 4.
+        UnsupportedError: For transformers 4. Under a `memory_limit`, also for a quantised model,
+            and for one whose weights transformers computes from the stored ones, if those do not fit.
     """
     _require_version()
     model_class, name, model_arguments = _split_arguments(arguments, options)
@@ -70,12 +82,28 @@ def from_pretrained(*arguments: Any, device: Any = None, **options: Any) -> Any:
     hub = {key: options[key] for key in _HUB_OPTIONS if options.get(key) is not None}
     if not _is_concrete(model_class) and isinstance(options.get("config"), str | os.PathLike):
         _read_config(options, hub)
-    fields = _config_fields(options.get("config") or name, hub) if device or not model_class else {}
+    needs_fields = device or not model_class or memory_limit is not None
+    fields = _config_fields(options.get("config") or name, hub) if needs_fields else {}
+    model_class = model_class or _first_architecture(fields, name)
+    if memory_limit is not None:
+        recording = Recording(name, Limits.checked(device, memory_limit, host_limit))
+        _require_streamable(recording, options, fields)
+        with (
+            recording.raising_refusals(),
+            _reading_through_headrace(DropIn(None, recording.record)),
+        ):
+            result = model_class.from_pretrained(name, *model_arguments, **options)
+        model = result[0] if options.get("output_loading_info") else result
+        model.offload = recording.offload(model)
+        return result
+    if host_limit is not None:
+        raise ArgumentError(
+            "host_limit applies only to a model that streams. Give memory_limit too."
+        )
     if device and _is_quantised(options, fields):
         options["device_map"], device = {"": device}, None
-    model_class = model_class or _first_architecture(fields, name)
 
-    with _reading_through_headrace(device):
+    with _reading_through_headrace(DropIn(device)):
         result = model_class.from_pretrained(name, *model_arguments, **options)
     if device:  # Only what no file holds is still on the host: computed buffers and new heads.
         (result[0] if options.get("output_loading_info") else result).to(device)
@@ -83,8 +111,7 @@ def from_pretrained(*arguments: Any, device: Any = None, **options: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _reading_through_headrace(device: str | None) -> Iterator[None]:
-    call = DropIn(device)
+def _reading_through_headrace(call: DropIn) -> Iterator[None]:
     token = drop_in.set(call)
     try:
         with _lock:
@@ -94,6 +121,8 @@ def _reading_through_headrace(device: str | None) -> Iterator[None]:
                     patch(_patcher, importlib.import_module("transformers.modeling_utils"))
                 except LibraryChangedError as error:
                     _patcher.undo()
+                    if call.record:
+                        raise UnsupportedError(f"memory_limit cannot work: {error}") from None
                     warn(f"transformers reads the weights itself, and checks no checksums: {error}")
         yield
     finally:
@@ -102,6 +131,13 @@ def _reading_through_headrace(device: str | None) -> Iterator[None]:
             _calls.discard(call)
             if not _calls:
                 _patcher.undo()
+
+
+def _require_streamable(recording: Recording, options: Options, fields: Options) -> None:
+    if _is_quantised(options, fields) or options.get("gguf_file"):
+        recording.refuse("it is quantised, and its weights are not the stored tensors")
+    if any(options.get(key) for key in ("device_map", *_SHARDING_OPTIONS)):
+        recording.refuse("it would be on several devices. Give one, by device=")
 
 
 def _require_version() -> None:

@@ -1,0 +1,1 @@
+"""Streams a module's weights from their files while it runs."""

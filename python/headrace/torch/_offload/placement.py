@@ -1,0 +1,59 @@
+"""Decides which layers stay in memory, from their sizes alone. Every function here is pure."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+_MOST_SLACK = 512 << 20
+"""PCIe takes 10 ms or more to fill this, which covers a pause of the host or a long kernel."""
+
+
+class Placement(NamedTuple):
+    resident: set[int]
+    """The indices of the layers that stay."""
+    window: int
+    """The bytes through which the others pass."""
+
+
+def place(sizes: Sequence[int], limit: int) -> Placement:
+    """The sizes are in the order of a pass, and none may be above the limit."""
+    if sum(sizes) <= limit:
+        return Placement(set(range(len(sizes))), 0)
+    largest = _largest_streamed(sizes, limit)
+    resident = {index for index, size in enumerate(sizes) if size > largest or size == 0}
+    room = limit - sum(sizes[index] for index in resident)
+    # A norm's weights cost a transfer or a copy each, and hardly any room.
+    tiny = {index for index, size in enumerate(sizes) if size <= largest // 64}
+    if (rest := room - sum(sizes[index] for index in tiny)) >= 3 * largest:
+        resident, room = resident | tiny, rest
+    # One layer is in use while the next arrives, and the slack keeps further ones on their way.
+    window = min(room, 2 * largest + min(_MOST_SLACK, max(largest, room // 3)))
+    others = {index: size for index, size in enumerate(sizes) if index not in resident}
+    return Placement(resident | spread(others, room - window), window)
+
+
+def spread(sizes: Mapping[int, int], budget: int) -> set[int]:
+    """As many keys as fit in the budget, with about the same share of every stretch of them."""
+    total = sum(sizes.values())
+    chosen: set[int] = set()
+    passed = taken = 0
+    for key, size in sizes.items():
+        passed += size
+        if taken + size <= budget and (taken + size // 2) * total <= passed * budget:
+            chosen.add(key)
+            taken += size
+    for key, size in sizes.items():
+        if key not in chosen and taken + size <= budget:
+            chosen.add(key)
+            taken += size
+    return chosen
+
+
+def _largest_streamed(sizes: Sequence[int], limit: int) -> int:
+    """A few outsized layers, such as embeddings, stay if they can. The window is then smaller."""
+    ascending, total = sorted(sizes), sum(sizes)
+    below = dict(zip(ascending, itertools.accumulate(ascending), strict=True))
+    typical = next(size for size in below if 2 * below[size] >= total)
+    usual = max(size for size in below if size <= 2 * typical)
+    fitting = (it for it in below if it >= usual and total - below[it] + 3 * it <= limit)
+    return next(fitting, ascending[-1])

@@ -1,0 +1,174 @@
+"""The tensor that stands for a streamed weight in its module."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+
+from headrace._errors import UnsupportedError
+from headrace.torch._offload.layer import Layer
+from headrace.torch._offload.operators import instances_in, map_instances, written_by
+from headrace.torch._offload.streamer import Streamer
+from headrace.torch._offload.window import tensor_in
+
+_LAZY_SIGNS = {torch.ops.aten._conj.default, torch.ops.aten._neg_view.default}
+"""These give views that differ from their base by a flag, which a layout does not keep."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a weight and all its views get their values."""
+
+    name: str
+    streamer: Streamer
+    layer: Layer
+
+
+class StreamedTensor(torch.Tensor):  # type: ignore[misc]
+    """It has a weight's shape, type and device, but no memory.
+
+    PyTorch hands each operation on it to `__torch_dispatch__`, whoever calls it, and so no hook on
+    a module is needed. A view of it is another such tensor. So nothing points into the window but
+    the arguments of one operation, and every write is seen.
+    """
+
+    source: Source
+    meta: torch.Tensor
+    """The same view of a meta tensor that stands for the whole weight."""
+
+    # PyTorch leaves some fused kernels if an argument has this method, and its results then differ.
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, source: Source, meta: torch.Tensor, device: torch.device) -> StreamedTensor:
+        self: StreamedTensor = torch.Tensor._make_wrapper_subclass(
+            cls, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=device
+        )
+        torch._C._set_throw_on_mutable_data_ptr(self)  # Or an extension would get a null pointer.
+        self.source, self.meta = source, meta
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op is torch.ops.aten._has_compatible_shallow_copy_type.default:
+            return True  # `Module.to` then assigns to `data`, which judges the new value.
+        if op.is_view and op not in _LAZY_SIGNS and isinstance(args[0], cls):
+            return _view(op, args, kwargs)
+        for written in written_by(op, args, kwargs, cls):
+            written.refuse_write()
+        return _run(op, args, kwargs)
+
+    @property
+    def data(self) -> Any:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Any) -> None:
+        if value is not self:
+            self.refuse_write()
+
+    def data_ptr(self) -> NoReturn:
+        raise UnsupportedError(
+            f"the streamed weight {self.source.name!r} has no lasting address, so only PyTorch's "
+            "operators can read it. Give other code its clone()."
+        )
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self.clone().numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def tolist(self) -> Any:
+        return self.clone().tolist()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return self._plain_copy()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._plain_copy().__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:
+        facts = f"size={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}'"
+        return f"StreamedTensor({self.source.name!r}, {facts})"
+
+    def refuse_write(self) -> NoReturn:
+        raise UnsupportedError(
+            f"cannot change the streamed weight {self.source.name!r}, which comes from its file "
+            "for each use. Save the changed model and offload that, or if a norm is updating its "
+            "statistics, call eval()."
+        )
+
+    def _plain_copy(self) -> Any:
+        copy = self.detach().clone()
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        return torch.nn.Parameter(copy, self.requires_grad) if is_parameter else copy
+
+
+def refuse_backward(name: str, _gradient: object = None) -> NoReturn:
+    raise UnsupportedError(
+        f"a backward pass has reached the streamed weight {name!r}, but an offloaded module is for "
+        "inference only."
+    )
+
+
+def _view(op: Any, args: Any, kwargs: Any) -> Any:
+    """It reads nothing."""
+    base, *rest = args
+    if op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+        return op.decompose(*args, **kwargs)  # It may copy instead, as `reshape` and `to` do.
+    # Autograd ties a view to its base, and both must be inference tensors or neither.
+    with torch.inference_mode(base.is_inference()), torch.no_grad():
+        views = op(base.meta, *rest, **kwargs)
+        return map_instances(
+            lambda meta: StreamedTensor(base.source, meta, base.device), views, torch.Tensor
+        )
+
+
+def _run(op: Any, args: Any, kwargs: Any) -> Any:
+    tensors = instances_in((args, kwargs), StreamedTensor)
+    first = tensors[0].source
+    if torch._C._current_graph_task_id() != -1:
+        refuse_backward(first.name)
+    layers = list({tensor.source.layer: None for tensor in tensors})
+    streamer = first.streamer
+    if (
+        any(tensor.source.streamer is not streamer for tensor in tensors)
+        or sum(layer.size for layer in layers) > streamer.window.size
+    ):
+        args, kwargs = map_instances(torch.clone, (args, kwargs), StreamedTensor)
+        return op(*args, **kwargs)
+
+    with streamer.lock, _as_outside_dispatch():
+        streamer.fetch(layers)
+        args, kwargs = map_instances(_in_window, (args, kwargs), StreamedTensor)
+        window = streamer.window.memory.untyped_storage()
+
+        def detached(result: torch.Tensor) -> torch.Tensor:
+            # Some operators give back their argument though their schema does not say so.
+            is_alias = result.layout == torch.strided and result.untyped_storage() is window
+            return result.clone() if is_alias else result
+
+        return map_instances(detached, op(*args, **kwargs), torch.Tensor)
+
+
+def _as_outside_dispatch() -> Any:
+    """In inference mode, `linear` and `matmul` arrive whole, and still have to choose a kernel.
+
+    They go by whether a view of the weight requires a gradient, which autograd must then track.
+    """
+    if torch.is_inference_mode_enabled():
+        return torch.overrides.enable_reentrant_dispatch()
+    return contextlib.nullcontext()
+
+
+def _in_window(tensor: StreamedTensor) -> torch.Tensor:
+    source = tensor.source
+    window = source.streamer.window
+    offset = window.offsets[source.layer] + source.layer.offsets[source.name]
+    if not (tensor.requires_grad and torch.is_inference_mode_enabled()):
+        return tensor_in(window.memory, offset, tensor.meta)
+    with torch.inference_mode(mode=False):
+        return tensor_in(window.memory, offset, tensor.meta).requires_grad_()
