@@ -12,7 +12,7 @@ import torch
 from harness.worker import Values
 
 
-def _host_memory(key: str) -> int:
+def host_memory(key: str) -> int:
     return int(Path("/proc/self/status").read_text().split(f"{key}:")[1].split()[0]) << 10
 
 
@@ -24,11 +24,11 @@ def timed(size: int, device: str) -> Iterator[Values]:
     wait()
     with suppress(OSError):  # Not every kernel can reset the peak.
         Path("/proc/self/clear_refs").write_text("5")
-    resident, start = _host_memory("VmRSS"), time.perf_counter()
+    resident, start = host_memory("VmRSS"), time.perf_counter()
     yield values
     wait()
     values["seconds"] = time.perf_counter() - start
-    values["host_bytes"] = _host_memory("VmHWM") - resident
+    values["host_bytes"] = host_memory("VmHWM") - resident
 
 
 @contextmanager

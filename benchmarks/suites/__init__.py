@@ -98,6 +98,12 @@ SUITES = {
         "vllm_rank",
         ("first-load",),
     ),
+    "offload": Suite(
+        "A Llama that streams from its files, beside accelerate and diffusers",
+        "offload",
+        ("cached", "uncached"),
+        seconds=240,
+    ),
     "checkpoints": Suite("How long a save blocks training", "checkpoints", ("pause",), 240),
     "convert": Suite(
         "`headrace convert` on the host, beside the disk",

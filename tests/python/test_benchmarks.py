@@ -24,7 +24,7 @@ SUITES = [
     *("transfers", "builds", "models", "tmpfs-models", "cold-models", "model-memory", "replicas"),
     *("safetensors", "kvikio", "transformers", "checkpoints", "matmul", "chunks", "ranks"),
     *("pytorch", "convert", "compressed", "host-codec", "libraries:transformers"),
-    *("patched", "copies", "vllm-rank"),
+    *("patched", "copies", "offload", "vllm-rank"),
 ]
 
 # Each of these hides the peer of its name.
@@ -343,6 +343,22 @@ def test_a_patched_library_is_compared_with_itself(results):
     assert sizes(table) == dict.fromkeys(rows, table["device_map"]["bytes"])
     expected = {f"{it}, patched / unpatched": speedup(table, f"{it}, patched", it) for it in ways}
     assert_ratios(table, expected)
+
+
+def test_a_streamed_model_is_compared_with_the_peers_offloading(results):
+    table = results["offload"]["cached"]
+    assert not [name for name, row in table.items() if "failed" in row]
+    assert set(sizes(table).values()) == {table["resident: tokens=1"]["bytes"]}
+    ours, peers = "headrace: tokens=1", ("diffusers from files", "accelerate from files")
+    for peer in peers:
+        ratio = speedup(table, ours, f"{peer}: tokens=1")
+        assert ratios(table)[f"tokens=1: headrace / {peer}"] == pytest.approx(ratio)
+    assert table[ours]["streamed_bytes"] > 0
+
+    table = results["offload"]["uncached"]
+    row = table["headrace, uncached: tokens=1"]
+    share = row["streamed_bytes"] / row["seconds"] / table["the disk"]["speed"]
+    assert_ratios(table, {"streamed bytes / the disk": share})
 
 
 def test_a_rank_of_vllm_moves_only_its_own_bytes(results):

@@ -286,13 +286,13 @@ def test_what_is_beyond_the_host_limit_is_read_past_the_cache(tmp_path, on):
     assert (result.cached_bytes, result.uncached_bytes) == (4 * LAYER, 8 * LAYER)
     assert result.limited_by is None
     x = inputs(on)
-    with hr.record():
+    with hr.record():  # Its end waits for the reads ahead.
         module(x)
     with hr.record() as reports:
         assert torch.equal(module(x), resident(x))
     assert sum(report.cached_bytes for report in reports) == 4 * LAYER
     assert result.pinned_bytes == (0 if on == "cpu" else 4 * LAYER)
-    assert "uncached    516 KiB" in str(result)
+    assert "uncached    528 kB" in str(result)
 
 
 def test_the_limit_of_a_pass_is_the_cause_of_its_stalls(monkeypatch):

@@ -28,8 +28,8 @@ from headrace.torch._offload.window import Window, allocate, tensor_in
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-_ALLOCATOR_ROUNDING = 4 << 20
-"""PyTorch rounds the window and the resident weights up to 2 MiB each, on a GPU."""
+_GPU_OVERHEAD = 16 << 20
+"""For the engine's streams, and for PyTorch's rounding of the two allocations."""
 
 _DECODER_SCRATCH = 256 << 20
 """The most that the engine takes on a GPU for compressed blocks on their way."""
@@ -269,8 +269,9 @@ def _room_for(layers: list[Layer], kept: list[Weight], model: _core.Model, limit
         )
     if limits.device.type == "cpu" or sum(layer.size for layer in layers) <= room:
         return room
-    overhead = _ALLOCATOR_ROUNDING + (_DECODER_SCRATCH if model.format() == "hrz" else 0)
-    return max(room - overhead, largest.size)
+    overhead = _GPU_OVERHEAD + (_DECODER_SCRATCH if model.format() == "hrz" else 0)
+    # A limit that has no room for the overhead beside a useful window is for the weights alone.
+    return max(room - overhead, min(room, 3 * largest.size))
 
 
 def _load(
