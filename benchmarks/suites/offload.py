@@ -83,6 +83,7 @@ def create(folder: Path, layers: int, device: str, scale: float, with_compressed
     import headrace as hr
 
     model, setting = llama(layers, device, scale), Setting(folder, device, 0)
+    model.config.update({"architectures": [type(model).__name__], "dtype": model.dtype})
     for place in (setting.plain, setting.compressed)[: 1 + with_compressed]:
         model.config.save_pretrained(place)
         hr.save(model, place, compress=place == setting.compressed)
