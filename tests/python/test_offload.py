@@ -175,6 +175,7 @@ def test_views_outlive_their_layer(folder, on):
         weight = layer.weight
         with torch.inference_mode():
             undeclared = torch.dropout(weight, 0.5, train=False), weight.type_as(weight)
+        undeclared += (weight.new_empty(0).set_(weight),)
         return [*undeclared, weight.T[5:], weight.view(torch.int32), *weight.data.chunk(2)]
 
     kept = views(module.layers[0])
@@ -372,6 +373,8 @@ def test_a_streamed_weight_gives_no_address(folder):
     offload(module, folder, device="cpu", memory_limit=LAYER)
     with pytest.raises(hr.UnsupportedError, match="no lasting address"):
         module.layers[0].weight.data_ptr()
+    with pytest.raises(RuntimeError, match="incompatible tensor type"):
+        torch.zeros(WIDTH).data = module.layers[0].bias
 
 
 @pytest.mark.parametrize("is_frozen", [False, True])

@@ -71,7 +71,10 @@ class Recording:
             self.refuse("transformers has taken none of its weights as they are stored")
         files = {file: None for model in set(self._models.values()) for file in model.files()}
         model = open_model(sorted(map(os.fsdecode, files)))
-        return Offload(module, weights, model, self._limits, _OPTIONS)
+        result = Offload(module, weights, model, self._limits, _OPTIONS)
+        for weight in weights:  # Or transformers could initialise it when it loads an adapter.
+            weight.tensor._is_hf_initialized = True
+        return result
 
     def refuse(self, reason: str) -> NoReturn:
         self._refusal = self._refusal or UnsupportedError(

@@ -31,8 +31,12 @@ void Mover::move(Claim claim) noexcept {
 }
 
 void Mover::drain() noexcept {
+  while (job_in_flight() != nullptr) finish_oldest();
+}
+
+void Mover::finish_oldest() noexcept {
   for (std::size_t i = 0; i < slots_.size(); ++i) {
-    if (StagingSlot& slot = slots_[(next_ + i) % slots_.size()]; slot.claim) finish(slot);
+    if (StagingSlot& slot = slots_[(next_ + i) % slots_.size()]; slot.claim) return finish(slot);
   }
 }
 

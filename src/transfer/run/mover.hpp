@@ -47,6 +47,9 @@ class Mover {
   /// Finishes all that is on its way.
   void drain() noexcept;
 
+  /// Finishes the one of its slots that was started first.
+  void finish_oldest() noexcept;
+
   /// A job whose tasks are on their way, if any.
   [[nodiscard]] const Job* job_in_flight() const noexcept;
 

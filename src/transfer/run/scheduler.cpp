@@ -126,9 +126,10 @@ Scheduler::Turn Scheduler::exchange(Turn used, Mover& mover) {
     queue(std::move(used));
     if (turns_.size() > 1 && idle_workers_ > 0) changed_.notify_one();
   }
-  if (!has_open_turn(workers_.size() - idle_workers_ - 1)) {
+  while (mover.job_in_flight() != nullptr && !has_open_turn(workers_.size() - idle_workers_ - 1)) {
     lock.unlock();
-    mover.drain();
+    // A lone worker must see a new job while its other slot still keeps PCIe busy.
+    pool_.is_in_order ? mover.finish_oldest() : mover.drain();
     lock.lock();
   }
   ++idle_workers_;

@@ -27,7 +27,7 @@ def place(sizes: Sequence[int], limit: int) -> Placement:
     if (rest := room - sum(sizes[index] for index in tiny)) >= 3 * largest:
         resident, room = resident | tiny, rest
     # One layer is in use while the next arrives, and the slack keeps further ones on their way.
-    window = min(room, 2 * largest + min(_MOST_SLACK, max(largest, room // 3)))
+    window = min(room, 2 * largest + min(_MOST_SLACK, max(2 * largest, room // 3)))
     others = {index: size for index, size in enumerate(sizes) if index not in resident}
     return Placement(resident | spread(others, room - window), window)
 

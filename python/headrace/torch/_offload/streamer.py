@@ -101,6 +101,7 @@ class Streamer:
             self._arriving.clear()
             if self._stream:  # The allocator knows only the window's first stream.
                 _core.synchronize(self._stream)
+            self.window.close()
             self._opened, self.pinned_bytes = None, 0
             for layer in self._layers:
                 layer.close()

@@ -14,8 +14,8 @@ from headrace.torch._offload.operators import instances_in, map_instances, writt
 from headrace.torch._offload.streamer import Streamer
 from headrace.torch._offload.window import tensor_in
 
-_LAZY_SIGNS = {torch.ops.aten._conj.default, torch.ops.aten._neg_view.default}
-"""These give views that differ from their base by a flag, which a layout does not keep."""
+_NEED_COPIES = {torch.ops.aten._conj, torch.ops.aten._neg_view, torch.ops.aten.set_}
+"""These would share the weight's memory in a way that another `StreamedTensor` cannot express."""
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,9 @@ class StreamedTensor(torch.Tensor):  # type: ignore[misc]
     def __torch_dispatch__(cls, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if op is torch.ops.aten._has_compatible_shallow_copy_type.default:
-            return True  # `Module.to` then assigns to `data`, which judges the new value.
-        if op.is_view and op not in _LAZY_SIGNS and isinstance(args[0], cls):
+            # `Module.to` then assigns to `data`, which judges the new value.
+            return isinstance(args[0], cls)
+        if op.is_view and op.overloadpacket not in _NEED_COPIES and isinstance(args[0], cls):
             return _view(op, args, kwargs)
         for written in written_by(op, args, kwargs, cls):
             written.refuse_write()
@@ -89,6 +90,9 @@ class StreamedTensor(torch.Tensor):  # type: ignore[misc]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._plain_copy().__reduce_ex__(protocol)
+
+    def __format__(self, specification: str) -> str:
+        return format(self.item() if self.ndim == 0 else repr(self), specification)
 
     def __repr__(self) -> str:
         facts = f"size={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}'"
@@ -135,7 +139,8 @@ def _run(op: Any, args: Any, kwargs: Any) -> Any:
     layers = list({tensor.source.layer: None for tensor in tensors})
     streamer = first.streamer
     if (
-        any(tensor.source.streamer is not streamer for tensor in tensors)
+        op.overloadpacket in _NEED_COPIES
+        or any(tensor.source.streamer is not streamer for tensor in tensors)
         or sum(layer.size for layer in layers) > streamer.window.size
     ):
         args, kwargs = map_instances(torch.clone, (args, kwargs), StreamedTensor)

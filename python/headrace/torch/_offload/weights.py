@@ -79,6 +79,8 @@ class Weight:
     def replace(self, tensor: torch.Tensor) -> None:
         if self.is_parameter:
             tensor = torch.nn.Parameter(tensor, requires_grad=self.tensor.requires_grad)
+        if type(self.tensor) is torch.nn.Parameter:  # Libraries leave their marks on parameters.
+            vars(tensor).update(vars(self.tensor) | vars(tensor))
         for owner, leaf in self.places.values():
             setattr(owner, leaf, tensor)
         self.tensor = tensor

@@ -41,5 +41,9 @@ class Window:
     def remove(self, layer: Layer) -> None:
         del self.offsets[layer]
 
+    def close(self) -> None:
+        """A traceback may keep the window itself alive."""
+        del self.memory
+
     def address_of(self, layer: Layer) -> int:
         return int(self.memory.data_ptr()) + self.offsets[layer]
