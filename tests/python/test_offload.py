@@ -373,8 +373,10 @@ def test_a_streamed_weight_gives_no_address(folder):
     offload(module, folder, device="cpu", memory_limit=LAYER)
     with pytest.raises(hr.UnsupportedError, match="no lasting address"):
         module.layers[0].weight.data_ptr()
-    with pytest.raises(RuntimeError, match="incompatible tensor type"):
-        torch.zeros(WIDTH).data = module.layers[0].bias
+    other = torch.zeros(WIDTH)
+    other.data = module.layers[0].bias
+    with pytest.raises(RuntimeError, match="no lasting address"):
+        other.sum()
 
 
 @pytest.mark.parametrize("is_frozen", [False, True])

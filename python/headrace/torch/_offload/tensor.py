@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -16,6 +17,11 @@ from headrace.torch._offload.window import tensor_in
 
 _NEED_COPIES = {torch.ops.aten._conj, torch.ops.aten._neg_view, torch.ops.aten.set_}
 """These would share the weight's memory in a way that another `StreamedTensor` cannot express."""
+
+_NO_ADDRESS = (
+    "a streamed weight has no lasting address, so only PyTorch's operators can read it. Give other "
+    "code its clone()."
+)
 
 
 @dataclass(frozen=True)
@@ -46,21 +52,16 @@ class StreamedTensor(torch.Tensor):  # type: ignore[misc]
         self: StreamedTensor = torch.Tensor._make_wrapper_subclass(
             cls, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=device
         )
-        torch._C._set_throw_on_mutable_data_ptr(self)  # Or an extension would get a null pointer.
+        # Or an extension, or a tensor that is given this one as its `data`, would read address 0.
+        torch._C._set_storage_data_ptr_access_error_msg(self.untyped_storage()._cdata, _NO_ADDRESS)
         self.source, self.meta = source, meta
         return self
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if op is torch.ops.aten._has_compatible_shallow_copy_type.default:
-            # `Module.to` then assigns to `data`, which judges the new value.
-            return isinstance(args[0], cls)
-        if op.is_view and op.overloadpacket not in _NEED_COPIES and isinstance(args[0], cls):
-            return _view(op, args, kwargs)
-        for written in written_by(op, args, kwargs, cls):
-            written.refuse_write()
-        return _run(op, args, kwargs)
+        # `torch.compile` must not trace the scheduling. Importing it only to say so takes seconds.
+        dispatch = _untraced_dispatch if "torch._dynamo" in sys.modules else _dispatch
+        return dispatch(op, args, kwargs or {})
 
     @property
     def data(self) -> Any:
@@ -72,10 +73,7 @@ class StreamedTensor(torch.Tensor):  # type: ignore[misc]
             self.refuse_write()
 
     def data_ptr(self) -> NoReturn:
-        raise UnsupportedError(
-            f"the streamed weight {self.source.name!r} has no lasting address, so only PyTorch's "
-            "operators can read it. Give other code its clone()."
-        )
+        raise UnsupportedError(f"cannot point to {self.source.name!r}: {_NO_ADDRESS}")
 
     def numpy(self, *, force: bool = False) -> Any:
         array = self.clone().numpy(force=force)
@@ -116,6 +114,20 @@ def refuse_backward(name: str, _gradient: object = None) -> NoReturn:
         f"a backward pass has reached the streamed weight {name!r}, but an offloaded module is for "
         "inference only."
     )
+
+
+def _dispatch(op: Any, args: Any, kwargs: Any) -> Any:
+    if op is torch.ops.aten._has_compatible_shallow_copy_type.default:
+        # `Module.to` then assigns to `data`, which judges the new value.
+        return isinstance(args[0], StreamedTensor)
+    if op.is_view and op.overloadpacket not in _NEED_COPIES and isinstance(args[0], StreamedTensor):
+        return _view(op, args, kwargs)
+    for written in written_by(op, args, kwargs, StreamedTensor):
+        written.refuse_write()
+    return _run(op, args, kwargs)
+
+
+_untraced_dispatch = torch._disable_dynamo(_dispatch)
 
 
 def _view(op: Any, args: Any, kwargs: Any) -> Any:
