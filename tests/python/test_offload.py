@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import os
 import pickle
 import threading
 from pathlib import Path
@@ -94,7 +93,7 @@ def streamed_layer(module, result):
 
 
 def open_files(folder):
-    links = [Path("/proc/self/fd", name) for name in os.listdir("/proc/self/fd")]
+    links = Path("/proc/self/fd").iterdir()
     return [link for link in links if link.exists() and folder in link.resolve().parents]
 
 

@@ -1,7 +1,8 @@
-"""The cached pages that an offloaded model keeps pinned, read without PyTorch, so on the mock too."""
+"""The cached pages that an offloaded model keeps pinned. Without PyTorch, the mock serves."""
 
 import ctypes
 import gc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -67,7 +68,7 @@ def test_a_cast_or_a_bypass_takes_another_route(model, arrays):
 
 def test_a_change_of_a_pinned_file_is_noticed(model):
     pin(model, "a")
-    with open(model.tensors["a"].file, "r+b") as file:
+    with Path(model.tensors["a"].file).open("r+b") as file:
         file.truncate(MIB)
     with pytest.raises(hr.FileChangedError):
         model.load(names=["a"], device=GPU)

@@ -73,7 +73,7 @@ def from_pretrained(
 
     Raises:
         UnsupportedError: For transformers 4. Under a `memory_limit`, also for a quantised model,
-            and for one whose weights transformers computes from the stored ones, if those do not fit.
+            and for one in which transformers computes more weights than fit.
     """
     _require_version()
     model_class, name, model_arguments = _split_arguments(arguments, options)

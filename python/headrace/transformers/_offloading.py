@@ -29,7 +29,7 @@ _OPTIONS = LoadOptions(casting="unsafe")
 
 
 class Recording:
-    """One call. A weight that transformers has to compute is made on the host, and never streams."""
+    """One call. A weight that transformers must compute is made on the host, and never streams."""
 
     def __init__(self, name: str, limits: Limits) -> None:
         self._name = name

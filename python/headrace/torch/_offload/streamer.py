@@ -216,7 +216,7 @@ class Streamer:
         return report
 
     def _pin(self, layers: list[Layer]) -> None:
-        """It comes after their first read, which has filled the cache on all the engine's threads."""
+        """It follows their first read, which has filled the cache on all the engine's threads."""
         if not self._pins:
             return
         names = [name for layer in layers for name in layer.stored_names]
