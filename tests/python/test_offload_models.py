@@ -84,6 +84,13 @@ def test_a_tie_that_is_stored_twice_and_a_new_head_work(folder):
     assert torch.equal(tiny_models.output_of(classifier.model), tiny_models.output_of(theirs.model))
 
 
+def test_a_limit_works_under_the_patch(folder, on):
+    auto_class = tiny_models.save("wide", folder)
+    with hr.patch():
+        ours = from_pretrained(folder, device=on, memory_limit=100_000).to(on)
+    assert_streams_alike(ours, auto_class.from_pretrained(folder).to(on))
+
+
 class Doubling(loading.ConversionOps):
     def convert(self, input_dict, target_patterns, **_):
         ((tensor,),) = input_dict.values()

@@ -99,8 +99,6 @@ class Streamer:
                 return
             abandon({batch.transfer for batch in self._arriving.values()})
             self._arriving.clear()
-            if self._stream:  # The allocator knows only the window's first stream.
-                _core.synchronize(self._stream)
             self.window.close()
             self._opened, self.pinned_bytes = None, 0
             for layer in self._layers:
@@ -117,7 +115,10 @@ class Streamer:
                 "a CUDA graph cannot capture a streamed weight, whose memory is soon reused. Run "
                 "the model without graphs."
             )
-        self._stream = one_stream([current_stream(self._device), self._stream])
+        if (stream := current_stream(self._device)) != self._stream:
+            # Reads follow one stream, and the allocator must know of each that uses the window.
+            self._stream = one_stream([stream, self._stream])
+            self.window.memory.record_stream(torch.cuda.current_stream(self._device))
 
     def _wanted(self, needed: Sequence[Layer]) -> dict[Layer, None]:
         """Those layers, and as many of the next as the window has room for, in order."""
