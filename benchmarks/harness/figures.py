@@ -176,6 +176,19 @@ SECTIONS = {
             {"vLLM's method": "narrow and copy.*"},
         ),
         Figure(
+            "A pass that streams 7 GB of layers",
+            "offload:cached",
+            {"diffusers": "diffusers.*tokens=1", "accelerate": "accelerate.*tokens=1"},
+            {"PCIe": "PCIe"},
+            ours="headrace: tokens=1",
+        ),
+        Figure(
+            "The same, compressed",
+            "offload:cached",
+            {"diffusers": "diffusers.*tokens=1"},
+            ours="headrace, compressed: tokens=1",
+        ),
+        Figure(
             "Starting Python",
             "patched:no-load",
             {"unpatched": "start"},

@@ -113,7 +113,8 @@ def group_offloaded(setting: Setting, from_files: bool) -> Any:
 
     model = transformers.LlamaForCausalLM.from_pretrained(setting.plain)
     # diffusers would move these to the GPU and back in every pass, so it does not get to see them.
-    others = {name: it for name, it in model.model.named_children() if name != "layers"}
+    # It does see the last norm, since it sets up no prefetching for a module with only layers.
+    others = {name: getattr(model.model, name) for name in ("embed_tokens", "rotary_emb")}
     for name in others:
         delattr(model.model, name)
     has_streams = setting.device != "cpu"
