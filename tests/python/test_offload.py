@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import sys
 import threading
 from pathlib import Path
 
@@ -205,6 +206,31 @@ def test_threads_may_share_a_module(folder, on):
     for thread in threads:
         thread.join()
     assert [torch.equal(output, resident(x)) for output in outputs] == [True] * 4
+
+
+def test_ctrl_c_at_any_line_of_a_fetch_leaves_the_module_right(folder):
+    resident, module = saved(lambda: Stack(5), folder)
+    offload(module, folder, device="cpu", memory_limit=3 * LAYER)
+    x = inputs()
+    expected, usual_trace = resident(x), sys.gettrace()
+
+    def interrupt(frame, _event, _argument):
+        nonlocal lines_left
+        if not frame.f_code.co_filename.endswith(("streamer.py", "window.py")):
+            return None
+        if (lines_left := lines_left - 1) == 0:
+            raise KeyboardInterrupt
+        return interrupt
+
+    for line in range(1, 240, 2):
+        lines_left = line
+        sys.settrace(interrupt)
+        try:
+            with pytest.raises(KeyboardInterrupt):
+                module(x)
+        finally:
+            sys.settrace(usual_trace)
+        assert torch.equal(module(x), expected)
 
 
 def test_the_module_decides_the_type(folder, on):

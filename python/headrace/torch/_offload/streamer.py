@@ -69,7 +69,8 @@ class Streamer:
         self._order = Order(layers)
         self._unread = set(layers)
         self._arriving: dict[Layer, _Batch] = {}
-        self._in_use: Sequence[Layer] = ()
+        self._in_use: Sequence[Layer] | None = ()
+        """None during a fetch, and after one that an error or Ctrl-C has cut short."""
 
     @property
     def window(self) -> Window:
@@ -81,13 +82,15 @@ class Streamer:
         self._follow_current_stream()
         if layers == self._in_use:
             return
-        self._in_use = ()
+        if self._in_use is None:  # A layer may have a place whose bytes never came.
+            self._empty_window()
+        self._in_use = None
         for layer in layers:
             self._order.note(layer)
         wanted = self._wanted(layers)
         self._evict([layer for layer in window.offsets if layer not in wanted])
         if not self._start_missing(wanted, layers):  # The layers that stayed leave no gap for them.
-            self._evict(list(window.offsets))
+            self._empty_window()
             self._start_missing(wanted, layers)
         for layer in layers:
             self._await(layer)
@@ -97,8 +100,7 @@ class Streamer:
         with self.lock:
             if self._opened is None:
                 return
-            abandon({batch.transfer for batch in self._arriving.values()})
-            self._arriving.clear()
+            self._empty_window()
             self.window.close()
             self._opened, self.pinned_bytes = None, 0
             for layer in self._layers:
@@ -131,6 +133,11 @@ class Streamer:
                 wanted[layer] = None
         return wanted
 
+    def _empty_window(self) -> None:
+        abandon({batch.transfer for batch in self._arriving.values()})
+        self._arriving.clear()
+        self.window.offsets.clear()
+
     def _evict(self, layers: list[Layer]) -> None:
         for layer in layers:
             if batch := self._arriving.get(layer):
@@ -148,19 +155,17 @@ class Streamer:
         missing = [layer for layer in wanted if layer not in window.offsets]
         ahead = sum(layer.size for layer in window.offsets if layer not in needed)
         placed = list(itertools.takewhile(window.add, missing))
-        try:
-            for layers in self._batches(placed, batch_size):
-                is_needed = layers[0] in needed
-                is_short = layers[-1] is placed[-1] and sum(it.size for it in layers) < batch_size
-                if is_short and not is_needed and ahead >= 4 * batch_size:
-                    break  # It can wait for company.
-                # The error of a read ahead comes again when its layer is needed.
-                with contextlib.nullcontext() if is_needed else contextlib.suppress(Error):
-                    self._start(layers)
-        finally:
-            for layer in placed:
-                if layer not in self._arriving:
-                    window.remove(layer)
+        for layers in self._batches(placed, batch_size):
+            is_needed = layers[0] in needed
+            is_short = layers[-1] is placed[-1] and sum(it.size for it in layers) < batch_size
+            if is_short and not is_needed and ahead >= 4 * batch_size:
+                break  # It can wait for company.
+            # The error of a read ahead comes again when its layer is needed.
+            with contextlib.nullcontext() if is_needed else contextlib.suppress(Error):
+                self._start(layers)
+        for layer in placed:
+            if layer not in self._arriving:
+                window.remove(layer)
         return all(layer in window.offsets for layer in needed)
 
     def _batches(self, layers: list[Layer], batch_size: int) -> Iterator[list[Layer]]:
@@ -203,13 +208,13 @@ class Streamer:
         """After an error, none of the batch's layers is in the window."""
         try:
             report = batch.transfer.wait()
-        except BaseException:
+        except Error:
             for layer in batch.layers:
                 self.window.remove(layer)
-            raise
-        finally:
-            for layer in batch.layers:
                 del self._arriving[layer]
+            raise
+        for layer in batch.layers:
+            del self._arriving[layer]
         self.notes.update(dict.fromkeys(report.notes))
         if first_read := [layer for layer in batch.layers if layer in self._unread]:
             self._unread.difference_update(first_read)
