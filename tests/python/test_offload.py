@@ -183,6 +183,14 @@ def test_views_outlive_their_layer(folder, on):
     assert all(map(torch.equal, kept, views(resident.layers[0])))
 
 
+def test_a_resident_weight_has_a_storage_of_its_own(folder, on):
+    resident, module = saved(Stack, folder, on)
+    offload(module, folder, device=on, memory_limit=12 * LAYER)
+    for ours, theirs in zip(module.parameters(), resident.parameters(), strict=True):
+        assert ours.untyped_storage().nbytes() == ours.nbytes
+        assert torch.equal(ours.as_strided([3], [5], 7), theirs.as_strided([3], [5], 7))
+
+
 def test_a_streamed_module_can_be_listed_moved_in_place_and_copied(folder, on):
     resident, module = saved(Stack, folder, on)
     offload(module, folder, device=on, memory_limit=2 * LAYER)

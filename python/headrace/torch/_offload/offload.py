@@ -23,7 +23,7 @@ from headrace.torch._offload.layer import Layer, aligned
 from headrace.torch._offload.placement import place, spread
 from headrace.torch._offload.streamer import Streamer, current_stream
 from headrace.torch._offload.weights import Weight, find_parts, require_values, weights_of
-from headrace.torch._offload.window import Window, allocate, tensor_in
+from headrace.torch._offload.window import Window, allocate, lasting_tensor_in
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -286,7 +286,8 @@ def _load(
     for layer, weights in layers.items():
         reads.append(layer.reads_into(memory.data_ptr() + start))
         for weight in weights:
-            tensors[weight] = tensor_in(memory, start + layer.offsets[weight.name], weight.layout())
+            offset = start + layer.offsets[weight.name]
+            tensors[weight] = lasting_tensor_in(memory, offset, weight.layout())
         start += layer.size
     Transfer(model.start(reads, options.for_core(current_stream(device)), memory)).wait()
     return tensors

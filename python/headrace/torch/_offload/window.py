@@ -12,10 +12,17 @@ def allocate(size: int, device: torch.device) -> torch.Tensor:
 
 
 def tensor_in(memory: torch.Tensor, offset: int, layout: torch.Tensor) -> torch.Tensor:
-    """A tensor like the meta tensor `layout`, whose storage starts `offset` bytes into `memory`."""
+    """A tensor like the meta tensor `layout`, whose weight starts `offset` bytes into `memory`."""
     first = offset // layout.itemsize + layout.storage_offset()
     tensor = torch.empty(0, dtype=layout.dtype, device=memory.device)
     return tensor.set_(memory.untyped_storage(), first, layout.shape, layout.stride())
+
+
+def lasting_tensor_in(memory: torch.Tensor, offset: int, layout: torch.Tensor) -> torch.Tensor:
+    """The same with a storage of its own, which `as_strided` and `torch.save` go by."""
+    storage = memory.untyped_storage()[offset : offset + layout.nbytes]
+    tensor = torch.empty(0, dtype=layout.dtype, device=memory.device)
+    return tensor.set_(storage, 0, layout.shape, layout.stride())
 
 
 class Window:
