@@ -175,6 +175,7 @@ def test_views_outlive_their_layer(folder, on):
         weight = layer.weight
         with torch.inference_mode():
             undeclared = torch.dropout(weight, 0.5, train=False), weight.type_as(weight)
+            undeclared += (torch.view_as_complex(weight.view(-1, 2)).conj().imag,)
         undeclared += (weight.new_empty(0).set_(weight),)
         return [*undeclared, weight.T[5:], weight.view(torch.int32), *weight.data.chunk(2)]
 
@@ -202,6 +203,14 @@ def test_a_streamed_module_can_be_listed_moved_in_place_and_copied(folder, on):
     for twin in (copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
         assert type(twin.layers[0].weight) is nn.Parameter
         assert torch.equal(twin(x), resident(x))
+
+
+def test_a_tensor_that_is_only_shaped_like_a_weight_reads_nothing(folder, on):
+    _, module = saved(Stack, folder, on)
+    offload(module, folder, device=on, memory_limit=LAYER)
+    bias, made = module.layers[0].bias, []
+    assert bytes_read(lambda: made.extend([torch.ones_like(bias), bias.new_full([WIDTH], 1)])) == 0
+    assert all(torch.equal(each, torch.ones(WIDTH, device=on)) for each in made)
 
 
 def test_threads_may_share_a_module(folder, on):

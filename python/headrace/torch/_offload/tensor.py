@@ -15,8 +15,20 @@ from headrace.torch._offload.operators import instances_in, map_instances, writt
 from headrace.torch._offload.streamer import Streamer
 from headrace.torch._offload.window import tensor_in
 
-_NEED_COPIES = {torch.ops.aten._conj, torch.ops.aten._neg_view, torch.ops.aten.set_}
+aten = torch.ops.aten
+
+_NEED_COPIES = {aten._conj, aten._neg_view, aten.set_}
 """These would share the weight's memory in a way that another `StreamedTensor` cannot express."""
+
+_NEED_NO_VALUES = {
+    aten.empty_like.default,
+    aten.new_empty.default,
+    aten.new_full.default,
+    aten.new_ones.default,
+    aten.new_zeros.default,
+    aten.ones_like.default,
+    aten.zeros_like.default,
+}
 
 _NO_ADDRESS = (
     "a streamed weight has no lasting address, so only PyTorch's operators can read it. Give other "
@@ -117,11 +129,14 @@ def refuse_backward(name: str, _gradient: object = None) -> NoReturn:
 
 
 def _dispatch(op: Any, args: Any, kwargs: Any) -> Any:
-    if op is torch.ops.aten._has_compatible_shallow_copy_type.default:
+    if op is aten._has_compatible_shallow_copy_type.default:
         # `Module.to` then assigns to `data`, which judges the new value.
         return isinstance(args[0], StreamedTensor)
-    if op.is_view and op.overloadpacket not in _NEED_COPIES and isinstance(args[0], StreamedTensor):
+    if op.is_view and isinstance(args[0], StreamedTensor):
         return _view(op, args, kwargs)
+    if op in _NEED_NO_VALUES:
+        device = kwargs.get("device") or args[0].device
+        return op(args[0].meta, *args[1:], **kwargs | {"device": device})
     for written in written_by(op, args, kwargs, StreamedTensor):
         written.refuse_write()
     return _run(op, args, kwargs)
@@ -131,12 +146,13 @@ _untraced_dispatch = torch._disable_dynamo(_dispatch)
 
 
 def _view(op: Any, args: Any, kwargs: Any) -> Any:
-    """It reads nothing."""
     base, *rest = args
     if op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
         return op.decompose(*args, **kwargs)  # It may copy instead, as `reshape` and `to` do.
     # Autograd ties a view to its base, and both must be inference tensors or neither.
     with torch.inference_mode(base.is_inference()), torch.no_grad():
+        if op.overloadpacket in _NEED_COPIES:
+            return op(base.clone(), *rest, **kwargs)
         views = op(base.meta, *rest, **kwargs)
         return map_instances(
             lambda meta: StreamedTensor(base.source, meta, base.device), views, torch.Tensor
