@@ -372,6 +372,22 @@ def test_closing_frees_all_and_the_module_can_be_offloaded_again(folder, on):
     result.close()
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_closed_module_raises_until_it_has_values_again(folder, mode, assign):
+    resident, module = saved(lambda: nn.Linear(WIDTH, WIDTH, bias=False), folder)
+    x, state = inputs(), resident.state_dict()
+    with mode():
+        offload(module, folder, device="cpu", memory_limit=LAYER).close()
+        with pytest.raises(hr.ArgumentError, match="closed"):
+            module(x)
+        assert module.state_dict().keys() == state.keys()
+    if not assign:
+        module.double().to_empty(device="cpu").float()
+    module.load_state_dict(state, assign=assign)
+    assert torch.equal(module(x), resident(x))
+
+
 def test_dropping_the_module_frees_all_without_the_garbage_collector(folder, on):
     _, module = saved(Stack, folder, on)
     gc.disable()

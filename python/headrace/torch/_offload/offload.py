@@ -19,6 +19,7 @@ from headrace._models.loader import Loader, LoadOptions, Rename
 from headrace._models.model import Model, Source
 from headrace._models.plan import apply_naming
 from headrace.torch._offload import tensor
+from headrace.torch._offload.closed import ClosedTensor
 from headrace.torch._offload.layer import Layer, aligned
 from headrace.torch._offload.placement import place, spread
 from headrace.torch._offload.streamer import Streamer, current_stream
@@ -170,13 +171,18 @@ class Offload:
         return list(self._streamer.notes) if self._streamer else []
 
     def close(self) -> None:
-        """Frees the memory, the pinned pages and the files. The weights become meta tensors."""
+        """Frees the memory, the pinned pages and the files.
+
+        The weights become meta tensors that raise if they are used. The module can be offloaded
+        again, or given values by `load_state_dict(assign=True)`.
+        """
         if self._streamer:
             self._streamer.close()
         if (module := self._module()) is not None:
-            for weight in weights_of(module):
-                if weight.name in self._from_files:
-                    weight.replace(weight.layout())
+            with torch.inference_mode(mode=False):
+                for weight in weights_of(module):
+                    if weight.name in self._from_files:
+                        weight.replace(ClosedTensor(weight.layout()))
         self._from_files = set()
 
     def __enter__(self) -> Self:

@@ -20,6 +20,7 @@ from headrace._arrays.read_ahead import abandon
 from headrace._errors import ArgumentError, Error, UnsupportedError
 from headrace._io.transfer import Report, Transfer
 from headrace._models.loader import LoadOptions
+from headrace.torch._offload.closed import NO_VALUES
 from headrace.torch._offload.layer import Layer
 from headrace.torch._offload.order import Order
 from headrace.torch._offload.stalls import Stalls
@@ -108,7 +109,7 @@ class Streamer:
 
     def _open(self) -> tuple[_core.Model, Window]:
         if self._opened is None:
-            raise ArgumentError("the weight has no values any more, since its offload is closed")
+            raise ArgumentError(NO_VALUES)
         return self._opened
 
     def _follow_current_stream(self) -> None:

@@ -11,6 +11,7 @@ from headrace._errors import ArgumentError, UnsupportedError
 from headrace._memory.dtypes import DLPACK
 from headrace._models.destinations import NameIndex
 from headrace._models.mismatch import Mismatch
+from headrace.torch._offload.closed import ClosedTensor
 
 _CASTABLE = (
     {"bfloat16", "float16", "float32", "float64"},
@@ -146,7 +147,8 @@ def _meta_attributes(module: torch.nn.Module) -> Iterator[str]:
 def _require_fit(weight: Weight, spec: _core.TensorSpec) -> None:
     tensor, refusal = weight.tensor, f"cannot offload the tensor {weight.name!r}"
     dtype = dtype_of(tensor)
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter, ClosedTensor)
+    if not is_plain or tensor.layout != torch.strided:
         raise UnsupportedError(
             f"{refusal}: it is a {type(tensor).__name__} of layout {tensor.layout}, and only plain "
             "dense tensors can stream."
