@@ -257,6 +257,18 @@ def test_the_module_decides_the_type(folder, on):
     assert torch.equal(module(x), resident.bfloat16()(x))
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_autocast_keeps_no_copies_of_the_streamed_weights(folder, on, mode):
+    resident, module = saved(Stack, folder, on)
+    offload(module, folder, device=on, memory_limit=LAYER)
+    x = inputs(on)
+    with mode(), torch.autocast(x.device.type, torch.bfloat16):
+        assert torch.equal(resident(x), module(x))
+        assert bytes_read(lambda: module(x)) == 12 * LAYER
+    module.layers[0].weight.half()
+    assert torch.is_autocast_cache_enabled()
+
+
 def test_a_module_with_values_takes_those_of_a_pytorch_checkpoint(folder, on):
     resident, module = Stack().to(on), Stack()
     module.extra = nn.Parameter(torch.ones(WIDTH))

@@ -137,12 +137,21 @@ def _dispatch(op: Any, args: Any, kwargs: Any) -> Any:
     if op in _NEED_NO_VALUES:
         device = kwargs.get("device") or args[0].device
         return op(args[0].meta, *args[1:], **kwargs | {"device": device})
+    if op is aten._to_copy.default:
+        _stop_autocast_cache()
     for written in written_by(op, args, kwargs, StreamedTensor):
         written.refuse_write()
     return _run(op, args, kwargs)
 
 
 _untraced_dispatch = torch._disable_dynamo(_dispatch)
+
+
+def _stop_autocast_cache() -> None:
+    """It would keep a cast copy of every weight. The end of the autocast block undoes this."""
+    torch.autocast_increment_nesting()
+    if torch.autocast_decrement_nesting() > 0:
+        torch.set_autocast_cache_enabled(False)
 
 
 def _view(op: Any, args: Any, kwargs: Any) -> Any:
