@@ -29,8 +29,11 @@ from headrace.torch._offload.window import Window, allocate, lasting_tensor_in
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-_GPU_OVERHEAD = 16 << 20
-"""For the engine's streams, and for PyTorch's rounding of the two allocations."""
+_GPU_OVERHEAD = 96 << 20
+"""The workers' scratch for casts takes up to 64 MiB. The rest is for streams and for rounding."""
+
+_BYTES_PER_PAGE_TABLE_BYTE = 512
+"""A GPU maps each pinned page of 4 KiB with 8 bytes of its own memory."""
 
 _DECODER_SCRATCH = 256 << 20
 """The most that the engine takes on a GPU for compressed blocks on their way."""
@@ -273,9 +276,12 @@ def _room_for(layers: list[Layer], kept: list[Weight], model: _core.Model, limit
             f"{largest.name or 'the module itself'!r}, takes {largest.size} bytes{beside}. Give at "
             f"least {largest.size + fixed}, or for full speed {3 * largest.size + fixed}."
         )
-    if limits.device.type == "cpu" or sum(layer.size for layer in layers) <= room:
+    total = sum(layer.size for layer in layers)
+    if limits.device.type == "cpu" or total <= room:
         return room
-    overhead = _GPU_OVERHEAD + (_DECODER_SCRATCH if model.format() == "hrz" else 0)
+    overhead = _GPU_OVERHEAD + min(total, limits.host) // _BYTES_PER_PAGE_TABLE_BYTE
+    if model.format() == "hrz":
+        overhead += _DECODER_SCRATCH
     # A limit that has no room for the overhead beside a useful window is for the weights alone.
     return max(room - overhead, min(room, 3 * largest.size))
 
