@@ -485,6 +485,12 @@ def test_a_refused_module_stays_as_it_was(folder, change, options, error, messag
     assert list(map(id, module.parameters())) == before
 
 
+def test_a_module_without_weights_is_refused(folder):
+    saved(Stack, folder)
+    with pytest.raises(hr.ArgumentError, match="none of its weights"):
+        offload(nn.ReLU(), folder, device="cpu", memory_limit=LAYER, strict=False)
+
+
 @pytest.mark.real_gpu("torch")
 @pytest.mark.parametrize("compress", [False, True])
 def test_reads_wait_for_slow_kernels_on_any_stream_and_keep_to_the_limit(folder, compress):

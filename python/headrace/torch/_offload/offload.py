@@ -128,6 +128,8 @@ class Offload:
         options: LoadOptions,
     ) -> None:
         require_values(module, weights)
+        if not any(weight.parts for weight in weights):
+            raise ArgumentError("cannot offload the module: the files hold none of its weights")
         self.device = limits.device
         self.resident: dict[str, int] = {}
         """The bytes of each weight that stays on the device, by its name."""
