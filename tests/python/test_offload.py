@@ -350,6 +350,16 @@ def test_what_is_beyond_the_host_limit_is_read_past_the_cache(tmp_path, on):
     assert "uncached    528 kB" in str(result)
 
 
+def test_offloads_share_the_default_host_limit(folder, monkeypatch):
+    gc.collect()
+    monkeypatch.setattr(hr._core, "available_memory", lambda: (24 + 1) * LAYER)
+    modules = [saved(Stack, folder)[1] for _ in range(3)]
+    first, second = (offload(it, folder, device="cpu", memory_limit=LAYER) for it in modules[:2])
+    first.close()
+    third = offload(modules[2], folder, device="cpu", memory_limit=LAYER)
+    assert [it.cached_bytes // LAYER for it in (first, second, third)] == [12, 4, 12]
+
+
 def test_the_limit_of_a_pass_is_the_cause_of_its_stalls(monkeypatch):
     from headrace.torch._offload import stalls
 

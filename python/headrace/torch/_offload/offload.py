@@ -38,6 +38,9 @@ _BYTES_PER_PAGE_TABLE_BYTE = 512
 _DECODER_SCRATCH = 256 << 20
 """The most that the engine takes on a GPU for compressed blocks on their way."""
 
+_streamers: weakref.WeakSet[Streamer] = weakref.WeakSet()
+"""Those of this process, which share the default `host_limit`."""
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -53,7 +56,9 @@ class Limits:
         memory = size(memory_limit, "memory_limit")
         if host_limit is None:  # A third is left for the program, and for the rest of the machine.
             available = (_core.available_memory() or 0) - (memory if number == HOST else 0)
-            host_limit = max(available, 0) * 2 // 3
+            # Linux counts the cached pages of other offloads as available, even once pinned.
+            taken = sum(streamer.cached_bytes for streamer in list(_streamers))
+            host_limit = max(available * 2 // 3 - taken, 0)
         place = torch.device("cpu" if number == HOST else f"cuda:{number}")
         return cls(place, memory, size(host_limit, "host_limit"))
 
@@ -88,7 +93,7 @@ def offload(
         device: By default the current GPU, or the host if there is none.
         host_limit: The most of the page cache that the streamed weights may take, pinned for a GPU.
             The rest are read past the cache on each pass. By default it is two thirds of the
-            available memory.
+            available memory, less what the process's other offloads take.
         prefix: As in `headrace.load`, like `rename`.
         strict: `False` passes over stored tensors that the module lacks, and keeps the values of
             the module's tensors that the files lack.
@@ -237,10 +242,11 @@ class Offload:
         # A cache that evicts its oldest pages keeps nothing of a pass that is larger than it is.
         sizes = dict(enumerate(layer.stored_bytes for layer in layers))
         cached = {layers[index] for index in spread(sizes, limits.host)}
-        self.cached_bytes = sum(layer.stored_bytes for layer in cached)
+        self._streamer = Streamer(model, layers, cached, Window(window_bytes, self.device), options)
+        _streamers.add(self._streamer)
+        self.cached_bytes = self._streamer.cached_bytes
         self.uncached_bytes = sum(sizes.values()) - self.cached_bytes
         self.window_bytes = window_bytes
-        self._streamer = Streamer(model, layers, cached, Window(window_bytes, self.device), options)
         return self._streamer
 
     def _install(self, weight: Weight, new: torch.Tensor) -> None:

@@ -58,6 +58,7 @@ class Streamer:
         """The `cached` layers stay in the page cache, and the others are read past it."""
         self.lock = threading.RLock()
         self.stalls = Stalls(len(layers))
+        self.cached_bytes = sum(layer.stored_bytes for layer in cached)
         self.pinned_bytes = 0
         self.notes: dict[str, None] = {}
         self._opened: tuple[_core.Model, Window] | None = model, window
@@ -103,7 +104,7 @@ class Streamer:
                 return
             self._empty_window()
             self.window.close()
-            self._opened, self.pinned_bytes = None, 0
+            self._opened, self.cached_bytes, self.pinned_bytes = None, 0, 0
             for layer in self._layers:
                 layer.close()
 
