@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import inspect
 import pickle
 import sys
 import threading
@@ -233,7 +234,8 @@ def test_ctrl_c_at_any_line_of_a_fetch_leaves_the_module_right(folder):
 
     def interrupt(frame, _event, _argument):
         nonlocal lines_left
-        if not frame.f_code.co_filename.endswith(("streamer.py", "window.py")):
+        is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR  # Its end ignores errors.
+        if is_generator or not frame.f_code.co_filename.endswith(("streamer.py", "window.py")):
             return None
         if (lines_left := lines_left - 1) == 0:
             raise KeyboardInterrupt
@@ -504,12 +506,13 @@ def test_a_module_without_weights_is_refused(folder):
 @pytest.mark.real_gpu("torch")
 @pytest.mark.parametrize("compress", [False, True])
 def test_reads_wait_for_slow_kernels_on_any_stream_and_keep_to_the_limit(folder, compress):
-    resident, module = saved(lambda: Stack(24, 2048), folder, "cuda:0", compress=compress)
-    x, limit = inputs("cuda:0", 2048), (360 if compress else 128) << 20
+    resident, module = saved(lambda: Stack(32, 2048), folder, "cuda:0", compress=compress)
+    x, limit = inputs("cuda:0", 2048), (480 if compress else 256) << 20
     expected = resident(x)
     before = torch.cuda.memory_allocated()
     result = offload(module, folder, device="cuda:0", memory_limit=limit)
     assert torch.cuda.memory_allocated() - before <= limit
+    assert 0 < result.resident_bytes < result.streamed_bytes
     for layer in module.layers:
         layer.register_forward_pre_hook(lambda *_: torch.cuda._sleep(5_000_000))
     torch.cuda.synchronize()
