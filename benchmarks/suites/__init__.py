@@ -98,6 +98,12 @@ SUITES = {
         "vllm_rank",
         ("first-load",),
     ),
+    "offload": Suite(
+        "A Llama that streams from its files, beside accelerate and diffusers",
+        "offload",
+        ("cached", "uncached"),
+        seconds=240,
+    ),
     "checkpoints": Suite("How long a save blocks training", "checkpoints", ("pause",), 240),
     "sharded": Suite(
         "The back end for torch.distributed.checkpoint, beside PyTorch's, PCIe and the disk",

@@ -47,6 +47,9 @@ class Mover {
   /// Finishes all that is on its way.
   void drain() noexcept;
 
+  /// Finishes the one of its slots that was started first.
+  void finish_oldest() noexcept;
+
   /// A job whose tasks are on their way, if any.
   [[nodiscard]] const Job* job_in_flight() const noexcept;
 
@@ -64,7 +67,7 @@ class Mover {
     bool is_cached = false;
     bool is_filled = false;  // Whether its task has been read already, as part of a run.
     std::optional<StreamView> stream{};  // The worker's stream, or the shared one.
-    std::optional<PinnedWindow> window{};
+    std::optional<storage::PinnedWindow> window{};
     std::optional<Event> done{};
   };
 
@@ -72,7 +75,7 @@ class Mover {
   void move_streamed(Claim claim) noexcept;
   void start(StagingSlot& slot, Claim claim) noexcept;
   void pin(StagingSlot& slot, const Claim& claim) noexcept;
-  static void start_pinned(StagingSlot& slot, Direction direction);
+  void start_pinned(StagingSlot& slot, Job& job);
   void start_task(StagingSlot& slot, const Claim& claim);
   std::vector<Piece> move_blocks_by_cufile(StagingSlot& slot, const Claim& claim);
   void stage(StagingSlot& slot, const Claim& claim, std::span<const Piece> pieces,
