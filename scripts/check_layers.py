@@ -26,7 +26,7 @@ PUBLIC = (
     | dict.fromkeys(("buffer", "device", "memory", "stream"), "cuda")
     | {"credentials": "storage"}
     | dict.fromkeys(("dtype", "model", "save", "tensor"), "tensors")
-    | dict.fromkeys(("chunks", "writer"), "arrays")
+    | dict.fromkeys(("array", "batches", "chunks", "writer"), "arrays")
     | dict.fromkeys(("argument", "headrace", "kernel", "matmul", "module", "timeit"), "compute")
     | dict.fromkeys(("mpi", "ranks"), "cluster")
 )

@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include <headrace/array.hpp>
 #include <headrace/buffer.hpp>
 #include <headrace/engine.hpp>
 #include <headrace/export.hpp>
@@ -64,6 +65,9 @@ struct ChunkOptions {
   /// up to the tensors that were checked. Of an .hrz file, each chunk is checked by itself.
   bool verify = true;
   Casting casting = Casting::checked;
+
+  /// In place of `size`: each chunk but the last has just this many rows, the overlap included.
+  std::optional<std::uint64_t> rows{};
 };
 
 /// Consecutive rows: dense, in C order and little-endian. It owns its memory, and may outlive its
@@ -116,6 +120,7 @@ class HEADRACE_API ChunkStream {
  private:
   friend ChunkStream chunks(std::span<const std::filesystem::path>, const ChunkOptions&,
                             const Engine&);
+  friend ChunkStream chunks(const StoredArray&, const ChunkOptions&);
   class HEADRACE_HIDDEN State;
   HEADRACE_HIDDEN explicit ChunkStream(std::unique_ptr<State> state) noexcept;
 
@@ -137,5 +142,10 @@ class HEADRACE_API ChunkStream {
 [[nodiscard]] HEADRACE_API ChunkStream chunks(const std::filesystem::path& path,
                                               const ChunkOptions& options = {},
                                               const Engine& engine = default_engine());
+
+/// The same for an open array, on its engine. `dtype` is then always a cast, and the options that
+/// say how to open a file are refused.
+[[nodiscard]] HEADRACE_API ChunkStream chunks(const StoredArray& array,
+                                              const ChunkOptions& options = {});
 
 }  // namespace headrace

@@ -3,6 +3,8 @@
 // The whole public interface of one process. <headrace/ranks.hpp> has that of several.
 
 #include <headrace/argument.hpp>
+#include <headrace/array.hpp>
+#include <headrace/batches.hpp>
 #include <headrace/buffer.hpp>
 #include <headrace/chunks.hpp>
 #include <headrace/counters.hpp>

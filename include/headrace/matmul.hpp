@@ -10,6 +10,7 @@
 #include <variant>
 #include <vector>
 
+#include <headrace/array.hpp>
 #include <headrace/engine.hpp>
 #include <headrace/error.hpp>
 #include <headrace/export.hpp>
@@ -29,8 +30,8 @@ struct BasicMatrix {
 using Matrix = BasicMatrix<std::byte>;
 using ConstMatrix = BasicMatrix<const std::byte>;
 
-/// A `.npy` file, a safetensors or `.npz` file that holds one array, or memory.
-using MatmulInput = std::variant<std::filesystem::path, ConstMatrix>;
+/// A `.npy` file, a safetensors or `.npz` file that holds one array, memory, or an open array.
+using MatmulInput = std::variant<std::filesystem::path, ConstMatrix, StoredArray>;
 
 /// A `.npy` file to make or replace, or memory of the product's shape and any floating type.
 using MatmulOutput = std::variant<std::filesystem::path, Matrix>;

@@ -129,6 +129,10 @@ void bind_arrays(nb::module_& module) {
       .value("managed", MemoryKind::managed);
   nb::class_<Recycling>(module, "Recycler")
       .def(nb::init<>())
+      .def("__init__",
+           [](Recycling* held, std::size_t most_idle) {
+             new (held) Recycling{std::make_shared<cuda::Recycler>(most_idle)};
+           })
       .def("close", [](const Recycling& held) { held.recycler->close(); }, releases_gil);
   nb::class_<Memory>(module, "Buffer")
       .def(nb::init<std::size_t, int, MemoryKind, const Recycling*>(), nb::arg(), nb::arg(),

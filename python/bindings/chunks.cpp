@@ -21,13 +21,11 @@ using Bounds = std::pair<std::uint64_t, std::uint64_t>;
 
 RowRange range_of(Bounds bounds) { return {bounds.first, bounds.second}; }
 
-void open_rows(StoredRows* rows, const std::vector<nb::bytes>& names, const Engine& engine,
-               std::uint64_t size, std::optional<std::string> name,
-               std::optional<std::string_view> dtype, std::uint64_t start, Count stop,
-               std::uint64_t overlap, std::optional<bool> raw, Shape row_shape,
-               std::uint64_t offset, bool is_big_endian, Count read_ahead) {
-  std::vector<std::filesystem::path> paths;
-  for (const nb::bytes& path : names) paths.push_back(path_of(path));
+/// `stored` is an open array, or a list of paths.
+void open_rows(StoredRows* rows, nb::handle stored, const Engine& engine, std::uint64_t size,
+               Count count, std::optional<std::string> name, std::optional<std::string_view> dtype,
+               std::uint64_t start, Count stop, std::uint64_t overlap, std::optional<bool> raw,
+               Shape row_shape, std::uint64_t offset, bool is_big_endian, Count read_ahead) {
   const ChunkOptions options{.size = size,
                              .name = std::move(name),
                              .dtype = dtype ? std::optional{parse_dtype(*dtype)} : std::nullopt,
@@ -38,7 +36,14 @@ void open_rows(StoredRows* rows, const std::vector<nb::bytes>& names, const Engi
                              .row_shape = std::move(row_shape),
                              .offset = offset,
                              .is_big_endian = is_big_endian,
-                             .read_ahead = read_ahead};
+                             .read_ahead = read_ahead,
+                             .rows = count};
+  if (nb::isinstance<StoredArray>(stored)) {
+    new (rows) StoredRows{nb::cast<const StoredArray&>(stored), options, engine};
+    return;
+  }
+  std::vector<std::filesystem::path> paths;
+  for (const nb::handle path : stored) paths.push_back(path_of(nb::cast<nb::bytes>(path)));
   opening([&] { new (rows) StoredRows{paths, options, engine}; });
 }
 
@@ -110,9 +115,9 @@ class InterruptibleWriter {
 
 void bind_chunks(nb::module_& module) {
   nb::class_<StoredRows>(module, "StoredRows")
-      .def("__init__", open_rows, "paths"_a, "engine"_a, "size"_a, "name"_a.none(),
-           "dtype"_a.none(), "start"_a, "stop"_a.none(), "overlap"_a, "raw"_a.none(), "row_shape"_a,
-           "offset"_a, "is_big_endian"_a, "read_ahead"_a.none())
+      .def("__init__", open_rows, "stored"_a, "engine"_a, "size"_a, "rows"_a.none(),
+           "name"_a.none(), "dtype"_a.none(), "start"_a, "stop"_a.none(), "overlap"_a,
+           "raw"_a.none(), "row_shape"_a, "offset"_a, "is_big_endian"_a, "read_ahead"_a.none())
       .def("ahead", [](const StoredRows& rows) { return rows.cuts().ahead(); })
       .def("after", after, "previous"_a.none())
       .def("spec", spec_of)

@@ -20,9 +20,15 @@ std::variant<std::filesystem::path, BasicMatrix<Byte>> operand_of(nb::handle ope
                            is_fortran_order};
 }
 
+MatmulInput input_of(nb::handle operand) {
+  if (nb::isinstance<StoredArray>(operand)) return nb::cast<StoredArray>(operand);
+  return std::visit([](auto held) { return MatmulInput{std::move(held)}; },
+                    operand_of<const std::byte>(operand));
+}
+
 auto spec_of_product(nb::handle a, nb::handle b) {
-  const MatmulInput left = operand_of<const std::byte>(a);
-  const MatmulInput right = operand_of<const std::byte>(b);
+  const MatmulInput left = input_of(a);
+  const MatmulInput right = input_of(b);
   const TensorInfo product = opening([&] { return describe_product(left, right); });
   return std::tuple{to_string(product.dtype), product.shape, product.bytes};
 }
@@ -30,8 +36,8 @@ auto spec_of_product(nb::handle a, nb::handle b) {
 nb::dict multiply(nb::handle a, nb::handle b, nb::handle out, const std::vector<int>& devices,
                   std::optional<std::uint64_t> memory_limit, bool tf32, bool verify,
                   std::optional<StreamName> stream, const Engine& engine) {
-  const MatmulInput left = operand_of<const std::byte>(a);
-  const MatmulInput right = operand_of<const std::byte>(b);
+  const MatmulInput left = input_of(a);
+  const MatmulInput right = input_of(b);
   const MatmulOutput result = operand_of<std::byte>(out);
   MatmulOptions options{
       .memory_limit = memory_limit, .tf32 = tf32, .stream = stream_of(stream), .verify = verify};

@@ -27,7 +27,8 @@ using tensors::Selection;
   throw nb::python_error{};
 }
 
-/// From NumPy's basic indexing.
+}  // namespace
+
 Slice slice_of(nb::handle index, std::string_view name) {
   const auto number = [&](nb::handle item) -> std::int64_t {
     // NumPy takes booleans and arrays for masks and lists, which are not basic indexing.
@@ -60,6 +61,8 @@ Slice slice_of(nb::handle index, std::string_view name) {
   }
   return slice;
 }
+
+namespace {
 
 TensorInfo add_read(Selection& selection, std::string_view name, nb::handle index,
                     std::optional<std::string_view> dtype) {

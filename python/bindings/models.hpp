@@ -13,6 +13,9 @@
 // The arguments of loads and saves, for one process and for ranks.
 namespace headrace::python {
 
+/// From NumPy's basic indexing of the tensor with that name.
+Slice slice_of(nb::handle index, std::string_view name);
+
 /// The reads of selections that have their memory. They borrow from the selections' model.
 std::vector<TensorRead> reads_of(const std::vector<const tensors::Selection*>& selections);
 

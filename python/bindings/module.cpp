@@ -79,4 +79,5 @@ NB_MODULE(_core, module) {  // NOLINT(readability-identifier-naming)
   bind_quick_readers(module);
   bind_kernels(module);
   bind_models(module);
+  bind_stored_arrays(module);
 }

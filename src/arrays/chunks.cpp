@@ -46,9 +46,8 @@ std::vector<ChunkTarget> targets_of(const ChunkOptions& options) {
 
 class ChunkStream::State {
  public:
-  State(std::span<const std::filesystem::path> paths, const ChunkOptions& options,
-        const Engine& engine)
-      : rows_{paths, options, engine},
+  State(arrays::StoredRows rows, const ChunkOptions& options)
+      : rows_{std::move(rows)},
         targets_{targets_of(options)},
         transfer_options_{.route = options.route,
                           .cache = options.cache,
@@ -121,7 +120,13 @@ std::optional<Chunk> ChunkStream::next() { return state_->next(); }
 
 ChunkStream chunks(std::span<const std::filesystem::path> paths, const ChunkOptions& options,
                    const Engine& engine) {
-  return ChunkStream{std::make_unique<ChunkStream::State>(paths, options, engine)};
+  return ChunkStream{
+      std::make_unique<ChunkStream::State>(arrays::StoredRows{paths, options, engine}, options)};
+}
+
+ChunkStream chunks(const StoredArray& array, const ChunkOptions& options) {
+  arrays::StoredRows rows{array, options, arrays::files_of(array)->engine()};
+  return ChunkStream{std::make_unique<ChunkStream::State>(std::move(rows), options)};
 }
 
 ChunkStream chunks(const std::filesystem::path& path, const ChunkOptions& options,

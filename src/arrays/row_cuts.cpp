@@ -43,11 +43,19 @@ RowCuts::RowCuts(std::vector<std::uint64_t> file_ends, std::uint64_t row_bytes,
                  const ChunkOptions& options)
     : file_ends_{std::move(file_ends)},
       wanted_{wanted_of(file_ends_.back(), options)},
-      overlap_{std::min(options.overlap, wanted_.count())} {
+      overlap_{std::min(options.overlap, wanted_.count())},
+      most_files_{options.rows ? file_ends_.size() : most_files} {
   if (options.size == 0) {
     throw refusal(ErrorCode::invalid_argument, "the size is 0", "Give one such as 256MiB");
   }
-  const std::uint64_t fitting = row_bytes == 0 ? wanted_.count() : options.size / row_bytes;
+  if (options.rows && *options.rows <= options.overlap) {
+    throw refusal(ErrorCode::invalid_argument,
+                  fmt::format("a chunk of {} rows with an overlap of {} has no new row",
+                              *options.rows, options.overlap),
+                  "Give more `rows`");
+  }
+  const std::uint64_t fitting =
+      options.rows.value_or(row_bytes == 0 ? wanted_.count() : options.size / row_bytes);
   most_rows_ = std::min(std::max(fitting, overlap_ + 1), wanted_.count());
   const std::uint64_t most_bytes = std::max<std::uint64_t>(most_rows_ * row_bytes, 1);
   ahead_ = options.read_ahead
@@ -62,7 +70,7 @@ std::size_t RowCuts::file_of(std::uint64_t row) const {
 std::optional<RowRange> RowCuts::after(std::optional<RowRange> previous) const {
   if ((previous ? previous->stop : wanted_.first) == wanted_.stop) return std::nullopt;
   const std::uint64_t first = previous ? previous->stop - overlap_ : wanted_.first;
-  const std::size_t files = std::min(file_of(first + overlap_) + most_files, file_ends_.size());
+  const std::size_t files = std::min(file_of(first + overlap_) + most_files_, file_ends_.size());
   return RowRange{first, std::min({first + most_rows_, file_ends_[files - 1], wanted_.stop})};
 }
 

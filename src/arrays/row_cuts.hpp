@@ -27,7 +27,8 @@ struct FileRows {
 /// Where the chunks of a stream begin and end. It does no I/O, and computes each chunk on demand.
 class RowCuts {
  public:
-  /// A read holds its files open, so a chunk takes new rows from this many at most.
+  /// A read holds its files open, so a chunk takes new rows from this many at most, unless
+  /// its rows are fixed.
   static constexpr std::size_t most_files = 32;
 
   /// `file_ends` are the running totals of the files' rows. Throws for options that cannot work.
@@ -57,6 +58,7 @@ class RowCuts {
   std::vector<std::uint64_t> file_ends_;
   RowRange wanted_;
   std::uint64_t overlap_ = 0;
+  std::size_t most_files_;
   std::uint64_t most_rows_ = 0;
   std::size_t ahead_ = 0;
 };

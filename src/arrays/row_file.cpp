@@ -1,8 +1,10 @@
 #include "arrays/row_file.hpp"
 
 #include <algorithm>
+#include <limits>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <utility>
 
 #include <fmt/core.h>
@@ -24,7 +26,7 @@ using tensors::quote_name;
 
 Error refusal(const fs::path& path, ErrorCode code, std::string cause, std::string hint) {
   return Error{{.code = code,
-                .operation = "read chunks",
+                .operation = "read the rows of",
                 .path = path,
                 .cause = std::move(cause),
                 .hint = std::move(hint)}};
@@ -87,7 +89,7 @@ RowFile tensor_file(const fs::path& path, const ChunkOptions& options) {
   if (options.offset != 0 || !options.row_shape.empty()) {
     throw refusal(path, ErrorCode::invalid_argument,
                   "`offset` and `row_shape` are for raw bytes, but this is taken for a tensor",
-                  "Use `start` to skip rows, or set `raw`");
+                  "Leave them out, or set `raw`");
   }
   if (const std::size_t count = tensors::count_arrays(catalog); !options.name && count != 1) {
     throw refusal(path, ErrorCode::invalid_argument,
@@ -103,7 +105,7 @@ RowFile tensor_file(const fs::path& path, const ChunkOptions& options) {
   }
   if (catalog.encodings[number].deflated) {
     throw refusal(path, ErrorCode::unsupported,
-                  fmt::format("the array {} is compressed, so each chunk would have to inflate all "
+                  fmt::format("the array {} is compressed, so each read would have to inflate all "
                               "that comes before it",
                               quote_name(info.name)),
                   "Unzip the archive, and name the .npy file");
@@ -117,6 +119,7 @@ RowFile tensor_file(const fs::path& path, const ChunkOptions& options) {
                                   catalog.paths[info.file].native());
   return {.path = absolute_unless_url(catalog.paths[info.file]),
           .tensor = {info, catalog.encodings[number]},
+          .format = catalog.format,
           .checksum = catalog.encodings[number].blocks.empty()
                           ? tensors::running_checksum_of(catalog, number)
                           : nullptr,
@@ -143,15 +146,46 @@ RowFile file_by_content(const fs::path& path, const ChunkOptions& options,
   throw tensors::offering_raw(error, "set `raw`");
 }
 
+}  // namespace
+
 void require_alike(const RowFile& file, const RowFile& first) {
   if (have_like_rows(file.tensor.info, first.tensor.info)) return;
   throw refusal(file.path, ErrorCode::bad_format,
                 fmt::format("it has {}, but {} has {}", describe_rows(file.tensor.info),
-                            base::quote(first.path.native()), describe_rows(first.tensor.info)),
-                "The files of one stream may differ only in their first axis");
+                            base::quote(base::without_secrets(first.path.native())),
+                            describe_rows(first.tensor.info)),
+                "The files of one array may differ only in their first axis");
 }
 
-}  // namespace
+TensorInfo joined_info(std::span<const RowFile> files, std::optional<DType> cast) {
+  const TensorInfo& first = files.front().tensor.info;
+  TensorInfo array{
+      .name = first.name,
+      .dtype = cast.value_or(first.dtype),
+      .shape = first.shape,
+      .numpy_type = cast.value_or(first.dtype) == DType::opaque ? first.numpy_type : ""};
+  std::uint64_t& rows = array.shape.front() = 0;
+  for (const RowFile& file : files) {
+    const TensorInfo& tensor = file.tensor.info;
+    rows += tensor.shape.front();
+    array.bytes += tensor.shape.front() * bytes_of(tensor, {Range{0, 1}}, cast);
+    if (std::max(rows, array.bytes) > std::numeric_limits<std::int64_t>::max() / 2) {
+      throw tensors::format_error(base::without_secrets(file.path.native()),
+                                  "with it, the rows or their bytes pass 2^62",
+                                  "Read fewer files at a time");
+    }
+  }
+  return array;
+}
+
+void add_to_catalog(const RowFile& file, std::shared_ptr<storage::Source> source,
+                    tensors::Catalog& catalog) {
+  catalog.tensors.emplace_back(file.tensor.info).file = catalog.paths.size();
+  catalog.encodings.push_back(file.tensor.encoding);
+  catalog.paths.push_back(file.path);
+  catalog.sources.push_back(std::move(source));
+  catalog.versions.push_back(file.version);
+}
 
 bool have_like_rows(const TensorInfo& one, const TensorInfo& other) {
   return one.dtype == other.dtype && one.numpy_type == other.numpy_type &&
@@ -167,11 +201,14 @@ std::string describe_rows(const TensorInfo& tensor) {
 std::shared_ptr<storage::Source> RowFile::open() const {
   auto opened = source ? source : tensors::Listing{path}.source();
   if (opened->identity() == identity && opened->version() == version) return opened;
-  throw refusal(path, ErrorCode::file_changed, "the file has changed since the stream began",
-                "Try again when nothing is writing to it");
+  throw refusal(path, ErrorCode::file_changed, "the file has changed since it was opened",
+                "Open it again when nothing is writing to it");
 }
 
-std::vector<RowFile> list_row_files(std::span<const fs::path> given, const ChunkOptions& options) {
+void RowFile::require_unchanged() const { std::ignore = open(); }
+
+std::vector<RowFile> list_row_files(std::span<const fs::path> given, const ChunkOptions& options,
+                                    FileAccess access) {
   std::vector<fs::path> paths(given.size());
   std::ranges::transform(given, paths.begin(), storage::without_file_scheme);
   if (paths.empty()) {
@@ -189,8 +226,11 @@ std::vector<RowFile> list_row_files(std::span<const fs::path> given, const Chunk
   for (const fs::path& path : paths) {
     RowFile& file = files.emplace_back(describe(path));
     require_alike(file, files.front());
-    if (paths.size() > RowCuts::most_files && !file.source->traits().needs_server)
+    if (access == FileAccess::random) {
+      file.source->set_group_size(paths.size());
+    } else if (paths.size() > RowCuts::most_files && !file.source->traits().needs_server) {
       file.source.reset();
+    }
   }
   return files;
 }

@@ -1,7 +1,6 @@
 #include "arrays/stored_rows.hpp"
 
 #include <algorithm>
-#include <limits>
 #include <map>
 #include <utility>
 
@@ -19,27 +18,6 @@ namespace {
 
 Slice slice_for(RowRange rows) {
   return {Range{static_cast<std::int64_t>(rows.first), static_cast<std::int64_t>(rows.stop)}};
-}
-
-/// Throws for a cast that cannot be made, and for packed rows that split bytes.
-TensorInfo joined(std::span<const RowFile> files, std::optional<DType> cast) {
-  const TensorInfo& first = files.front().tensor.info;
-  TensorInfo array{
-      .name = first.name,
-      .dtype = cast.value_or(first.dtype),
-      .shape = first.shape,
-      .numpy_type = cast.value_or(first.dtype) == DType::opaque ? first.numpy_type : ""};
-  std::uint64_t& rows = array.shape.front() = 0;
-  for (const RowFile& file : files) {
-    const TensorInfo& tensor = file.tensor.info;
-    rows += tensor.shape.front();
-    array.bytes += tensor.shape.front() * bytes_of(tensor, slice_for({0, 1}), cast);
-    if (std::max(rows, array.bytes) > std::numeric_limits<std::int64_t>::max() / 2) {
-      throw tensors::format_error(file.path.native(), "with it, the rows or their bytes pass 2^62",
-                                  "Read fewer files at a time");
-    }
-  }
-  return array;
 }
 
 std::vector<std::uint64_t> ends_of(std::span<const RowFile> files) {
@@ -105,22 +83,56 @@ tensors::Catalog catalog_for(std::span<const RowFile> files, std::span<const Fil
   tensors::Catalog catalog;
   for (const FileRows& part : parts) {
     const RowFile& file = files[part.file];
-    catalog.tensors.emplace_back(file.tensor.info).file = catalog.paths.size();
-    catalog.encodings.push_back(file.tensor.encoding);
-    catalog.paths.push_back(file.path);
-    catalog.sources.push_back(file.open());
-    catalog.versions.push_back(file.version);
+    add_to_catalog(file, file.open(), catalog);
+    // A chunk with a fixed number of rows may span more files than can be open together.
+    if (!file.source && parts.size() > RowCuts::most_files) {
+      catalog.sources.back()->set_group_size(files.size());
+    }
   }
   return catalog;
+}
+
+/// An open array's files, each with a checksum of this stream's own.
+std::vector<RowFile> files_to_stream(const ArrayFiles& array) {
+  std::vector<RowFile> files{array.files().begin(), array.files().end()};
+  for (RowFile& file : files) {
+    if (!file.checksum) continue;
+    file.checksum = std::make_shared<tensors::RunningChecksum>(
+        file.source->name(), file.tensor, tensors::polynomial_of(file.format.value()));
+  }
+  return files;
+}
+
+/// Whether some file has windows or a grid of blocks, which only an `ArrayReader` can read.
+bool needs_reader(std::span<const RowFile> files) {
+  return std::ranges::any_of(files, [](const RowFile& file) {
+    return file.grid || !file.tensor.encoding.strides.empty();
+  });
 }
 
 }  // namespace
 
 StoredRows::StoredRows(std::span<const std::filesystem::path> paths, const ChunkOptions& options,
                        Engine engine)
+    : StoredRows{list_row_files(paths, options), options, std::move(engine)} {}
+
+StoredRows::StoredRows(const StoredArray& array, const ChunkOptions& options, Engine engine)
+    : StoredRows{files_to_stream(*files_of(array)), options, std::move(engine)} {
+  if (options.name || options.raw || options.offset != 0 || !options.row_shape.empty() ||
+      options.is_big_endian) {
+    throw Error{{.code = ErrorCode::invalid_argument,
+                 .operation = "read chunks",
+                 .cause = "the options say how to open a file, but the array is open already",
+                 .hint = "Give `name`, `raw`, `row_shape` and `offset` to `open_array`"}};
+  }
+  if (!needs_reader(files_)) return;
+  reader_.emplace(files_of(array), reuse_in_order(*files_of(array)), options.verify);
+}
+
+StoredRows::StoredRows(std::vector<RowFile> files, const ChunkOptions& options, Engine engine)
     : engine_{std::move(engine)},
-      files_{list_row_files(paths, options)},
-      array_{joined(files_, options.dtype)},
+      files_{std::move(files)},
+      array_{joined_info(files_, options.dtype)},
       row_bytes_{array_.bytes == 0 ? 0 : array_.bytes / array_.shape.front()},
       cuts_{ends_of(files_), row_bytes_, options},
       fits_in_cache_{fits_in_cache(files_, cuts_, engine_)} {}
@@ -138,6 +150,10 @@ bool StoredRows::picks_cache(const TransferOptions& options) const {
 
 Transfer StoredRows::read_async(RowRange rows, std::span<std::byte> memory,
                                 TransferOptions options) const {
+  if (reader_) {
+    return reader_->start(select(array_, slice_for(rows)), {memory, array_.dtype}, options, engine_,
+                          transfer::Caller::computes);
+  }
   const std::vector<FileRows> parts = cuts_.by_file(rows);
   const auto catalog = std::make_shared<const tensors::Catalog>(catalog_for(files_, parts));
   // The engine sees one chunk, which always fits. The whole stream would push all else out of the

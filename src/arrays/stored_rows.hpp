@@ -10,6 +10,7 @@
 
 #include <headrace/chunks.hpp>
 
+#include "arrays/array_reader.hpp"
 #include "arrays/row_cuts.hpp"
 #include "arrays/row_file.hpp"
 
@@ -22,6 +23,7 @@ class StoredRows {
   /// Reads the headers, and throws as `chunks` does. It ignores the options for transfers.
   StoredRows(std::span<const std::filesystem::path> paths, const ChunkOptions& options,
              Engine engine);
+  StoredRows(const StoredArray& array, const ChunkOptions& options, Engine engine);
 
   [[nodiscard]] const TensorInfo& array() const noexcept { return array_; }
   [[nodiscard]] const RowCuts& cuts() const noexcept { return cuts_; }
@@ -36,6 +38,8 @@ class StoredRows {
   Transfer read_async(RowRange rows, std::span<std::byte> memory, TransferOptions options) const;
 
  private:
+  StoredRows(std::vector<RowFile> files, const ChunkOptions& options, Engine engine);
+
   [[nodiscard]] bool picks_cache(const TransferOptions& options) const;
 
   Engine engine_;
@@ -44,6 +48,7 @@ class StoredRows {
   std::uint64_t row_bytes_;
   RowCuts cuts_;
   bool fits_in_cache_;
+  std::optional<ArrayReader> reader_;
 };
 
 }  // namespace headrace::arrays

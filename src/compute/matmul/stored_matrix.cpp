@@ -10,6 +10,7 @@
 
 #include <fmt/core.h>
 
+#include "arrays/array_reader.hpp"
 #include "base/clock.hpp"
 #include "base/size.hpp"
 #include "base/text.hpp"
@@ -42,9 +43,7 @@ void require_floating(const StoredMatrix& matrix) {
                 "Convert it to float16, bfloat16, float32 or float64", ErrorCode::unsupported);
 }
 
-StoredMatrix in_file(const std::filesystem::path& path) {
-  const tensors::Catalog catalog = tensors::open_catalog(path);
-  const std::string name = base::quote(path.native());
+StoredMatrix in_file(const tensors::Catalog& catalog, const std::string& name) {
   if (const std::size_t count = tensors::count_arrays(catalog); count != 1) {
     throw refusal(fmt::format("{} holds {} arrays", name, count),
                   "Give a file with just one, such as a .npy file");
@@ -76,6 +75,46 @@ StoredMatrix in_file(const std::filesystem::path& path) {
                       .offset = tensor.offset};
   require_floating(matrix);
   return matrix;
+}
+
+StoredMatrix in_array(const arrays::SharedFiles& array) {
+  const arrays::RowFile& first = array->files().front();
+  const std::string name = base::quote(first.source->name());
+  if (array->files().size() == 1 && first.format) {
+    tensors::Catalog catalog;
+    catalog.format = *first.format;
+    arrays::add_to_catalog(first, first.source, catalog);
+    return in_file(catalog, name);
+  }
+  const TensorInfo& info = array->info();
+  StoredMatrix matrix{.name = name,
+                      .dtype = info.dtype,
+                      .shape = info.shape,
+                      .bytes = info.bytes,
+                      .is_big_endian = first.tensor.encoding.is_big_endian,
+                      .source = arrays::source_of(array)};
+  if (!matrix.source) {
+    throw refusal(fmt::format("the files from {} cannot be read in tiles as one", name),
+                  "Join files that are all chunked, or all plain, in C order and of one byte order",
+                  ErrorCode::unsupported);
+  }
+  matrix.version = matrix.source->version();
+  for (const arrays::RowFile& file : array->files()) matrix.joined_files.push_back(file.identity);
+  require_floating(matrix);
+  return matrix;
+}
+
+StoredMatrix of_any_kind(const MatmulInput& input, const char* name) {
+  if (const auto* const path = std::get_if<std::filesystem::path>(&input)) {
+    return in_file(tensors::open_catalog(*path), base::quote(path->native()));
+  }
+  if (const auto* const array = std::get_if<StoredArray>(&input)) {
+    return in_array(arrays::files_of(*array));
+  }
+  const auto& [memory, dtype, shape, is_fortran_order] = std::get<ConstMatrix>(input);
+  return in_memory(
+      {{const_cast<std::byte*>(memory.data()), memory.size()}, dtype, shape, is_fortran_order},
+      name);
 }
 
 transfer::Piece extent_of(const StoredMatrix& matrix, const Patch& patch, std::byte* memory) {
@@ -125,7 +164,11 @@ std::optional<storage::Identity> identity_of(const std::filesystem::path& path) 
 
 /// A whole file, or memory together with the parts of files that it maps.
 std::vector<Occupied> occupied_by(const StoredMatrix& matrix) {
-  if (matrix.is_file()) return {{matrix.source->identity()}};
+  if (matrix.is_file()) {
+    std::vector<Occupied> files{{matrix.source->identity()}};
+    for (const storage::Identity file : matrix.joined_files) files.push_back({file});
+    return files;
+  }
   constexpr storage::Identity address_space{.volume = UINT64_MAX};
   const std::uint64_t start = base::address_of(matrix.memory.data());
   const std::uint64_t end = start + matrix.bytes;
@@ -233,15 +276,7 @@ Transfer StoredMatrix::start_write(const Patch& patch, std::byte* origin,
 }
 
 StoredMatrix open_input(const MatmulInput& input, const char* name) {
-  const auto* const given = std::get_if<ConstMatrix>(&input);
-  StoredMatrix matrix =
-      given == nullptr
-          ? in_file(std::get<std::filesystem::path>(input))
-          : in_memory({{const_cast<std::byte*>(given->memory.data()), given->memory.size()},
-                       given->dtype,
-                       given->shape,
-                       given->is_fortran_order},
-                      name);
+  StoredMatrix matrix = of_any_kind(input, name);
   if (matrix.shape.size() == 1 || matrix.shape.size() == 2) return matrix;
   throw refusal(
       fmt::format("{} has the shape {}", matrix.name, tensors::format_shape(matrix.shape)),

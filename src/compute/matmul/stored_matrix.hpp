@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include <headrace/counters.hpp>
 #include <headrace/error.hpp>
@@ -31,7 +32,8 @@ struct StoredMatrix {
   std::shared_ptr<tensors::RunningChecksum> checksum{};
 
   std::shared_ptr<storage::Source> source{};
-  storage::Version version{};  ///< Of an input, when its header was read.
+  storage::Version version{};                     ///< Of an input, when its header was read.
+  std::vector<storage::Identity> joined_files{};  ///< Those that `source` puts together.
   std::uint64_t offset = 0;
   std::span<std::byte> memory{};  ///< Empty for a file.
   Device device{};                ///< Whose memory that is.

@@ -157,6 +157,11 @@ std::optional<std::string> note_if_too_large(const platform::SystemFiles& system
                      base::format_size(bytes), base::format_size(*available));
 }
 
+void prefetch(const OpenFile& file, Range range) noexcept {
+  ::posix_fadvise(file.buffered().get(), static_cast<off_t>(range.offset),
+                  static_cast<off_t>(range.length), POSIX_FADV_WILLNEED);
+}
+
 void drop(const OpenFile& file, Range range) noexcept {
   ::posix_fadvise(file.buffered().get(), static_cast<off_t>(range.offset),
                   static_cast<off_t>(range.length), POSIX_FADV_DONTNEED);

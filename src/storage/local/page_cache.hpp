@@ -57,6 +57,9 @@ class BulkView {
 [[nodiscard]] std::optional<std::string> note_if_too_large(const platform::SystemFiles& system,
                                                            std::uint64_t bytes, bool is_to_host);
 
+/// Starts to read `range` into the cache, and does not wait for it.
+void prefetch(const OpenFile& file, Range range) noexcept;
+
 /// Drops the clean pages of `range`. A length of 0 reaches to the end of the file.
 void drop(const OpenFile& file, Range range) noexcept;
 

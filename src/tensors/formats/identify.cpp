@@ -26,11 +26,14 @@ struct ForeignFormat {
 };
 
 constexpr const char* unpack_hint = "Unpack it, and name the file inside";
+constexpr const char* tar_hint =
+    "Unpack it, and name the file inside. For samples in tar archives, use NVIDIA's DALI";
+constexpr const char* image_hint = "Decode images with NVIDIA's DALI";
 constexpr const char* netcdf_hint = "Read it with xarray, and save its arrays with numpy.save";
 
 constexpr auto foreign_formats = std::to_array<ForeignFormat>({
     {hdf5_signature, "an HDF5 or NetCDF-4 file",
-     "Read it with h5py, and save its arrays with numpy.save"},
+     "Open its arrays with headrace.open_array, in Python"},
     {"CDF\1", "a NetCDF file", netcdf_hint},
     {"CDF\2", "a NetCDF file", netcdf_hint},
     {"CDF\5", "a NetCDF file", netcdf_hint},
@@ -39,15 +42,20 @@ constexpr auto foreign_formats = std::to_array<ForeignFormat>({
      "Read it with scipy.io.loadmat, and save its arrays with numpy.save"},
     {"MATLAB 7.3 MAT-file", "a MATLAB file",
      "Read it with h5py, and save its arrays with numpy.save"},
-    {"PAR1", "a Parquet file", "Read it with pyarrow, and save its columns with numpy.save"},
+    {"PAR1", "a Parquet file",
+     "Read it with cuDF, or with pyarrow, and save its columns with numpy.save"},
+    {"\x89PNG\r\n\x1a\n", "a PNG image", image_hint},
+    {"JFIF\0"sv, "a JPEG image", image_hint, 6},
+    {"Exif\0\0"sv, "a JPEG image", image_hint, 6},
+    {"WEBPVP8", "a WebP image", image_hint, 8},
     {"ARROW1", "an Arrow file", "Read it with pyarrow, and save its columns with numpy.save"},
     {"SIMPLE  =", "a FITS file", "Read it with astropy, and save its arrays with numpy.save"},
     {"\x1f\x8b\x08", "a gzip file", unpack_hint},
     {"\x28\xb5\x2f\xfd", "a Zstandard file", unpack_hint},
     {"\3757zXZ\0"sv, "an xz file", unpack_hint},
     {"1AY&SY", "a bzip2 file", unpack_hint, 4},
-    {"ustar\0"sv, "a tar archive", unpack_hint, 257},
-    {"ustar  \0"sv, "a tar archive", unpack_hint, 257},
+    {"ustar\0"sv, "a tar archive", tar_hint, 257},
+    {"ustar  \0"sv, "a tar archive", tar_hint, 257},
     {"version https://git-lfs", "a Git LFS pointer, not the model itself",
      "Run `git lfs pull` in its repository"},
 });

@@ -26,7 +26,8 @@ Proof GdsGate::prove(const storage::OpenFile& file, Device device, Direction dir
 GdsGate::Answer GdsGate::open(storage::Source& source, Device device, Direction direction,
                               Route forced, std::uint64_t bytes) {
   const storage::LocalFile* const local = source.local();
-  if (local == nullptr) return {.refusal = "the file is not local"};
+  if (source.traits().needs_server) return {.refusal = "the file is not local"};
+  if (local == nullptr) return {.refusal = "the bytes are decoded or put together on the host"};
 
   const std::scoped_lock lock{mutex_};
   CuFilePath path{
