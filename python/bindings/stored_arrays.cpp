@@ -197,7 +197,7 @@ void bind_blocks(nb::module_& module) {
 
 void bind_batches(nb::module_& module) {
   nb::class_<BatchPlan>(module, "BatchPlan")
-      .def("__init__", plan_batches, "arrays"_a, "dtypes"_a, "size"_a, "shuffle"_a, "rank"_a,
+      .def("__init__", plan_batches, "arrays"_a, "dtypes"_a, "batch_size"_a, "shuffle"_a, "rank"_a,
            "ranks"_a, "drop_last"_a, "read_ahead"_a, "shuffle_window"_a)
       .def("size", &BatchPlan::size)
       .def("rows_in", &BatchPlan::rows_in)

@@ -4,7 +4,9 @@ import os
 import sys
 
 from headrace import _core
+from headrace._arrays.batches import Batches, batches
 from headrace._arrays.chunks import chunks
+from headrace._arrays.stored_array import StoredArray, open_array
 from headrace._arrays.writer import Writer
 from headrace._compute.launch_arguments import In, InOut, Out
 from headrace._compute.matmul import MatmulReport, matmul
@@ -62,6 +64,7 @@ __all__ = [
     "ArgumentError",
     "ArgumentTypeError",
     "Array",
+    "Batches",
     "CancelledError",
     "ChecksumError",
     "CompileError",
@@ -93,12 +96,14 @@ __all__ = [
     "Report",
     "SignatureError",
     "StorageError",
+    "StoredArray",
     "TensorInfo",
     "Timings",
     "Transfer",
     "UnsupportedError",
     "Writer",
     "__version__",
+    "batches",
     "chunks",
     "copy",
     "default_engine",
@@ -109,6 +114,7 @@ __all__ = [
     "iter_tensors",
     "load",
     "matmul",
+    "open_array",
     "patch",
     "read_extents",
     "record",

@@ -45,7 +45,9 @@ std::vector<std::string> matches_of(const std::filesystem::path& pattern) {
   const int error = errno;
   const std::unique_ptr<glob_t, void (*)(glob_t*)> owner{&found, ::globfree};
   if (result == 0) return {found.gl_pathv, found.gl_pathv + found.gl_pathc};
-  if (result != GLOB_NOMATCH) throw base::system_error(error, "list the files of", pattern);
+  if (result != GLOB_NOMATCH) {
+    throw base::system_error(error, "list the files of", pattern.native());
+  }
   throw Error{{.code = ErrorCode::not_found,
                .operation = "open",
                .path = pattern,

@@ -15,8 +15,9 @@ namespace headrace::cuda {
 /// On a device it never has more blocks than were once in use together. Threads may share one.
 class Recycler final : public Allocator {
  public:
+  Recycler() = default;
   /// It keeps at most `most_idle` blocks that are not in use.
-  explicit Recycler(std::size_t most_idle = 4) noexcept : most_idle_{most_idle} {}
+  explicit Recycler(std::size_t most_idle) noexcept : most_idle_{most_idle} {}
 
   [[nodiscard]] void* allocate(std::size_t size, Location location) override;
   void deallocate(void* pointer, std::size_t size, Location location) noexcept override;
@@ -41,7 +42,7 @@ class Recycler final : public Allocator {
   [[nodiscard]] const Buffer* find_idle(std::size_t size, Location location) const;
 
   std::mutex mutex_;  // Never held while memory is allocated or freed.
-  std::size_t most_idle_;
+  std::size_t most_idle_ = 4;
   Blocks idle_;
   Blocks lent_;
 };

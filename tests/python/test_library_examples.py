@@ -37,7 +37,7 @@ def test_its_stand_in_on_the_host_does_too(place_of, name, monkeypatch):
 
 
 @pytest.mark.real_gpu
-def test_training_on_gathered_rows_learns_the_weights_on_a_gpu(place_of):
+def test_training_on_shuffled_batches_learns_the_weights_on_a_gpu(place_of):
     assert place_of("torch_training") == "cuda:0"
 
 

@@ -3,13 +3,13 @@
 import contextlib
 import functools
 import itertools
-import os
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from headrace import _arguments, _core
-from headrace._arguments import Path, Stream, listed_devices, natural, path_bytes, text
+from headrace._arguments import Path, Stream, listed_devices, natural, text
 from headrace._arrays.read_ahead import Read, read_ahead
+from headrace._arrays.stored_array import StoredArray, listed_paths
 from headrace._core import TensorSpec
 from headrace._errors import ArgumentError
 from headrace._io.engine import Engine, core_engine
@@ -20,9 +20,10 @@ from headrace._models.loader import Loader, LoadOptions
 
 
 def chunks(
-    path: Path | Iterable[Path],
+    path: Path | Iterable[Path] | StoredArray,
     *,
     size: int | str = "256MiB",
+    rows: int | None = None,
     device: Any = None,
     framework: str | None = None,
     name: str | None = None,
@@ -58,8 +59,11 @@ def chunks(
 
     Args:
         path: A `.npy` file, a model, or raw bytes. Several are joined along the first axis.
+            It may also be an array from `open_array`, whose engine is then the default.
         size: The most bytes in a chunk. Rows are never split, so a chunk is larger if it must be
             to hold one new row. Overlapping rows count towards it.
+        rows: In place of `size`: each chunk but the last has just this many rows, the overlap
+            included, however many files that takes.
         device: As in `load`, like `framework`, `casting`, `route`, `cache` and `engine`. The
             chunks go to a list of devices in turn, and `read_ahead` then holds for each.
         name: The tensor to read, if the files hold several.
@@ -82,13 +86,17 @@ def chunks(
         stream: Where the chunks are used. By default the framework's current stream. For a list
             of devices it is a list as long.
     """
-    is_one = isinstance(path, str | bytes | os.PathLike) or not isinstance(path, Iterable)
-    paths: Any = [path] if is_one else path
+    stored: object
+    if isinstance(path, StoredArray):
+        stored, engine = path._core, engine or path._engine
+    else:
+        stored = [fetch_model(each) for each in listed_paths(path)]
     axes = row_shape if isinstance(row_shape, Iterable) else (row_shape,)
-    rows = _core.StoredRows(
-        [fetch_model(path_bytes(each)) for each in paths],
+    cuts = _core.StoredRows(
+        stored,
         core_engine(engine),
         size=_arguments.size(size, "size"),
+        rows=None if rows is None else natural(rows, "rows"),
         name=None if name is None else text(name, "name"),
         dtype=None if dtype is None else dtype_name(dtype),
         start=natural(start, "start"),
@@ -103,8 +111,8 @@ def chunks(
     places = _targets(device, stream)
     options = LoadOptions(None, framework, casting=casting, verify=verify, route=route, cache=cache)
     loaders = [Loader(options._replace(device=on, stream=after)) for on, after in places]
-    loaders[0].require_type(TensorSpec(*rows.spec((0, 0))))
-    return _iterate(rows, loaders, with_rows)
+    loaders[0].require_type(TensorSpec(*cuts.spec((0, 0))))
+    return _iterate(cuts, loaders, with_rows)
 
 
 def _targets(device: Any, stream: Any) -> list[tuple[Any, Any]]:

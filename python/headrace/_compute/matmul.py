@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from headrace import _core
 from headrace._arguments import HOST, Shape, device_number, listed_devices, path_bytes, size
+from headrace._arrays.stored_array import StoredArray
 from headrace._core import TensorSpec
 from headrace._io.engine import Engine, core_engine
 from headrace._io.hub import fetch_model
@@ -75,8 +76,8 @@ def matmul(
 
     Args:
         a: A matrix or a vector of float16, bfloat16, float32 or float64: any framework's array, a
-            `.npy` file, or a safetensors or `.npz` file with one array. An array that is in neither
-            C nor Fortran order is copied first.
+            `.npy` file, a safetensors or `.npz` file with one array, or an array from `open_array`.
+            An array in memory that is in neither C nor Fortran order is copied first.
         b: The right operand, of the same kinds.
         out: A `.npy` file, which a failure leaves as it was, or an array of any of those types.
             An existing file of another kind is refused.
@@ -117,12 +118,14 @@ def matmul(
 class _Operand(NamedTuple):
     value: Any
     view: View | None = None
-    """None for a file."""
+    """None for what is in storage."""
     is_transposed: bool = False
     """The view is of the transpose, as the value is in Fortran order."""
 
     @property
     def for_core(self) -> object:
+        if isinstance(self.value, StoredArray):
+            return self.value._core
         if self.view is None:
             return path_bytes(self.value)
         shape = self.view.shape[::-1] if self.is_transposed else self.view.shape
@@ -137,6 +140,8 @@ def _operand(value: Any, what: str, view_for: Callable[[Any, str], View]) -> _Op
 
 
 def _input(value: Any, what: str, view_for: Callable[[Any, str], View]) -> _Operand:
+    if isinstance(value, StoredArray):
+        return _Operand(value)
     operand = _operand(value, what, view_for)
     return operand if operand.view else _Operand(fetch_model(path_bytes(value)))
 

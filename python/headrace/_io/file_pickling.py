@@ -68,7 +68,7 @@ def state_to_store(file: File) -> dict[str, Any]:
 def reopen(file: File, state: dict[str, Any]) -> None:
     opening: _Opening = state["_file"]
     vars(file).update(state, _file=None)
-    file._engine = None if opening.engine is None else _engine_with(opening.engine)
+    file._engine = None if opening.engine is None else engine_with(opening.engine)
     again = _core.File(opening.name, _core.Mode.read, core_engine(file._engine), file._variables())
     if not opening.fingerprint.is_same_file(_Fingerprint(*again.fingerprint())):
         error = FileChangedError(
@@ -80,13 +80,15 @@ def reopen(file: File, state: dict[str, Any]) -> None:
     file._folder_at_opening = prepare(file)
 
 
-def _has_secrets(file: File) -> bool:
-    if not file._is_url:
-        return False
-    name = file._open().path()
-    return bool(file._variables()) or any(
+def is_secret_url(name: bytes) -> bool:
+    """Whether it is a URL with a password or a query."""
+    return _core.is_url(name) and any(
         name.count(mark) > _core.without_secrets(name).count(mark) for mark in (b"@", b"?", b"#")
     )
+
+
+def _has_secrets(file: File) -> bool:
+    return file._is_url and (bool(file._variables()) or is_secret_url(file._open().path()))
 
 
 def _state_of(file: File) -> dict[str, Any]:
@@ -106,7 +108,7 @@ def _reduce_for_worker(file: File) -> tuple[Any, ...]:
 
 
 @functools.cache
-def _engine_with(options: _EngineOptions) -> Engine:
+def engine_with(options: _EngineOptions) -> Engine:
     """Files share it, since each engine has threads and staging memory of its own."""
     threads, staging_limit, route, cache = options
     return Engine(threads=threads, staging_limit=staging_limit, route=route, cache=cache)

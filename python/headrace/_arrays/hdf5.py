@@ -1,0 +1,169 @@
+"""Asks h5py where an HDF5 dataset's bytes are, and how they are encoded."""
+
+import array
+import io
+from typing import Any
+
+from headrace import _core
+from headrace._arrays.foreign import MetadataFile, listed
+from headrace._core import Codec, CodecKind
+from headrace._errors import Error, FormatError, NoTensorError
+from headrace._io.engine import Engine
+from headrace._memory import buffers
+from headrace._memory.dtypes import import_optional
+
+NAME = "HDF5"
+
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_FILTERS = {
+    1: CodecKind.deflate,
+    2: CodecKind.shuffle,
+    3: CodecKind.fletcher32,
+    32001: CodecKind.blosc,
+    32015: CodecKind.zstd,
+}
+
+
+def recognises(path: bytes, engine: Engine | None) -> bool:
+    """The signature is at the start, or after a user block whose size is a power of two."""
+    try:
+        metadata = MetadataFile(path, engine)
+    except Error:
+        return False
+    offsets = [0, *(1 << power for power in range(9, metadata.file.size.bit_length()))]
+    return any(metadata.read(offset, len(_SIGNATURE)) == _SIGNATURE for offset in offsets)
+
+
+def describe(path: bytes, name: str | None, count: int, engine: Engine | None) -> _core.RowFile:
+    h5py = import_optional("h5py", "HDF5")
+    metadata = MetadataFile(path, engine)
+    # h5py reads through the same open file as the core will, so both see one version of it.
+    stream = io.BufferedReader(_Stream(metadata), 64 << 10 if metadata.file._is_url else 4 << 10)
+    try:
+        with h5py.File(stream, "r") as root:
+            return _describe_dataset(h5py, _find(h5py, root, name, metadata), metadata, count)
+    except Error:
+        raise
+    except (KeyError, OSError, RuntimeError, TypeError, ValueError) as error:
+        raise metadata.error(f"h5py cannot read it: {error}", FormatError) from error
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, metadata: MetadataFile) -> None:
+        self._file = metadata.file
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        origin = self._file.size if whence == io.SEEK_END else whence * self._position
+        self._position = origin + offset
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        count = self._file.read(buffer, self._position).bytes
+        self._position += count
+        return count
+
+
+def _find(h5py: Any, root: Any, name: str | None, metadata: MetadataFile) -> Any:
+    def names() -> list[str]:
+        found: list[str] = []
+        root.visititems(
+            lambda key, item: found.append(key) if isinstance(item, h5py.Dataset) else None
+        )
+        return found
+
+    name = metadata.only_name(names()) if name is None else name
+    # The stream cannot lead h5py into another file.
+    parts = name.strip("/").split("/")
+    for depth in range(len(parts)):
+        if isinstance(root.get("/".join(parts[: depth + 1]), getlink=True), h5py.ExternalLink):
+            raise metadata.error(f"{name!r} is a link into another file. Open that one.")
+    dataset = root.get(name)
+    if not isinstance(dataset, h5py.Dataset):
+        raise metadata.error(
+            f"it has no dataset {name!r}. Its names{listed(names())}.", NoTensorError
+        )
+    return dataset
+
+
+def _describe_dataset(h5py: Any, dataset: Any, metadata: MetadataFile, count: int) -> _core.RowFile:
+    elements = metadata.elements(dataset.shape, dataset.dtype)
+    if dataset.is_virtual or dataset.external:
+        raise metadata.error(
+            f"{dataset.name!r} is virtual or external, with its data in other files"
+        )
+    if dataset.id.get_type() != h5py.h5t.py_create(dataset.dtype, logical=True):
+        raise metadata.error(
+            f"{dataset.name!r} has a type that only HDF5 can convert to {dataset.dtype}"
+        )
+    name, is_big_endian = dataset.name.lstrip("/"), elements.dtype != dataset.dtype
+    properties = dataset.id.get_create_plist()
+    is_contiguous = properties.get_layout() == h5py.h5d.CONTIGUOUS
+    if is_contiguous and dataset.id.get_storage_size():
+        offset = dataset.id.get_offset()
+        return metadata.describe(
+            name, elements.spec, count, offset=offset, is_big_endian=is_big_endian
+        )
+
+    numpy = import_optional("numpy", "HDF5")
+    fill = numpy.asarray(dataset.fillvalue).astype(elements.dtype).tobytes()
+    if dataset.chunks:
+        codecs = [elements.swap()] if is_big_endian else []
+        blocks = _chunks(dataset, codecs, fill, metadata)
+    elif is_contiguous or not dataset.size:  # Nothing has been written.
+        shape = [1] * (dataset.ndim - 1) + [min(max(dataset.shape[-1], 1), 1 << 16)]
+        blocks = _core.BlockLayout.of(shape, [], [], fill)
+    else:  # It is compact: at most 64 KiB, within the metadata.
+        blocks = _core.BlockLayout.of(dataset.shape, [], [], fill)
+        blocks.set_inline(dataset[...].astype(elements.dtype).tobytes())
+    return metadata.describe(name, elements.spec, count, blocks)
+
+
+def _chunks(
+    dataset: Any, codecs: list[Codec], fill: bytes, metadata: MetadataFile
+) -> _core.BlockLayout:
+    """`codecs` are those that come before HDF5's filters."""
+    first_filter, properties = len(codecs), dataset.id.get_create_plist()
+    for number, _, values, label in map(properties.get_filter, range(properties.get_nfilters())):
+        if number not in _FILTERS:
+            raise metadata.error(
+                f"{dataset.name!r} has the filter {label.decode(errors='replace')!r} ({number}), "
+                "which is not supported. Store it with gzip, zstd or Blosc."
+            )
+        kind = _FILTERS[number]
+        codecs.append(Codec(kind, values[0]) if kind == CodecKind.shuffle else Codec(kind))
+
+    axes = [
+        (size, -(-length // size))
+        for size, length in zip(dataset.chunks, dataset.shape, strict=True)
+    ]
+    table = array.array("Q")
+
+    def add(chunk: Any) -> None:
+        block = 0
+        for start, (size, blocks) in zip(chunk.chunk_offset, axes, strict=True):
+            if start // size >= blocks:
+                return
+            block = block * blocks + start // size
+        table.extend((block, chunk.byte_offset, chunk.size, chunk.filter_mask << first_filter))
+
+    dataset.id.chunk_iter(add)
+    _require_true_offsets(dataset, table, metadata)
+    layout = _core.BlockLayout.of(dataset.chunks, [], codecs, fill)
+    layout.set_table(buffers.source(table).region)
+    return layout
+
+
+def _require_true_offsets(dataset: Any, table: "array.array[int]", metadata: MetadataFile) -> None:
+    """Some versions of HDF5 leave the user block out of a chunk's offset."""
+    if not table or not dataset.file.userblock_size:
+        return
+    start = dataset.id.chunk_iter(lambda chunk: chunk.chunk_offset)
+    if dataset.id.read_direct_chunk(start)[1] != metadata.read(table[1], table[2]):
+        raise metadata.error("it has a user block, for which this h5py is too old. Upgrade h5py.")
