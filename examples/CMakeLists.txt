@@ -8,7 +8,7 @@ function(headrace_add_example name source library)
 endfunction()
 
 foreach(example convert_array first_gds_program gather_rows launch_kernel load_tensors
-                multiply_files overlap_on_streams read_file)
+                multiply_files overlap_on_streams read_file shuffled_batches)
   headrace_add_example(${example} ${example}.cpp headrace::headrace)
 endforeach()
 headrace_add_example(read_file_c c/read_file.c headrace::shared)

@@ -17,7 +17,7 @@ Results = dict[str, SuiteResult]
 
 PEERS = re.compile(
     r"boto3|cupy.*|.*safetensors|instanttensor|kvikio.*|nvidia.nvcomp.*|runai.model.streamer|torch"
-    r"|transformers|zipnn"
+    r"|h5py|tensorstore|transformers|zipnn"
 )
 
 

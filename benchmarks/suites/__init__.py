@@ -114,6 +114,17 @@ SUITES = {
         quick_scale=1 / 256,
     ),
     "chunks": Suite("A kernel on chunks as they are read", "chunks", ("overlap", "memory")),
+    "batches": Suite(
+        "Shuffled batches, beside PCIe and a DataLoader", "batches", ("images", "tokens", "growth")
+    ),
+    "cold-batches": Suite(
+        "The same from the disk, beside fio", "batches", ("cold-images", "cold-tokens")
+    ),
+    "chunked-arrays": Suite(
+        "Compressed Zarr and HDF5 arrays, beside tensorstore and h5py",
+        "chunked_arrays",
+        ("zarr", "hdf5"),
+    ),
     "ranks": Suite(
         "The bytes that a load on two and on three ranks moves",
         "ranks",

@@ -108,6 +108,24 @@ void gathers(const Fixture& fixture) {
   require_bytes("the rows", memory, expected);
 }
 
+void shuffled_batches(const Fixture& fixture) {
+  constexpr std::uint64_t window = 131;
+  constexpr std::uint64_t step = 100;
+  const Bytes bytes = random_bytes(odd_size);
+  const StoredArray array =
+      open_array(fixture.file_with(bytes).path(), {.raw = true, .window = window, .step = step},
+                 fixture.engine);
+  BatchStream stream =
+      batches({&array, 1}, {.size = 5000, .shuffle = true, .device = fixture.device});
+  while (const auto batch = stream.next()) {
+    Bytes expected;
+    for (const std::uint64_t row : batch->rows) {
+      std::ranges::copy(std::span{bytes}.subspan(row * step, window), std::back_inserter(expected));
+    }
+    require_bytes("a batch", batch->memory.front(), expected);
+  }
+}
+
 void casts(const Fixture& fixture) {
   // By definition, a bfloat16 is the upper half of a float32. These are all the positive normal
   // ones.
@@ -283,6 +301,8 @@ constexpr std::array features{
     Feature{"checksums", "CRC-32C matches the standard and a CPU reference", Needs::nothing,
             checksums},
     Feature{"gathers", "scattered rows arrive in order", Needs::nothing, gathers},
+    Feature{"batches", "shuffled batches hold the rows that they name", Needs::nothing,
+            shuffled_batches},
     Feature{"casts", "bfloat16 converts to float32 and back", Needs::nothing, casts},
     Feature{"stream, then read", "a read waits for earlier work", Needs::gpu, read_follows_stream},
     Feature{"stream, then write", "a write waits for earlier work", Needs::gpu,

@@ -11,6 +11,20 @@ def test_convert_array(machine, target, tmp_path):
     np.testing.assert_array_equal(np.load(tmp_path / "out.npy"), array.astype("f4"), strict=True)
 
 
+def test_shuffled_batches(machine, crc32c, tmp_path):
+    array = np.arange(30.0).reshape(10, 3)
+    for number, part in enumerate(np.split(array, 2)):
+        np.save(tmp_path / f"{number}.npy", part)
+    result = machine.run("examples/shuffled_batches", tmp_path / "*.npy", "4")
+    seen = []
+    for line in result.stdout.splitlines():
+        rows, _, checksum = line.removeprefix("rows").partition(": CRC-32C")
+        seen += (rows := list(map(int, rows.split())))
+        assert int(checksum, 16) == crc32c(array[rows].tobytes())
+    assert sorted(seen[:10]) == sorted(seen[10:]) == list(range(10)), result.stderr
+    assert seen[:10] != seen[10:]
+
+
 @pytest.mark.parametrize("machine", ["real"], indirect=True)
 def test_thrust_scan(machine, tmp_path):
     if not (BUILD / "examples/thrust_scan").exists():

@@ -25,6 +25,7 @@ SUITES = [
     *("safetensors", "kvikio", "transformers", "checkpoints", "matmul", "chunks", "ranks"),
     *("pytorch", "convert", "compressed", "host-codec", "libraries:transformers"),
     *("patched", "copies", "vllm-rank"),
+    *("batches", "cold-batches", "chunked-arrays"),
 ]
 
 # Each of these hides the peer of its name.
@@ -372,6 +373,32 @@ def test_chunks_are_compared_with_their_read_and_their_kernel_alone(results):
     assert sizes(table) == {small: 6 * chunk, large: 60 * chunk}
     expected = {"host memory, 10x / 1x": growth(table, large, small, "host_bytes")}
     assert_ratios(table, expected | {"GPU memory, 10x / 1x": None})
+
+
+def test_batches_are_compared_with_a_data_loader_and_with_smaller_inputs(results):
+    tables, peer = results["batches"], "DataLoader, workers=1"
+    for name, epoch in (("images", 4 * 147 * 1024), ("tokens", 64 * 2050)):
+        table = tables[name]
+        assert sizes(table) == {"headrace": 3 * epoch, peer: epoch}
+        assert ratios(table)["batches / DataLoader"] == pytest.approx(
+            speedup(table, "headrace", peer)
+        )
+    table = tables["growth"]
+    assert sizes(table)["1x"] == sizes(table)["10x the files"] == 10 * 64 * 2050
+    assert ratios(table)["time, 10x the files / 1x"] == pytest.approx(
+        growth(table, "10x the files", "1x", "call_seconds")
+    )
+    assert sizes(results["cold-batches"]["cold-images"] | {"fio jobs=1 depth=4": {}}) == {
+        "headrace": 2 * 147 * 1024
+    }
+
+
+def test_chunked_arrays_are_compared_with_their_own_libraries(results):
+    tables = results["chunked-arrays"]
+    assert sizes(tables["zarr"])["headrace"] == 1 << 20
+    assert sizes(tables["hdf5"]) == {"headrace": 1 << 20, "h5py": 1 << 20}
+    expected = {"read / h5py and a copy": speedup(tables["hdf5"], "headrace", "h5py")}
+    assert_ratios(tables["hdf5"], expected)
 
 
 def test_matmul_is_compared_with_resident_data_and_a_raw_read(results):

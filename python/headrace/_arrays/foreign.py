@@ -1,7 +1,6 @@
 """What Zarr and HDF5 have in common: a library reads their metadata, and the core their data."""
 
 import math
-import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -48,10 +47,9 @@ class MetadataFile:
         if math.prod(filter(None, shape)) * dtype.itemsize >= 2**60:
             raise self.error(f"the shape {shape} is too large", FormatError)
         native = dtype.newbyteorder("<") if dtype.kind in "iufc" else dtype
-        name, numpy_type = name_of(native)
-        if name == OPAQUE:
+        if name_of(native)[0] == OPAQUE:
             native = dtype
-            numpy_type = name_of(dtype)[1]
+        name, numpy_type = name_of(native)
         return Elements(
             TensorSpec(name, shape, math.prod(shape) * dtype.itemsize, numpy_type), native
         )
@@ -66,14 +64,13 @@ class MetadataFile:
         offset: int = 0,
         is_big_endian: bool = False,
     ) -> _core.RowFile:
-        """For the core, as one of `count` files. The array lies in `blocks`, or else at `offset`."""
-        shown = name or os.path.basename(self.file.path)  # noqa: PTH119
+        """As one of `count` files. The array lies in `blocks`, or else at `offset`."""
         return _core.RowFile.describe(
             self.file._open(),
             self._path,
             self._version,
             count,
-            shown,
+            name,
             spec,
             offset,
             is_big_endian,
@@ -84,7 +81,7 @@ class MetadataFile:
 class Elements(NamedTuple):
     spec: TensorSpec
     dtype: Any
-    """NumPy's, as they arrive: numbers are little-endian, and other types stay as they are stored."""
+    """NumPy's, as they arrive: numbers are little-endian, and other types are as stored."""
 
     def swap(self) -> Codec:
         """The codec of big-endian numbers."""

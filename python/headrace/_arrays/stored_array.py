@@ -201,8 +201,8 @@ class StoredArray:
     def __reduce__(self) -> tuple[Any, ...]:
         if self._has_secrets:
             raise ArgumentTypeError(
-                f"cannot pickle {self!r}: its URL has a password or a query, which the pickle would "
-                "hold. Only multiprocessing may pickle it. Elsewhere, open the URL again."
+                f"cannot pickle {self!r}: its URL has a password or a query, which the pickle "
+                "would hold. Only multiprocessing may pickle it. Elsewhere, open the URL again."
             )
         return self._reduced()
 

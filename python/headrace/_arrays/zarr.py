@@ -3,6 +3,7 @@
 import json
 import os
 import urllib.parse
+from pathlib import PurePosixPath
 from typing import Any
 
 from headrace import _core
@@ -129,12 +130,8 @@ class _Node:
 
         layout = _core.BlockLayout.of(array.chunks, order, codecs, fill.tobytes())
         layout.set_files(*self._naming(), shards and self._sharding(array, shards))
-        return self.metadata.describe(
-            name or os.path.basename(os.path.dirname(self.metadata.file.path)),
-            elements.spec,
-            count,
-            layout,
-        )
+        name = name or PurePosixPath(self.metadata.file.path).parent.name
+        return self.metadata.describe(name, elements.spec, count, layout)
 
     def _steps(self) -> tuple[list[_Step], dict[str, Any] | None]:
         """Those of a chunk, and the configuration of its shard."""
