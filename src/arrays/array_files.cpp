@@ -13,6 +13,9 @@
 namespace headrace::arrays {
 namespace {
 
+/// Keeping a block costs about this much, however few bytes it has.
+constexpr std::uint64_t smallest_block = 512;
+
 Error opening_error(const RowFile& file, std::string cause, std::string hint) {
   return Error{{.code = ErrorCode::invalid_argument,
                 .operation = "open",
@@ -83,7 +86,9 @@ ArrayFiles::ArrayFiles(std::vector<RowFile> files, Engine engine)
     has_dense_rows_ &= !file.grid && !encoding.is_fortran_order && encoding.blocks.empty() &&
                        encoding.is_big_endian == files_.front().tensor.encoding.is_big_endian;
     is_all_in_blocks_ &= file.grid != nullptr;
-    if (file.grid) largest_block_ = std::max(largest_block_, file.grid->block_bytes());
+    if (file.grid) {
+      largest_block_ = std::max({largest_block_, file.grid->block_bytes(), smallest_block});
+    }
   }
   info_ = joined_info(files_, std::nullopt);
   row_bytes_ = rows() == 0 ? 0 : info_.bytes / rows();

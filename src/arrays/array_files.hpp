@@ -33,7 +33,7 @@ class ArrayFiles {
   [[nodiscard]] bool has_dense_rows() const noexcept { return has_dense_rows_; }
   [[nodiscard]] bool needs_server() const noexcept { return needs_server_; }
 
-  /// The most bytes in a decoded block, or 0 if no file is a Zarr or chunked HDF5 array.
+  /// The most memory that a decoded block takes, or 0 if no file is a Zarr or chunked HDF5 array.
   [[nodiscard]] std::uint64_t largest_block() const noexcept { return largest_block_; }
   [[nodiscard]] bool is_all_in_blocks() const noexcept { return is_all_in_blocks_; }
 

@@ -64,8 +64,9 @@ void add_extent_requests(const ArrayFiles& array, const Selection& selection,
 
 }  // namespace
 
+// Blocks behind URLs always get tasks of their own, so that their requests overlap.
 ArrayReader::ArrayReader(SharedFiles array, Reuse reuse, bool verifies)
-    : array_{std::move(array)}, holds_all_{reuse.holds_all} {
+    : array_{std::move(array)}, holds_all_{reuse.holds_all && !array_->needs_server()} {
   if (array_->largest_block() == 0) return;
   const unsigned threads = detail::Access::runtime(array_->engine()).settings.budget.threads;
   blocks_ = std::make_shared<BlockCache>(
@@ -138,7 +139,7 @@ std::shared_ptr<storage::Source> source_of(const SharedFiles& array) {
 ArrayReader::Reuse reuse_in_order(const ArrayFiles& array) {
   std::uint64_t bytes = 0;
   for (const RowFile& file : array.files()) {
-    if (file.grid) bytes = std::max(bytes, file.grid->slab_bytes());
+    if (file.grid) bytes = std::max(bytes, file.grid->slab_blocks() * array.largest_block());
   }
   return {.bytes = 2 * std::min(bytes, decoding_limit)};
 }

@@ -66,7 +66,8 @@ void JoinedSource::read(std::span<const storage::Segment> segments, storage::Rea
   std::ranges::sort(stored, {}, [](const FileSegment& each) {
     return std::pair{each.file, each.segment.offset};
   });
-  if (mode == storage::ReadMode::fill_cache && stored.front().file != stored.back().file) {
+  if (mode == storage::ReadMode::fill_cache && !stored.empty() &&
+      stored.front().file != stored.back().file) {
     announce(stored);
   }
   std::vector<storage::Segment> of_file;

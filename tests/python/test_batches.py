@@ -64,6 +64,14 @@ def test_a_batch_has_the_structure_of_the_arrays(folder, x, y):
         assert batch.numpy().tolist() == rows
 
 
+def test_one_type_for_several_arrays_leaves_the_labels_alone(x, y):
+    first = next(iter(hr.batches([x, y], 4, dtype="bfloat16")))
+    assert [tensor.dtype for tensor in first] == ["bfloat16", "uint16"]
+    assert next(iter(hr.batches(y, 4, dtype="float32"))).dtype == "float32"
+    with pytest.raises(ValueError, match="a type for each"):
+        hr.batches([y, y], 4, dtype="float32")
+
+
 @given(st.integers(0, 70), st.integers(1, 9), st.integers(1, 5), st.booleans(), st.booleans())
 def test_ranks_share_the_rows_in_equally_many_batches(
     folder, rows, size, ranks, shuffle, drop_last
@@ -148,7 +156,7 @@ def test_no_more_is_read_ahead_than_was_allowed(x, read_ahead, most):
 
 
 def test_a_failed_batch_is_not_skipped_or_counted(folder, y):
-    loader = hr.batches(y, 10, dtype="int8", read_ahead=0)
+    loader = hr.batches(y, 10, read_ahead=0)
     np.save(folder / "y.npy", Y[:50])
     with pytest.raises(hr.FileChangedError):
         list(loader)

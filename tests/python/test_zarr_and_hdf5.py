@@ -229,6 +229,8 @@ def test_a_group_s_arrays_are_found_by_name(folder):
     group.create_array("y", data=ARRAY[0])
     with h5py.File(write_hdf5(folder / "g.h5"), "a") as file:
         file["y"] = ARRAY[0]
+        file["group/alias"], file["z"] = h5py.SoftLink("x"), h5py.SoftLink("/z")
+    assert_equal(hr.open_array(folder / "g.h5", name="group/alias")[...], ARRAY)
     for path in (folder / "g", folder / "g.h5"):
         assert_equal(hr.open_array(path, name="y")[...], ARRAY[0])
         with pytest.raises(ValueError, match=r"2 arrays.*/x', 'y'"):
@@ -250,7 +252,7 @@ def test_what_is_not_supported_is_named(folder):
             hr.open_array(folder / name)
 
     narrow = h5py.h5t.STD_I32LE.copy()
-    narrow.set_precision(12)
+    narrow.set_precision(24)
     with h5py.File(folder / "x.h5", "w") as file:
         file.create_dataset("lzf", data=ARRAY, compression="lzf")
         file["text"] = ["a", "bc"]
@@ -319,12 +321,20 @@ def test_damaged_metadata_is_an_error(folder):
 def test_an_array_that_is_gone_or_changed_gives_no_values(folder):
     gone = hr.open_array(write_zarr(folder / "x"))
     changed = hr.open_array(write_hdf5(folder / "x.h5", chunks=CHUNKS))
+    retyped = hr.open_array(write_zarr(folder / "y"))
     shutil.rmtree(folder / "x")
     write_hdf5(folder / "x.h5", np.tile(ARRAY, 2), chunks=CHUNKS)
-    with pytest.raises(FileNotFoundError):
-        gone[0]
-    with pytest.raises(hr.FileChangedError):
-        changed[0]
+    write_zarr(folder / "y", dtype="int32", overwrite=True)
+    for array in (gone, changed, retyped):
+        with pytest.raises(hr.FileChangedError):
+            array[0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("route", ["pinned", "cufile-compat"])
+def test_a_route_that_needs_plain_bytes_cannot_be_forced(stores, route):
+    with pytest.raises(hr.UnsupportedError, match="was forced"):
+        stores["zarr"].read(device="cuda:0", route=route)
 
 
 @pytest.mark.parametrize("shuffle", [False, True])

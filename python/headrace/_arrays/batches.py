@@ -13,7 +13,7 @@ from headrace._arrays.stored_array import StoredArray, open_array
 from headrace._core import TensorSpec
 from headrace._errors import ArgumentError
 from headrace._io.transfer import Transfer
-from headrace._memory.dtypes import dtype_name
+from headrace._memory.dtypes import dtype_name, family_of
 from headrace._models.loader import Loader, LoadOptions
 
 
@@ -55,8 +55,8 @@ def batches(
             may be smaller, though never empty. Where that cannot be, `drop_last` is needed.
         drop_last: Gives only full batches, and leaves out the rows at the end of the epoch's order.
         device: As in `load`, like `framework`, `casting`, `verify`, `route` and `cache`.
-        dtype: Casts on the way: one type for all arrays, or a dict or list with one for each. An
-            array that has None, or is missing from the dict, stays as it is stored.
+        dtype: Casts on the way. A dict or list has a type for each array, or None. Of several
+            arrays, a single type casts those of its kind: the floats, the integers or the complex.
         with_rows: Yields `(rows, batch)`, where `rows` lists the numbers of the batch's rows.
         read_ahead: The most bytes in batches that have not been yielded. It always allows two.
         shuffle_window: For Zarr and chunked HDF5 arrays larger than this: the most decoded bytes
@@ -74,7 +74,7 @@ def batches(
     }
     plan = _core.BatchPlan(
         [array._core for array in stored],
-        _casts(dtype, arrays, len(stored)),
+        _casts(dtype, arrays, stored),
         rank=natural(rank, "rank"),
         read_ahead=_arguments.size(read_ahead, "read_ahead"),
         shuffle_window=_arguments.size(shuffle_window, "shuffle_window"),
@@ -109,15 +109,25 @@ def _opened(array: Any) -> StoredArray:
     return array
 
 
-def _casts(dtype: Any, arrays: Any, count: int) -> list[str | None]:
+def _casts(dtype: Any, arrays: Any, stored: list[StoredArray]) -> list[str | None]:
     if isinstance(dtype, Mapping):
         keys = list(arrays) if isinstance(arrays, Mapping) else []
         for key in dtype:
             if key not in keys:
                 raise ArgumentError(f"dtype= has the key {key!r}, which names none of the arrays")
         dtype = [dtype.get(key) for key in keys]
-    types = dtype if isinstance(dtype, list | tuple) else [dtype] * count
-    return [None if each is None else dtype_name(each) for each in types]
+    if isinstance(dtype, list | tuple):
+        return [None if each is None else dtype_name(each) for each in dtype]
+    name = None if dtype is None else dtype_name(dtype)
+    if name is None or len(stored) < 2:
+        return [name] * len(stored)
+    # A cast of all to a narrow float would round the labels.
+    casts = [name if array.dtype in family_of(name) else None for array in stored]
+    if not any(casts):
+        raise ArgumentError(
+            f"no array is of the kind of {name}. Give dtype= a type for each array."
+        )
+    return casts
 
 
 class Batches:

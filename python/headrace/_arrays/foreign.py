@@ -10,7 +10,7 @@ from headrace._core import Codec, CodecKind, TensorSpec
 from headrace._errors import ArgumentError, Error, FormatError, UnsupportedError
 from headrace._io.engine import Engine
 from headrace._io.file import File
-from headrace._memory.dtypes import OPAQUE, name_of
+from headrace._memory.dtypes import OPAQUE, import_optional, name_of
 
 _MOST_NAMES = 8
 
@@ -46,6 +46,7 @@ class MetadataFile:
             raise self.error(f"its elements, of type {dtype}, are not values of a fixed size")
         if math.prod(filter(None, shape)) * dtype.itemsize >= 2**60:
             raise self.error(f"the shape {shape} is too large", FormatError)
+        dtype = import_optional("numpy", "this array").lib.format.drop_metadata(dtype)
         native = dtype.newbyteorder("<") if dtype.kind in "iufc" else dtype
         if name_of(native)[0] == OPAQUE:
             native = dtype

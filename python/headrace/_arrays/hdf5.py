@@ -15,6 +15,7 @@ from headrace._memory.dtypes import import_optional
 NAME = "HDF5"
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_MOST_SOFT_LINKS = 16  # As in HDF5 itself.
 _FILTERS = {
     1: CodecKind.deflate,
     2: CodecKind.shuffle,
@@ -79,17 +80,32 @@ def _find(h5py: Any, root: Any, name: str | None, metadata: MetadataFile) -> Any
         return found
 
     name = metadata.only_name(names()) if name is None else name
-    # The stream cannot lead h5py into another file.
-    parts = name.strip("/").split("/")
-    for depth in range(len(parts)):
-        if isinstance(root.get("/".join(parts[: depth + 1]), getlink=True), h5py.ExternalLink):
-            raise metadata.error(f"{name!r} is a link into another file. Open that one.")
-    dataset = root.get(name)
+    dataset = _follow(h5py, root, name, metadata)
     if not isinstance(dataset, h5py.Dataset):
         raise metadata.error(
             f"it has no dataset {name!r}. Its names{listed(names())}.", NoTensorError
         )
     return dataset
+
+
+def _follow(h5py: Any, root: Any, name: str, metadata: MetadataFile) -> Any:
+    """Goes link by link, since h5py would look for another file's objects in this one's stream."""
+    item, parts, soft_links = root, name.split("/"), 0
+    while parts:
+        part = parts.pop(0)
+        if part in ("", "."):
+            continue
+        link = item.get(part, getlink=True) if isinstance(item, h5py.Group) else None
+        if link is None or soft_links > _MOST_SOFT_LINKS:
+            return None
+        if isinstance(link, h5py.ExternalLink):
+            raise metadata.error(f"{name!r} leads into another file. Open {link.filename!r}.")
+        if isinstance(link, h5py.SoftLink):
+            item = root if link.path.startswith("/") else item
+            parts, soft_links = link.path.split("/") + parts, soft_links + 1
+        else:
+            item = item[part]
+    return item
 
 
 def _describe_dataset(h5py: Any, dataset: Any, metadata: MetadataFile, count: int) -> _core.RowFile:

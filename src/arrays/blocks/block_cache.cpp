@@ -9,6 +9,7 @@
 
 #include "base/size.hpp"
 #include "base/url.hpp"
+#include "storage/local/open_file.hpp"
 #include "storage/local/path.hpp"
 
 namespace headrace::arrays {
@@ -17,7 +18,7 @@ namespace {
 /// Each holds a file open.
 constexpr std::size_t most_shards = 32;
 
-/// What a codec's headers, or the bookkeeping for a block, may take.
+/// What the codecs' headers may take.
 constexpr std::uint64_t block_overhead = 512;
 
 Error damaged_block(const storage::Source& file, std::string_view what, std::string_view flaw) {
@@ -28,13 +29,12 @@ Error damaged_block(const storage::Source& file, std::string_view what, std::str
                 .hint = "Get a new copy of the file"}};
 }
 
-void require_version(const storage::Source& file, storage::Version version) {
-  if (file.version() == version) return;
-  throw Error{{.code = ErrorCode::file_changed,
-               .operation = "read",
-               .path = file.name(),
-               .cause = "the file has changed since it was opened",
-               .hint = "Open the array again when nothing is writing to it"}};
+Error changed_file(const storage::Source& file) {
+  return Error{{.code = ErrorCode::file_changed,
+                .operation = "read",
+                .path = file.name(),
+                .cause = "the file has changed since it was opened",
+                .hint = "Open the array again when nothing is writing to it"}};
 }
 
 /// Undoes the codecs, from the last to the first. `bytes` lie in `memory` before and after, for
@@ -89,8 +89,7 @@ BlockCache::BlockCache(SharedFiles array, std::uint64_t bytes, bool verifies)
       verifies_{verifies},
       buffer_size_{array_->largest_block() + (array_->largest_block() / 7) + block_overhead},
       shards_{most_shards},
-      blocks_{std::max<std::uint64_t>(
-          base::divide_up(bytes, std::max(array_->largest_block(), block_overhead)), 1)} {}
+      blocks_{std::max<std::uint64_t>(base::divide_up(bytes, array_->largest_block()), 1)} {}
 
 std::shared_ptr<const BlockCache::Block> BlockCache::get(Key key, bool waits,
                                                          storage::ReadMode mode,
@@ -105,27 +104,29 @@ BlockCache::Stored BlockCache::open_block_file(const RowFile& array, const Block
     name.append(axis == 0 ? "" : files.separator).append(std::to_string(coordinates[axis]));
   }
   const auto url = base::parse_url(array.path.native());
+  Stored file;
   try {
-    auto source = storage::open_for_reading(url ? std::filesystem::path{url->beside(name).text()}
+    file.source = storage::open_for_reading(url ? std::filesystem::path{url->beside(name).text()}
                                                 : array.path.parent_path() / name);
-    const storage::Version version = source->version();
-    return {std::move(source), version, {0, version.size}};
+    file.version = file.source->version();
+    file.range = {0, file.version.size};
   } catch (const Error& error) {
-    // An array that has been moved or removed must not pass for one that was never written.
-    const bool is_unwritten =
-        error.code() == ErrorCode::not_found && (url || std::filesystem::exists(array.path));
-    if (!is_unwritten) throw;
-    return {};
+    if (error.code() != ErrorCode::not_found) throw;
   }
+  // Otherwise an array that is gone would pass for unwritten, and a new one for the old.
+  if (!url && !storage::leads_to(array.path, array.identity, array.version)) {
+    throw changed_file(*array.source);
+  }
+  return file;
 }
 
 std::vector<storage::Range> BlockCache::read_index(const Stored& file,
                                                    const BlockFiles::Shards& shards,
                                                    storage::IoContext& io) const try {
-  std::vector<storage::Range> index(tensors::count_bits(shards.blocks, 1).value_or(0));
-  const std::span wanted = std::as_writable_bytes(std::span{index});
+  const std::size_t entries = tensors::count_bits(shards.blocks, 1).value_or(0);
   const auto checksums = std::ranges::count_if(shards.index_codecs, &Codec::is_checksum);
-  const std::size_t size = wanted.size() + (4 * static_cast<std::size_t>(checksums));
+  const std::size_t size =
+      (entries * sizeof(storage::Range)) + (4 * static_cast<std::size_t>(checksums));
   if (size > file.version.size) throw DecodingError{"the file is too short to hold it"};
   Buffer memory{size, Device::host()};
   Buffer spare{size, Device::host()};
@@ -133,6 +134,8 @@ std::vector<storage::Range> BlockCache::read_index(const Stored& file,
                                  memory.data(), size};
   file.source->read({&segment, 1}, storage::ReadMode::cached, io);
   const std::span decoded = decode_all(shards.index_codecs, 0, memory, memory, spare, verifies_);
+  std::vector<storage::Range> index(entries);
+  const std::span wanted = std::as_writable_bytes(std::span{index});
   if (decoded.size() != wanted.size()) throw DecodingError{"it has the wrong size"};
   std::ranges::copy(decoded, wanted.begin());
   return index;
@@ -196,7 +199,7 @@ std::shared_ptr<const BlockCache::Block> BlockCache::load(Key key, storage::Read
       mode = storage::ReadMode::cached;
     }
     source->read({&segment, 1}, mode, io);
-    require_version(*source, version);
+    if (source->version() != version) throw changed_file(*source);
     Block spare{*this};
     block->bytes_ = decode_all(grid.layout().codecs, skipped_codecs, {segment.memory, range.length},
                                block->memory_, spare.memory_, verifies_);

@@ -81,7 +81,6 @@ class BlockGrid {
   /// A *slab* is all the blocks that hold the same rows.
   [[nodiscard]] std::uint64_t slab_rows() const noexcept { return axes_.front().block_size; }
   [[nodiscard]] std::uint64_t slab_blocks() const noexcept { return axes_.front().grid_stride; }
-  [[nodiscard]] std::uint64_t slab_bytes() const noexcept { return slab_blocks() * block_bytes_; }
 
   [[nodiscard]] Shape coordinates_of(std::uint64_t block) const;
 

@@ -17,6 +17,15 @@ void note_no_gds(Outcome& outcome, std::string_view reason) {
   outcome.note(fmt::format("GPUDirect Storage was not used: {}", reason));
 }
 
+/// Whether some source decodes or puts together its bytes, which therefore lie in no file as such.
+bool has_derived_bytes(const SourceSet& sources) {
+  for (std::size_t i = 0; i < sources.size(); ++i) {
+    const storage::SourceTraits traits = sources[i].traits();
+    if (sources[i].local() == nullptr && !traits.is_memory && !traits.needs_server) return true;
+  }
+  return false;
+}
+
 RouteFacts facts_of(const Request& request, std::span<const Task> tasks,
                     const TransferOptions& options, Caller caller, const EngineSettings& engine) {
   RouteFacts facts{.forced = options.route.value_or(engine.options.route),
@@ -29,7 +38,7 @@ RouteFacts facts_of(const Request& request, std::span<const Task> tasks,
                    .threads = engine.budget.threads,
                    .bytes = request.extents().bytes(),
                    .is_remote = request.sources().has_remote(),
-                   .is_compressed = request.sources().has_sequential(),
+                   .is_compressed = has_derived_bytes(request.sources()),
                    .is_pinned_memory = !tasks.empty() && request.sources()[0].traits().is_pinned,
                    .is_dense_in_file = std::ranges::all_of(tasks, &Task::is_dense_in_file)};
   for (const Task& task : tasks) facts.rows += task.rows;
