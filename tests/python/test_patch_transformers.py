@@ -167,7 +167,6 @@ def test_each_of_two_ranks_reads_only_its_slices(folder):
         command, env=os.environ | variables, capture_output=True, text=True, timeout=600
     )
     assert result.returncode == 0, result.stderr
-    print(result.stdout)  # TEMP
     assert result.stdout.count("equal") == 8
 
 
@@ -192,6 +191,19 @@ def test_a_compressed_model_loads_only_under_the_patch(folder, device, shard_siz
             compressed()
 
 
+@pytest.mark.skipif(not hasattr(tf.LlamaConfig, "extra_files"), reason="transformers is too old")
+def test_a_head_in_a_file_of_its_own_is_found_when_compressed(folder, device, monkeypatch):
+    monkeypatch.setattr(tf.LlamaConfig, "extra_files", ("head.safetensors", "absent.safetensors"))
+    for each in (folder / "plain", folder / "compressed"):
+        auto_class = save("wide", each)
+        tensors = {name: it.clone() for name, it in load_file(each / WEIGHTS).items()}
+        save_file({"lm_head.weight": tensors.pop("lm_head.weight")}, each / "head.safetensors")
+        save_file(tensors, each / WEIGHTS)
+    compressed = loading(auto_class, wrap_folder(folder / "compressed"), device)
+    outcome = both_ways(loading(auto_class, folder / "plain", device), compressed)
+    assert outcome.bytes == size_of(outcome.theirs)
+
+
 def test_a_compressed_model_can_be_offloaded(folder, device):
     auto_class = save("encoder", folder)
     places = {"bert.embeddings": device, "bert.encoder": "disk", "cls": device}
@@ -209,10 +221,9 @@ def test_a_compressed_model_ranks_after_safetensors_and_before_bin_files(folder,
     with hr.patch():
         wrap_folder(folder)
         assert traits_of(load()) == expected
-        hr.save(
-            {name: -it for name, it in hr.load(folder / "model.hrz", framework="torch").items()},
-            folder / "model.hrz",
-        )
+        stored = hr.load(folder / "model.hrz", framework="torch")
+        hr.save({name: -it for name, it in stored.items()}, folder / "negated.hrz")
+        (folder / "negated.hrz").replace(folder / "model.hrz")
         assert traits_of(load()) != expected
         (folder / WEIGHTS).write_bytes(plain)
         assert traits_of(load()) == expected
