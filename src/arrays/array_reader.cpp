@@ -84,8 +84,8 @@ void ArrayReader::add_requests(const Selection& selection, Memories memories,
 
   if (joins_rows(array, selection, options.route.value_or(engine.options().route))) {
     const auto source = std::make_shared<JoinedSource>(array_, selection.list);
-    const storage::Segment first_row{.length = array.row_bytes()};
-    if (array.row_bytes() < long_row || source->is_cached({&first_row, 1})) {
+    const storage::Segment all{.length = selection.rows() * array.row_bytes()};
+    if (array.row_bytes() < long_row || source->is_cached({&all, 1})) {
       placements.add_source(source, array.files().front().tensor.encoding.is_big_endian);
       for (const std::span<std::byte> memory : memories) placements.add(memory);
       return requests.push_back(std::move(placements).request(engine, options.casting));

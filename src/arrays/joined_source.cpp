@@ -39,13 +39,14 @@ JoinedSource::FileSegment JoinedSource::locate(const storage::Segment& segment) 
 }
 
 bool JoinedSource::is_cached(std::span<const storage::Segment> segments) const {
-  const auto is_start_cached = [&](const storage::Segment& segment) {
-    const FileSegment start = locate(segment);
-    return array().files()[start.file].source->is_cached({&start.segment, 1});
-  };
-  const storage::Segment& last = segments.back();
-  return is_start_cached(segments.front()) &&
-         is_start_cached({.offset = last.end() - 1, .length = 1});
+  constexpr std::size_t samples = 8;
+  for (std::size_t i = 0; i < samples; ++i) {
+    const storage::Segment& segment = segments[segments.size() * i / samples];
+    const FileSegment sample =
+        locate({.offset = segment.offset + (segment.length * i / samples), .length = 1});
+    if (!array().files()[sample.file].source->is_cached({&sample.segment, 1})) return false;
+  }
+  return true;
 }
 
 /// A file keeps only its own few reads in flight, which would leave the disk's queue shallow.

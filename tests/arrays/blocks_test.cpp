@@ -62,13 +62,13 @@ class Blocks : public TargetTest {
         .dtype = DType::uint32, .shape = {rows, 3 * band}, .bytes = 12 * rows * band};
     const arrays::BlockLayout layout{
         {rows, band}, {}, {{arrays::Codec::Kind::deflate}}, std::string(4, '\0'), table};
-    const arrays::RowFile described{
-        .path = source->name(),
-        .tensor = {info},
-        .grid = std::make_shared<arrays::BlockGrid>(info.shape, layout, ""),
-        .identity = source->identity(),
-        .version = source->version(),
-        .source = source};
+    arrays::RowFile described;
+    described.path = source->name();
+    described.tensor.info = info;
+    described.grid = std::make_shared<arrays::BlockGrid>(info.shape, layout, "");
+    described.identity = source->identity();
+    described.version = source->version();
+    described.source = source;
     return StoredArray{std::make_shared<arrays::ArrayFiles>(std::vector{described}, engine())};
   }
 };

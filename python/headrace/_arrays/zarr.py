@@ -129,7 +129,7 @@ class _Node:
             fill[()] = array.fill_value
 
         layout = _core.BlockLayout.of(array.chunks, order, codecs, fill.tobytes())
-        layout.set_files(*self._naming(), shards and self._sharding(array, shards))
+        layout.set_files(*self._naming(), self._sharding(array, shards) if shards else None)
         name = name or PurePosixPath(self.metadata.file.path).parent.name
         return self.metadata.describe(name, elements.spec, count, layout)
 
