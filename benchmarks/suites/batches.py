@@ -165,7 +165,8 @@ def shuffled_cold(data: Rows, ranks: int) -> Values:
 
 def fio(data: Rows, request: int, jobs: int, depth: int) -> Values:
     """Each request counts as one row."""
-    options = f"""name=rows opendir=. rw=randread bs={request} direct=1 ioengine=io_uring
+    files = ":".join(path.name for path in data.paths)
+    options = f"""name=rows filename={files} rw=randread bs={request} direct=1 ioengine=io_uring
         file_service_type=random numjobs={jobs} iodepth={depth} time_based runtime=1 randrepeat=0
         norandommap invalidate=0 readonly group_reporting output-format=json""".split()
     output = subprocess.check_output(["fio", *(f"--{it}" for it in options)], cwd=data.folder)
