@@ -66,7 +66,8 @@ void add_extent_requests(const ArrayFiles& array, const Selection& selection,
 
 // Blocks behind URLs always get tasks of their own, so that their requests overlap.
 ArrayReader::ArrayReader(SharedFiles array, Reuse reuse, bool verifies)
-    : array_{std::move(array)}, holds_all_{reuse.holds_all && !array_->needs_server()} {
+    : array_{std::move(array)},
+      holds_all_{reuse.holds_all && array_->is_all_in_blocks() && !array_->needs_server()} {
   if (array_->largest_block() == 0) return;
   const unsigned threads = detail::Access::runtime(array_->engine()).settings.budget.threads;
   blocks_ = std::make_shared<BlockCache>(
@@ -81,31 +82,33 @@ void ArrayReader::add_requests(const Selection& selection, Memories memories,
   const std::uint64_t row_bytes = row_bytes_of(array.info(), selection, dtype);
   if (row_bytes == 0 || selection.rows() == 0) return;
   Placements placements{array, dtype.value_or(array.info().dtype)};
+  const auto add_in_order = [&](std::shared_ptr<storage::Source> source, bool is_big_endian) {
+    placements.add_source(std::move(source), is_big_endian);
+    for (const std::span<std::byte> memory : memories) placements.add(memory);
+    requests.push_back(std::move(placements).request(engine, options.casting));
+  };
 
   if (joins_rows(array, selection, options.route.value_or(engine.options().route))) {
     const auto source = std::make_shared<JoinedSource>(array_, selection.list);
     const storage::Segment all{.length = selection.rows() * array.row_bytes()};
     if (array.row_bytes() < long_row || source->is_cached({&all, 1})) {
-      placements.add_source(source, array.files().front().tensor.encoding.is_big_endian);
-      for (const std::span<std::byte> memory : memories) placements.add(memory);
-      return requests.push_back(std::move(placements).request(engine, options.casting));
+      return add_in_order(source, array.files().front().tensor.encoding.is_big_endian);
     }
   }
 
   std::vector<RowRun> runs = runs_of(array, selection, memories, row_bytes);
-  const auto in_blocks = std::ranges::stable_partition(
+  if (holds_all_) {
+    const BlockPart all{std::move(runs), whole_tile(selection)};
+    return add_in_order(std::make_shared<BlockSource>(array_, blocks_, all), false);
+  }
+  const auto in_blocks = std::ranges::partition(
       runs, [&](const RowRun& run) { return !array.files()[run.file].grid; });
   add_extent_requests(array, selection, {runs.begin(), in_blocks.begin()},
                       dtype.value_or(array.info().dtype), options, engine, requests);
   if (in_blocks.empty()) return;
 
-  std::vector<BlockPart> parts;
-  if (holds_all_) {
-    parts.push_back({.runs = {in_blocks.begin(), in_blocks.end()}, .tile = whole_tile(selection)});
-  } else {
-    parts = cut_into_parts(array, selection, {in_blocks.begin(), in_blocks.end()}, row_bytes);
-  }
-  for (const BlockPart& part : parts) {
+  for (const BlockPart& part :
+       cut_into_parts(array, selection, {in_blocks.begin(), in_blocks.end()}, row_bytes)) {
     placements.add_source(std::make_shared<BlockSource>(array_, blocks_, part), false);
     for (const RowRun& run : part.runs) placements.add(run, selection, part.tile, row_bytes);
   }

@@ -58,6 +58,9 @@ def stores(tmp_path_factory):
             write_zarr(folder / "a", chunks=(2, 2, 3), shards=(8, 4, 6), **transposed)
         ),
         "hdf5": hr.open_array(write_hdf5(folder / "a.nc", chunks=(1, 1, 2), compression="gzip")),
+        "two": hr.open_array(
+            [folder / "0.h5", write_hdf5(folder / "b.nc", ARRAY[9:], chunks=(3, 2, 7))]
+        ),
         "joined": hr.open_array(folder / "*.h5"),
     }
 

@@ -41,9 +41,11 @@ struct Slabs {
 
 std::optional<ShuffleWindows> shuffle_windows_for(std::span<const SharedFiles> arrays,
                                                   std::uint64_t bytes) {
-  std::vector<Slabs> large;
+  std::vector<Slabs> large;  // The longest first, and equal ones in their given order.
   for (const SharedFiles& array : arrays) {
-    if (const Slabs slabs{*array}; slabs.total_bytes > bytes) large.push_back(slabs);
+    const Slabs slabs{*array};
+    if (slabs.total_bytes <= bytes) continue;
+    large.insert(std::ranges::upper_bound(large, slabs.rows, std::greater{}, &Slabs::rows), slabs);
   }
   if (large.empty()) return std::nullopt;
   const auto bytes_for = [&](std::uint64_t unit_rows) {
@@ -54,7 +56,6 @@ std::optional<ShuffleWindows> shuffle_windows_for(std::span<const SharedFiles> a
   const auto is_small = [&](std::uint64_t rows) { return bytes_for(rows) <= bytes / fewest_units; };
 
   // A unit is best whole slabs of every array, and else the longest slab that is small enough.
-  std::ranges::stable_sort(large, std::greater{}, &Slabs::rows);
   const Slabs& leader =
       *std::ranges::find_if(large.begin(), large.end() - 1, is_small, &Slabs::rows);
   ShuffleWindows windows{.unit_rows = leader.rows};
