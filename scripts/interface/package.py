@@ -22,8 +22,7 @@ DROP_IN = re.compile(r"headrace\.(kvikio|safetensors|torch\.gds|transformers)\b"
 
 # Only the package makes these, so their constructors are no promise.
 MADE_BY_THE_PACKAGE = {
-    "Batches",
-    "StoredArray",
+    *("Batches", "StoredArray"),
     *("Array", "IOFuture", "IOFutureStream", "RemoteFile", "Transfer"),
     *("Counters", "MatmulReport", "ModelInfo", "Report", "TensorInfo"),
 }
