@@ -65,6 +65,7 @@ def stores(tmp_path_factory):
     }
 
 
+@pytest.mark.unsanitized
 @pytest.mark.parametrize("store", ["zarr", "hdf5", "joined"])
 @settings(max_examples=40)
 @given(index=indices_of(ARRAY.shape), dtype=st.sampled_from([None, "float64", "int16"]))
