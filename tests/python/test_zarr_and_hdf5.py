@@ -203,6 +203,17 @@ def test_chunks_larger_and_smaller_than_a_task_are_read_on_many_threads(folder, 
         assert_reads(x, array, index, device, dtype)
 
 
+@pytest.mark.parametrize("version", ["earliest", "latest"])
+@pytest.mark.parametrize("maxshape", [(23, None, 7), (40, 11, None), (23, None, None)])
+@pytest.mark.parametrize("written", [..., np.s_[:8, :3], np.s_[8:16, 3:, :4], np.s_[:0]])
+def test_hdf5_may_grow_along_any_axis(folder, version, maxshape, written):
+    with h5py.File(folder / "x.h5", "w", libver=version) as file:
+        dataset = file.create_dataset("x", ARRAY.shape, "f4", chunks=CHUNKS, maxshape=maxshape)
+        dataset[written] = ARRAY[written]
+        expected = dataset[...]
+    assert_equal(hr.open_array(folder / "x.h5")[...], expected)
+
+
 def serve(web, folder):
     for path in folder.rglob("*"):
         if path.is_file():

@@ -2,6 +2,8 @@
 
 import array
 import io
+from collections import deque
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from headrace import _core
@@ -42,7 +44,8 @@ def describe(path: bytes, name: str | None, count: int, engine: Engine | None) -
     stream = io.BufferedReader(_Stream(metadata), 64 << 10 if metadata.file._is_url else 4 << 10)
     try:
         with h5py.File(stream, "r") as root:
-            return _describe_dataset(h5py, _find(h5py, root, name, metadata), metadata, count)
+            dataset = _find(h5py, root, name, metadata)
+            return _describe_dataset(h5py, dataset, stream, metadata, count)
     except Error:
         raise
     except (KeyError, OSError, RuntimeError, TypeError, ValueError) as error:
@@ -108,7 +111,9 @@ def _follow(h5py: Any, root: Any, name: str, metadata: MetadataFile) -> Any:
     return item
 
 
-def _describe_dataset(h5py: Any, dataset: Any, metadata: MetadataFile, count: int) -> _core.RowFile:
+def _describe_dataset(
+    h5py: Any, dataset: Any, stream: io.BufferedIOBase, metadata: MetadataFile, count: int
+) -> _core.RowFile:
     elements = metadata.elements(dataset.shape, dataset.dtype)
     if dataset.is_virtual or dataset.external:
         raise metadata.error(
@@ -131,7 +136,7 @@ def _describe_dataset(h5py: Any, dataset: Any, metadata: MetadataFile, count: in
     fill = numpy.asarray(dataset.fillvalue).astype(elements.dtype).tobytes()
     if dataset.chunks:
         codecs = [elements.swap()] if is_big_endian else []
-        blocks = _chunks(dataset, codecs, fill, metadata)
+        blocks = _chunks(dataset, codecs, fill, stream, metadata)
     elif is_contiguous or not dataset.size:  # Nothing has been written.
         shape = [1] * (dataset.ndim - 1) + [min(max(dataset.shape[-1], 1), 1 << 16)]
         blocks = _core.BlockLayout.of(shape, [], [], fill)
@@ -142,7 +147,7 @@ def _describe_dataset(h5py: Any, dataset: Any, metadata: MetadataFile, count: in
 
 
 def _chunks(
-    dataset: Any, codecs: list[Codec], fill: bytes, metadata: MetadataFile
+    dataset: Any, codecs: list[Codec], fill: bytes, stream: io.BufferedIOBase, metadata: MetadataFile
 ) -> _core.BlockLayout:
     """`codecs` are those that come before HDF5's filters."""
     first_filter, properties = len(codecs), dataset.id.get_create_plist()
@@ -159,27 +164,69 @@ def _chunks(
         (size, -(-length // size))
         for size, length in zip(dataset.chunks, dataset.shape, strict=True)
     ]
-    table = array.array("Q")
+    table, true_start = array.array("Q"), _correction(dataset, stream, metadata)
 
     def add(chunk: Any) -> None:
         block = 0
-        for start, (size, blocks) in zip(chunk.chunk_offset, axes, strict=True):
+        for start, (size, blocks) in zip(true_start(chunk.chunk_offset), axes, strict=True):
             if start // size >= blocks:
                 return
             block = block * blocks + start // size
         table.extend((block, chunk.byte_offset, chunk.size, chunk.filter_mask << first_filter))
 
     dataset.id.chunk_iter(add)
-    _require_true_offsets(dataset, table, metadata)
     layout = _core.BlockLayout.of(dataset.chunks, [], codecs, fill)
     layout.set_table(buffers.source(table).region)
     return layout
 
 
-def _require_true_offsets(dataset: Any, table: "array.array[int]", metadata: MetadataFile) -> None:
-    """Some versions of HDF5 leave the user block out of a chunk's offset."""
-    if not table or not dataset.file.userblock_size:
-        return
-    start = dataset.id.chunk_iter(lambda chunk: chunk.chunk_offset)
-    if dataset.id.read_direct_chunk(start)[1] != metadata.read(table[1], table[2]):
-        raise metadata.error("it has a user block, for which this h5py is too old. Upgrade h5py.")
+def _correction(
+    dataset: Any, stream: io.BufferedIOBase, metadata: MetadataFile
+) -> Callable[[Sequence[int]], Sequence[int]]:
+    """What turns the start that HDF5 lists for a chunk into the true one.
+
+    Its list can be wrong in two ways, though it finds a single chunk rightly. So where either may
+    apply, the last chunk is read, and the stream shows from where.
+    """
+    grows_later = dataset.maxshape.count(None) == 1 and dataset.maxshape[0] is not None
+    if not grows_later and not dataset.file.userblock_size:
+        return tuple
+    last: deque[Any] = deque(maxlen=1)
+    dataset.id.chunk_iter(last.append)
+    if not last:
+        return tuple
+    chunk = last[0]
+
+    def is_true(start: Sequence[int]) -> bool:
+        try:
+            dataset.id.read_direct_chunk(start)
+        except (OSError, RuntimeError):  # There is no such chunk.
+            return False
+        return bool(stream.tell() == chunk.byte_offset + chunk.size)
+
+    if is_true(chunk.chunk_offset):
+        return tuple
+    if grows_later and is_true((reordered := _reordering(dataset))(chunk.chunk_offset)):
+        return reordered
+    # Some versions leave the user block out of a chunk's offset.
+    raise metadata.error(f"this h5py cannot list the chunks of {dataset.name!r}. Upgrade h5py.")
+
+
+def _reordering(dataset: Any) -> Callable[[Sequence[int]], Sequence[int]]:
+    """From HDF5 1.10, the index of a dataset with one unlimited axis has that axis first.
+
+    The list counts through it as if the axes were in their usual order. So the count on the
+    unlimited axis also holds the places on those before it, for which the list has 0.
+    """
+    sizes, unlimited = dataset.chunks, dataset.maxshape.index(None)
+    counts = [-(-dataset.maxshape[axis] // sizes[axis]) for axis in range(unlimited)]
+
+    def true_start(listed_start: Sequence[int]) -> Sequence[int]:
+        start, rest = list(listed_start), listed_start[unlimited] // sizes[unlimited]
+        for axis in reversed(range(unlimited)):
+            rest, place = divmod(rest, counts[axis])
+            start[axis] = place * sizes[axis]
+        start[unlimited] = rest * sizes[unlimited]
+        return tuple(start)
+
+    return true_start
