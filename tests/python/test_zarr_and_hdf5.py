@@ -256,6 +256,18 @@ def test_a_group_s_arrays_are_found_by_name(folder):
             hr.open_array(path, name="y", dtype="int8")
 
 
+def test_netcdf_s_dimensions_are_not_taken_for_its_variables(folder):
+    with h5py.File(folder / "x.nc", "w") as file:
+        for name, size in zip("tyx", ARRAY.shape, strict=True):
+            label = f"This is a netCDF dimension but not a netCDF variable.{size:10}"
+            file.create_dataset(name, (size,), ">f4").make_scale(label)
+        file["_nc4_non_coord_x"] = ARRAY
+    for name in (None, "x", "/x"):
+        assert_equal(hr.open_array(folder / "x.nc", name=name)[...], ARRAY)
+    with pytest.raises(KeyError, match=r"no dataset 'y'. Its names: 'x'\."):
+        hr.open_array(folder / "x.nc", name="y")
+
+
 def test_what_is_not_supported_is_named(folder):
     write_zarr(folder / "lzma", zarr_format=2, compressors=numcodecs.LZMA())
     write_zarr(folder / "delta", filters=[wrapped.Delta(dtype="f4")])

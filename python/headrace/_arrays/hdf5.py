@@ -18,6 +18,7 @@ NAME = "HDF5"
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _MOST_SOFT_LINKS = 16  # As in HDF5 itself.
+_NETCDF_PREFIX = "_nc4_non_coord_"  # For a variable that only shares the name of a dimension.
 _FILTERS = {
     1: CodecKind.deflate,
     2: CodecKind.shuffle,
@@ -75,20 +76,30 @@ class _Stream(io.RawIOBase):
 
 
 def _find(h5py: Any, root: Any, name: str | None, metadata: MetadataFile) -> Any:
+    def is_array(item: Any) -> bool:
+        return isinstance(item, h5py.Dataset) and not _is_bare_dimension(item)
+
     def names() -> list[str]:
         found: list[str] = []
-        root.visititems(
-            lambda key, item: found.append(key) if isinstance(item, h5py.Dataset) else None
-        )
-        return found
+        root.visititems(lambda key, item: found.append(key) if is_array(item) else None)
+        return [key.replace(_NETCDF_PREFIX, "") for key in found]
 
     name = metadata.only_name(names()) if name is None else name
-    dataset = _follow(h5py, root, name, metadata)
-    if not isinstance(dataset, h5py.Dataset):
+    group, slash, last = name.rpartition("/")
+    dataset = _follow(h5py, root, group + slash + _NETCDF_PREFIX + last, metadata)
+    if dataset is None:
+        dataset = _follow(h5py, root, name, metadata)
+    if not is_array(dataset):
         raise metadata.error(
             f"it has no dataset {name!r}. Its names{listed(names())}.", NoTensorError
         )
     return dataset
+
+
+def _is_bare_dimension(dataset: Any) -> bool:
+    """For a dimension that has no variable, NetCDF makes a dataset that holds no values."""
+    label = dataset.attrs.get("NAME") if dataset.is_scale else None
+    return isinstance(label, bytes) and label.startswith(b"This is a netCDF dimension but not")
 
 
 def _follow(h5py: Any, root: Any, name: str, metadata: MetadataFile) -> Any:
