@@ -158,7 +158,11 @@ def _describe_dataset(
 
 
 def _chunks(
-    dataset: Any, codecs: list[Codec], fill: bytes, stream: io.BufferedIOBase, metadata: MetadataFile
+    dataset: Any,
+    codecs: list[Codec],
+    fill: bytes,
+    stream: io.BufferedIOBase,
+    metadata: MetadataFile,
 ) -> _core.BlockLayout:
     """`codecs` are those that come before HDF5's filters."""
     first_filter, properties = len(codecs), dataset.id.get_create_plist()
