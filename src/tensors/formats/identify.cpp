@@ -29,14 +29,15 @@ constexpr const char* unpack_hint = "Unpack it, and name the file inside";
 constexpr const char* tar_hint =
     "Unpack it, and name the file inside. For samples in tar archives, use NVIDIA's DALI";
 constexpr const char* image_hint = "Decode images with NVIDIA's DALI";
-constexpr const char* netcdf_hint = "Read it with xarray, and save its arrays with numpy.save";
+constexpr const char* netcdf_hint =
+    "Convert it to NetCDF-4, as `nccopy -k nc4` does, and open that with headrace.open_array";
 
 constexpr auto foreign_formats = std::to_array<ForeignFormat>({
     {hdf5_signature, "an HDF5 or NetCDF-4 file",
      "Open its arrays with headrace.open_array, in Python"},
-    {"CDF\1", "a NetCDF file", netcdf_hint},
-    {"CDF\2", "a NetCDF file", netcdf_hint},
-    {"CDF\5", "a NetCDF file", netcdf_hint},
+    {"CDF\1", "a NetCDF-3 file", netcdf_hint},
+    {"CDF\2", "a NetCDF-3 file", netcdf_hint},
+    {"CDF\5", "a NetCDF-3 file", netcdf_hint},
     {"GGUF", "a GGUF file", "Get the model's safetensors files"},
     {"MATLAB 5.0 MAT-file", "a MATLAB file",
      "Read it with scipy.io.loadmat, and save its arrays with numpy.save"},
