@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -242,17 +243,18 @@ class _Source(NamedTuple):
     def _start(
         self, epoch: _core.EpochReads, first: int, count: int, recyclers: list[_core.Recycler]
     ) -> tuple[list[_Batch], Transfer]:
-        group, stream = [], self.loader.stream
+        plan, loader = self.plan, self.loader
+        group: list[_Batch] = []
+        stream, address_of = loader.stream, loader.framework.address_of
         regions: list[list[tuple[int, int]]] = [[] for _ in recyclers]
-        specs_for = functools.cache(
-            lambda rows: [self.plan.spec(n, rows) for n in range(self.arrays)]
-        )
-        for number in range(first, first + count):
-            specs, tensors = specs_for(self.plan.rows_in(number)), []
+        for size, alike in itertools.groupby(range(first, first + count), plan.rows_in):
+            numbers = list(alike)
+            specs = [plan.spec(array, size) for array in range(self.arrays)]
+            by_array = []
             for spec, recycler, of_array in zip(specs, recyclers, regions, strict=True):
-                tensor, address = self.loader.new_tensor(spec, recycler)
-                tensors.append(tensor)
-                of_array.append((address, spec.nbytes))
-            rows = epoch.rows_of(number, 1) if self.with_rows else None
-            group.append(_Batch(rows, specs, tensors, stream))
-        return group, Transfer(epoch.read(first, regions, self.loader.options(), tuple(group)))
+                by_array.append(loader.new_tensors(spec, recycler, len(numbers)))
+                of_array += zip(map(address_of, by_array[-1]), itertools.repeat(spec.nbytes))
+            for number, *tensors in zip(numbers, *by_array, strict=True):
+                rows = epoch.rows_of(number, 1) if self.with_rows else None
+                group.append(_Batch(rows, specs, tensors, stream))
+        return group, Transfer(epoch.read(first, regions, loader.options(), tuple(group)))

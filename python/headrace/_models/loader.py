@@ -88,13 +88,18 @@ class Loader:
 
     def new_tensor(self, spec: TensorSpec, recycler: _core.Recycler) -> tuple[Any, int]:
         """One of a series that is freed as it is used, and its address."""
+        [tensor] = self.new_tensors(spec, recycler, 1)
+        return tensor, self.framework.address_of(tensor)
+
+    def new_tensors(self, spec: TensorSpec, recycler: _core.Recycler, count: int) -> list[Any]:
+        """Several of such a series."""
         # A caching allocator gives freed memory to the stream that it was made for. That must be
         # the one whose kernels may still be reading it.
         with contextlib.ExitStack() as scope:
             if self._stream and self.device != HOST:
                 scope.enter_context(self.framework.making_current(self._stream))
-            tensor = self.framework.recycled(spec, self.device, recycler)
-        return tensor, self.framework.address_of(tensor)
+            make = self.framework.recycling_maker(spec, self.device, recycler)
+            return [make() for _ in range(count)]
 
     def copy_of(self, tensor: Any, spec: TensorSpec, recycler: _core.Recycler) -> Any:
         """A complete copy of such a tensor, for the stream of the moment."""

@@ -63,9 +63,11 @@ class Framework(ABC):
         """A maker for just `count` tensors of a large load, which may make some ahead of time."""
         return self.maker(spec, device)
 
-    def recycled(self, spec: TensorSpec, device: int, recycler: _core.Recycler) -> Any:
-        """A new tensor that is freed without a wait for the GPU, as most allocators' are."""
-        return self.maker(spec, device)()
+    def recycling_maker(
+        self, spec: TensorSpec, device: int, recycler: _core.Recycler
+    ) -> Callable[[], Any]:
+        """Its tensors are freed without a wait for the GPU, as most allocators' are."""
+        return self.maker(spec, device)
 
     def dense(self, tensor: Any) -> Any:
         """A tensor whose memory holds the values that the user sees, in C order."""
@@ -135,8 +137,10 @@ class Native(Framework):
         memory = _core.MemoryKind.pageable if device == HOST else _core.MemoryKind.device
         return functools.partial(Array, spec.shape, spec.dtype, device, memory)
 
-    def recycled(self, spec: TensorSpec, device: int, recycler: _core.Recycler) -> Any:
-        return self.maker(spec, device)(recycler)
+    def recycling_maker(
+        self, spec: TensorSpec, device: int, recycler: _core.Recycler
+    ) -> Callable[[], Any]:
+        return functools.partial(self.maker(spec, device), recycler)
 
     def address_of(self, tensor: Array) -> int:
         return tensor._view().address
