@@ -16,6 +16,11 @@ def _host_memory(key: str) -> int:
     return int(Path("/proc/self/status").read_text().split(f"{key}:")[1].split()[0]) << 10
 
 
+def own_host_memory() -> int:
+    """With its page tables, but without the pages of the page cache that the process has mapped."""
+    return _host_memory("RssAnon") + _host_memory("VmPTE")
+
+
 @contextmanager
 def timed(size: int, device: str) -> Iterator[Values]:
     """The time includes the wait for the device."""

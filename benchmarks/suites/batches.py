@@ -16,7 +16,7 @@ import numpy
 import torch
 
 from harness.bench import KIB, Bench, Job, Peer
-from harness.timing import gpu_memory_peak, pcie, timed
+from harness.timing import gpu_memory_peak, own_host_memory, pcie, timed
 from harness.worker import Values
 
 ROUNDS = 3
@@ -178,10 +178,10 @@ def shuffled_in_new_process(data: Rows, ranks: int) -> Values:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     gauge: Any = nullcontext({}) if data.device == "cpu" else gpu_memory_peak(data.device)
-    with gauge as on_device, timed(0, data.device) as on_host:
-        for _ in data.loader(ranks):
-            pass
-    memory = {"host_bytes": on_host["host_bytes"], "device_bytes": on_device.get("device_bytes", 0)}
+    with gauge as on_device:
+        before = own_host_memory()
+        peak = max(own_host_memory() for _ in data.loader(ranks))
+    memory = {"host_bytes": peak - before, "device_bytes": on_device.get("device_bytes", 0)}
     return shuffled(data, 10, ranks) | memory
 
 

@@ -18,9 +18,6 @@ namespace {
 
 using Memories = std::span<const std::span<std::byte>>;
 
-/// From here on, a cold row is worth a request of GPUDirect Storage and a DMA of its own.
-constexpr std::uint64_t long_row = 64 * base::kib;
-
 /// Whether the rows are better put together on the host than given to the engine as extents, where
 /// each file has tasks of its own. Those are what requests to servers and cuFile need.
 bool joins_rows(const ArrayFiles& array, const Selection& selection, Route route) {
@@ -91,7 +88,7 @@ void ArrayReader::add_requests(const Selection& selection, Memories memories,
   if (joins_rows(array, selection, options.route.value_or(engine.options().route))) {
     const auto source = std::make_shared<JoinedSource>(array_, selection.list);
     const storage::Segment all{.length = selection.rows() * array.row_bytes()};
-    if (array.row_bytes() < long_row || source->is_cached({&all, 1})) {
+    if (array.row_bytes() < JoinedSource::long_row || source->is_cached({&all, 1})) {
       return add_in_order(source, array.files().front().tensor.encoding.is_big_endian);
     }
   }

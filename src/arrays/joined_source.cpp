@@ -8,6 +8,12 @@
 #include "storage/local/page_cache.hpp"
 
 namespace headrace::arrays {
+namespace {
+
+/// Up to here, a system call for each row costs less than faults on mappings.
+constexpr std::size_t few_rows = 32;
+
+}  // namespace
 
 JoinedSource::JoinedSource(SharedFiles files, std::vector<std::uint64_t> rows)
     : AssembledSource{std::move(files)},
@@ -49,6 +55,24 @@ bool JoinedSource::is_cached(std::span<const storage::Segment> segments) const {
   return true;
 }
 
+/// Takes rows of all files in one system call, and in the order of their memory, which the kernel
+/// then pins as one run. Gives false if the files must read them, and so name any fault.
+bool JoinedSource::copy_from_mappings(std::span<const FileSegment> segments) const {
+  std::vector<const std::byte*> mappings;
+  std::vector<storage::Segment> in_files;
+  mappings.reserve(segments.size());
+  in_files.reserve(segments.size());
+  for (const auto& [file, segment] : segments) {
+    const storage::LocalFile* const local = array().files()[file].source->local();
+    if (local == nullptr) return false;
+    const std::span pages = local->lasting_mapping();
+    if (segment.end() > pages.size()) return false;
+    mappings.push_back(pages.data());
+    in_files.push_back(segment);
+  }
+  return storage::page_cache::copy_from_mappings(mappings, in_files) == 0;
+}
+
 /// A file keeps only its own few reads in flight, which would leave the disk's queue shallow.
 void JoinedSource::announce(std::span<const FileSegment> segments) const {
   for (const auto& [file, segment] : segments) {
@@ -64,6 +88,13 @@ void JoinedSource::read(std::span<const storage::Segment> segments, storage::Rea
   for (storage::Segment rest : segments) {
     while (rest.length > 0) rest = rest.after(stored.emplace_back(locate(rest)).segment.length);
   }
+  for (const FileSegment& each : stored) {
+    if (!has_read_[each.file].load()) has_read_[each.file].store(true);
+  }
+  const bool is_many_and_short =
+      !rows_.empty() && stored.size() > few_rows && array().row_bytes() < long_row;
+  if (mode == storage::ReadMode::cached && is_many_and_short && copy_from_mappings(stored)) return;
+
   std::ranges::sort(stored, {}, [](const FileSegment& each) {
     return std::pair{each.file, each.segment.offset};
   });
@@ -75,7 +106,6 @@ void JoinedSource::read(std::span<const storage::Segment> segments, storage::Rea
   for (auto next = stored.begin(); next != stored.end(); of_file.clear()) {
     const std::size_t file = next->file;
     for (; next != stored.end() && next->file == file; ++next) of_file.push_back(next->segment);
-    if (!has_read_[file].load()) has_read_[file].store(true);
     array().files()[file].source->read(of_file, mode, io);
   }
 }

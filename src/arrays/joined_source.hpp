@@ -14,6 +14,10 @@ namespace headrace::arrays {
 /// lets rows from many files share one.
 class JoinedSource final : public AssembledSource {
  public:
+  /// From here on, a row is worth a system call, or if it is cold a request of GPUDirect Storage
+  /// and a DMA, of its own.
+  static constexpr std::uint64_t long_row = 64 * base::kib;
+
   /// The rows of the list, or with an empty list all. They have one or more bytes.
   JoinedSource(SharedFiles array, std::vector<std::uint64_t> rows);
 
@@ -32,6 +36,7 @@ class JoinedSource final : public AssembledSource {
 
   /// Where the start of a segment is stored, as far as that is one run of a file.
   [[nodiscard]] FileSegment locate(const storage::Segment& segment) const;
+  [[nodiscard]] bool copy_from_mappings(std::span<const FileSegment> segments) const;
   void announce(std::span<const FileSegment> segments) const;
 
   std::vector<std::uint64_t> rows_;

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import os
 
 import numpy as np
 import pytest
@@ -153,6 +154,21 @@ def test_no_more_is_read_ahead_than_was_allowed(x, read_ahead, most):
         batches = iter(hr.batches(x, 1, shuffle=True, read_ahead=read_ahead))
         next(batches)
     assert sum(report.bytes for report in reports) == most * 24
+
+
+@pytest.mark.parametrize("lost", [2, 6000])
+def test_many_short_rows_of_many_files_are_right_until_one_is_cut_short(folder, device, lost):
+    tokens = np.arange(5 * 4001, dtype=np.uint16).reshape(5, -1)
+    for number, part in enumerate(tokens):
+        part.tofile(folder / f"{number}.bin")
+    windows = np.lib.stride_tricks.sliding_window_view(tokens, 5, 1)[:, ::4].reshape(-1, 5)
+    array = hr.open_array(folder / "*.bin", dtype="uint16", window=5, step=4)
+    loader = hr.batches(array, 1500, shuffle=True, with_rows=True, device=device)
+    for rows, batch in loader:
+        assert_equal(batch.numpy(), windows[rows])
+    os.truncate(folder / "3.bin", tokens[3].nbytes - lost)
+    with pytest.raises(hr.FileChangedError, match=r"3\.bin"):
+        list(loader)
 
 
 def test_a_failed_batch_is_not_skipped_or_counted(folder, y):

@@ -129,6 +129,11 @@ std::shared_ptr<const OpenFile> LocalFile::open() const {
   return HandleCache<OpenFile>::instance().get(this, [&] { return reopen(); });
 }
 
+std::span<const std::byte> LocalFile::lasting_mapping() const {
+  if (!kept_ || kept_->file_system() == FileSystem::other) return {};
+  return kept_->mapping().pages();
+}
+
 std::shared_ptr<const LocalFile::Registration> LocalFile::register_with_cufile(
     Device device) const {
   const auto file = open();

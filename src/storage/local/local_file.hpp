@@ -54,6 +54,10 @@ class LocalFile final : public Source {
   /// The same for the file's registration with cuFile. Throws if cuFile refuses the file.
   [[nodiscard]] std::shared_ptr<const cuda::CuFileHandle> cufile(Device device) const;
 
+  /// The file's mapping, which lives as long as this object. Empty if the file is opened on demand,
+  /// or page faults on it are slow.
+  [[nodiscard]] std::span<const std::byte> lasting_mapping() const;
+
   /// Shared with the handles of its writes, which may outlive the file.
   [[nodiscard]] const std::shared_ptr<DroppedWrites>& dropped_writes() const noexcept {
     return dropped_writes_;

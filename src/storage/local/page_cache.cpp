@@ -90,6 +90,31 @@ iovec as_iovec(const std::byte* memory, std::size_t length) {
   return {.iov_base = const_cast<std::byte*>(memory), .iov_len = length};
 }
 
+/// Has the kernel copy each segment from the address that `source_of` gives for its number.
+int fill(std::span<const Segment> segments, const auto& source_of) {
+  const pid_t self = ::getpid();
+  std::array<iovec, IOV_MAX> from;
+  std::array<iovec, IOV_MAX> to;
+  for (std::size_t first = 0; first < segments.size(); first += from.size()) {
+    const std::span some = segments.subspan(first, std::min(segments.size() - first, from.size()));
+    std::size_t runs = 0;
+    std::size_t bytes = 0;
+    for (std::size_t i = 0; i < some.size(); ++i) {
+      const Segment& segment = some[i];
+      from[i] = as_iovec(source_of(first + i), segment.length);
+      if (i > 0 && some[i - 1].memory + some[i - 1].length == segment.memory) {
+        to[runs - 1].iov_len += segment.length;
+      } else {
+        to[runs++] = as_iovec(segment.memory, segment.length);
+      }
+      bytes += segment.length;
+    }
+    const ssize_t copied = ::process_vm_writev(self, from.data(), some.size(), to.data(), runs, 0);
+    if (const int error = outcome(copied, bytes)) return error;
+  }
+  return 0;
+}
+
 }  // namespace
 
 bool holds(const OpenFile& file, Range range) {
@@ -181,28 +206,12 @@ long FaultCounter::now() noexcept {
 // page, but copies the local one as it would for read(2).
 int copy_from_mapping(const std::byte* mapping, std::uint64_t offset,
                       std::span<const Segment> segments) {
-  const pid_t self = ::getpid();
-  std::array<iovec, IOV_MAX> from;
-  std::array<iovec, IOV_MAX> to;
-  while (!segments.empty()) {
-    const std::size_t count = std::min(segments.size(), from.size());
-    std::size_t runs = 0;
-    std::size_t bytes = 0;
-    for (std::size_t i = 0; i < count; ++i) {
-      const Segment& segment = segments[i];
-      from[i] = as_iovec(mapping + (segment.offset - offset), segment.length);
-      if (i > 0 && segments[i - 1].memory + segments[i - 1].length == segment.memory) {
-        to[runs - 1].iov_len += segment.length;
-      } else {
-        to[runs++] = as_iovec(segment.memory, segment.length);
-      }
-      bytes += segment.length;
-    }
-    const ssize_t copied = ::process_vm_writev(self, from.data(), count, to.data(), runs, 0);
-    if (const int error = outcome(copied, bytes)) return error;
-    segments = segments.subspan(count);
-  }
-  return 0;
+  return fill(segments, [&](std::size_t i) { return mapping + (segments[i].offset - offset); });
+}
+
+int copy_from_mappings(std::span<const std::byte* const> mappings,
+                       std::span<const Segment> segments) {
+  return fill(segments, [&](std::size_t i) { return mappings[i] + segments[i].offset; });
 }
 
 int copy_to_mapping(std::byte* mapping, std::span<const std::byte> memory) {

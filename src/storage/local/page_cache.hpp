@@ -77,13 +77,17 @@ class FaultCounter {
   long start_;
 };
 
-// The next two copy between a file mapping and memory through the kernel. They cost little more
+// The next three copy between file mappings and memory through the kernel. They cost little more
 // than memcpy, but where that would raise SIGBUS or SIGSEGV they fail. A sandbox may forbid them
 // altogether. Each gives 0 or an errno.
 
 /// Fills the segments from a mapping that starts at `offset` in the file.
 [[nodiscard]] int copy_from_mapping(const std::byte* mapping, std::uint64_t offset,
                                     std::span<const Segment> segments);
+
+/// The same, but each segment has its own mapping of a whole file.
+[[nodiscard]] int copy_from_mappings(std::span<const std::byte* const> mappings,
+                                     std::span<const Segment> segments);
 
 [[nodiscard]] int copy_to_mapping(std::byte* mapping, std::span<const std::byte> memory);
 
