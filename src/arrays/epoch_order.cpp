@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <numeric>
 #include <utility>
 
 #include "base/size.hpp"
@@ -35,21 +36,46 @@ Permutation::Permutation(std::uint64_t size, std::uint64_t key) noexcept
       key_{key},
       bits_{std::max(6U, 64U - static_cast<unsigned>(std::countl_zero(size)))} {}
 
-std::uint64_t Permutation::operator[](std::uint64_t position) const noexcept {
+// Each round takes all the numbers, so that the processor works on several at once.
+void Permutation::run_network(std::span<std::uint64_t> numbers) const noexcept {
   const unsigned low_bits = bits_ / 2;
   const unsigned high_bits = bits_ - low_bits;
   const unsigned double_rounds = bits_ < 16 ? 6 : 2;  // Narrow halves mix more slowly.
-  do {
-    std::uint64_t high = position >> low_bits;
-    std::uint64_t low = position - (high << low_bits);
-    std::uint64_t key = key_;
-    for (unsigned round = 0; round < double_rounds; ++round) {
-      high ^= mixed(low + (key += golden_ratio)) >> (64 - high_bits);
-      low ^= mixed(high + (key += golden_ratio)) >> (64 - low_bits);
+  const std::uint64_t low_mask = (std::uint64_t{1} << low_bits) - 1;
+  std::uint64_t key = key_;
+  for (unsigned round = 0; round < double_rounds; ++round) {
+    key += golden_ratio;
+    for (std::uint64_t& number : numbers) {
+      number ^= mixed((number & low_mask) + key) >> (64 - high_bits) << low_bits;
     }
-    position = (high << low_bits) | low;
+    key += golden_ratio;
+    for (std::uint64_t& number : numbers) {
+      number ^= mixed((number >> low_bits) + key) >> (64 - low_bits);
+    }
+  }
+}
+
+std::uint64_t Permutation::operator[](std::uint64_t position) const noexcept {
+  do {
+    run_network({&position, 1});
   } while (position >= size_);
   return position;
+}
+
+void Permutation::apply(std::span<std::uint64_t> positions) const {
+  std::vector<std::uint64_t> pending{positions.begin(), positions.end()};
+  std::vector<std::size_t> places(positions.size());
+  std::iota(places.begin(), places.end(), 0);
+  while (!pending.empty()) {
+    run_network(pending);
+    std::size_t kept = 0;  // Counted without a branch, which would be unpredictable.
+    for (std::size_t i = 0; i < pending.size(); ++i) {
+      positions[places[i]] = pending[kept] = pending[i];
+      places[kept] = places[i];
+      kept += pending[i] >= size_ ? 1U : 0U;
+    }
+    pending.resize(kept);
+  }
 }
 
 EpochOrder::EpochOrder(std::uint64_t rows, std::uint64_t seed, std::uint64_t epoch,
@@ -91,7 +117,8 @@ std::uint64_t EpochOrder::row_in_window(std::uint64_t position) {
 }
 
 void EpochOrder::find_rows(std::span<std::uint64_t> positions) {
-  for (std::uint64_t& each : positions) each = windows_ ? row_in_window(each) : outer_[each];
+  if (!windows_) return outer_.apply(positions);
+  for (std::uint64_t& each : positions) each = row_in_window(each);
 }
 
 }  // namespace headrace::arrays

@@ -20,7 +20,12 @@ class Permutation {
 
   [[nodiscard]] std::uint64_t operator[](std::uint64_t position) const noexcept;
 
+  /// The same for many positions, in place, which is faster.
+  void apply(std::span<std::uint64_t> positions) const;
+
  private:
+  void run_network(std::span<std::uint64_t> numbers) const noexcept;
+
   std::uint64_t size_;
   std::uint64_t key_;
   unsigned bits_;
