@@ -15,6 +15,10 @@ namespace headrace::cuda {
 /// On a device it never has more blocks than were once in use together. Threads may share one.
 class Recycler final : public Allocator {
  public:
+  Recycler() = default;
+  /// It keeps at most `most_idle` blocks that are not in use.
+  explicit Recycler(std::size_t most_idle) noexcept : most_idle_{most_idle} {}
+
   [[nodiscard]] void* allocate(std::size_t size, Location location) override;
   void deallocate(void* pointer, std::size_t size, Location location) noexcept override;
 

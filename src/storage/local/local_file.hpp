@@ -57,6 +57,10 @@ class LocalFile final : public Source {
 
   [[nodiscard]] PinnedPages& pinned_pages() noexcept { return pinned_pages_; }
 
+  /// The file's mapping, which lives as long as this object. Empty if the file is opened on demand,
+  /// or page faults on it are slow.
+  [[nodiscard]] std::span<const std::byte> lasting_mapping() const;
+
   /// Shared with the handles of its writes, which may outlive the file.
   [[nodiscard]] const std::shared_ptr<DroppedWrites>& dropped_writes() const noexcept {
     return dropped_writes_;
