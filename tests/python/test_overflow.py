@@ -27,8 +27,9 @@ def tie(name):
 
 
 def rounded(value, name):
-    if largest(name) < abs(value) < tie(name):  # Some versions of ml_dtypes round these twice.
-        return math.copysign(largest(name), value)
+    # Some versions of ml_dtypes round twice, which moves the tie's neighbours onto it.
+    if largest(name) < abs(value) < math.inf and abs(value) != tie(name):
+        return math.copysign(largest(name) if abs(value) < tie(name) else math.inf, value)
     return float(np.array(value, np.float64).astype(numpy_type(name)))
 
 
