@@ -96,8 +96,17 @@ CACHED_WRITE = Figure("Write to the page cache", "files:write", KVIKIO)
 CACHED_MODEL = Figure("Load a cached 16 GB model", "models:cached", LOADERS, PCIE)
 SMALL_TENSORS = Figure("Load 20,000 tensors of 16 KiB", "models:small", LOADERS, unit=MILLISECONDS)
 COLD_MODEL = Figure("Load a cold 4 GB model", "cold-models:cold", LOADERS)
+COMPRESSED_MODEL = Figure(
+    "Load a cached 16 GB model", "compressed:cached", LOADERS, PCIE, "headrace, compressed"
+)
+TRANSFORMERS = _patched("transformers, 16 GB, `device_map`", "libraries:transformers", "device_map")
 
-HEADLINES = (CACHED_MODEL, SMALL_TENSORS, CACHED_FILE, GATHER, COLD_MODEL)
+HEADLINES = (
+    CACHED_MODEL,
+    COMPRESSED_MODEL._replace(title="Load it compressed, without loss"),
+    TRANSFORMERS._replace(title="Load it plain, with unmodified transformers"),
+    *(SMALL_TENSORS, CACHED_FILE, GATHER, COLD_MODEL),
+)
 CHART = (
     *(CACHED_MODEL, SMALL_TENSORS, COLD_MODEL, GATHER),
     *(CACHED_FILE, FOUR_CPUS, CACHED_WRITE, SMALL_READS),
@@ -150,9 +159,7 @@ SECTIONS = {
         _ratio("SmolLM2, bfloat16", "bfloat16"),
         _ratio("SmolLM2, scaled to float8", "float8"),
         _ratio("DistilGPT2, float32", "float32"),
-        Figure(
-            "Load a cached 16 GB model", "compressed:cached", LOADERS, PCIE, "headrace, compressed"
-        ),
+        COMPRESSED_MODEL,
         _beside_plain("The same on 4 CPUs", "compressed:few-cpus", "headrace, "),
         _beside_plain("Load a cold 4 GB model", "compressed:disk", "cold, "),
         _beside_plain("Save it durably", "compressed:disk", "save, "),
@@ -163,7 +170,7 @@ SECTIONS = {
         Figure("Decode on one CPU core", "host-codec:one-core", {"ZipNN": "zipnn.*"}),
     ),
     "programs": (
-        _patched("transformers, 16 GB, `device_map`", "libraries:transformers", "device_map"),
+        TRANSFORMERS,
         _patched("The same, then `.to`", "libraries:transformers", "then .to(device)"),
         _patched("diffusers, 24 GB, `device_map`", "libraries:diffusers", "device_map"),
         _patched("The same, then `.to`", "libraries:diffusers", "then .to(device)"),
