@@ -54,7 +54,8 @@ struct ArrayRead {
 class HEADRACE_API StoredArray {
  public:
   /// Use `open_array`.
-  HEADRACE_HIDDEN explicit StoredArray(std::shared_ptr<const arrays::ArrayFiles> files) noexcept;
+  explicit StoredArray(std::shared_ptr<const arrays::ArrayFiles> files) noexcept
+      : state_{std::move(files)} {}
 
   /// The type, shape and size of all the files' rows together.
   [[nodiscard]] const TensorInfo& info() const noexcept;

@@ -17,8 +17,6 @@ Transfer start_array_read(const arrays::SharedFiles& array, const arrays::Select
 
 }  // namespace
 
-StoredArray::StoredArray(arrays::SharedFiles files) noexcept : state_{std::move(files)} {}
-
 const TensorInfo& StoredArray::info() const noexcept { return state_->info(); }
 
 Report StoredArray::read(const Slice& slice, const ArrayRead& into,

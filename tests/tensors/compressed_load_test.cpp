@@ -175,7 +175,8 @@ TEST_F(CompressedLoadToFakeGpus, ReusesItsScratch) {
   EngineOptions options = small_tasks();
   options.allocator = accountant;
   const Report report = check_load(Model{path(), Engine{options}}, gpu);
-  EXPECT_LE(accountant->total(MemoryKind::device), 24 * mib);
+  // Of its 100 tasks of 512 KiB, 40 may wait and 8 be in flight. Buffers come 8 at a time.
+  EXPECT_LE(accountant->total(MemoryKind::device), 29 * mib);
   EXPECT_GT(report.stored_bytes, 30 * mib);
   EXPECT_TRUE(accountant->has_all_back());
 }
