@@ -86,8 +86,15 @@ if(NOT HEADRACE_SANITIZERS)
                            headers_alone headrace_shared ${mpi_library})
   headrace_add_suite(docs LAYER docs PYTEST "${CMAKE_CURRENT_SOURCE_DIR}/docs" REAL_GPU
                      NEEDS headrace_cli headrace_python headrace_shared ${mpi_library})
-  headrace_add_suite(python_on_fake_gpu LAYER python LIBRARIES "${fake}/cuda" NEEDS headrace_cli headrace_python
-                     ENVIRONMENT ${python_path} ${gpu_required} PYTEST "${python}" -m "not real_gpu")
+  # These import transformers or start ranks, and take half the time. So they run beside the others.
+  set(integrations benchmarks drop_in_transformers examples offload* patch* sharded* vllm*)
+  list(TRANSFORM integrations REPLACE ".+" "${python}/test_\\0.py")
+  file(GLOB integrations CONFIGURE_DEPENDS ${integrations})
+  list(TRANSFORM integrations PREPEND --ignore= OUTPUT_VARIABLE no_integrations)
+  set(on_fake_gpu LAYER python LIBRARIES "${fake}/cuda" NEEDS headrace_cli headrace_python
+                  ENVIRONMENT ${python_path} ${gpu_required} PYTEST -m "not real_gpu")
+  headrace_add_suite(integrations_on_fake_gpu ${on_fake_gpu} ${integrations})
+  headrace_add_suite(python_on_fake_gpu ${on_fake_gpu} "${python}" ${no_integrations})
   headrace_add_suite(python_on_real_gpu LAYER python LIBRARIES "${real_cufile}" ENVIRONMENT ${python_path}
                      PYTEST "${python}" -m "gpu or real_gpu" REAL_GPU)
 elseif(HEADRACE_SANITIZERS MATCHES address AND TARGET headrace_python)

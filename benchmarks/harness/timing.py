@@ -18,7 +18,7 @@ def host_memory(key: str) -> int:
 
 def own_host_memory() -> int:
     """With its page tables, but without the pages of the page cache that the process has mapped."""
-    return _host_memory("RssAnon") + _host_memory("VmPTE")
+    return host_memory("RssAnon") + host_memory("VmPTE")
 
 
 @contextmanager

@@ -2,8 +2,8 @@
 
 import json
 import os
+import posixpath
 import urllib.parse
-from pathlib import PurePosixPath
 from typing import Any
 
 from headrace import _core
@@ -130,7 +130,7 @@ class _Node:
 
         layout = _core.BlockLayout.of(array.chunks, order, codecs, fill.tobytes())
         layout.set_files(*self._naming(), self._sharding(array, shards) if shards else None)
-        name = name or PurePosixPath(self.metadata.file.path).parent.name
+        name = name or posixpath.basename(posixpath.dirname(self.metadata.file.path))
         return self.metadata.describe(name, elements.spec, count, layout)
 
     def _steps(self) -> tuple[list[_Step], dict[str, Any] | None]:
