@@ -48,10 +48,14 @@ endif()
 if(HEADRACE_SANITIZERS STREQUAL "thread")
   list(REMOVE_ITEM layers base codec platform) # Their tests have no threads that share data.
   # ThreadSanitizer cannot follow a child that starts threads after a fork, and its own page faults
-  # hide the huge pages that FewThreads needs. The sweeps over offsets and sizes take it minutes, and
-  # order their threads as the other tests do. The schedule's simulation has no threads.
-  set(transfer_filter --gtest_filter=-*Forked*:FewThreads.*:*AnyOffset*:*Checksum*:*Million*:*Strided*)
-  set(tensors_filter --gtest_filter=-*Forked*)
+  # hide the huge pages that FewThreads needs. The sweeps over offsets, sizes and failing calls take it
+  # minutes, and order their threads as the other tests do. Plans and schedules have no threads.
+  set(transfer_skips *Forked* FewThreads.* *AnyOffset* *AnyLength* *Checksum* *Million* *Strided* Plan.*)
+  set(tensors_skips *Forked* *AtAny* *ChangeOfFormat* *OddAddress* *MovesTheStoredBytes* *ItsScratch)
+  foreach(layer transfer tensors)
+    list(JOIN ${layer}_skips : skips)
+    set(${layer}_filter --gtest_filter=-${skips})
+  endforeach()
   set(compute_filter --gtest_filter=-MatmulSchedule.*)
 endif()
 
