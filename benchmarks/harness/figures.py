@@ -154,6 +154,12 @@ SECTIONS = {
             {"from safetensors": "headrace, safetensors"},
             r"headrace, \.pt",
         ),
+        Figure(
+            "Convert 16 GB on the host",
+            "convert:convert",
+            limits={"disk": "the disk, writing"},
+            ours="headrace convert",
+        ),
     ),
     "compression": (
         _ratio("SmolLM2, bfloat16", "bfloat16"),
