@@ -116,6 +116,12 @@ class Bench(ExitStack):
             if name not in self._workers or not self._workers[name].alive:
                 self._workers[name] = Worker(self._torch_gpu)
 
+    def run_and_stop(self, job: Job) -> Values:
+        """The worker ends with the job, so its next job is the first of a new process."""
+        values = self.run(job)
+        self.stop(job.worker)
+        return values
+
     def stop(self, *workers: str) -> None:
         for name in self._workers.keys() & workers:
             self._workers.pop(name).stop()

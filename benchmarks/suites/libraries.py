@@ -127,15 +127,10 @@ def _compare(bench: Bench, library: Library) -> None:
         imports = [Job("import", partial(import_library, library), it, 120) for it in workers]
         list(pool.map(bench.run, imports))
 
-    def run_and_stop(job: Job) -> Values:
-        values = bench.run(job)
-        bench.stop(job.worker)
-        return values
-
     create = partial(library.create, folder, bench.device, bench.scale)
-    run_and_stop(Job("create", create, "create", timeout=120))
+    bench.run_and_stop(Job("create", create, "create", timeout=120))
     for jobs in rows.values():
-        bench.add_row(jobs[0].name, summarise(list(map(run_and_stop, jobs))))
+        bench.add_row(jobs[0].name, summarise(list(map(bench.run_and_stop, jobs))))
     for way in (MAPPED, MOVED):
         ours, theirs = rows[way, True][0], rows[way, False][0]
         bench.speedup(f"{way}, patched / unpatched", ours, theirs, target=">= 7")

@@ -162,12 +162,6 @@ def create(model: Llama, device: str, compress: bool) -> Values:
     return load(headrace, model, device)  # The first read of a new file is slower than the rest.
 
 
-def in_new_worker(bench: Bench, job: Job) -> Values:
-    values = bench.run(job)
-    bench.stop(job.worker)
-    return values
-
-
 def first_load(bench: Bench) -> None:
     def scaled(length: int) -> int:
         return math.ceil(length * math.sqrt(bench.scale) / 64) * 64
@@ -179,10 +173,10 @@ def first_load(bench: Bench) -> None:
         return Job(name, partial(load, loader, model, bench.device))
 
     def measure(compress: bool, rounds: int, *jobs: Job) -> None:
-        in_new_worker(
-            bench, Job("create", partial(create, model, bench.device, compress), timeout=90)
+        bench.run_and_stop(
+            Job("create", partial(create, model, bench.device, compress), timeout=90)
         )
-        turns = [[in_new_worker(bench, it) for it in jobs] for _ in range(bench.rounds(rounds))]
+        turns = [[bench.run_and_stop(it) for it in jobs] for _ in range(bench.rounds(rounds))]
         for each, runs in zip(jobs, zip(*turns, strict=True), strict=True):
             bench.add_row(each.name, summarise(list(runs)))
         shutil.rmtree(model.folder)
