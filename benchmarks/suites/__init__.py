@@ -49,6 +49,12 @@ SUITES = {
         seconds=240,
     ),
     "models": Suite("Cached models, beside four loaders", "models", ("cached", "small"), 240),
+    "first-load": Suite(
+        "A cached model, plain and compressed, as the first load of a new process",
+        "first_load",
+        ("all-cpus", "four-cpus"),
+        seconds=360,
+    ),
     "tmpfs-models": Suite("The same on tmpfs", "models", ("tmpfs",), 180),
     "cold-models": Suite("Saves and cold loads", "models", ("disk", "cold"), 240),
     "model-memory": Suite("Memory and time per tensor", "models", ("gpu-memory", "counts")),

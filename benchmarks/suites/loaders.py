@@ -1,7 +1,7 @@
 """How each library is called, and the settings that are tried. Only a worker imports a library."""
 
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -43,6 +43,22 @@ def read_safetensors(model: Model, device: str, borrow: bool, backend: str) -> P
         yield from load_file(file, device=device, backend=backend).items()
 
 
+def prefetch_safetensors(
+    model: Model, device: str, borrow: bool, threads: int, files_at_once: int
+) -> Pairs:
+    """`threads` counts for each file. Its tensors share their allocations."""
+    from safetensors import safe_open
+
+    for first in range(0, len(model.files), files_at_once):
+        with ExitStack() as stack:
+            loaders = []
+            for file in model.files[first : first + files_at_once]:
+                handle: Any = stack.enter_context(safe_open(file, "pt", device, backend="pread"))
+                loaders.append(stack.enter_context(handle.prefetch(threads=threads)))
+            for loader in loaders:
+                yield from loader
+
+
 def read_fastsafetensors(model: Model, device: str, borrow: bool, **options: int) -> Pairs:
     """Its tensors outlive the loader, but those of one file share one allocation."""
     from fastsafetensors import ParallelLoader, SafeTensorsFileLoader
@@ -79,6 +95,11 @@ def read_runai(model: Model, device: str, borrow: bool) -> Pairs:
 
 def safetensors(backend: str) -> Contender:
     return Contender("safetensors", backend, partial(read_safetensors, backend=backend))
+
+
+def prefetch(threads: int, files: int) -> Contender:
+    read = partial(prefetch_safetensors, threads=threads, files_at_once=files)
+    return Contender("safetensors", f"prefetch threads={threads} files={files}", read)
 
 
 def fastsafetensors(threads: int, mib: int, direct: bool = False) -> Contender:
@@ -120,12 +141,17 @@ WARM_PEERS = (
     *(fastsafetensors(16, 16), fastsafetensors(12, 96)),
     *(instanttensor("MMAP", 2, 36), instanttensor("URING_BUFFERED", 8, 12)),
     *(runai("sync_buffered", 16), runai("io_uring_buffered", 32, readers=8)),
-    *(safetensors("mmap"), safetensors("pread")),
+    *(safetensors("mmap"), safetensors("pread"), prefetch(16, 1), prefetch(4, 4)),
+)
+FEW_CPU_PEERS = (
+    *(fastsafetensors(4, 16), fastsafetensors(8, 16), fastsafetensors(16, 16)),
+    *(instanttensor("MMAP", 2, 8), instanttensor("URING_BUFFERED", 8, 4)),
+    *(runai("sync_buffered", 4), prefetch(4, 1), prefetch(2, 4)),
 )
 # InstantTensor's default depth pins 4 GiB, which a model of this size does not repay.
 COLD_PEERS = (
     fastsafetensors(16, 64, direct=True),
     instanttensor("URING,AIO", 8, 16),
     runai("io_uring_direct,libaio_direct,sync_buffered", 64),
-    *(safetensors("pread"), safetensors("mmap")),
+    *(safetensors("pread"), safetensors("mmap"), prefetch(16, 1)),
 )

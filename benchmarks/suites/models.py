@@ -19,14 +19,14 @@ GPU_STAGING_BUDGET = 64 * MIB
 SLOW_SECONDS = 1.5
 
 
-def _job(loader: Contender, trial: Trial, suffix: str = "") -> Job:
+def job_of(loader: Contender, trial: Trial, suffix: str = "") -> Job:
     kind = Job if loader.library == "headrace" else Peer
     return kind(f"{loader}{suffix}", trial, loader.library)
 
 
 def load_job(bench: Bench, model: Model, loader: Contender, iterate: bool = False) -> Job:
     trial = partial(trials.load, loader, model, bench.device, iterate)
-    return _job(loader, trial, ", iterating" if iterate else "")
+    return job_of(loader, trial, ", iterating" if iterate else "")
 
 
 @cache
@@ -148,7 +148,7 @@ def cold(bench: Bench) -> None:
     _warm_up(bench, WARM_PEERS)
     loaders = (HEADRACE, *COLD_PEERS)
     bench.in_turns(
-        {_job(it, partial(trials.load_cold, it, model, bench.device)): 2 for it in loaders}
+        {job_of(it, partial(trials.load_cold, it, model, bench.device)): 2 for it in loaders}
     )
 
 
