@@ -78,10 +78,13 @@ def plain_save(model: Model, device: str, files: int) -> Values:
     return values
 
 
-def background_save(model: Model, device: str) -> Values:
+def background_save(model: Model, device: str, is_nested: bool = False) -> Values:
+    """PyTorch logs a call for each top-level key. The nested state has one, and the same names."""
     shutil.rmtree(model.folder, ignore_errors=True)
     tensors = model.tensors(device)
     state = sharded(tensors, device)
+    if is_nested:
+        state = {"model": {name.removeprefix("model."): it for name, it in state.items()}}
     with timed(model.size, device) as values:
         saving = dcp.async_save(state, storage_writer=writer(model.folder))
     spoil(tensors)
@@ -128,9 +131,11 @@ def pause(bench: Bench) -> None:
     limit = Job("PCIe, to the host", partial(pcie_to_host, *state))
     first = Job("headrace async_save, the first", partial(background_save, *state))
     later = Job("headrace async_save", partial(background_save, *state))
+    nested = Job("headrace async_save, nested", partial(background_save, *state, is_nested=True))
     bench.in_turns({first: 1})
-    bench.in_turns({limit: 3, later: 3})
+    bench.in_turns({limit: 3, later: 3, nested: 3})
     bench.speedup("pause / the bytes over PCIe", limit, later, target="<= 1.1")
+    bench.speedup("pause, nested / the bytes over PCIe", limit, nested, target="<= 1.1")
 
 
 def disk(bench: Bench) -> None:

@@ -20,8 +20,8 @@ namespace headrace::transfer {
 struct Budget {
   static constexpr std::size_t device_limit = std::size_t{64} << 20;
 
-  /// The most that one request brings. Object stores give their best from about half of this.
-  static constexpr std::size_t request_size = std::size_t{16} << 20;
+  /// The most that one request brings. Each costs a round trip, in which its connection is idle.
+  static constexpr std::size_t request_size = std::size_t{64} << 20;
 
   /// How much is pinned at once. Pinning has a fixed cost, which this makes small.
   static constexpr std::size_t pinned_run_size = std::size_t{64} << 20;

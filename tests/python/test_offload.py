@@ -6,6 +6,7 @@ import inspect
 import pickle
 import sys
 import threading
+from types import SimpleNamespace
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from torch import nn
 
 import headrace as hr
 from headrace.torch import offload
+from headrace.torch._offload.offload import Limits, _room_for
 from headrace.torch._offload.placement import place
 
 WIDTH = 128
@@ -300,6 +302,16 @@ def test_resident_layers_are_spread_and_outsized_ones_stay():
     assert {0, 41} <= resident
     assert window < 3 * gib
     assert [len(resident & set(range(start, start + 8))) for start in range(1, 41, 8)] == [2] * 5
+
+
+@pytest.mark.parametrize(
+    ("form", "limit", "room"),
+    [("safetensors", 2900, 2900 - 96), ("hrz", 2900, 2900 - 96 - 256), ("hrz", 2400, 2300)],
+)
+def test_a_gpus_limit_leaves_room_for_the_engine_beside_large_embeddings(form, limit, room):
+    layers = [SimpleNamespace(size=mib << 20) for mib in (1000, *[100] * 60, 1000)]
+    limits = Limits(torch.device("cuda:0"), limit << 20, host=0)
+    assert _room_for(layers, [], SimpleNamespace(format=lambda: form), limits) == room << 20
 
 
 def test_checksums_are_checked_on_the_first_read_only(folder, on):

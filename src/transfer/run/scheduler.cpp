@@ -96,7 +96,10 @@ std::uint64_t Scheduler::run_size_of(const Job& job, std::size_t turns) const no
   // A conversion on the host has scratch for only one task, so a run must stream through that.
   const bool takes_runs = !job.target().is_host() || !job.request().is_indirect() ||
                           job.request().sources().can_stream();
-  return takes_runs ? std::min(pool_.run_size, bytes / turns) : 0;
+  if (!takes_runs || pool_.run_size == 0 || bytes == 0) return 0;
+  // Each worker gets equally many runs, since a few that were left over would take a whole round.
+  const std::uint64_t runs = turns * base::divide_up(bytes, turns * pool_.run_size);
+  return base::align_up(bytes / runs, settings_->budget.task_size);
 }
 
 void Scheduler::queue(Turn turn) {

@@ -21,7 +21,7 @@ from headrace._models.plan import apply_naming
 from headrace.torch._offload import tensor
 from headrace.torch._offload.closed import ClosedTensor
 from headrace.torch._offload.layer import Layer, aligned
-from headrace.torch._offload.placement import place, spread
+from headrace.torch._offload.placement import limit_for_full_speed, place, spread
 from headrace.torch._offload.streamer import Streamer, current_stream
 from headrace.torch._offload.weights import Weight, find_parts, require_values, weights_of
 from headrace.torch._offload.window import Window, allocate, lasting_tensor_in
@@ -277,12 +277,13 @@ def _room_for(layers: list[Layer], kept: list[Weight], model: _core.Model, limit
     fixed = sum(aligned(it.tensor.nbytes, limits.device) for it in kept if it.is_in_state)
     room = limits.memory - fixed
     largest = max(layers, key=lambda layer: layer.size)
+    full_speed = limit_for_full_speed([layer.size for layer in layers])
     if room < largest.size:
         beside = f", beside {fixed} bytes of weights that no file holds" if fixed else ""
         raise ArgumentError(
             f"a memory_limit of {limits.memory} bytes is too small: the largest layer, "
             f"{largest.name or 'the module itself'!r}, takes {largest.size} bytes{beside}. Give at "
-            f"least {largest.size + fixed}, or for full speed {3 * largest.size + fixed}."
+            f"least {largest.size + fixed}, or for full speed {full_speed + fixed}."
         )
     total = sum(layer.size for layer in layers)
     if limits.device.type == "cpu" or total <= room:
@@ -291,7 +292,7 @@ def _room_for(layers: list[Layer], kept: list[Weight], model: _core.Model, limit
     if model.format() == "hrz":
         overhead += _DECODER_SCRATCH
     # A limit that has no room for the overhead beside a useful window is for the weights alone.
-    return max(room - overhead, min(room, 3 * largest.size))
+    return max(room - overhead, min(room, full_speed))
 
 
 def _load(

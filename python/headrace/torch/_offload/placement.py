@@ -49,11 +49,23 @@ def spread(sizes: Mapping[int, int], budget: int) -> set[int]:
     return chosen
 
 
+def limit_for_full_speed(sizes: Sequence[int]) -> int:
+    """The smallest limit with which copying and computing overlap all through a pass."""
+    return min(_limits_for_full_speed(sizes).values())
+
+
 def _largest_streamed(sizes: Sequence[int], limit: int) -> int:
-    """A few outsized layers, such as embeddings, stay if they can. The window is then smaller."""
+    fitting = (size for size, least in _limits_for_full_speed(sizes).items() if least <= limit)
+    return next(fitting, max(sizes))
+
+
+def _limits_for_full_speed(sizes: Sequence[int]) -> dict[int, int]:
+    """For each size that the largest streamed layer may have, in ascending order.
+
+    A few outsized layers, such as embeddings, stay if they can. The window is then smaller.
+    """
     ascending, total = sorted(sizes), sum(sizes)
     below = dict(zip(ascending, itertools.accumulate(ascending), strict=True))
     typical = next(size for size in below if 2 * below[size] >= total)
     usual = max(size for size in below if size <= 2 * typical)
-    fitting = (it for it in below if it >= usual and total - below[it] + 3 * it <= limit)
-    return next(fitting, ascending[-1])
+    return {size: total - below[size] + 3 * size for size in below if size >= usual}
