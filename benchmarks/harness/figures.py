@@ -39,7 +39,11 @@ class Figure(NamedTuple):
 
 
 KVIKIO = {"kvikIO": "kvikio .*"}
-PCIE, DISK = {"PCIe": "PCIe"}, {"disk": "disk"}
+PCIE, DISK, DISK_WRITES = {"PCIe": "PCIe"}, {"disk": "disk"}, {"disk": "disk, writing"}
+FIO, DATA_LOADER = {"fio": "fio.*"}, {"DataLoader": "DataLoader.*"}
+FROM_FILES = {"diffusers": "diffusers from files", "accelerate": "accelerate from files"}
+ALL_PINNED = {"diffusers": "diffusers, all pinned"}
+RESIDENT = {"resident": "resident: tokens=8192"}
 LOADERS = {
     "InstantTensor": "instanttensor(?!.*iterating).*",
     "fastsafetensors": "fastsafetensors(?!.*iterating).*",
@@ -63,6 +67,13 @@ def _patched(title: str, table: str, row: str, limits: Mapping[str, str] | None 
 
 def _beside_plain(title: str, table: str, prefix: str) -> Figure:
     return Figure(title, table, {"uncompressed": f"{prefix}plain"}, ours=f"{prefix}compressed")
+
+
+def _pass(
+    title: str, way: str, tokens: int, others: Mapping[str, str], limits: Mapping[str, str]
+) -> Figure:
+    rows = {label: f"{other}: tokens={tokens}" for label, other in others.items()}
+    return Figure(title, "offload:cached", rows, limits, f"{way}: tokens={tokens}")
 
 
 def _kernel(title: str, way: str) -> Figure:
@@ -93,39 +104,35 @@ GATHER = Figure(
 )
 SMALL_READS = Figure("Read 4 KiB at a time", "files:small-reads", {"pread and copy": "pread .*"})
 CACHED_WRITE = Figure("Write to the page cache", "files:write", KVIKIO)
-CACHED_MODEL = Figure("Load a cached 16 GB model", "models:cached", LOADERS, PCIE)
+FIRST_LOAD = Figure("Load a cached 16 GB model", "first-load:all-cpus", LOADERS, PCIE)
+FIRST_LOAD_ON_FOUR = Figure("Load it on 4 CPUs", "first-load:four-cpus", LOADERS)
 SMALL_TENSORS = Figure("Load 20,000 tensors of 16 KiB", "models:small", LOADERS, unit=MILLISECONDS)
 COLD_MODEL = Figure("Load a cold 4 GB model", "cold-models:cold", LOADERS)
-COMPRESSED_MODEL = Figure(
-    "Load a cached 16 GB model", "compressed:cached", LOADERS, PCIE, "headrace, compressed"
-)
+COMPRESSED_LOAD = FIRST_LOAD._replace(ours="headrace, compressed")
+COMPRESSED_PASS = _pass("The same, compressed", "headrace, compressed", 1, ALL_PINNED, PCIE)
 TRANSFORMERS = _patched("transformers, 16 GB, `device_map`", "libraries:transformers", "device_map")
+IMAGES = Figure("Batches of 256 images of 147 KiB", "batches:images", DATA_LOADER, PCIE)
 
 HEADLINES = (
-    CACHED_MODEL,
-    COMPRESSED_MODEL._replace(title="Load it compressed, without loss"),
-    TRANSFORMERS._replace(title="Load it plain, with unmodified transformers"),
-    *(SMALL_TENSORS, CACHED_FILE, GATHER, COLD_MODEL),
+    COMPRESSED_LOAD._replace(title="Load a cached 16 GB model, compressed"),
+    FIRST_LOAD._replace(title="Load it plain"),
+    TRANSFORMERS._replace(title="Load it with unmodified transformers"),
+    COMPRESSED_PASS._replace(title="Stream a compressed model's layers"),
+    IMAGES._replace(title="Shuffled batches of images"),
+    *(CACHED_FILE, COLD_MODEL),
 )
-CHART = (
-    *(CACHED_MODEL, SMALL_TENSORS, COLD_MODEL, GATHER),
-    *(CACHED_FILE, FOUR_CPUS, CACHED_WRITE, SMALL_READS),
-)
+CHART = (*HEADLINES[:2], FIRST_LOAD_ON_FOUR, COLD_MODEL, *HEADLINES[2:5], CACHED_FILE)
 
 # Each key is the name of a pair of markers in docs/performance.md.
 SECTIONS = {
     "models": (
-        CACHED_MODEL,
+        FIRST_LOAD,
+        FIRST_LOAD_ON_FOUR,
+        Figure("Load it again", "models:cached", LOADERS, PCIE),
         Figure("Iterate over it", "models:cached", ITERATORS, ours="headrace, iterating"),
         SMALL_TENSORS,
         COLD_MODEL,
-        Figure(
-            "Save a 4 GB model durably",
-            "cold-models:disk",
-            {},
-            {"disk": "disk, writing"},
-            "headrace save",
-        ),
+        Figure("Save a 4 GB model durably", "cold-models:disk", {}, DISK_WRITES, "headrace save"),
         Figure(
             "Pause for an 8 GB background save",
             "checkpoints:pause",
@@ -165,8 +172,9 @@ SECTIONS = {
         _ratio("SmolLM2, bfloat16", "bfloat16"),
         _ratio("SmolLM2, scaled to float8", "float8"),
         _ratio("DistilGPT2, float32", "float32"),
-        COMPRESSED_MODEL,
-        _beside_plain("The same on 4 CPUs", "compressed:few-cpus", "headrace, "),
+        COMPRESSED_LOAD,
+        FIRST_LOAD_ON_FOUR._replace(ours=COMPRESSED_LOAD.ours),
+        Figure("Load it again", "compressed:cached", LOADERS, PCIE, COMPRESSED_LOAD.ours),
         _beside_plain("Load a cold 4 GB model", "compressed:disk", "cold, "),
         _beside_plain("Save it durably", "compressed:disk", "save, "),
         _beside_plain("Load 2 GB from S3", "s3-models:compressed", ""),
@@ -189,24 +197,43 @@ SECTIONS = {
             {"vLLM's method": "narrow and copy.*"},
         ),
         Figure(
-            "A pass that streams 7 GB of layers",
-            "offload:cached",
-            {"diffusers": "diffusers.*tokens=1", "accelerate": "accelerate.*tokens=1"},
-            {"PCIe": "PCIe"},
-            ours="headrace: tokens=1",
-        ),
-        Figure(
-            "The same, compressed",
-            "offload:cached",
-            {"diffusers": "diffusers.*tokens=1"},
-            ours="headrace, compressed: tokens=1",
-        ),
-        Figure(
             "Starting Python",
             "patched:no-load",
             {"unpatched": "start"},
             ours="start, headrace run",
             unit=MILLISECONDS,
+        ),
+    ),
+    "offload": (
+        _pass("A pass of one token", "headrace", 1, FROM_FILES, PCIE),
+        _pass("A pass of 8,192 tokens", "headrace", 8192, FROM_FILES, RESIDENT),
+        _pass("One token, beside a pinned model", "headrace", 1, ALL_PINNED, PCIE),
+        COMPRESSED_PASS,
+        Figure(
+            "Set-up",
+            "offload:cached",
+            {label: f"{way}: set-up" for label, way in FROM_FILES.items()},
+            ours="headrace: set-up",
+            unit=SECONDS,
+        ),
+    ),
+    "training": (
+        IMAGES,
+        Figure("Batches of 512 windows of 2 KiB", "batches:tokens", DATA_LOADER),
+        Figure("The images, cold", "cold-batches:cold-images", limits=FIO),
+        Figure("The windows, cold", "cold-batches:cold-tokens", limits=FIO),
+        Figure("Read Zarr with zstd", "chunked-arrays:zarr", {"tensorstore": "tensorstore.*"}),
+        Figure("Read HDF5 with gzip", "chunked-arrays:hdf5", {"h5py": "h5py"}),
+        Figure(
+            "`dcp.load`, 8 GB", "sharded:tmpfs", {"PyTorch": "torch load"}, PCIE, "headrace load"
+        ),
+        Figure("`dcp.save`", "sharded:tmpfs", {"PyTorch": "torch save.*"}, ours="headrace save"),
+        Figure("`dcp.save`, durably", "sharded:disk", {}, DISK_WRITES, "headrace save"),
+        Figure(
+            "The pause of `dcp.async_save`",
+            "sharded:pause",
+            limits={"PCIe": "PCIe.*"},
+            ours="headrace async_save",
         ),
     ),
     "files": (
@@ -221,7 +248,7 @@ SECTIONS = {
         GATHER,
         CACHED_WRITE,
         Figure("Read a cold file", "disk:cold-read", KVIKIO, DISK),
-        Figure("Gather cold 4 KiB rows", "disk:cold-gather", {"fio": "fio.*"}),
+        Figure("Gather cold 4 KiB rows", "disk:cold-gather", FIO),
         Figure("Write durably", "disk:durable-write", {}, DISK),
     ),
     "drop-ins": (

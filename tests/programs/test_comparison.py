@@ -30,7 +30,7 @@ CACHED_MODEL = {
     "PCIe": {"speed": 55e9},
 }
 RUN = {"machine": "A GPU, 4 CPUs", "version": "9.9", "date": "2030-01-02", "peers": {}}
-RESULTS = {"models": RUN | {"scale": 1, "complete": True, "tables": {"cached": CACHED_MODEL}}}
+RESULTS = {"first-load": RUN | {"scale": 1, "complete": True, "tables": {"all-cpus": CACHED_MODEL}}}
 
 
 def test_the_docs_show_what_the_result_file_holds():
@@ -39,7 +39,7 @@ def test_the_docs_show_what_the_result_file_holds():
 
 
 def test_a_table_has_headraces_default_and_the_best_peer_even_if_that_wins():
-    assert report.table(RESULTS, [figures.CACHED_MODEL]).splitlines()[2] == (
+    assert report.table(RESULTS, [figures.FIRST_LOAD]).splitlines()[2] == (
         "| Load a cached 16 GB model | 3 GB/s | safetensors 4, InstantTensor did not run "
         "| **0.75** | PCIe 55 |"
     )
@@ -70,7 +70,7 @@ def test_publishing_replaces_only_the_suites_that_ran_whole_and_at_full_size(tmp
     (tmp_path / "docs").mkdir()
     for page in ("README.md", "docs/performance.md"):
         shutil.copy(ROOT / page, tmp_path / page)
-    whole = RESULTS["models"]
+    whole = RESULTS["first-load"]
     unfit = {"files": whole | {"complete": False}, "disk": whole | {"scale": 0.5}}
     (tmp_path / "new.json").write_text(json.dumps(RESULTS | unfit))
     script = tmp_path / "benchmarks/run.py"
@@ -79,7 +79,7 @@ def test_publishing_replaces_only_the_suites_that_ran_whole_and_at_full_size(tmp
     assert results.read(tmp_path / "benchmarks/results.json") == results.read(PUBLISHED) | RESULTS
     assert "| 3 GB/s | safetensors 4," in (tmp_path / "README.md").read_text()
     page = (tmp_path / "docs/performance.md").read_text()
-    assert "| models | A GPU, 4 CPUs | 9.9 | 2030-01-02 |" in page
+    assert "| first-load | A GPU, 4 CPUs | 9.9 | 2030-01-02 |" in page
 
 
 def fill(folder, measure, seconds=60):

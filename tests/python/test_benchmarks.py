@@ -25,7 +25,7 @@ SUITES = [
     *("safetensors", "kvikio", "transformers", "checkpoints", "matmul", "chunks", "ranks"),
     *("pytorch", "convert", "compressed", "host-codec", "libraries:transformers"),
     *("patched", "copies", "vllm-rank", "sharded", "offload"),
-    *("batches", "cold-batches", "chunked-arrays"),
+    *("batches", "cold-batches", "chunked-arrays", "first-load:all-cpus"),
 ]
 
 # Each of these hides the peer of its name.
@@ -157,6 +157,14 @@ def test_cached_models_are_compared_with_the_best_setting_of_each_peer(results):
     assert sizes(small) == dict.fromkeys(["headrace", *SAFETENSORS], 20 * 16384)
     (ratio,) = ratios(small).values()
     assert ratio in [pytest.approx(speedup(small, "headrace", name)) for name in SAFETENSORS]
+
+
+def test_a_first_load_is_compared_with_the_best_setting_of_any_peer(results):
+    table = results["first-load"]["all-cpus"]
+    ours = {"plain": "headrace", "compressed": "headrace, compressed"}
+    assert sizes(table) == dict.fromkeys([*ours.values(), *SAFETENSORS], model_bytes(32, 2))
+    expected = {f"{it} / best peer": speedup(table, ours[it], *SAFETENSORS) for it in ours}
+    assert_ratios(table, expected)
 
 
 def test_a_peer_that_crashes_is_missing_or_loads_wrong_bytes_is_reported(results):

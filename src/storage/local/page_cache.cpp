@@ -90,6 +90,19 @@ iovec as_iovec(const std::byte* memory, std::size_t length) {
   return {.iov_base = const_cast<std::byte*>(memory), .iov_len = length};
 }
 
+/// So much stays in a core's own cache until the kernel copies it.
+constexpr std::size_t prefetched_bytes = 256 * base::kib;
+
+/// The kernel's copy would wait for RAM at the start of each row, where prefetches of many rows
+/// overlap. They never fault.
+void prefetch_start(const iovec& row, std::size_t most_bytes) {
+  constexpr std::size_t cache_line = 64;
+  const std::size_t bytes = std::min({row.iov_len, most_bytes, 4 * base::kib});
+  for (std::size_t at = 0; at < bytes; at += cache_line) {
+    __builtin_prefetch(static_cast<const std::byte*>(row.iov_base) + at, 0, 2);
+  }
+}
+
 /// Has the kernel copy each segment from the address that `source_of` gives for its number.
 int fill(std::span<const Segment> segments, const auto& source_of) {
   const pid_t self = ::getpid();
@@ -102,6 +115,7 @@ int fill(std::span<const Segment> segments, const auto& source_of) {
     for (std::size_t i = 0; i < some.size(); ++i) {
       const Segment& segment = some[i];
       from[i] = as_iovec(source_of(first + i), segment.length);
+      prefetch_start(from[i], prefetched_bytes / some.size());
       if (i > 0 && some[i - 1].memory + some[i - 1].length == segment.memory) {
         to[runs - 1].iov_len += segment.length;
       } else {

@@ -68,16 +68,19 @@ void write_direct(const OpenFile& file, const Segment& segment, IoContext& io) {
   for (const Segment& rest : {head, body, tail}) file.write_fully(rest);
 }
 
-// Buffered writes to one file take turns on its lock; writes to a mapping do not. That pays only
-// on huge pages: on small ones the faults cost three times what the lock does.
+// Buffered writes to one file take turns on its lock; writes to a mapping do not. On a disk that
+// pays only with huge pages: on small ones the faults cost three times what the lock does.
 bool write_mapped(const OpenFile& file, const Segment& segment,
                   std::atomic<int>& small_page_writes) {
   if (file.version().size < segment.end()) return false;
   const page_cache::BulkView mapping{file, {segment.offset, segment.length}};
   if (!mapping) return false;
+  const std::span<const std::byte> memory{segment.memory, segment.length};
+  if (file.file_system() == FileSystem::memory) {
+    return page_cache::copy_to_mapping(mapping.data(), memory) == 0;
+  }
   // Only a first small part is counted, since the rest may fault on the caller's memory too.
   constexpr std::size_t sample = 256 * base::kib;
-  const std::span<const std::byte> memory{segment.memory, segment.length};
   const page_cache::FaultCounter faults;
   if (page_cache::copy_to_mapping(mapping.data(), memory.first(sample)) != 0) return false;
   if (!faults.saw_huge_pages(sample)) {
@@ -93,8 +96,7 @@ void write_cached(const OpenFile& file, const Segment& segment, std::uint64_t fr
   const auto [head, body, tail] = cut_at(base::huge_page_size, segment);
   // A page fault would read the bytes that are about to be overwritten, unless new or cached.
   const bool is_mappable =
-      body.length > 0 && small_page_writes.load() < 4 && file.file_system() != FileSystem::memory &&
-      page_cache::fills_in_bulk(file) &&
+      body.length > 0 && small_page_writes.load() < 4 && page_cache::fills_in_bulk(file) &&
       (body.offset >= fresh_from || page_cache::holds(file, {body.offset, body.length}));
   if (is_mappable && write_mapped(file, body, small_page_writes)) {
     file.write_fully(head);

@@ -84,7 +84,7 @@ std::string log_line(Direction direction, const Report& report, const std::excep
   return line;
 }
 
-/// A file on tmpfs takes one write at a time, so the workers should each be writing another.
+/// A file on tmpfs adds its pages under one lock, so the workers should each be writing another.
 bool writes_files_in_memory(const Request& request) {
   if (request.direction() != Direction::write || request.sources().size() < 2) return false;
   const storage::LocalFile* const file = request.sources()[0].local();
