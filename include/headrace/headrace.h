@@ -5,8 +5,8 @@
 /// handle that it was to make is null. No call is a cancellation point.
 ///
 /// Null. A null handle or pointer is HEADRACE_ERROR_INVALID_ARGUMENT, with these exceptions:
-/// `options`, `report` and the `stream` of a copy, a fill or a checksum are optional, and memory or
-/// a list may be null if it is empty.
+/// `options`, `selection`, `report` and the `stream` of a copy, a fill or a checksum are optional,
+/// and memory or a list may be null if it is empty.
 ///
 /// Options. Set `struct_size` to the struct's `sizeof`, and leave the rest zero for the defaults.
 /// Later versions add members at the end, and take a shorter struct as it is. An earlier library
@@ -32,6 +32,7 @@ typedef struct headrace_buffer headrace_buffer;
 typedef struct headrace_file headrace_file;
 typedef struct headrace_transfer headrace_transfer;
 typedef struct headrace_model headrace_model;
+typedef struct headrace_tensors headrace_tensors;
 typedef struct headrace_module headrace_module;
 typedef struct headrace_kernel headrace_kernel;
 
@@ -269,6 +270,11 @@ typedef struct headrace_tie {
   const char* to;
 } headrace_tie;
 
+typedef struct headrace_metadata_entry {
+  const char* key;
+  const char* value;
+} headrace_metadata_entry;
+
 /// Python's `start:stop:step`. INT64_MAX and INT64_MIN pass either end. A step of 0 means 1.
 typedef struct headrace_range {
   int64_t start, stop, step;
@@ -286,9 +292,13 @@ typedef struct headrace_tensor_read {
   size_t slice_rank;
 } headrace_tensor_read;
 
-/// Opens a safetensors, PyTorch, `.npy` or `.npz` file, an index of shards, or a model's folder.
-/// The path may be a URL.
+/// Opens a safetensors, `.hrz`, PyTorch, `.npy` or `.npz` file, an index of shards, or a model's
+/// folder. The path may be a URL. A tensor's name with a zero byte is HEADRACE_ERROR_UNSUPPORTED.
 headrace_status headrace_model_open(const char* path, headrace_model** model);
+
+/// Opens files of one format as the parts of one model. No two may have a name in common.
+headrace_status headrace_model_open_files(const char* const* paths, size_t count,
+                                          headrace_model** model);
 headrace_status headrace_model_tensor_count(const headrace_model* model, size_t* count);
 
 /// By its place in the header or the index, and by its name.
@@ -303,6 +313,11 @@ headrace_status headrace_model_ties(const headrace_model* model, const headrace_
                                     size_t* count);
 headrace_status headrace_model_omitted(const headrace_model* model, const char* const** names,
                                        size_t* count);
+
+/// The metadata, in the order of its keys. The model owns the list. A key or a value with a zero
+/// byte is HEADRACE_ERROR_UNSUPPORTED.
+headrace_status headrace_model_metadata(const headrace_model* model,
+                                        const headrace_metadata_entry** entries, size_t* count);
 
 /// A sentence for whoever loads the whole model, as when a name is omitted, or else null. The model
 /// owns it.
@@ -322,6 +337,94 @@ headrace_status headrace_model_load_async(const headrace_model* model,
                                           const headrace_transfer_options* options,
                                           headrace_transfer** transfer);
 headrace_status headrace_model_close(headrace_model* model);
+
+// Loading into new memory -------------------------------------------------------------------------
+
+enum {
+  /// Allocates and reads nothing, and only lists the tensors as they would arrive. A caller with an
+  /// allocator of its own can then give them to `headrace_model_load`.
+  HEADRACE_SELECTION_DRY_RUN = 1
+};
+
+/// What to load of a model. It grows as options do.
+typedef struct headrace_selection {
+  size_t struct_size;
+  /// If it is null, all stored and tied names. A name that is repeated counts once.
+  const char* const* names;
+  size_t name_count;
+  /// Casts the tensors of this type's family (floats, integers or complex numbers), except 0-d
+  /// ones. A cast of floats refuses those of 8 bits or fewer, since it would not apply their
+  /// scales.
+  const char* dtype;
+  uint64_t flags;  ///< Any HEADRACE_SELECTION flags, joined by `|`.
+} headrace_selection;
+
+/// A loaded tensor: dense, in C order and little-endian. Its `headrace_tensors` owns it and its
+/// memory. Later versions may add members at the end.
+typedef struct headrace_tensor {
+  const char* name;
+  const char* dtype;
+  const uint64_t* shape;
+  size_t rank;
+  uint64_t bytes;
+  void* memory;         ///< Aligned to 256 bytes. Null if `bytes` is 0, and after a dry run.
+  const char* tied_to;  ///< The name of an earlier tensor whose memory it shares, or else null.
+} headrace_tensor;
+
+/// Loads tensors into one new allocation on the device, as one transfer. They outlive the model.
+headrace_status headrace_tensors_load(const headrace_model* model,
+                                      const headrace_selection* selection, int device,
+                                      const headrace_transfer_options* options,
+                                      headrace_tensors** tensors, headrace_report** report);
+headrace_status headrace_tensors_count(const headrace_tensors* tensors, size_t* count);
+
+/// By its place among the selection's names or in the model, and by its name.
+headrace_status headrace_tensors_at(const headrace_tensors* tensors, size_t index,
+                                    const headrace_tensor** tensor);
+headrace_status headrace_tensors_find(const headrace_tensors* tensors, const char* name,
+                                      const headrace_tensor** tensor);
+
+/// Frees the memory of them all.
+headrace_status headrace_tensors_destroy(headrace_tensors* tensors);
+
+// Saving ------------------------------------------------------------------------------------------
+
+/// A tensor to save. Its memory is dense, in C order, and exactly of its size. It grows as options
+/// do, and all in one list have the same `struct_size`.
+typedef struct headrace_tensor_write {
+  size_t struct_size;
+  const char* name;
+  const char* dtype;
+  const uint64_t* shape;
+  size_t rank;
+  const void* memory;
+  size_t size;
+} headrace_tensor_write;
+
+enum {
+  /// Stores the tensors in `.hrz` files, without loss. A path that ends in ".hrz" implies it.
+  HEADRACE_SAVE_COMPRESS = 1
+};
+
+typedef struct headrace_save_options {
+  size_t struct_size;
+  const headrace_stream* stream;  ///< This and the next two are as for a transfer.
+  const char* cache;
+  const char* route;
+  uint64_t flags;  ///< Any HEADRACE_SAVE flags, joined by `|`.
+  /// For a folder: the most bytes of tensors in one file. A larger tensor gets a file of its own.
+  uint64_t max_shard_size;
+  /// For safetensors and `.hrz`. No key may be repeated. "format" is "pt" unless it is given.
+  const headrace_metadata_entry* metadata;
+  size_t metadata_count;
+} headrace_save_options;
+
+/// Saves atomically and durably: whenever it fails or is killed, the path holds the previous
+/// tensors or the new ones. A path that ends in ".safetensors", ".hrz", ".npy" or ".npz" is a file
+/// of that format. Any other is a folder, which is made if need be, and keeps all but its previous
+/// weights. The tensors may be on several devices.
+headrace_status headrace_save(const char* path, const headrace_tensor_write* tensors, size_t count,
+                              const headrace_save_options* options, headrace_report** report);
 
 // Modules and kernels -----------------------------------------------------------------------------
 

@@ -112,6 +112,13 @@ void copy_known(std::span<std::byte> known, const void* given, std::string_view 
   std::memcpy(known.data(), given, shared);
 }
 
+void check_flags(std::uint64_t given, std::uint64_t known, std::string_view name) {
+  if ((given & ~known) == 0) return;
+  throw Refusal{
+      fmt::format("`{}` sets a flag that this library does not know. Install a later one", name),
+      HEADRACE_ERROR_UNSUPPORTED};
+}
+
 }  // namespace headrace::c
 
 using namespace headrace;

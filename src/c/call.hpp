@@ -3,14 +3,17 @@
 #include <pthread.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <optional>
 #include <source_location>
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include <headrace/error.hpp>
 #include <headrace/headrace.h>
+#include <headrace/model.hpp>
 #include <headrace/options.hpp>
 #include <headrace/transfer.hpp>
 
@@ -105,6 +108,26 @@ Growable current(const Growable* given, std::string_view name) {
   return known;
 }
 
+/// `current` for a list, whose structs lie as far apart as they are long in the caller's version.
+template <typename Growable>
+std::vector<Growable> current_list(const Growable* first, std::size_t count,
+                                   std::string_view name) {
+  check_list(first, count, sizeof *first, name);
+  std::vector<Growable> known;
+  const auto* next = reinterpret_cast<const std::byte*>(first);
+  while (known.size() < count) {
+    known.push_back(current(reinterpret_cast<const Growable*>(next), name));
+    if (known.back().struct_size != known.front().struct_size) {
+      throw Refusal{"the `struct_size` of `" + std::string{name} + "` is not the same in all"};
+    }
+    next += known.back().struct_size;
+  }
+  return known;
+}
+
+/// Refuses the flags of a later version. `name` is that of the struct which has them.
+void check_flags(std::uint64_t given, std::uint64_t known, std::string_view name);
+
 inline Device device_from(int device) {
   if (device < HEADRACE_HOST) refuse_value("device", device);
   return device == HEADRACE_HOST ? Device::host() : Device::cuda(device);
@@ -117,6 +140,8 @@ inline int number_of(Device device) noexcept {
 inline std::optional<StreamView> view_of(const headrace_stream* stream) noexcept {
   return stream != nullptr ? std::optional{stream->view} : std::nullopt;
 }
+
+const Model& model_of(const headrace_model* model);
 
 TransferOptions options_from(const headrace_transfer_options* options);
 

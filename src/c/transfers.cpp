@@ -74,10 +74,7 @@ TransferOptions options_from(const headrace_transfer_options* options) {
   constexpr std::uint64_t known_flags = HEADRACE_TRANSFER_DURABLE | HEADRACE_TRANSFER_CHECKSUM |
                                         HEADRACE_TRANSFER_ENQUEUE | HEADRACE_TRANSFER_NO_VERIFY |
                                         HEADRACE_TRANSFER_UNSAFE_CASTING;
-  if ((given.flags & ~known_flags) != 0) {
-    throw Refusal{"`options` sets a flag that this library does not know. Install a later one",
-                  HEADRACE_ERROR_UNSUPPORTED};
-  }
+  check_flags(given.flags, known_flags, "options");
   TransferOptions known{.stream = view_of(given.stream),
                         .enqueue = (given.flags & HEADRACE_TRANSFER_ENQUEUE) != 0,
                         .durable = (given.flags & HEADRACE_TRANSFER_DURABLE) != 0,

@@ -193,6 +193,188 @@ TEST_F(CApi, AModelTellsItsTiesAndWhatItOmits) {
   EXPECT_NE(std::string_view{warning}.find("without 'lost'"), std::string_view::npos);
 }
 
+TEST_F(CApi, AModelOfSeveralFilesListsItsMetadata) {
+  const auto other = folder.write(
+      "other", safetensors_file(R"({"__metadata__":{"step":"7","author":"é"},)"
+                                R"("n":{"dtype":"U8","shape":[],"data_offsets":[0,1]}})",
+                                "x"));
+  const auto first = folder / "m.safetensors";
+  const std::array paths{other.c_str(), first.c_str(), first.c_str()};
+  EXPECT_NE(headrace_model_open_files(paths.data(), 3, model.out()), HEADRACE_OK);
+  EXPECT_NE(headrace_model_open_files(nullptr, 0, model.out()), HEADRACE_OK);
+  ASSERT_TRUE(is_ok(headrace_model_open_files(paths.data(), 2, model.out())));
+  std::size_t count = 0;
+  ASSERT_TRUE(is_ok(headrace_model_tensor_count(model, &count)));
+  EXPECT_EQ(count, 3);
+  const headrace_metadata_entry* entries = nullptr;
+  ASSERT_TRUE(is_ok(headrace_model_metadata(model, &entries, &count)));
+  ASSERT_EQ(count, 2);
+  EXPECT_STREQ(entries[0].key, "author");
+  EXPECT_STREQ(entries[0].value, "é");
+  EXPECT_STREQ(entries[1].key, "step");
+}
+
+TEST_F(CApi, TextWithAZeroByteIsRefusedRatherThanCutShort) {
+  const auto open = [&](std::string_view header) {
+    return headrace_model_open(folder.write("z", safetensors_file(header)).c_str(), model.out());
+  };
+  EXPECT_TRUE(is_error(open(R"({"a\u0000b":{"dtype":"U8","shape":[0],"data_offsets":[0,0]}})"),
+                       HEADRACE_ERROR_UNSUPPORTED, "zero byte"));
+  ASSERT_TRUE(is_ok(open(R"({"__metadata__":{"k":"1\u00002"}})")));
+  const headrace_metadata_entry* entries = nullptr;
+  std::size_t count = 1;
+  EXPECT_TRUE(is_error(headrace_model_metadata(model, &entries, &count), HEADRACE_ERROR_UNSUPPORTED,
+                       "'k' has a zero byte"));
+  EXPECT_EQ(count, 0);
+}
+
+std::string content_of(const headrace_tensor& tensor) {
+  std::string text(tensor.bytes, '\0');
+  EXPECT_TRUE(is_ok(headrace_copy(text.data(), tensor.memory, text.size(), nullptr)));
+  return text;
+}
+
+constexpr std::string_view tied_header =
+    R"({"__metadata__":{"headrace.checkpoint":"{\"version\":1,\"ties\":{\"head\":\"w\"}}"},)"
+    R"("ids":{"dtype":"U8","shape":[3],"data_offsets":[0,3]},)"
+    R"("none":{"dtype":"F32","shape":[0],"data_offsets":[3,3]},)"
+    R"("scale":{"dtype":"F32","shape":[],"data_offsets":[3,7]},)"
+    R"("w":{"dtype":"F32","shape":[1,2],"data_offsets":[7,15]}})";
+
+TEST_P(CApiOn, AWholeModelLoadsIntoNewMemoryWithItsFloatsCastAndItsTiesShared) {
+  const std::string data = "abc" + as_text(std::vector<float>{9, 1, 2});
+  const auto tied = folder.write("tied", safetensors_file(tied_header, data));
+  ASSERT_TRUE(is_ok(headrace_model_open(tied.c_str(), model.out())));
+  auto selection = defaults<headrace_selection>();
+  selection.dtype = "float64";
+  CTensors loaded;
+  ASSERT_TRUE(is_ok(
+      headrace_tensors_load(model, &selection, device(), nullptr, loaded.out(), report.out())));
+  model.reset();
+  EXPECT_EQ(report->target, device());
+
+  std::vector<std::array<std::string, 3>> found;
+  const headrace_tensor* tensor = nullptr;
+  std::size_t count = 0;
+  ASSERT_TRUE(is_ok(headrace_tensors_count(loaded, &count)));
+  for (std::size_t index = 0; index < count; ++index) {
+    ASSERT_TRUE(is_ok(headrace_tensors_at(loaded, index, &tensor)));
+    found.push_back({tensor->name, tensor->dtype, content_of(*tensor)});
+    EXPECT_EQ(reinterpret_cast<std::uintptr_t>(tensor->memory) % 256, 0);
+  }
+  const std::string doubles = as_text(std::vector<double>{1, 2});
+  const decltype(found) expected{{"ids", "uint8", "abc"},
+                                 {"none", "float64", ""},
+                                 {"scale", "float32", data.substr(3, 4)},
+                                 {"w", "float64", doubles},
+                                 {"head", "float64", doubles}};
+  ASSERT_EQ(found, expected);
+  const headrace_tensor* w = nullptr;
+  ASSERT_TRUE(is_ok(headrace_tensors_find(loaded, "w", &w)));
+  EXPECT_EQ(Shape(w->shape, w->shape + w->rank), (Shape{1, 2}));
+  EXPECT_EQ(w->tied_to, nullptr);
+  EXPECT_STREQ(tensor->tied_to, "w");
+  EXPECT_EQ(tensor->memory, w->memory);
+  EXPECT_TRUE(is_error(headrace_tensors_at(loaded, 5, &w), HEADRACE_ERROR_OUT_OF_RANGE, "5 tens"));
+  EXPECT_TRUE(is_error(headrace_tensors_find(loaded, "v", &w), HEADRACE_ERROR_NO_TENSOR, "'v'"));
+}
+
+TEST_F(CApi, ASelectionPicksNamesAndADryRunOnlyListsThem) {
+  const std::array names{"w", "w", "v"};
+  headrace_selection selection{sizeof selection, names.data(), 2, "float16",
+                               HEADRACE_SELECTION_DRY_RUN};
+  CTensors loaded;
+  const auto load = [&](int device) {
+    return headrace_tensors_load(model, &selection, device, nullptr, loaded.out(), report.out());
+  };
+  ASSERT_TRUE(is_ok(load(99)));
+  std::size_t count = 0;
+  const headrace_tensor* tensor = nullptr;
+  ASSERT_TRUE(is_ok(headrace_tensors_count(loaded, &count)));
+  ASSERT_TRUE(is_ok(headrace_tensors_at(loaded, 0, &tensor)));
+  EXPECT_EQ(std::tuple(count, tensor->bytes, tensor->memory), std::tuple(1, 12, nullptr));
+  EXPECT_EQ(report->bytes, 0);
+
+  selection.flags = 0;
+  EXPECT_TRUE(is_error(load(99), HEADRACE_ERROR_NO_DEVICE, ""));
+  selection.name_count = 0;
+  ASSERT_TRUE(is_ok(load(HEADRACE_HOST)));
+  ASSERT_TRUE(is_ok(headrace_tensors_count(loaded, &count)));
+  EXPECT_EQ(count, 0);
+  selection.name_count = 3;
+  EXPECT_TRUE(is_error(load(HEADRACE_HOST), HEADRACE_ERROR_NO_TENSOR, "'v'"));
+  selection.flags = 2;
+  EXPECT_TRUE(is_error(load(HEADRACE_HOST), HEADRACE_ERROR_UNSUPPORTED, "a flag"));
+
+  const auto narrow = folder.write(
+      "f8", safetensors_file(R"({"q":{"dtype":"F8_E5M2","shape":[1],"data_offsets":[0,1]}})", "x"));
+  ASSERT_TRUE(is_ok(headrace_model_open(narrow.c_str(), model.out())));
+  selection = {sizeof selection, nullptr, 0, "float32", 0};
+  EXPECT_TRUE(is_error(load(HEADRACE_HOST), HEADRACE_ERROR_INVALID_ARGUMENT, "scales. Leave the"));
+}
+
+TEST_P(CApiOn, ASavedModelLoadsAgainUnlessItIsDamaged) {
+  const Bytes values = weights(200'000);
+  const Buffer memory = upload(values, GetParam());
+  const std::uint64_t size = values.size() / 2;
+  const std::array<headrace_tensor_write, 2> writes{
+      {{sizeof writes[0], "a", "bfloat16", &size, 1, memory.data(), memory.size()},
+       {sizeof writes[0], "b", "uint8", nullptr, 0, "x", 1}}};
+  auto options = defaults<headrace_save_options>();
+  options.max_shard_size = values.size();
+  for (const bool compress : {false, true}) {
+    options.flags = compress ? HEADRACE_SAVE_COMPRESS : 0;
+    const auto saved = folder / "saved";
+    ASSERT_TRUE(is_ok(headrace_save(saved.c_str(), writes.data(), 2, &options, report.out())));
+    EXPECT_EQ(report->stored_bytes < report->bytes * 3 / 4, compress);
+
+    CTensors loaded;
+    const auto load = [&] {
+      EXPECT_TRUE(is_ok(headrace_model_open(saved.c_str(), model.out())));
+      return headrace_tensors_load(model, nullptr, device(), nullptr, loaded.out(), nullptr);
+    };
+    const headrace_tensor* tensor = nullptr;
+    ASSERT_TRUE(is_ok(load()));
+    ASSERT_TRUE(is_ok(headrace_tensors_find(loaded, "a", &tensor)));
+    EXPECT_TRUE(content_of(*tensor) == as_text(values));
+
+    const auto shard =
+        std::string{"saved/model-00001-of-00002."} + (compress ? "hrz" : "safetensors");
+    Bytes damaged = contents_of(folder / shard);
+    damaged[damaged.size() / 2] ^= std::byte{1};
+    folder.write(shard, damaged);
+    EXPECT_TRUE(is_error(load(), HEADRACE_ERROR_BAD_CHECKSUM, "'a'"));
+    EXPECT_EQ(loaded, nullptr);
+  }
+}
+
+TEST_F(CApi, ARefusedSaveLeavesThePreviousFile) {
+  const auto target = folder / "m.safetensors";
+  const Bytes before = contents_of(target);
+  const std::uint64_t two = 2;
+  const headrace_tensor_write good{sizeof good, "t", "uint8", &two, 1, "xy", 2};
+  auto options = defaults<headrace_save_options>();
+  const auto refused = [&](const headrace_tensor_write& second, std::string_view words) {
+    const std::array writes{good, second};
+    return is_error(headrace_save(target.c_str(), writes.data(), 2, &options, nullptr),
+                    HEADRACE_ERROR_INVALID_ARGUMENT, words);
+  };
+  EXPECT_TRUE(refused(good, "'t'"));
+  EXPECT_TRUE(refused({sizeof good, "u", "float32", &two, 1, "xy", 2}, "'u'"));
+  EXPECT_TRUE(refused({sizeof good, "u", "real", &two, 1, "xy", 2}, "float32"));
+  EXPECT_TRUE(refused({sizeof good, nullptr, "uint8", &two, 1, "xy", 2}, "`name` is null"));
+  EXPECT_TRUE(refused({sizeof good, "u", nullptr, &two, 1, "xy", 2}, "`dtype` is null"));
+  EXPECT_TRUE(refused({sizeof good, "u", "uint8", nullptr, 1, "xy", 2}, "`shape` is null"));
+  EXPECT_TRUE(refused({sizeof good, "u", "uint8", &two, 1, nullptr, 2}, "`memory` is null"));
+  const headrace_tensor_write other{sizeof good, "u", "uint8", &two, 1, "xy", 2};
+  options.flags = HEADRACE_SAVE_COMPRESS;
+  EXPECT_TRUE(refused(other, "hrz"));
+  const std::array<headrace_metadata_entry, 2> twice{{{"k", "1"}, {"k", "2"}}};
+  options = {sizeof options, nullptr, nullptr, nullptr, 0, 0, twice.data(), twice.size()};
+  EXPECT_TRUE(refused(other, "'k' twice"));
+  EXPECT_TRUE(same_bytes(contents_of(target), before));
+}
+
 TEST_F(CApiOnGpu, ATransferWaitsForANativeStreamAndCanBeCancelled) {
   const Stream native{gpu};
   CStream stream;

@@ -186,6 +186,10 @@ TEST_F(CApi, EveryNullAmongModelsIsAnErrorWithAMessage) {
   expect_refuses_nulls(headrace_model_bytes_of, model, &read, &word);
   expect_refuses_nulls(headrace_model_load, model, &read, 1, nullptr, nullptr);
   expect_refuses_nulls(headrace_model_load_async, model, &read, 1, nullptr, transfer.out());
+  const char* const name = path.c_str();
+  const headrace_metadata_entry* entries = nullptr;
+  expect_refuses_nulls(headrace_model_open_files, &name, 1, other.out());
+  expect_refuses_nulls(headrace_model_metadata, model, &entries, &word);
   expect_refuses_nulls(headrace_model_close, model);
   for (const headrace_tensor_read& holed :
        {headrace_tensor_read{sizeof read, nullptr, &word, 8, nullptr, nullptr, 0},
@@ -194,6 +198,22 @@ TEST_F(CApi, EveryNullAmongModelsIsAnErrorWithAMessage) {
     EXPECT_TRUE(is_error(headrace_model_load(model, &holed, 1, nullptr, nullptr),
                          HEADRACE_ERROR_INVALID_ARGUMENT, "` is null."));
   }
+}
+
+TEST_F(CApi, EveryNullAmongLoadedAndSavedTensorsIsAnErrorWithAMessage) {
+  CTensors loaded;
+  std::size_t count = 0;
+  const headrace_tensor* tensor = nullptr;
+  const headrace_tensor_write write{sizeof write, "t", "uint8", nullptr, 0, "x", 1};
+  expect_refuses_nulls(headrace_save, path.c_str(), &write, 1, nullptr, nullptr);
+  expect_refuses_nulls(headrace_tensors_load, model, nullptr, HEADRACE_HOST, nullptr, loaded.out(),
+                       nullptr);
+  ASSERT_TRUE(
+      is_ok(headrace_tensors_load(model, nullptr, HEADRACE_HOST, nullptr, loaded.out(), nullptr)));
+  expect_refuses_nulls(headrace_tensors_count, loaded, &count);
+  expect_refuses_nulls(headrace_tensors_at, loaded, 0, &tensor);
+  expect_refuses_nulls(headrace_tensors_find, loaded, "w", &tensor);
+  expect_refuses_nulls(headrace_tensors_destroy, loaded);
 }
 
 TEST_F(CApiOnGpu, EveryNullAmongModulesAndKernelsIsAnErrorWithAMessage) {

@@ -53,6 +53,7 @@ using CModel = Handle<headrace_model, headrace_model_close>;
 using CModule = Handle<headrace_module, headrace_module_destroy>;
 using CReport = Handle<headrace_report, headrace_report_destroy>;
 using CStream = Handle<headrace_stream, headrace_stream_destroy>;
+using CTensors = Handle<headrace_tensors, headrace_tensors_destroy>;
 using CTransfer = Handle<headrace_transfer, headrace_transfer_destroy>;
 
 template <typename Growable>
