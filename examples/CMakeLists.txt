@@ -11,6 +11,7 @@ foreach(example convert_array first_gds_program gather_rows launch_kernel load_t
                 multiply_files overlap_on_streams read_file shuffled_batches)
   headrace_add_example(${example} ${example}.cpp headrace::headrace)
 endforeach()
+headrace_add_example(convert_model_c c/convert_model.c headrace::shared)
 headrace_add_example(read_file_c c/read_file.c headrace::shared)
 if(TARGET headrace::mpi)
   headrace_add_example(work_on_ranks work_on_ranks.cpp headrace::mpi)

@@ -1,4 +1,5 @@
-//! Finds libheadrace.so: in `HEADRACE_LIB_DIR`, in the checkout's build, or by pkg-config.
+//! Finds libheadrace.so: in `HEADRACE_LIB_DIR`, in the checkout's build, by pkg-config, or by the
+//! command `headrace`.
 
 use std::path::{Path, PathBuf};
 use std::process::{exit, Command};
@@ -6,12 +7,21 @@ use std::{env, fs, io};
 
 const LIBRARY: &str = "libheadrace.so";
 
+fn line_from(program: &str, arguments: [&str; 2]) -> Option<String> {
+    let output = Command::new(program).args(arguments).output().ok()?;
+    let text = String::from_utf8(output.stdout).ok()?;
+    output.status.success().then(|| text.trim_end_matches('\n').to_owned())
+}
+
 fn from_pkg_config() -> Option<PathBuf> {
-    let arguments = ["--variable=libdir", "headrace"];
-    let output = Command::new("pkg-config").args(arguments).output().ok()?;
-    let folder = String::from_utf8(output.stdout).ok()?;
-    // It quotes spaces for a shell.
-    output.status.success().then(|| folder.trim_end().replace("\\ ", " ").into())
+    let folder = line_from("pkg-config", ["--variable=libdir", "headrace"])?;
+    Some(folder.replace("\\ ", " ").into()) // It quotes spaces for a shell.
+}
+
+fn from_command() -> Option<PathBuf> {
+    // Activating another Python environment changes which command is found.
+    println!("cargo:rerun-if-env-changed=PATH");
+    line_from("headrace", ["config", "--libdir"]).map(PathBuf::from)
 }
 
 fn find() -> Result<PathBuf, String> {
@@ -24,6 +34,7 @@ fn find() -> Result<PathBuf, String> {
     let found = Some(built).filter(has_library);
     found
         .or_else(|| from_pkg_config().filter(has_library))
+        .or_else(|| from_command().filter(has_library))
         .ok_or(format!("{LIBRARY} was not found."))
 }
 
@@ -46,8 +57,8 @@ fn main() -> io::Result<()> {
     println!("cargo:rerun-if-env-changed=HEADRACE_LIB_DIR");
     println!("cargo:rerun-if-env-changed=PKG_CONFIG_PATH");
     let folder = find().unwrap_or_else(|complaint| {
-        eprintln!("{complaint} Run `scripts/build` in a checkout of Headrace, and then");
-        eprintln!("`export HEADRACE_LIB_DIR=$PWD/build/lib`; or install Headrace's package.");
+        eprintln!("{complaint} Install Headrace with pip, so that `headrace` is on the PATH,");
+        eprintln!("or set HEADRACE_LIB_DIR to the library's folder.");
         exit(1)
     });
     let links = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets it")).join("lib");

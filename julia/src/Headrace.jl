@@ -1,7 +1,8 @@
 """
-Moves bytes between files and host or GPU memory at the speed of the slowest link.
+Moves bytes and tensors between files and host or GPU memory at the speed of the slowest link.
 
-Nothing is exported. A `Headrace.File` answers to Base's `read!`, `write`, `filesize` and `close`.
+Nothing is exported. `Headrace.load` loads a model, and a `Headrace.File` answers to Base's `read!`,
+`write`, `filesize` and `close`.
 """
 module Headrace
 
@@ -10,6 +11,8 @@ using Libdl
 include("library.jl")
 include("memory.jl")
 include("file.jl")
+include("dtypes.jl")
+include("model.jl")
 include("kernel.jl")
 
 end

@@ -12,10 +12,9 @@ struct File
     handle::Handle
 
     function File(path::AbstractString, mode::AbstractString="r")
-        # These leave the path out, since a URL may hold a secret.
         haskey(MODES, mode) || throw(Error(:invalid_argument,
             "cannot open a file in mode $(repr(mode)). The modes are r, r+ and w."))
-        '\0' in path && throw(Error(:invalid_argument, "cannot open a path that has a zero byte."))
+        check_path(path)
         new(Handle(:headrace_file_close) do made
             @checked headrace_file_open(path::Cstring, MODES[mode]::Cint, made::Ref{Ptr{Cvoid}})
         end)
@@ -81,21 +80,27 @@ function take_report(made::Ptr{CReport})
     report
 end
 
-"Calls `headrace_file_read` or `headrace_file_write`, which take the same."
-function transfer(name, file, start::UInt, bytes; offset::Integer=0, stream=nothing,
-                  cache::Union{Symbol,Nothing}=nothing, flags=0)
-    offset >= 0 || throw(Error(:out_of_range, "cannot use the offset $offset: the first is 0."))
-    named = isnothing(stream) || bytes == 0 ? C_NULL : native_stream(stream, gpu_for(start))
-    policy = isnothing(cache) ? C_NULL : Base.unsafe_convert(Ptr{UInt8}, cache)
+"""
+Gives `call` the options of a transfer and the place for its report, and returns that report.
+`start` is an address in the memory, or 0 if that is empty.
+"""
+function with_options(call, start::UInt; stream=nothing, cache::Union{Symbol,Nothing}=nothing,
+                      flags=0)
+    named = isnothing(stream) || start == 0 ? C_NULL : native_stream(stream, gpu_for(start))
     made = Ref{Ptr{CReport}}()
-    GC.@preserve named begin
-        options = CTransferOptions(
-            sizeof(CTransferOptions), Base.unsafe_convert(Ptr{Cvoid}, named), policy, C_NULL, flags)
+    GC.@preserve named call(CTransferOptions(sizeof(CTransferOptions),
+        Base.unsafe_convert(Ptr{Cvoid}, named), text_of(cache), C_NULL, flags), made)
+    take_report(made[])
+end
+
+"Calls `headrace_file_read` or `headrace_file_write`, which take the same."
+function transfer(name, file, start::UInt, bytes; offset::Integer=0, keywords...)
+    offset >= 0 || throw(Error(:out_of_range, "cannot use the offset $offset: the first is 0."))
+    with_options(bytes == 0 ? UInt(0) : start; keywords...) do options, report
         check(ccall(entry(name), Cint,
             (Ptr{Cvoid}, UInt, Csize_t, UInt64, Ref{CTransferOptions}, Ref{Ptr{CReport}}),
-            file.handle, start, bytes, offset, options, made))
+            file.handle, start, bytes, offset, options, report))
     end
-    take_report(made[])
 end
 
 # A stream's handle does not say whose it is, so the memory must.

@@ -36,17 +36,13 @@ struct CLaunchOptions
     threads::Ptr{UInt64}
 end
 
-# A symbol's text is never freed. Other types are checked only by their size.
-const Named = Union{Bool,Base.BitInteger64,Float16,Float32,Float64}
-dtype_of(T::Type{<:Named}) = Base.unsafe_convert(Ptr{UInt8}, Symbol(lowercase(string(T))))
-dtype_of(::Type) = Ptr{UInt8}(0)
-
 # A value is put in an array, which gives it an address.
 held(memory::Contiguous) = (ARRAY, memory)
 held(value) = (VALUE, [value])
 
+# Types that the library does not know are checked only by their size.
 described(kind, memory) =
-    CArgument(kind, address(memory), bytes_of(memory), dtype_of(eltype(memory)))
+    CArgument(kind, address(memory), bytes_of(memory), text_of(dtype_of(eltype(memory))))
 
 function (kernel::Kernel)(arguments...; threads)
     sizes = UInt64[threads...]

@@ -1,22 +1,25 @@
 # Finding libheadrace, calling it, and owning its handles.
 
 const library = Ref{Ptr{Cvoid}}(C_NULL)
+const LIBRARY = "libheadrace.so.0.1"
+
+"Searches `HEADRACE_LIB_DIR`, the checkout's build, the installed libraries, and pip's package."
+function open_library()
+    haskey(ENV, "HEADRACE_LIB_DIR") && return dlopen(joinpath(ENV["HEADRACE_LIB_DIR"], LIBRARY))
+    built = joinpath(@__DIR__, "..", "..", "build", "lib", LIBRARY)
+    isfile(built) && return dlopen(built)
+    installed = dlopen(LIBRARY; throw_error=isnothing(Sys.which("headrace")))
+    @something installed dlopen(joinpath(readchomp(`headrace config --libdir`), LIBRARY))
+end
 
 function __init__()
-    name = "libheadrace.so.0.1"
-    built = joinpath(@__DIR__, "..", "..", "build", "lib", name)
-    path = if haskey(ENV, "HEADRACE_LIB_DIR")
-        joinpath(ENV["HEADRACE_LIB_DIR"], name)
-    else
-        isfile(built) ? built : name
-    end
     library[] = try
-        dlopen(path)
+        open_library()
     catch cause
         error("""
               $(sprint(showerror, cause))
-              Run `scripts/build` in a checkout of Headrace, and then
-              `export HEADRACE_LIB_DIR=\$PWD/build/lib`; or install Headrace's package.""")
+              Install Headrace with pip, so that `headrace` is on the PATH,
+              or set HEADRACE_LIB_DIR to the library's folder.""")
     end
 end
 
@@ -44,6 +47,15 @@ macro checked(call)
     values = [esc(argument.args[1]) for argument in arguments]
     types = [esc(argument.args[2]) for argument in arguments]
     :(check(ccall(entry($name), Cint, ($(types...),), $(values...))))
+end
+
+"A symbol as a C string, which is never freed, or null for `nothing`."
+text_of(name::Symbol) = Base.unsafe_convert(Ptr{UInt8}, name)
+text_of(::Nothing) = Ptr{UInt8}(0)
+
+"Refuses a path that C would cut short. The message leaves it out, since a URL may hold a secret."
+function check_path(path::AbstractString)
+    '\0' in path && throw(Error(:invalid_argument, "cannot open a path that has a zero byte."))
 end
 
 "Owns a handle until it is closed or collected."

@@ -3,7 +3,7 @@
     Buffer(array; device=0)
 
 Memory on a GPU, for those without CUDA.jl. `Array(buffer)` copies it to the host, and `close` frees
-it at once: the collector does not know how large it is.
+it at once. Otherwise the collector does, at the latest when the GPU has no room for a new one.
 """
 struct Buffer{T,N}
     handle::Handle
@@ -13,9 +13,16 @@ end
 function Buffer{T}(::UndefInitializer, dims::Integer...; device::Integer=0) where {T}
     all(>=(0), dims) || throw(Error(:invalid_argument, "cannot make a buffer of size $dims."))
     bytes = foldl(Base.checked_mul, Csize_t.(dims); init=Csize_t(size_of(T)))
-    handle = Handle(:headrace_buffer_destroy) do made
+    allocate() = Handle(:headrace_buffer_destroy) do made
         @checked headrace_buffer_create(
             bytes::Csize_t, device::Cint, C_NULL::Ptr{Cvoid}, made::Ref{Ptr{Cvoid}})
+    end
+    handle = try
+        allocate()
+    catch error
+        error isa Error && error.code == :out_of_memory || rethrow()
+        GC.gc()  # Unreachable buffers may fill the GPU, which the collector cannot see.
+        allocate()
     end
     Buffer{T,length(dims)}(handle, dims)
 end
@@ -29,6 +36,7 @@ Buffer(array::Array{T}; device::Integer=0) where {T} =
 Base.Array(buffer::Buffer{T}) where {T} = copy_all!(Array{T}(undef, size(buffer)), buffer)
 Base.close(buffer::Buffer) = close(buffer.handle)
 Base.eltype(::Type{<:Buffer{T}}) where {T} = T
+Base.show(io::IO, buffer::Buffer) = print(io, typeof(buffer), " of size ", size(buffer))
 Base.length(buffer::Buffer) = prod(buffer.dims)
 Base.size(buffer::Buffer) = buffer.dims
 Base.sizeof(buffer::Buffer) = bytes_of(buffer)

@@ -23,6 +23,7 @@ end
 Base.size(array::ForeignArray) = size(array.buffer)
 Base.pointer(array::ForeignArray) = ForeignPointer(UInt(pointer(array.buffer)))
 
+const has_gpu = Headrace.gpu_count() > 0 || haskey(ENV, "HEADRACE_REQUIRE_GPU")
 const numbers = rand(Float32, 300, 2001)
 const path = tempname()
 write(path, numbers)
@@ -73,7 +74,9 @@ end
     @test contains(failure(() -> filesize(file)), "it is closed")
 end
 
-if Headrace.gpu_count() > 0 || haskey(ENV, "HEADRACE_REQUIRE_GPU")
+include("models.jl")
+
+if has_gpu
     @testset "GPU memory" begin
         buffer = Buffer{Float32}(undef, size(numbers))
         @test sizeof(buffer) == sizeof(numbers)

@@ -174,7 +174,7 @@ impl<T: Element, Owner> Buffer<T, Owner> {
     }
 }
 
-/// A part of a [`Buffer`], to read.
+/// A part of a [`Buffer`], or the numbers of a [`Tensor`](crate::Tensor), to read.
 #[derive(Debug)]
 pub struct Slice<'a, T>(Buffer<T, PhantomData<&'a [T]>>);
 
@@ -183,12 +183,31 @@ pub struct Slice<'a, T>(Buffer<T, PhantomData<&'a [T]>>);
 pub struct SliceMut<'a, T>(Buffer<T, PhantomData<&'a mut [T]>>);
 
 impl<T: Element> Slice<'_, T> {
-    pub(crate) fn len(&self) -> usize {
+    /// # Safety
+    ///
+    /// `len` initialised numbers at `start` stay as they are for the slice's lifetime.
+    pub(crate) unsafe fn from_raw_parts(start: *const T, len: usize) -> Self {
+        Self(Buffer { start: start as *mut T, len, owner: PhantomData })
+    }
+
+    /// How many numbers it holds.
+    pub fn len(&self) -> usize {
         self.0.len
     }
 
-    pub(crate) fn as_ptr(&self) -> *const T {
+    /// Whether it holds none.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Its address, which may be one that only a GPU can use.
+    pub fn as_ptr(&self) -> *const T {
         self.0.start
+    }
+
+    /// A copy on the host.
+    pub fn to_vec(&self) -> Result<Vec<T>> {
+        self.0.to_vec()
     }
 }
 

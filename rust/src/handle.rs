@@ -1,8 +1,9 @@
 //! Ownership of what the C library hands out, and views of what that points to.
 
-use std::ffi::{CStr, CString};
+use std::ffi::{CStr, CString, OsStr};
 use std::fmt;
 use std::os::raw::c_char;
+use std::os::unix::ffi::OsStrExt;
 use std::ptr::{self, NonNull};
 
 use crate::error::{check, Error, ErrorCode, Result};
@@ -28,6 +29,7 @@ resources! {
     headrace_module => headrace_module_destroy,
     headrace_report => headrace_report_destroy,
     headrace_stream => headrace_stream_destroy,
+    headrace_tensors => headrace_tensors_destroy,
     headrace_transfer => headrace_transfer_destroy,
 }
 
@@ -44,7 +46,15 @@ impl<R: Resource> Handle<R> {
     pub fn make(call: impl FnOnce(*mut *mut R) -> sys::Status) -> Result<Self> {
         let mut made = ptr::null_mut();
         check(call(&mut made))?;
-        Ok(Self(NonNull::new(made).expect("success makes a handle")))
+        // SAFETY: the call has succeeded.
+        Ok(unsafe { Self::from_raw(made) })
+    }
+
+    /// # Safety
+    ///
+    /// A successful call has made the handle, and nothing else owns it.
+    pub unsafe fn from_raw(made: *mut R) -> Self {
+        Self(NonNull::new(made).expect("success makes a handle"))
     }
 
     pub fn get(&self) -> *const R {
@@ -77,6 +87,16 @@ pub fn c_string(text: &[u8]) -> Result<CString> {
         let message = format!("cannot use the path or name: it has a zero byte at index {index}.");
         Error::new(ErrorCode::InvalidArgument, message)
     })
+}
+
+/// Gives `call` the texts as a list of C strings. Even an empty list is not null.
+pub fn with_c_strings<T>(
+    texts: impl IntoIterator<Item = impl AsRef<OsStr>>,
+    call: impl FnOnce(&[*const c_char]) -> Result<T>,
+) -> Result<T> {
+    let owned = texts.into_iter().map(|text| c_string(text.as_ref().as_bytes()));
+    let owned = owned.collect::<Result<Vec<_>>>()?;
+    call(&owned.iter().map(|text| text.as_ptr()).collect::<Vec<_>>())
 }
 
 /// # Safety

@@ -10,6 +10,8 @@
 //! # Ok::<(), headrace::Error>(())
 //! ```
 //!
+//! [`Model::load_tensors`] loads a model into new memory, and [`Model::load`] into your own.
+//!
 //! A call that waits borrows its [`Memory`]. One that does not wait takes the memory, and its
 //! [`Transfer`] gives it back. Only [`Kernel::launch`] and [`Buffer::from_raw_parts`] are `unsafe`.
 
@@ -27,6 +29,7 @@ mod model;
 mod options;
 mod report;
 mod sys;
+mod tensor;
 mod transfer;
 
 pub use buffer::{Allocation, Buffer, MemoryKind, Slice, SliceMut};
@@ -34,8 +37,9 @@ pub use device::{gpu_count, Device, Stream};
 pub use error::{Error, ErrorCode, Result};
 pub use file::{File, Mode};
 pub use kernel::{Argument, Kernel, Launch, Module};
-pub use memory::{copy, crc32c, Element, Memory, MemoryMut, OwnedMemory};
+pub use memory::{copy, crc32c, BFloat16, Element, Float16, Memory, MemoryMut, OwnedMemory};
 pub use model::{Model, TensorInfo, TensorRead};
 pub use options::{Cache, Casting, TransferOptions};
 pub use report::Report;
+pub use tensor::{Selection, Tensor};
 pub use transfer::Transfer;

@@ -27,6 +27,16 @@ pub(crate) mod sealed {
 /// A number of which every bit pattern is valid, so that a file cannot make an invalid one.
 pub trait Element: sealed::Element + Copy + Default + Send + Sync + 'static {}
 
+/// The bits of a bfloat16, which Rust lacks. `half::bf16::from_bits` takes them.
+#[derive(Clone, Copy, Debug, Default, Eq, Hash, PartialEq)]
+#[repr(transparent)]
+pub struct BFloat16(pub u16);
+
+/// The bits of an IEEE float16, which stable Rust lacks. `half::f16::from_bits` takes them.
+#[derive(Clone, Copy, Debug, Default, Eq, Hash, PartialEq)]
+#[repr(transparent)]
+pub struct Float16(pub u16);
+
 macro_rules! elements {
     ($($type:ty => $name:literal,)*) => {$(
         impl sealed::Element for $type {
@@ -38,7 +48,7 @@ macro_rules! elements {
 elements! {
     u8 => "uint8", u16 => "uint16", u32 => "uint32", u64 => "uint64",
     i8 => "int8", i16 => "int16", i32 => "int32", i64 => "int64",
-    f32 => "float32", f64 => "float64",
+    BFloat16 => "bfloat16", Float16 => "float16", f32 => "float32", f64 => "float64",
 }
 
 /// Numbers on the host or a GPU: a slice, an array, a `Vec`, a [`Buffer`] or a part of one.

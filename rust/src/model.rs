@@ -1,3 +1,4 @@
+use std::collections::BTreeMap;
 use std::marker::PhantomData;
 use std::mem::size_of;
 use std::ops::Range;
@@ -6,13 +7,15 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::ptr;
 
+use crate::device::Device;
 use crate::error::{check, Error, ErrorCode, Result};
-use crate::handle::{c_string, list_at, string_at, Handle};
+use crate::handle::{c_string, list_at, string_at, with_c_strings, Handle};
 use crate::memory::sealed::Element;
 use crate::memory::MemoryMut;
 use crate::options::TransferOptions;
 use crate::report::Report;
 use crate::sys;
+use crate::tensor::{self, Selection, Tensor};
 
 /// What a header says of a tensor.
 #[derive(Clone, Debug, Eq, PartialEq)]
@@ -103,12 +106,34 @@ impl<'a> TensorRead<'a> {
 pub struct Model(Handle<sys::headrace_model>);
 
 impl Model {
-    /// Opens a safetensors, PyTorch, `.npy` or `.npz` file, an index of shards, or a folder.
-    /// The path may be a URL.
+    /// Opens a safetensors, `.hrz`, PyTorch, `.npy` or `.npz` file, an index of shards, or a
+    /// folder. The path may be a URL.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = c_string(path.as_ref().as_os_str().as_bytes())?;
         // SAFETY: the path and the place are valid.
         Handle::make(|out| unsafe { sys::headrace_model_open(path.as_ptr(), out) }).map(Self)
+    }
+
+    /// Opens files of one format as the parts of one model. No two may have a name in common.
+    pub fn open_files(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Self> {
+        with_c_strings(paths.into_iter().map(|path| path.as_ref().to_owned()), |paths| {
+            // SAFETY: the list and the place are valid.
+            Handle::make(|out| unsafe {
+                sys::headrace_model_open_files(paths.as_ptr(), paths.len(), out)
+            })
+        })
+        .map(Self)
+    }
+
+    /// The strings that were saved beside the tensors.
+    pub fn metadata(&self) -> Result<BTreeMap<String, String>> {
+        let (mut entries, mut count) = (ptr::null(), 0);
+        // SAFETY: the handle is live, the places are valid, and the model owns the list.
+        unsafe {
+            check(sys::headrace_model_metadata(self.0.get(), &mut entries, &mut count))?;
+            let owned = |text| string_at(text).into_owned();
+            Ok(list_at(entries, count).iter().map(|it| (owned(it.key), owned(it.value))).collect())
+        }
     }
 
     /// In the order of the header or the index.
@@ -164,7 +189,18 @@ impl Model {
         }
     }
 
-    /// Moves them all as one transfer, and only the bytes that are wanted.
+    /// Loads tensors into new memory on the device, as one transfer, and gives them by name.
+    /// [`warning`](Self::warning) tells whether [`Selection::all`] leaves anything out.
+    pub fn load_tensors(
+        &self,
+        selection: &Selection,
+        device: Device,
+        options: TransferOptions<'_>,
+    ) -> Result<(BTreeMap<String, Tensor>, Report)> {
+        tensor::load(&self.0, selection, device, options)
+    }
+
+    /// Fills the caller's memory as one transfer, and moves only the bytes that are wanted.
     pub fn load<'a>(
         &self,
         reads: impl IntoIterator<Item = TensorRead<'a>>,

@@ -16,6 +16,14 @@ impl Report {
         Handle::make(call).map(Self)
     }
 
+    /// # Safety
+    ///
+    /// As for [`Handle::from_raw`].
+    pub(crate) unsafe fn from_raw(report: *mut sys::headrace_report) -> Self {
+        // SAFETY: the caller's promise.
+        Self(unsafe { Handle::from_raw(report) })
+    }
+
     fn fields(&self) -> &sys::headrace_report {
         // SAFETY: the report is live, and never changes.
         unsafe { &*self.0.get() }

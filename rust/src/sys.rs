@@ -23,7 +23,7 @@ macro_rules! opaque {
     )*};
 }
 opaque!(headrace_stream, headrace_buffer, headrace_file, headrace_transfer);
-opaque!(headrace_model, headrace_module, headrace_kernel);
+opaque!(headrace_model, headrace_tensors, headrace_module, headrace_kernel);
 
 #[repr(C)]
 pub struct headrace_buffer_options {
@@ -68,6 +68,12 @@ pub struct headrace_tie {
 }
 
 #[repr(C)]
+pub struct headrace_metadata_entry {
+    pub key: *const c_char,
+    pub value: *const c_char,
+}
+
+#[repr(C)]
 pub struct headrace_tensor_info {
     pub name: *const c_char,
     pub dtype: *const c_char,
@@ -94,6 +100,24 @@ pub struct headrace_tensor_read {
     pub dtype: *const c_char,
     pub slice: *const headrace_range,
     pub slice_rank: usize,
+}
+
+#[repr(C)]
+pub struct headrace_selection {
+    pub struct_size: usize,
+    pub names: *const *const c_char,
+    pub name_count: usize,
+    pub dtype: *const c_char,
+}
+
+#[repr(C)]
+pub struct headrace_tensor {
+    pub name: *const c_char,
+    pub dtype: *const c_char,
+    pub shape: *const u64,
+    pub rank: usize,
+    pub bytes: u64,
+    pub memory: *mut c_void,
 }
 
 #[repr(C)]
@@ -230,6 +254,11 @@ extern "C" {
     pub fn headrace_file_discard(file: *mut headrace_file) -> Status;
 
     pub fn headrace_model_open(path: *const c_char, model: *mut *mut headrace_model) -> Status;
+    pub fn headrace_model_open_files(
+        paths: *const *const c_char,
+        count: usize,
+        model: *mut *mut headrace_model,
+    ) -> Status;
     pub fn headrace_model_tensor_count(model: *const headrace_model, count: *mut usize) -> Status;
     pub fn headrace_model_tensor(
         model: *const headrace_model,
@@ -251,6 +280,11 @@ extern "C" {
         names: *mut *const *const c_char,
         count: *mut usize,
     ) -> Status;
+    pub fn headrace_model_metadata(
+        model: *const headrace_model,
+        entries: *mut *const headrace_metadata_entry,
+        count: *mut usize,
+    ) -> Status;
     pub fn headrace_model_warning(
         model: *const headrace_model,
         warning: *mut *const c_char,
@@ -263,6 +297,22 @@ extern "C" {
         report: *mut *mut headrace_report,
     ) -> Status;
     pub fn headrace_model_close(model: *mut headrace_model) -> Status;
+
+    pub fn headrace_tensors_load(
+        model: *const headrace_model,
+        selection: *const headrace_selection,
+        device: c_int,
+        options: *const headrace_transfer_options,
+        tensors: *mut *mut headrace_tensors,
+        report: *mut *mut headrace_report,
+    ) -> Status;
+    pub fn headrace_tensors_count(tensors: *const headrace_tensors, count: *mut usize) -> Status;
+    pub fn headrace_tensors_at(
+        tensors: *const headrace_tensors,
+        index: usize,
+        tensor: *mut *const headrace_tensor,
+    ) -> Status;
+    pub fn headrace_tensors_destroy(tensors: *mut headrace_tensors) -> Status;
 
     pub fn headrace_module_create(
         code: *const c_void,

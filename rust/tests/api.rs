@@ -259,12 +259,16 @@ fn adopted_memory_goes_back_to_its_owner() -> Result<()> {
     Ok(())
 }
 
+fn safetensors(header: &str, data: &[u8]) -> Scratch {
+    let length = (header.len() as u64).to_le_bytes();
+    Scratch::new("safetensors", &[&length, header.as_bytes(), data].concat())
+}
+
 #[test]
 fn a_model_is_listed_sliced_and_cast() -> Result<()> {
     let header = r#"{"w":{"dtype":"BF16","shape":[2,2],"data_offsets":[0,8]}}"#;
     let one_to_four = [0x80, 0x3f, 0x00, 0x40, 0x40, 0x40, 0x80, 0x40];
-    let content = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &one_to_four].concat();
-    let scratch = Scratch::new("safetensors", &content);
+    let scratch = safetensors(header, &one_to_four);
     let model = Model::open(&scratch.0)?;
     let w = model.tensor("w")?;
     assert_eq!((&*w.name, &*w.dtype, &*w.shape, w.bytes), ("w", "bfloat16", &[2, 2][..], 8));
@@ -286,8 +290,64 @@ fn a_model_is_listed_sliced_and_cast() -> Result<()> {
 }
 
 #[test]
+fn a_model_of_several_files_loads_into_new_memory_that_outlives_it() -> Result<()> {
+    let floats = safetensors(
+        r#"{"__metadata__":{"step":"7"},"w":{"dtype":"F32","shape":[1,2],"data_offsets":[0,8]},
+            "none":{"dtype":"F32","shape":[0],"data_offsets":[8,8]}}"#,
+        &[1.5f32.to_le_bytes(), (-2f32).to_le_bytes()].concat(),
+    );
+    let ids = safetensors(r#"{"ids":{"dtype":"I8","shape":[1],"data_offsets":[0,1]}}"#, &[255]);
+    for device in devices() {
+        let model = Model::open_files([&floats.0, &ids.0])?;
+        assert_eq!(model.metadata()?, BTreeMap::from([("step".into(), "7".into())]));
+        let load = |selection| model.load_tensors(&selection, device, TransferOptions::new());
+        let (mut all, report) = load(Selection::all().dtype("bfloat16"))?;
+        assert_eq!((all.len(), report.target()), (3, device));
+        assert_eq!(all["ids"].view::<i8>()?.to_vec()?, [-1]);
+        assert!(all["none"].view::<BFloat16>()?.to_vec()?.is_empty());
+
+        let (some, _) = load(Selection::names(["w"]))?;
+        assert_eq!((some.len(), some["w"].view::<f32>()?.to_vec()?), (1, vec![1.5, -2.0]));
+        assert!(load(Selection::names([""; 0]))?.0.is_empty());
+        assert_fails(load(Selection::names(["v"])), ErrorCode::NoTensor, "'v'");
+        assert_fails(load(Selection::all().dtype("real")), ErrorCode::InvalidArgument, "float32");
+        let mut halves = Buffer::<Float16>::zeroed(2, device)?;
+        model.load([TensorRead::new("w", &mut halves)], TransferOptions::new())?;
+        assert_eq!(halves.to_vec()?, [Float16(0x3e00), Float16(0xc000)]);
+
+        let w = all.remove("w").unwrap();
+        drop((model, all));
+        assert_eq!((w.dtype(), w.shape(), w.device()), ("bfloat16", &[1, 2][..], device));
+        assert_eq!(w.view()?.to_vec()?, [BFloat16(0x3fc0), BFloat16(0xc000)]);
+        assert_fails(w.view::<u16>(), ErrorCode::InvalidArgument, "bfloat16 as uint16");
+        let bytes = thread::spawn(move || w.bytes().to_vec()).join().unwrap()?;
+        assert_eq!(bytes, [0xc0, 0x3f, 0x00, 0xc0]);
+    }
+    Ok(())
+}
+
+/// 70,000 floats that rise by one at every 5,000th, under the name "ramp".
+const COMPRESSED: &[u8] = include_bytes!("../../tests/stored/0.3/shards/model-00002-of-00002.hrz");
+
+#[test]
+fn a_damaged_model_is_an_error() -> Result<()> {
+    let cut = Scratch::new("hrz", &COMPRESSED[..COMPRESSED.len() - 1]);
+    assert_fails(Model::open(&cut.0), ErrorCode::BadFormat, "hrz");
+    let mut flipped = COMPRESSED.to_vec();
+    flipped[COMPRESSED.len() / 2] ^= 1;
+    let flipped = Scratch::new("hrz", &flipped);
+    for device in devices() {
+        let model = Model::open(&flipped.0)?;
+        let loaded = model.load_tensors(&Selection::all(), device, TransferOptions::new());
+        assert_fails(loaded, ErrorCode::BadChecksum, "'ramp'");
+    }
+    Ok(())
+}
+
+#[test]
 fn a_compressed_model_loads_and_tells_its_sizes() -> Result<()> {
-    let model = Model::open(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/stored/0.3/shards"))?;
+    let scratch = Scratch::new("hrz", COMPRESSED);
+    let model = Model::open(&scratch.0)?;
     let compressed_bytes = model.tensor("ramp")?.compressed_bytes.unwrap();
     let expected: Vec<f32> = (0..70_000).map(|i| (i / 5000) as f32).collect();
     for device in devices() {
@@ -304,8 +364,7 @@ fn a_compressed_model_loads_and_tells_its_sizes() -> Result<()> {
 fn a_model_tells_its_ties_and_what_it_omits() -> Result<()> {
     let header = r#"{"__metadata__":{"headrace.checkpoint":"{\"version\":1,\"ties\":{\"head\":\"w\"}}"},
         "w":{"dtype":"U8","shape":[],"data_offsets":[0,1]}}"#;
-    let length = (header.len() as u64).to_le_bytes();
-    let shard = Scratch::new("shard", &[&length, header.as_bytes(), &[7]].concat());
+    let shard = safetensors(header, &[7]);
     assert_eq!(Model::open(&shard.0)?.warning()?, None);
     let name = shard.0.file_name().unwrap();
     let map = format!(r#"{{"weight_map":{{"w":{name:?},"lost":{name:?}}}}}"#);
@@ -322,9 +381,7 @@ fn a_model_tells_its_ties_and_what_it_omits() -> Result<()> {
 #[test]
 fn a_cast_loses_a_value_only_if_it_is_unsafe() -> Result<()> {
     let header = r#"{"w":{"dtype":"F64","shape":[],"data_offsets":[0,8]}}"#;
-    let length = (header.len() as u64).to_le_bytes();
-    let scratch =
-        Scratch::new("huge", &[&length, header.as_bytes(), &1e99f64.to_le_bytes()].concat());
+    let scratch = safetensors(header, &1e99f64.to_le_bytes());
     let model = Model::open(&scratch.0)?;
     let (mut float, mut integer) = ([0f32], [0i32]);
     let checked = TransferOptions::new();
