@@ -24,8 +24,9 @@ jobs:
           init-shell: none
       - name: Make room for the frameworks
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
-      - run: .ci/run
+      # It comes first, since a test uses the compiler that it fetches.
       - run: scripts/rust-kernel --check
+      - run: .ci/run
 
   wheels:
     # The oldest system with g++ 12 gives the widest manylinux tag.
