@@ -91,6 +91,12 @@ if has_gpu
         @test contains(failure(() -> Array(buffer)), "it is closed")
     end
 
+    @testset "unreachable buffers make room for new ones" begin
+        # The mock GPU has 1 GiB.
+        @noinline allocate_and_forget() = sizeof(Buffer{UInt8}(undef, 600 << 20))
+        @test [allocate_and_forget() for _ in 1:2] == [600 << 20, 600 << 20]
+    end
+
     @testset "kernels" begin
         matvec = Kernel(read(joinpath(@__DIR__, "../examples/matvec.cu"), String), "matvec")
         a, x, y = Buffer.((Float32[1 2 3; 4 5 6], Float32[1, 10, 100], Float32[7, 7]))

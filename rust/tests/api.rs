@@ -318,7 +318,7 @@ fn a_model_of_several_files_loads_into_new_memory_that_outlives_it() -> Result<(
         let w = all.remove("w").unwrap();
         drop((model, all));
         assert_eq!((w.dtype(), w.shape(), w.device()), ("bfloat16", &[1, 2][..], device));
-        assert_eq!(w.view()?.to_vec()?, [BFloat16(0x3fc0), BFloat16(0xc000)]);
+        assert_eq!(w.view::<BFloat16>()?.to_vec()?, [BFloat16(0x3fc0), BFloat16(0xc000)]);
         assert_fails(w.view::<u16>(), ErrorCode::InvalidArgument, "bfloat16 as uint16");
         let bytes = thread::spawn(move || w.bytes().to_vec()).join().unwrap()?;
         assert_eq!(bytes, [0xc0, 0x3f, 0x00, 0xc0]);
