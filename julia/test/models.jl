@@ -14,11 +14,12 @@ function safetensors(tensors...; metadata="{}")
     path
 end
 
+const ties = """{"version":1,"ties":{"head":"w"}}"""
 # In Python, `w` is [[1, 2, 3], [4, 5, -6]].
 const weights = safetensors(
     ("w", "BF16", (2, 3), [0x3f80, 0x4000, 0x4040, 0x4080, 0x40a0, 0xc0c0]),
     ("ids", "I64", (2,), [7, 300]), ("scale", "F64", (), [0.1]), ("none", "F32", (0, 2), Float32[]);
-    metadata=raw"""{"step":"7","headrace.checkpoint":"{\"version\":1,\"ties\":{\"head\":\"w\"}}"}""")
+    metadata="""{"step":"7","headrace.checkpoint":$(repr(ties))}""")
 const w = [1 4; 2 5; 3 -6]
 const compressed = joinpath(@__DIR__, "../../tests/stored/0.3/shards")
 const devices = has_gpu ? (nothing, 0) : (nothing,)
