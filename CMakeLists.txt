@@ -29,6 +29,13 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 
+if(SKBUILD)
+  set(CMAKE_INSTALL_LIBDIR lib) # Never lib64, which is a link in a Python environment.
+endif()
+if(HEADRACE_BUILD_COMMAND OR HEADRACE_INSTALL)
+  include(GNUInstallDirs)
+endif()
+
 include(cmake/dependencies.cmake)
 include(cmake/nvidia.cmake)
 include(cmake/unity.cmake)

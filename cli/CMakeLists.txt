@@ -41,6 +41,12 @@ foreach(shell bash fish zsh)
 endforeach()
 configure_file(shells/scripts.hpp.in shell_scripts.hpp @ONLY)
 
+# `headrace config` looks for these from its own folder.
+foreach(folder INCLUDEDIR LIBDIR)
+  file(RELATIVE_PATH path "${CMAKE_INSTALL_FULL_BINDIR}" "${CMAKE_INSTALL_FULL_${folder}}")
+  target_compile_definitions(headrace_cli PRIVATE HEADRACE_INSTALLED_${folder}="${path}")
+endforeach()
+
 # `headrace run` looks for this folder beside its own `bin`, in a build as in an installation.
 configure_file(startup/sitecustomize.py "${PROJECT_BINARY_DIR}/share/headrace/startup/sitecustomize.py" COPYONLY)
 

@@ -46,6 +46,10 @@ double parse_seconds(const char* flag, std::string_view text, double least) {
                                 base::quote(text)));
 }
 
+std::filesystem::path own_folder() {
+  return std::filesystem::read_symlink("/proc/self/exe").parent_path();
+}
+
 void declare_device(Flags& flags, std::optional<Device>& device) {
   flags.option("--device", "auto|host|cuda:N",
                "The GPU to use, or host for CPU memory (default: cuda:0 if it works, else host)",

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -98,6 +99,9 @@ class Command {
                                     unsigned most);
 [[nodiscard]] double parse_seconds(const char* flag, std::string_view text, double least);
 
+/// The folder of the command's own file, whatever links it was started through.
+[[nodiscard]] std::filesystem::path own_folder();
+
 [[nodiscard]] std::unique_ptr<Command> run_command();
 [[nodiscard]] std::unique_ptr<Command> load_command();
 [[nodiscard]] std::unique_ptr<Command> inspect_command();
@@ -110,6 +114,7 @@ class Command {
 [[nodiscard]] std::unique_ptr<Command> verify_command();
 [[nodiscard]] std::unique_ptr<Command> selftest_command();
 [[nodiscard]] std::unique_ptr<Command> stats_command();
+[[nodiscard]] std::unique_ptr<Command> config_command();
 
 /// `commands` must outlive it, and may be filled later.
 [[nodiscard]] std::unique_ptr<Command> completion_command(const std::vector<Flags>& commands);

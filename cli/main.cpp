@@ -136,19 +136,13 @@ int run(std::span<char*> arguments) {
   int status_on_error = wrong_usage;
   try {
     std::vector<Flags> declared;
-    const std::array commands{run_command(),
-                              load_command(),
-                              inspect_command(),
-                              convert_command(),
-                              diff_command(),
-                              bench_command(),
-                              gdsio_command(),
-                              doctor_command(),
-                              verify_command(),
-                              stats_command(),
-                              selftest_command(),
-                              matmul_command(),
-                              completion_command(declared)};
+    const std::array commands{run_command(),      load_command(),
+                              inspect_command(),  convert_command(),
+                              diff_command(),     bench_command(),
+                              gdsio_command(),    doctor_command(),
+                              verify_command(),   stats_command(),
+                              selftest_command(), matmul_command(),
+                              config_command(),   completion_command(declared)};
     for (const auto& command : commands) command->declare(declared.emplace_back());
     const Command* const chosen = choose(arguments, commands, declared);
     status_on_error = chosen != nullptr ? chosen->status_of_failure() : failed;

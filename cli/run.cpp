@@ -39,10 +39,6 @@ Examples:
   headrace run python -u app.py
 )";
 
-std::filesystem::path own_folder() {
-  return std::filesystem::read_symlink("/proc/self/exe").parent_path();
-}
-
 /// The program of this command's own environment, or else the bare name, for a search of PATH.
 std::string own_program(const std::string& name) {
   const std::filesystem::path path = own_folder() / name;

@@ -1,7 +1,6 @@
 # What `cmake --install` and CPack lay out. All paths in it are relative, so a prefix may be moved.
 
 include(CMakePackageConfigHelpers)
-include(GNUInstallDirs)
 
 set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME headrace)
 set(package_folder "${CMAKE_INSTALL_LIBDIR}/cmake/headrace")
@@ -27,8 +26,18 @@ if(HEADRACE_BUILD_COMMAND)
   headrace_install_command_data("${CMAKE_INSTALL_DATADIR}")
 endif()
 
-write_basic_package_version_file(headrace-config-version.cmake COMPATIBILITY SameMinorVersion)
-install(FILES cmake/headrace-config.cmake "${PROJECT_BINARY_DIR}/headrace-config-version.cmake"
+# The build folder has the package and the headers too, where `headrace config` looks for them.
+set(built_package "${PROJECT_BINARY_DIR}/lib/cmake/headrace")
+configure_file(cmake/headrace-config.cmake "${built_package}/headrace-config.cmake" COPYONLY)
+write_basic_package_version_file("${built_package}/headrace-config-version.cmake"
+                                 COMPATIBILITY SameMinorVersion)
+export(EXPORT headrace-targets NAMESPACE headrace:: FILE "${built_package}/headrace-targets.cmake")
+if(NOT EXISTS "${PROJECT_BINARY_DIR}/include")
+  file(REAL_PATH "${PROJECT_BINARY_DIR}" build_folder)
+  file(RELATIVE_PATH headers "${build_folder}" "${PROJECT_SOURCE_DIR}/include")
+  file(CREATE_LINK "${headers}" "${PROJECT_BINARY_DIR}/include" SYMBOLIC)
+endif()
+install(FILES cmake/headrace-config.cmake "${built_package}/headrace-config-version.cmake"
         DESTINATION "${package_folder}")
 
 file(RELATIVE_PATH headers_from_pkgconfig "${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig"

@@ -65,6 +65,7 @@ def _runs(folder: Path) -> Iterator[list[str | Path]]:
     yield ["matmul", matrix, matrix, "-o", folder / "product.npy"]
     yield ["verify", model]
     yield ["selftest"]
+    yield ["config"]
     yield ["doctor", folder]
     yield ["bench", folder, "--size", "4MiB", "--seconds", "0.01"]
     yield ["stats", str(os.getpid())]  # The saves above have given it counters.

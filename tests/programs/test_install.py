@@ -1,9 +1,11 @@
 """What `cmake --install` and CPack make of this build, used from outside the checkout."""
 
+import json
 import os
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 from conftest import BUILD, ROOT, Machine
@@ -71,6 +73,52 @@ def test_pkg_config_builds_a_c_program(library, data, crc32c, tmp_path):
     run("cc", ROOT / "examples/c/read_file.c", *flags, "-o", tmp_path / "program")
     result = Machine(LD_LIBRARY_PATH=str(library.parent)).run(tmp_path / "program", data)
     assert f"{crc32c(data.read_bytes()):x}" in result.stdout
+
+
+@pytest.fixture(params=["built", "installed"])
+def command(request, prefix, tmp_path):
+    """A link to the command. The installed one is in a folder whose name a shell would act on."""
+    folder = BUILD
+    if request.param == "installed":
+        folder = tmp_path / "it's (a, b) & c"
+        shutil.copytree(prefix, folder, symlinks=True, copy_function=os.link)
+    (tmp_path / "link").symlink_to(folder / "bin/headrace")
+    return tmp_path / "link"
+
+
+def test_config_builds_a_c_program_that_finds_the_library(command, data, crc32c, tmp_path):
+    script = 'eval cc read_file.c $("$0" config --cflags --libs) -o program'
+    shutil.copy(ROOT / "examples/c/read_file.c", tmp_path)
+    run("sh", "-c", script, command, cwd=tmp_path)
+    assert f"{crc32c(data.read_bytes()):x}" in Machine().run(tmp_path / "program", data).stdout
+    assert f"=> {command.resolve().parents[1]}/lib" in run("ldd", tmp_path / "program")
+
+
+def test_config_names_the_folders_that_cmake_finds(command, tmp_path):
+    values = json.loads(run(command, "config", "--json"))
+    text = f"""project(p NONE)
+        find_package(headrace 0.1 REQUIRED PATHS "{values["cmakedir"]}" NO_DEFAULT_PATH)
+        get_target_property(headers headrace::headrace INTERFACE_INCLUDE_DIRECTORIES)
+        get_target_property(library headrace::headrace LOCATION)
+        file(WRITE found "${{headers}}\\n${{library}}")"""
+    assert configure(tmp_path, "", text).returncode == 0
+    headers, library = map(Path, (tmp_path / "found").read_text().splitlines())
+    assert headers.samefile(values["includedir"])
+    assert library.parent.samefile(values["libdir"])
+
+
+def test_config_prints_the_same_values_in_each_form(command):
+    values = json.loads(run(command, "config", "--json"))
+    assert list(values) == ["cflags", "libs", "includedir", "libdir", "cmakedir"]
+    assert dict(line.split(maxsplit=1) for line in run(command, "config").splitlines()) == values
+    for name, value in values.items():
+        assert run(command, "config", f"--{name}") == f"{value}\n"
+
+
+def test_config_of_a_copied_command_names_what_is_missing(prefix, tmp_path):
+    result = attempt(shutil.copy(prefix / "bin/headrace", tmp_path), "config", "--libs")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "libheadrace.so" in result.stderr
 
 
 @pytest.mark.parametrize(
