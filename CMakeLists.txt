@@ -13,6 +13,7 @@ option(HEADRACE_INSTALL "Install the shared library, its headers and the command
        ${PROJECT_IS_TOP_LEVEL})
 option(HEADRACE_BUILD_TESTS "Build the tests, the examples and the benchmarks" OFF)
 option(HEADRACE_BUILD_PYTHON "Build the Python package" OFF)
+option(HEADRACE_STATIC_LIBSTDCXX "Link libstdc++ in, and export only the C interface" OFF)
 option(HEADRACE_WARNINGS_AS_ERRORS "Fail the build on a warning" OFF)
 set(HEADRACE_GPU_ARCHITECTURES "120;110;100;90;87;80;75;70;60;50"
     CACHE STRING "The compute capabilities to compile the built-in kernels for, newest first")
@@ -45,6 +46,10 @@ add_compile_options(-Wall -Wextra -Wpedantic -Wconversion -Wsign-conversion -Wsh
 # Without this, GCC would take a source in a unity build for a header, and say nothing.
 add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wunused-const-variable=2>)
 add_link_options(LINKER:--gc-sections)
+if(HEADRACE_STATIC_LIBSTDCXX)
+  # libgcc_s stays shared, since a process must have only one unwinder.
+  add_link_options(-static-libstdc++)
+endif()
 
 # Before the sanitizers, which would report NVRTC's own leaks.
 add_subdirectory(tools)

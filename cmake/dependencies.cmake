@@ -27,7 +27,7 @@ if(NOT TARGET nlohmann_json::nlohmann_json)
 endif()
 
 # libcurl itself is loaded at run time.
-headrace_find_headers(headrace_curl curl/curl.h libcurl4-openssl-dev 7.66)
+headrace_find_headers(headrace_curl curl/curl.h libcurl4-openssl-dev 7.61)
 
 # fmt is static, so that one build runs on machines that lack it.
 headrace_find_headers(headrace_fmt_headers fmt/core.h libfmt-dev 8)

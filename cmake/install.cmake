@@ -1,16 +1,7 @@
-# What `cmake --install` and CPack lay out. All paths in it are relative, so a prefix may be moved.
-
-include(CMakePackageConfigHelpers)
+# What `cmake --install` and CPack lay out.
 
 set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME headrace)
-set(package_folder "${CMAKE_INSTALL_LIBDIR}/cmake/headrace")
-
-# Only the shared library: the static one would bring its copies of fmt and liburing into a program.
-set_target_properties(headrace_shared PROPERTIES EXPORT_NAME headrace)
-install(TARGETS headrace_shared EXPORT headrace-targets
-        INCLUDES DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
-install(EXPORT headrace-targets NAMESPACE headrace:: DESTINATION "${package_folder}")
-install(DIRECTORY include/headrace TYPE INCLUDE)
+include("${CMAKE_CURRENT_LIST_DIR}/install_library.cmake")
 install(FILES LICENSE DESTINATION "${CMAKE_INSTALL_DOCDIR}" RENAME copyright)
 install(FILES NOTICE DESTINATION "${CMAKE_INSTALL_DOCDIR}")
 
@@ -25,25 +16,6 @@ if(HEADRACE_BUILD_COMMAND)
   install(TARGETS headrace_cli)
   headrace_install_command_data("${CMAKE_INSTALL_DATADIR}")
 endif()
-
-# The build folder has the package and the headers too, where `headrace config` looks for them.
-set(built_package "${PROJECT_BINARY_DIR}/lib/cmake/headrace")
-configure_file(cmake/headrace-config.cmake "${built_package}/headrace-config.cmake" COPYONLY)
-write_basic_package_version_file("${built_package}/headrace-config-version.cmake"
-                                 COMPATIBILITY SameMinorVersion)
-export(EXPORT headrace-targets NAMESPACE headrace:: FILE "${built_package}/headrace-targets.cmake")
-if(NOT EXISTS "${PROJECT_BINARY_DIR}/include")
-  file(REAL_PATH "${PROJECT_BINARY_DIR}" build_folder)
-  file(RELATIVE_PATH headers "${build_folder}" "${PROJECT_SOURCE_DIR}/include")
-  file(CREATE_LINK "${headers}" "${PROJECT_BINARY_DIR}/include" SYMBOLIC)
-endif()
-install(FILES cmake/headrace-config.cmake "${built_package}/headrace-config-version.cmake"
-        DESTINATION "${package_folder}")
-
-file(RELATIVE_PATH headers_from_pkgconfig "${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig"
-     "${CMAKE_INSTALL_FULL_INCLUDEDIR}")
-configure_file(cmake/headrace.pc.in headrace.pc @ONLY)
-install(FILES "${PROJECT_BINARY_DIR}/headrace.pc" DESTINATION "${CMAKE_INSTALL_LIBDIR}/pkgconfig")
 
 if(PROJECT_IS_TOP_LEVEL)
   set(CPACK_GENERATOR DEB)

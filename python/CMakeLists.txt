@@ -22,7 +22,9 @@ target_sources(headrace_python PRIVATE $<TARGET_OBJECTS:headrace_python_launchin
 
 target_link_libraries(headrace_python PRIVATE headrace headrace_internal)
 target_compile_definitions(headrace_python PRIVATE HEADRACE_VERSION="${PROJECT_VERSION}")
-target_link_options(headrace_python PRIVATE LINKER:--exclude-libs,ALL)
+set(exports "${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
+target_link_options(headrace_python PRIVATE "LINKER:--version-script=${exports}")
+set_target_properties(headrace_python PROPERTIES LINK_DEPENDS "${exports}")
 set(package "${CMAKE_CURRENT_BINARY_DIR}/headrace")
 set_target_properties(headrace_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY "${package}")
 

@@ -84,7 +84,13 @@ foreach(part ${parts})
   target_compile_options(${part} PRIVATE -fno-semantic-interposition -fvisibility-inlines-hidden)
 endforeach()
 add_dependencies(headrace_shared headrace)
-set(exports "${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
+if(HEADRACE_STATIC_LIBSTDCXX)
+  # Exceptions and the standard library's objects cannot safely pass between two copies of it.
+  set(exports "${CMAKE_CURRENT_SOURCE_DIR}/exports_c.map")
+else()
+  set(exports "${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
+  target_compile_features(headrace_shared PUBLIC cxx_std_20)
+endif()
 set_target_properties(
   headrace_shared
   PROPERTIES OUTPUT_NAME headrace
@@ -92,7 +98,6 @@ set_target_properties(
              SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
              LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib"
              LINK_DEPENDS "${exports}")
-target_compile_features(headrace_shared PUBLIC cxx_std_20)
 target_include_directories(headrace_shared PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
 target_link_libraries(headrace_shared PRIVATE headrace_internal)
 # Its threads and its exit handler outlast a dlclose.

@@ -1,7 +1,5 @@
 #include "convert/conversion.hpp"
 
-#include <fcntl.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -16,6 +14,7 @@
 #include "convert/input.hpp"
 #include "convert/new_folder.hpp"
 #include "output.hpp"
+#include "platform/mounts.hpp"
 #include "storage/local/path.hpp"
 
 namespace headrace::cli::convert {
@@ -106,9 +105,8 @@ fs::path canonical_folder(const fs::path& output) {
 /// Only a missing or empty folder can be replaced by a rename. A mount point cannot, and the
 /// working folder would be left deleted under the user's shell.
 bool can_be_renamed_over(const fs::path& folder) {
-  struct statx status{};
-  if (::statx(AT_FDCWD, folder.c_str(), 0, STATX_TYPE, &status) != 0) return true;
-  return fs::is_empty(folder) && (status.stx_attributes & STATX_ATTR_MOUNT_ROOT) == 0 &&
+  if (std::error_code ignored; !fs::exists(folder, ignored)) return true;
+  return fs::is_empty(folder) && platform::mount_id(folder) == platform::mount_id(folder / "..") &&
          !fs::equivalent(folder, ".") && ::access(folder.parent_path().c_str(), W_OK) == 0;
 }
 

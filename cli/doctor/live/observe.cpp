@@ -18,6 +18,7 @@
 #include "base/size.hpp"
 #include "base/system_error.hpp"
 #include "doctor/facts/sources.hpp"
+#include "platform/mounts.hpp"
 #include "scratch.hpp"
 #include "storage/local/open_file.hpp"
 
@@ -136,9 +137,8 @@ Observations observe(const Names& paths, std::chrono::seconds time_limit) {
   for (std::size_t i = 0; i < real.size(); ++i) {
     TestPath test_path{.key = fmt::format("path.{}", i)};
     observed.values[test_path.key] = real[i];
-    if (struct statx status{}; ::statx(AT_FDCWD, real[i].c_str(), 0, STATX_MNT_ID, &status) == 0 &&
-                               (status.stx_mask & STATX_MNT_ID) != 0) {
-      observed.values[test_path.key + ".mount"] = std::to_string(status.stx_mnt_id);
+    if (const auto mount = platform::mount_id(real[i])) {
+      observed.values[test_path.key + ".mount"] = std::to_string(*mount);
     }
     std::error_code ignored;
     const bool is_folder = fs::is_directory(real[i], ignored);

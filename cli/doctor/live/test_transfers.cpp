@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <cstring>
 #include <filesystem>
 #include <future>
 #include <span>
@@ -218,6 +219,19 @@ void try_device(std::span<const TestPath> test_paths, Device device, const Recor
   }
 }
 
+/// What the offsets of O_DIRECT must be multiples of. It is 0 if unknown, as before Linux 6.1.
+std::uint32_t direct_io_alignment(const std::string& path) {
+  // STATX_DIOALIGN and stx_dio_offset_align are newer than the headers that a wheel is built with.
+  constexpr unsigned wanted = 0x2000;
+  constexpr std::size_t field_offset = 0x9c;
+  struct statx status{};
+  std::uint32_t alignment = 0;
+  if (::statx(AT_FDCWD, path.c_str(), 0, wanted, &status) == 0 && (status.stx_mask & wanted) != 0) {
+    std::memcpy(&alignment, &std::as_bytes(std::span{&status, 1})[field_offset], sizeof alignment);
+  }
+  return alignment;
+}
+
 /// Makes the file if need be, and tries O_DIRECT on it. False if it cannot be made or read.
 bool prepare(TestPath& test_path, const Recorder& record) try {
   if (!test_path.scratch.empty()) {
@@ -229,13 +243,9 @@ bool prepare(TestPath& test_path, const Recorder& record) try {
   start_of(test_path.file);  // If even a plain read fails, no route is to blame.
   const storage::OpenFile file{test_path.file, O_RDONLY};
   record(test_path.key + ".direct", file.direct() ? "1" : "0");
-#ifdef STATX_DIOALIGN
-  struct statx status{};
-  if (::statx(AT_FDCWD, test_path.file.c_str(), 0, STATX_DIOALIGN, &status) == 0 &&
-      (status.stx_mask & STATX_DIOALIGN) != 0 && status.stx_dio_offset_align > 0) {
-    record(test_path.key + ".alignment", std::to_string(status.stx_dio_offset_align));
+  if (const std::uint32_t alignment = direct_io_alignment(test_path.file); alignment > 0) {
+    record(test_path.key + ".alignment", std::to_string(alignment));
   }
-#endif
   return true;
 } catch (const Error& error) {
   record(test_path.key + ".untried", error.what());

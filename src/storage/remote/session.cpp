@@ -70,7 +70,7 @@ struct Curl {
   decltype(&curl_multi_remove_handle) multi_remove_handle =
       library.required("curl_multi_remove_handle");
   decltype(&curl_multi_perform) multi_perform = library.required("curl_multi_perform");
-  decltype(&curl_multi_poll) multi_poll = library.required("curl_multi_poll");
+  decltype(&curl_multi_wait) multi_wait = library.required("curl_multi_wait");
   decltype(&curl_multi_info_read) multi_info_read = library.required("curl_multi_info_read");
 };
 
@@ -94,7 +94,7 @@ const Curl& libcurl() {
   throw Error{{.code = ErrorCode::unsupported,
                .operation = "load libcurl, which URLs need",
                .cause = loaded->problem,
-               .hint = "Install 7.66 or later, with `sudo apt-get install libcurl4` on Debian or "
+               .hint = "Install 7.61 or later, with `sudo apt-get install libcurl4` on Debian or "
                        "Ubuntu, or `sudo dnf install libcurl` on Fedora or RHEL"}};
 }
 
@@ -381,7 +381,10 @@ class Session {
       if (runner.is_free()) continue;
       pause = std::clamp(std::chrono::ceil<milliseconds>(runner.due() - now), {}, pause);
     }
-    curl_.multi_poll(multi_.get(), nullptr, 0, static_cast<int>(pause.count()), nullptr);
+    // With no socket at all, as between retries, this would return at once. RHEL 8's libcurl lacks
+    // curl_multi_poll, which would not.
+    curl_waitfd ignored{.fd = CURL_SOCKET_BAD, .events = 0, .revents = 0};
+    curl_.multi_wait(multi_.get(), &ignored, 1, static_cast<int>(pause.count()), nullptr);
   }
 
   const Curl& curl_ = libcurl();

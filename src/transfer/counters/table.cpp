@@ -71,8 +71,9 @@ class Publication {
     auto* const table = reinterpret_cast<Table*>(mapping.data());
     if (!populate(table->header)) return;
     table->header = {counter_layout::magic, counter_layout::version, ::getpid()};
-    // From Linux 5.1, this leaves the one mapping as the only way to write.
-    ::fcntl(memfd.get(), F_ADD_SEALS, F_SEAL_FUTURE_WRITE);
+    // From Linux 5.1, F_SEAL_FUTURE_WRITE leaves the one mapping as the only way to write.
+    constexpr int seal_future_write = 0x10;
+    ::fcntl(memfd.get(), F_ADD_SEALS, seal_future_write);
     // Nobody can now cut the memory from under the mapping. Readers wait for these seals.
     if (::fcntl(memfd.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) return;
     memfd_ = std::move(memfd);
