@@ -28,8 +28,7 @@ jobs:
       - run: scripts/rust-kernel --check
 
   wheels:
-    # The oldest system with g++ 12 gives the widest manylinux tag.
-    runs-on: ubuntu-22.04
+    runs-on: ubuntu-24.04
     timeout-minutes: 90
     strategy:
       matrix:
@@ -39,7 +38,6 @@ jobs:
           # Its wheel serves all later versions. The ways that compile are tested once, here.
           - { python: "3.12", tests: test }
     env:
-      CXX: g++-12
       HEADRACE_DIST: ${{ github.workspace }}/build/dist
     steps:
       - uses: actions/checkout@v4
@@ -48,6 +46,9 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
       - run: scripts/wheel
       - run: scripts/test-install -k ${{ matrix.tests }}
       - uses: actions/upload-artifact@v4

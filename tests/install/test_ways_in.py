@@ -2,7 +2,9 @@
 
 import json
 import os
+import platform
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -11,10 +13,11 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
+CRC_OF_DIGITS = 0xE3069283  # The standard's check value of CRC-32C, for "123456789".
 
 MAIN_JOB = """
-import os, sys, headrace as hr
-assert hr.__file__.startswith(sys.prefix)
+import os, headrace as hr
+assert "/venv/lib/" in hr.__file__
 content = os.urandom(3_000_001)
 with open("data.bin", "wb") as file:
     file.write(content)
@@ -24,6 +27,15 @@ hr.save({"bytes": memory}, "model")
 loaded = bytearray(len(content))
 hr.load("model", into={"bytes": loaded})
 assert loaded == content
+"""
+
+# An exception is thrown and caught inside the library.
+FAIL_IN_THE_LIBRARY = """
+import ctypes, sys
+library = ctypes.CDLL(sys.argv[1], ctypes.RTLD_GLOBAL)
+assert library.headrace_file_open(b"missing", 0, ctypes.byref(ctypes.c_void_p())) != 0
+library.headrace_error_message.restype = ctypes.c_char_p
+print(library.headrace_error_message())
 """
 
 USE_THE_EXTRAS = """
@@ -42,12 +54,18 @@ def run(*command, **options):
     return subprocess.run(command, check=True, **options).stdout
 
 
+def conda_forge(prefix, *packages):
+    channel = ["--override-channels", "--channel", "conda-forge"]
+    run("micromamba", "create", "--quiet", "--yes", "--prefix", prefix, *channel, *packages)
+
+
 class Environment:
     """A new Python environment. What runs in it finds no compiler and no CUDA toolkit."""
 
     def __init__(self, folder, *pip_arguments):
         self.folder, self.bin = folder, folder / "venv/bin"
         run(sys.executable, "-m", "venv", folder / "venv")
+        (folder / "digits").write_text("123456789")
         run(self.bin / "pip", "install", "--quiet", *pip_arguments, cwd=folder)
 
     def run(self, program, *arguments, **variables):
@@ -59,6 +77,16 @@ class Environment:
         report = json.loads(self.run("headrace", "load", "model", "--json"))
         assert report["verified_bytes"] == 3_000_001
 
+    def config(self, name):
+        return self.run("headrace", "config", f"--{name}").removesuffix("\n")
+
+    def compile(self, compiler, source):
+        """Builds an example with the flags of `headrace config`."""
+        shutil.copy(ROOT / "examples" / source, self.folder)
+        flags = f"{self.config('cflags')} {self.config('libs')}"
+        run(f"{compiler} {Path(source).name} {flags} -o program", shell=True, cwd=self.folder)
+        return self.folder / "program"
+
 
 def built(pattern):
     (file,) = Path(os.environ["HEADRACE_DIST"]).glob(pattern)
@@ -67,36 +95,126 @@ def built(pattern):
 
 @pytest.fixture(scope="module")
 def from_wheel(tmp_path_factory):
-    return Environment(tmp_path_factory.mktemp("wheel"), "--no-index", built("*.whl"))
+    return Environment(tmp_path_factory.mktemp("wheel") / "with spaces", built("*.whl"), "numpy")
 
 
-@pytest.fixture
-def git_url(tmp_path):
+@pytest.fixture(scope="module")
+def git_url(tmp_path_factory):
     """The commit that is checked out, as the branch `main` of another repository."""
-    run("git", "init", "--quiet", "--bare", "--initial-branch=main", tmp_path / "headrace.git")
-    run(
-        "git", "-C", tmp_path / "headrace.git", "fetch", "-q", "--update-shallow", ROOT, "HEAD:main"
-    )
-    return (tmp_path / "headrace.git").as_uri()
+    repository = tmp_path_factory.mktemp("git") / "headrace.git"
+    run("git", "init", "--quiet", "--bare", "--initial-branch=main", repository)
+    run("git", "-C", repository, "fetch", "-q", "--update-shallow", ROOT, "HEAD:main")
+    return repository.as_uri()
 
 
-def test_the_wheel_runs_the_main_job_and_the_selftest(from_wheel):
-    from_wheel.check_main_job()
-    from_wheel.run("headrace", "selftest", ".")
+@pytest.fixture(scope="module")
+def from_git(tmp_path_factory, git_url):
+    return Environment(tmp_path_factory.mktemp("git"), f"git+{git_url}", "numpy")
 
 
-def test_the_wheel_patches_a_program_without_being_activated(from_wheel):
+@pytest.fixture(params=["wheel", "git"])
+def installed(request):
+    return request.getfixturevalue(f"from_{request.param}")
+
+
+@pytest.fixture(scope="module")
+def as_rhel_8(tmp_path_factory):
+    """The words that start a program with the kernel's calls and the library versions of RHEL 8.
+
+    There is no libstdc++ among those libraries.
+    """
+    folder = tmp_path_factory.mktemp("rhel")
+    if platform.machine() != "x86_64":
+        pytest.skip("conda-forge has these old libraries only for x86-64")
+    packages = ["sysroot_linux-64=2.28", "libgcc-ng=8", "libcurl=7.61", "zlib=1.2.11"]
+    conda_forge(folder / "old", *packages)
+    for library in folder.glob("old/lib/libstdc++*"):
+        library.unlink()
+    (glibc,) = folder.glob("old/*/sysroot/lib64")
+    run("cc", Path(__file__).with_name("as_linux_4_18.c"), "-o", folder / "as_linux_4_18")
+    loader = [glibc / "ld-2.28.so", "--inhibit-cache", "--library-path"]
+    return [folder / "as_linux_4_18", *loader, f"{glibc}:{folder / 'old/lib'}"]
+
+
+def test_the_main_job_and_the_selftest(installed):
+    installed.check_main_job()
+    installed.run("headrace", "selftest", ".")
+
+
+def test_the_readmes_examples_print_what_it_shows(installed):
+    pages = runpy.run_path(str(ROOT / "tests/docs/pages.py"))
+    blocks = pages["code_blocks"]((ROOT / "README.md").read_text())
+    assert {block.language for block in blocks} == {"python"}
+    code = "".join(block.text for block in blocks)
+    output = installed.run("python", "-c", code, CUDA_VISIBLE_DEVICES="")
+    assert output == "".join(block.output.text for block in blocks if block.output)
+
+
+def test_a_program_is_patched_without_activating_the_environment(installed):
     code = "import sys; print(sys.prefix, 'headrace._patch' in sys.modules)"
-    (from_wheel.folder / "app.py").write_text(code)
-    output = from_wheel.run("headrace", "run", "app.py", PATH="/usr/bin")
-    assert output == f"{from_wheel.bin.parent} True\n"
+    (installed.folder / "app.py").write_text(code)
+    output = installed.run("headrace", "run", "app.py", PATH="/usr/bin")
+    assert output == f"{installed.bin.parent} True\n"
+
+
+def test_config_builds_a_c_program(installed):
+    program = installed.compile("cc", "c/read_file.c")
+    assert f"{CRC_OF_DIGITS:x}" in installed.run(program, "digits")
+    assert f"=> {installed.bin.parent}/lib/libheadrace.so.0.1" in run("ldd", program)
+
+
+def test_cmake_builds_a_c_program(installed, tmp_path):
+    (tmp_path / "CMakeLists.txt").write_text(f"""cmake_minimum_required(VERSION 3.22)
+        project(p C)
+        find_package(headrace 0.1 REQUIRED)
+        add_executable(program "{ROOT}/examples/c/read_file.c")
+        target_link_libraries(program headrace::headrace)""")
+    run("cmake", ".", "-GNinja", f"-Dheadrace_DIR={installed.config('cmakedir')}", cwd=tmp_path)
+    run("cmake", "--build", tmp_path)
+    assert f"{CRC_OF_DIGITS:x}" in installed.run(tmp_path / "program", "digits")
+
+
+def test_a_build_from_git_has_the_cpp_interface_too(from_git):
+    program = from_git.compile("c++ -std=c++20", "project/load_file.cpp")
+    assert from_git.run(program, "digits") == f"9 bytes, CRC-32C {CRC_OF_DIGITS}\n"
 
 
 def test_the_wheel_is_small_and_portable():
     wheel = built("*.whl")
     assert wheel.stat().st_size < 15e6
-    assert "manylinux" in wheel.name
+    assert wheel.name.endswith(f"-manylinux_2_28_{platform.machine()}.whl")
     assert ("-cp312-abi3-" in wheel.name) == (sys.version_info >= (3, 12))
+
+
+def test_the_wheel_keeps_its_libstdcxx_to_itself(from_wheel):
+    prefix = from_wheel.bin.parent
+    (module,) = prefix.glob("lib/*/site-packages/headrace/_core*.so")
+    for binary, public in (
+        (module, "PyInit__core"),
+        (prefix / "lib/libheadrace.so.0.1", "headrace_"),
+    ):
+        names = run("nm", "-Dj", "--defined-only", binary).split()
+        assert {name[: len(public)] for name in names} == {public}
+        assert not re.search(r"libstdc\+\+|RPATH|RUNPATH", run("readelf", "--dynamic", binary))
+    assert [path.name for path in prefix.glob("include/headrace/*")] == ["headrace.h"]
+
+
+def test_the_wheels_command_runs_on_rhel_8(from_wheel, as_rhel_8):
+    from_wheel.run(*as_rhel_8, from_wheel.bin / "headrace", "selftest", ".")
+    with runpy.run_path(str(ROOT / "tests/python/web.py"))["Web"]() as web:
+        load = ["load", web.put("digits", b"123456789"), "--checksum", "--json"]
+        report = json.loads(from_wheel.run(*as_rhel_8, from_wheel.bin / "headrace", *load))
+    assert report["crc32c"] == f"{CRC_OF_DIGITS:x}"
+
+
+def test_the_wheels_module_and_library_run_on_rhel_8(from_wheel, as_rhel_8, tmp_path):
+    # This machine's own Python needs its own glibc.
+    conda_forge(tmp_path / "python", "python={}.{}".format(*sys.version_info))
+    (packages,) = from_wheel.bin.parent.glob("lib/*/site-packages")
+    library = f"{from_wheel.config('libdir')}/libheadrace.so.0.1"
+    python = [*as_rhel_8, tmp_path / "python/bin/python", "-c"]
+    from_wheel.run(*python, MAIN_JOB, PYTHONPATH=str(packages))
+    assert "No such file" in from_wheel.run(*python, FAIL_IN_THE_LIBRARY, library)
 
 
 def test_importing_the_wheel_starts_no_cuda(from_wheel):
@@ -122,10 +240,6 @@ def test_the_source_archive(tmp_path):
     Environment(tmp_path, "--no-cache-dir", built("*.tar.gz")).check_main_job()
 
 
-def test_pip_with_a_git_url(tmp_path, git_url):
-    Environment(tmp_path, f"git+{git_url}").check_main_job()
-
-
 def test_fetch_content_with_a_git_url(tmp_path, git_url):
     source = shutil.copytree(ROOT / "examples/project", tmp_path / "project")
     options = ["-GNinja", "-DCMAKE_BUILD_TYPE=Release", f"-DHEADRACE_URL={git_url}"]
@@ -133,5 +247,5 @@ def test_fetch_content_with_a_git_url(tmp_path, git_url):
     run("cmake", "--build", source / "build")
     (tmp_path / "digits").write_text("123456789")
     output = run(source / "build/load_file", tmp_path / "digits")
-    assert output == f"9 bytes, CRC-32C {0xE3069283}\n"  # The standard's check value.
+    assert output == f"9 bytes, CRC-32C {CRC_OF_DIGITS}\n"
     assert not list(source.rglob("libheadrace_bench.a"))
