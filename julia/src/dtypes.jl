@@ -37,7 +37,8 @@ const DTYPES = Dict(T => dtype for (dtype, T) in ELTYPES)
 eltype_of(dtype::Symbol) = get(() -> Raw{dtype}, ELTYPES, dtype)
 
 "The library's name for the type, or `nothing`. It knows the `BFloat16` of any module by its name."
-dtype_of(T::Type) = isprimitivetype(T) && nameof(T) == :BFloat16 ? :bfloat16 : get(DTYPES, T, nothing)
+dtype_of(T::Type) =
+    isprimitivetype(T) && nameof(T) == :BFloat16 ? :bfloat16 : get(DTYPES, T, nothing)
 dtype_of(::Type{Raw{dtype}}) where {dtype} = dtype
 
 "As `dtype_of`, for a type that a tensor is to be cast to."

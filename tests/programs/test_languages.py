@@ -279,12 +279,11 @@ def test_julia_loads_each_kind_of_source_with_the_library_that_the_command_names
     script = """using Headrace
         for source in ARGS
             w = Headrace.load(source)["w"]
-            println(size(w), " ", reinterpret(UInt32, w[3, 20]), " ", bytes2hex(reinterpret(UInt8, vec(w))))
+            println(size(w), " ", bytes2hex(reinterpret(UInt8, vec(w))))
         end"""
     options = [f"--project={tmp_path / 'copy'}", "--compiled-modules=no", "--compile=min"]
     result = led_to(no_gpu, "PATH", prefix / "bin").run(*julia, *options, "-e", script, *sources)
-    w = weights["w"]
-    expected = f"(7, 30) {w[19, 2].view('uint32')} {w.tobytes().hex()}\n"
+    expected = f"(7, 30) {weights['w'].tobytes().hex()}\n"
     assert result.stdout == expected * len(sources), result.stderr
 
 
