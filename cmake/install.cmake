@@ -1,17 +1,7 @@
-# What `cmake --install` and CPack lay out. All paths in it are relative, so a prefix may be moved.
-
-include(CMakePackageConfigHelpers)
-include(GNUInstallDirs)
+# What `cmake --install` and CPack lay out.
 
 set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME headrace)
-set(package_folder "${CMAKE_INSTALL_LIBDIR}/cmake/headrace")
-
-# Only the shared library: the static one would bring its copies of fmt and liburing into a program.
-set_target_properties(headrace_shared PROPERTIES EXPORT_NAME headrace)
-install(TARGETS headrace_shared EXPORT headrace-targets
-        INCLUDES DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
-install(EXPORT headrace-targets NAMESPACE headrace:: DESTINATION "${package_folder}")
-install(DIRECTORY include/headrace TYPE INCLUDE)
+include("${CMAKE_CURRENT_LIST_DIR}/install_library.cmake")
 install(FILES LICENSE DESTINATION "${CMAKE_INSTALL_DOCDIR}" RENAME copyright)
 install(FILES NOTICE DESTINATION "${CMAKE_INSTALL_DOCDIR}")
 
@@ -26,15 +16,6 @@ if(HEADRACE_BUILD_COMMAND)
   install(TARGETS headrace_cli)
   headrace_install_command_data("${CMAKE_INSTALL_DATADIR}")
 endif()
-
-write_basic_package_version_file(headrace-config-version.cmake COMPATIBILITY SameMinorVersion)
-install(FILES cmake/headrace-config.cmake "${PROJECT_BINARY_DIR}/headrace-config-version.cmake"
-        DESTINATION "${package_folder}")
-
-file(RELATIVE_PATH headers_from_pkgconfig "${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig"
-     "${CMAKE_INSTALL_FULL_INCLUDEDIR}")
-configure_file(cmake/headrace.pc.in headrace.pc @ONLY)
-install(FILES "${PROJECT_BINARY_DIR}/headrace.pc" DESTINATION "${CMAKE_INSTALL_LIBDIR}/pkgconfig")
 
 if(PROJECT_IS_TOP_LEVEL)
   set(CPACK_GENERATOR DEB)
