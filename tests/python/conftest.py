@@ -1,6 +1,7 @@
 """Settings and fixtures. HEADRACE_REQUIRE_GPU=1 makes a failure of each skip for want of a GPU."""
 
 import faulthandler
+import gc
 import importlib.util
 import os
 import shutil
@@ -14,7 +15,8 @@ from machine import DEVICES, HAS_GPU, HAS_REAL_GPU, IS_FAKE, IS_STRESS
 from web import other_web, settings, web  # noqa: F401
 
 pytest.register_assert_rewrite(
-    "patched", "places", "processes", "references", "streams", "tiny_models"
+    *("benchmark_runs", "benchmark_tables", "patched", "patched_copies", "places", "pretrained"),
+    *("processes", "pytorch_files", "references", "streams", "tiny_models"),
 )
 
 # Idle threads of OpenMP and OpenBLAS would spin, on cores that other suites need.
@@ -78,6 +80,11 @@ def pytest_pycollect_makemodule(module_path, parent):
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.get_closest_marker("slow") is None)
+
+
+def pytest_collection_finish():
+    """Otherwise each collection of garbage would walk all that the frameworks have imported."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
