@@ -46,12 +46,15 @@ if(HEADRACE_SANITIZERS)
       "TSAN_OPTIONS=set:suppressions=${CMAKE_CURRENT_SOURCE_DIR}/tsan_suppressions.txt")
 endif()
 if(HEADRACE_SANITIZERS STREQUAL "thread")
-  list(REMOVE_ITEM layers base codec platform) # Their tests have no threads that share data.
+  # Their tests have no threads that share data, other than the engine's.
+  list(REMOVE_ITEM layers base bench codec platform verify)
   # ThreadSanitizer cannot follow a child that starts threads after a fork, and its own page faults
-  # hide the huge pages that FewThreads needs. The sweeps over offsets, sizes and failing calls take it
-  # minutes, and order their threads as the other tests do. Plans and schedules have no threads.
-  set(transfer_skips *Forked* FewThreads.* *AnyOffset* *AnyLength* *Checksum* *Million* *Strided* Plan.*)
-  set(tensors_skips *Forked* *AtAny* *ChangeOfFormat* *OddAddress* *MovesTheStoredBytes* *ItsScratch)
+  # hide the huge pages that FewThreads needs. The sweeps over offsets, sizes, versions and failures take
+  # it minutes, and order their threads as the other tests do. Plans and schedules have no threads.
+  set(transfer_skips *Forked* FewThreads.* *AnyOffset* *AnyLength* *Checksum* *Million* *Strided* Plan.*
+                     *IsJudgedBy* *WithoutProof)
+  set(tensors_skips *Forked* *AtAny* *ChangeOfFormat* *OddAddress* *MovesTheStoredBytes* *ItsScratch
+                    *WhereverTheDamageIs* *Straddle*)
   foreach(layer transfer tensors)
     list(JOIN ${layer}_skips : skips)
     set(${layer}_filter --gtest_filter=-${skips})
@@ -91,7 +94,7 @@ if(NOT HEADRACE_SANITIZERS)
   headrace_add_suite(docs LAYER docs PYTEST "${CMAKE_CURRENT_SOURCE_DIR}/docs" REAL_GPU
                      NEEDS headrace_cli headrace_python headrace_shared ${mpi_library})
   # These import transformers or start ranks, and take half the time. So they run beside the others.
-  set(integrations benchmarks drop_in_transformers examples offload* patch* sharded* vllm*)
+  set(integrations benchmarks* drop_in_transformers* examples offload* patch* sharded* vllm*)
   list(TRANSFORM integrations REPLACE ".+" "${python}/test_\\0.py")
   file(GLOB integrations CONFIGURE_DEPENDS ${integrations})
   list(TRANSFORM integrations PREPEND --ignore= OUTPUT_VARIABLE no_integrations)

@@ -1,4 +1,10 @@
-# Only the fuzz preset can link these. Elsewhere they are known, for the linter, but not built.
+add_executable(fuzzer EXCLUDE_FROM_ALL)
+headrace_add_unit(fuzzer targets FOLDERS .)
+target_link_libraries(fuzzer PRIVATE headrace_internal)
+if(NOT HEADRACE_SANITIZERS MATCHES fuzzer)
+  return() # The linter knows the targets now, but only the fuzz preset can link them.
+endif()
+
 set(parsers
     base/crc.cpp
     base/error.cpp
@@ -37,14 +43,6 @@ set(parsers
     tensors/formats/shard_index.cpp
     tensors/formats/zip_read.cpp)
 list(TRANSFORM parsers PREPEND "${PROJECT_SOURCE_DIR}/src/")
-add_library(headrace_fuzz_parsers OBJECT EXCLUDE_FROM_ALL main.cpp ${parsers})
-set_target_properties(headrace_fuzz_parsers PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-target_link_libraries(headrace_fuzz_parsers PUBLIC headrace_internal PRIVATE nlohmann_json::nlohmann_json)
-
-add_custom_target(fuzzers)
-foreach(parser codec cubin distcp fatbin hrz http_reply npy pickle ptx pytorch safetensors shard_index url zip)
-  add_executable(fuzz_${parser} EXCLUDE_FROM_ALL ${parser}.cpp)
-  target_link_libraries(fuzz_${parser} PRIVATE headrace_fuzz_parsers)
-  target_link_options(fuzz_${parser} PRIVATE -fsanitize=fuzzer)
-  add_dependencies(fuzzers fuzz_${parser})
-endforeach()
+headrace_add_unit(fuzzer parsers FILES ${parsers})
+target_link_libraries(fuzzer PRIVATE nlohmann_json::nlohmann_json)
+target_link_options(fuzzer PRIVATE -fsanitize=fuzzer)

@@ -58,7 +58,7 @@ void round_trip_and_damage(const Bytes& plain, NumberLayout numbers, std::string
 
 }  // namespace
 
-void fuzz(std::string_view input) {
+void fuzz_codec(std::string_view input) {
   constexpr std::size_t choices = 7;
   if (input.size() <= choices) return;
   const auto choice = [&](std::size_t index) { return unsigned{static_cast<Byte>(input[index])}; };

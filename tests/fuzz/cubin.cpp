@@ -1,5 +1,5 @@
 #include "code_checks.hpp"
 
-void headrace::fuzz(std::string_view input) {
+void headrace::fuzz_cubin(std::string_view input) {
   compute::require_sound(compute::read_cubin(input), input);
 }

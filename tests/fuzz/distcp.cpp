@@ -3,7 +3,7 @@
 #include "fuzz.hpp"
 
 // The metadata of a distributed checkpoint, and the names and records that are made from it.
-void headrace::fuzz(std::string_view input) {
+void headrace::fuzz_distcp(std::string_view input) {
   using namespace tensors;
   parts::Record record;
   std::vector<parts::Item> items;

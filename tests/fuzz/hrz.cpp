@@ -38,7 +38,7 @@ void require_sound_blocks(const Entry& entry, std::uint64_t file_size) {
 }  // namespace
 }  // namespace headrace::tensors
 
-void headrace::fuzz(std::string_view input) {
+void headrace::fuzz_hrz(std::string_view input) {
   using namespace tensors;
   const std::string file = with_right_checksum(std::string{input});
   std::vector<Entry> entries = hrz::parse(fetcher_for(file), file.size(), "").entries;

@@ -39,7 +39,7 @@ bool has_only_letters_digits_and(std::string_view marks, std::string_view text) 
 
 }  // namespace
 
-void headrace::fuzz(std::string_view input) {
+void headrace::fuzz_http_reply(std::string_view input) {
   const Reply reply = split(input);
   if (const auto sent = storage::remote::parse_content_range(reply.header("content-range"))) {
     const auto [offset, length] = sent->range;

@@ -3,7 +3,7 @@
 #include "pytorch_checks.hpp"
 
 // The pickle alone, since in an archive its checksum would turn most changes away.
-void headrace::fuzz(std::string_view input) {
+void headrace::fuzz_pickle(std::string_view input) {
   using namespace tensors;
   const auto whole = pickle::read(input, "");
   if (!whole) return;

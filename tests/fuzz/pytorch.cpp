@@ -1,7 +1,7 @@
 #include "pytorch_checks.hpp"
 #include "tensors/formats/identify.hpp"
 
-void headrace::fuzz(std::string_view input) {
+void headrace::fuzz_pytorch(std::string_view input) {
   using namespace tensors;
   const Fetch fetch = fetcher_for(input);
   if (!is_zip(input)) {

@@ -3,7 +3,7 @@
 #include "tensor_checks.hpp"
 #include "tensors/formats/identify.hpp"
 
-void headrace::fuzz(std::string_view input) {
+void headrace::fuzz_safetensors(std::string_view input) {
   using namespace tensors;
   const std::string_view start = input.substr(0, identifying_size);
   if (!is_safetensors(start) && guess_format(start, "") != Guess::safetensors) return;

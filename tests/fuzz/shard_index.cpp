@@ -4,7 +4,7 @@
 
 #include "fuzz.hpp"
 
-void headrace::fuzz(std::string_view input) {
+void headrace::fuzz_shard_index(std::string_view input) {
   using namespace tensors;
   const ShardIndex index = parse_shard_index(input, "");
   for (const std::string& shard : index.shards) {

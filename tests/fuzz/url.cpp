@@ -4,7 +4,7 @@
 
 #include "fuzz.hpp"
 
-void headrace::fuzz(std::string_view input) {
+void headrace::fuzz_url(std::string_view input) {
   using namespace base;
   require(percent_encode(input, "").find_first_of(":/?#@ \r\n") == std::string::npos);
   const std::string shown = without_secrets(input);

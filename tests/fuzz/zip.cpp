@@ -2,7 +2,7 @@
 
 #include "tensor_checks.hpp"
 
-void headrace::fuzz(std::string_view input) {
+void headrace::fuzz_zip(std::string_view input) {
   using namespace tensors;
   const Fetch fetch = fetcher_for(input);
   for (const zip::Member& member : zip::list(fetch, input.size(), "")) {
