@@ -28,9 +28,12 @@ namespace parts = tensors::parts;
 
 SaveOptions staging_options(bool compress, Metadata metadata, const TransferOptions& how,
                             GilReleased& released) {
-  SaveOptions options = save_options({}, std::move(metadata), how, released);
-  options.compress = compress;
-  return options;
+  return {.metadata = std::move(metadata),
+          .stream = how.stream,
+          .route = how.route,
+          .cache = how.cache,
+          .on_progress = checking_signals(released),
+          .compress = compress};
 }
 
 void begin_staging(const nb::bytes& path, bool compress) {
@@ -130,7 +133,7 @@ void new_snapshot(tensors::Snapshot* snapshot, const std::vector<WriteFields>& f
                   const TransferOptions& how, const Engine& engine) {
   GilReleased released;
   new (snapshot) tensors::Snapshot{
-      tensors::snapshot_of(writes_of(fields), save_options({}, {}, how, released), engine)};
+      tensors::snapshot_of(writes_of(fields), staging_options(false, {}, how, released), engine)};
 }
 
 }  // namespace

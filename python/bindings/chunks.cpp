@@ -1,12 +1,11 @@
-#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include <tuple>
 #include <utility>
 #include <vector>
 
 #include "arrays/stored_rows.hpp"
 #include "bindings.hpp"
+#include "models.hpp"
 
 namespace headrace::python {
 namespace {
@@ -23,12 +22,12 @@ RowRange range_of(Bounds bounds) { return {bounds.first, bounds.second}; }
 
 /// `stored` is an open array, or a list of paths.
 void open_rows(StoredRows* rows, nb::handle stored, const Engine& engine, std::uint64_t size,
-               Count count, std::optional<std::string> name, std::optional<std::string_view> dtype,
-               std::uint64_t start, Count stop, std::uint64_t overlap, std::optional<bool> raw,
-               Shape row_shape, std::uint64_t offset, bool is_big_endian, Count read_ahead) {
+               Count count, std::optional<std::string> name, TypeName dtype, std::uint64_t start,
+               Count stop, std::uint64_t overlap, std::optional<bool> raw, Shape row_shape,
+               std::uint64_t offset, bool is_big_endian, Count read_ahead) {
   const ChunkOptions options{.size = size,
                              .name = std::move(name),
-                             .dtype = dtype ? std::optional{parse_dtype(*dtype)} : std::nullopt,
+                             .dtype = dtype_named(dtype),
                              .start = start,
                              .stop = stop,
                              .overlap = overlap,
@@ -42,8 +41,7 @@ void open_rows(StoredRows* rows, nb::handle stored, const Engine& engine, std::u
     new (rows) StoredRows{nb::cast<const StoredArray&>(stored), options, engine};
     return;
   }
-  std::vector<std::filesystem::path> paths;
-  for (const nb::handle path : stored) paths.push_back(path_of(nb::cast<nb::bytes>(path)));
+  const auto paths = paths_of(nb::cast<std::vector<nb::bytes>>(stored));
   opening([&] { new (rows) StoredRows{paths, options, engine}; });
 }
 
@@ -52,10 +50,11 @@ std::optional<Bounds> after(const StoredRows& rows, std::optional<Bounds> previo
   return next ? std::optional{Bounds{next->first, next->stop}} : std::nullopt;
 }
 
-/// The arguments of the chunk's `TensorSpec`.
-auto spec_of(const StoredRows& rows, Bounds bounds) {
-  return std::tuple{to_string(rows.array().dtype), rows.shape_of(range_of(bounds)),
-                    rows.bytes_of(range_of(bounds)), rows.array().numpy_type};
+TensorInfo spec_of(const StoredRows& rows, Bounds bounds) {
+  return {.dtype = rows.array().dtype,
+          .shape = rows.shape_of(range_of(bounds)),
+          .bytes = rows.bytes_of(range_of(bounds)),
+          .numpy_type = rows.array().numpy_type};
 }
 
 Pending read(const StoredRows& rows, Bounds bounds, std::uintptr_t address,

@@ -67,7 +67,7 @@ namespace {
 
 TensorInfo add_read(Selection& selection, std::string_view name, nb::handle index,
                     std::optional<std::string_view> dtype) {
-  const auto cast = dtype ? std::optional{parse_dtype(*dtype)} : std::nullopt;
+  const auto cast = dtype_named(dtype);
   return selection.add(name, slice_of(index, name), cast).result;
 }
 
@@ -212,8 +212,7 @@ std::vector<std::string> in_one_format(const nb::bytes& folder,
 }
 
 void open_files(Model* model, const std::vector<nb::bytes>& files, const Engine& engine) {
-  std::vector<std::filesystem::path> paths;
-  for (const nb::bytes& file : files) paths.push_back(path_of(file));
+  const auto paths = paths_of(files);
   new (model) Model{opening([&] { return Model{paths, engine}; })};
 }
 

@@ -10,8 +10,20 @@
 #include "bindings.hpp"
 #include "tensors/load/selection.hpp"
 
-// The arguments of loads and saves, for one process and for ranks.
+// The arguments that the bindings of models, arrays and ranks share.
 namespace headrace::python {
+
+using TypeName = std::optional<std::string_view>;
+
+inline std::optional<DType> dtype_named(TypeName name) {
+  return name ? std::optional{parse_dtype(*name)} : std::nullopt;
+}
+
+inline std::vector<std::filesystem::path> paths_of(const std::vector<nb::bytes>& names) {
+  std::vector<std::filesystem::path> paths;
+  for (const nb::bytes& name : names) paths.push_back(path_of(name));
+  return paths;
+}
 
 /// From NumPy's basic indexing of the tensor with that name.
 Slice slice_of(nb::handle index, std::string_view name);
@@ -25,9 +37,8 @@ using WriteFields = std::tuple<std::string_view, std::string_view, Shape, Region
 /// The result borrows from the fields.
 std::vector<TensorWrite> writes_of(std::span<const WriteFields> fields);
 
-/// Their `on_progress` runs Python's signal handlers, so that Ctrl-C abandons the save.
-SaveOptions save_options(std::optional<std::uint64_t> max_shard_size, Metadata metadata,
-                         const TransferOptions& how, GilReleased& released);
+/// An `on_progress` that runs Python's signal handlers, so that Ctrl-C abandons the save.
+std::function<void(Progress)> checking_signals(GilReleased& released);
 
 /// An `on_progress` that runs the signal handlers too, and then gives Python's `show` the bytes
 /// that have moved and their total. It borrows both arguments.

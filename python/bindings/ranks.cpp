@@ -84,14 +84,12 @@ nb::dict load_on_ranks(nb::handle given, const Model& model,
 }
 
 nb::dict save_on_ranks(nb::handle given, const SplitAxes& split, const nb::bytes& path,
-                       const std::vector<WriteFields>& fields,
-                       std::optional<std::uint64_t> max_shard_size, const Metadata& metadata,
-                       const TransferOptions& how, const Engine& engine, bool compress) {
+                       const std::vector<WriteFields>& fields, SaveOptions options,
+                       const Engine& engine) {
   const std::filesystem::path folder = path_of(path);
   const std::vector<TensorWrite> writes = writes_of(fields);
   return to_fields(with_ranks(given, [&](PythonRanks& ranks) {
-    SaveOptions options = save_options(max_shard_size, metadata, how, ranks.released());
-    options.compress = compress;
+    options.on_progress = checking_signals(ranks.released());
     return save(ranks, folder, writes, split, options, engine);
   }));
 }

@@ -14,10 +14,8 @@
 namespace headrace::python {
 namespace {
 
-using SaveNow = Report (*)(const std::filesystem::path&, std::span<const TensorWrite>,
-                           const SaveOptions&, const Engine&);
-
 using FormatName = std::optional<std::string>;
+using Show = std::optional<nb::callable>;
 
 std::optional<Format> format_to_save(const FormatName& name) {
   if (!name) return std::nullopt;
@@ -28,46 +26,45 @@ std::optional<Format> format_to_save(const FormatName& name) {
                               "Give 'safetensors', 'hrz', 'npy' or 'npz'");
 }
 
-/// Calls `save` or `save_async`.
-template <auto Save>
-auto save_by(const nb::bytes& path, const std::vector<WriteFields>& fields,
-             std::optional<std::uint64_t> max_shard_size, Metadata metadata,
-             const TransferOptions& how, const Engine& engine, const FormatName& format,
-             bool compress, std::optional<std::uint64_t> snapshot_limit,
-             const std::optional<nb::callable>& show) {
-  const std::vector<TensorWrite> writes = writes_of(fields);
-  const std::filesystem::path name = path_of(path);
-  GilReleased released;
-  SaveOptions options = save_options(max_shard_size, std::move(metadata), how, released);
-  options.snapshot_limit = snapshot_limit;
-  options.format = format_to_save(format);
-  options.compress = compress;
-  if (show) options.on_progress = showing(*show, released);
-  return Save(name, writes, options, engine);
+void make_save_options(SaveOptions* options, const FormatName& format, bool compress,
+                       std::optional<std::uint64_t> max_shard_size, Metadata metadata,
+                       const TransferOptions& how) {
+  new (options) SaveOptions{.max_shard_size = max_shard_size,
+                            .metadata = std::move(metadata),
+                            .route = how.route,
+                            .cache = how.cache,
+                            .format = format_to_save(format),
+                            .compress = compress};
 }
 
 nb::dict save_now(const nb::bytes& path, const std::vector<WriteFields>& fields,
-                  std::optional<std::uint64_t> max_shard_size, Metadata metadata,
-                  const TransferOptions& how, const Engine& engine, const FormatName& format,
-                  bool compress, const std::optional<nb::callable>& show) {
-  return to_fields(save_by<static_cast<SaveNow>(save)>(
-      path, fields, max_shard_size, std::move(metadata), how, engine, format, compress, {}, show));
+                  SaveOptions options, const Engine& engine, const Show& show) {
+  const std::vector<TensorWrite> writes = writes_of(fields);
+  const std::filesystem::path name = path_of(path);
+  return to_fields([&] {
+    GilReleased released;
+    options.on_progress = show ? showing(*show, released) : checking_signals(released);
+    return save(name, writes, options, engine);
+  }());
+}
+
+PendingSave save_in_background(const nb::bytes& path, const std::vector<WriteFields>& fields,
+                               SaveOptions options, const Engine& engine) {
+  const std::vector<TensorWrite> writes = writes_of(fields);
+  const std::filesystem::path name = path_of(path);
+  GilReleased released;
+  options.on_progress = checking_signals(released);
+  return save_async(name, writes, options, engine);
 }
 
 /// `next` gives the fields of a tensor that stays valid until its next call, and at last None.
-nb::dict save_iterator(const nb::bytes& path, const nb::callable& next,
-                       std::optional<std::uint64_t> max_shard_size, Metadata metadata,
-                       const TransferOptions& how, const Engine& engine, const FormatName& format,
-                       bool compress, const std::optional<nb::callable>& show) {
+nb::dict save_iterator(const nb::bytes& path, const nb::callable& next, SaveOptions options,
+                       const Engine& engine, const Show& show) {
   const std::filesystem::path name = path_of(path);
   nb::object fields;  // The current write borrows its strings.
-  Report report;
-  {
+  return to_fields([&] {
     GilReleased released;
-    SaveOptions options = save_options(max_shard_size, std::move(metadata), how, released);
-    options.format = format_to_save(format);
-    options.compress = compress;
-    if (show) options.on_progress = showing(*show, released);
+    options.on_progress = show ? showing(*show, released) : checking_signals(released);
     const auto next_write = [&] {
       std::optional<TensorWrite> write;
       released.holding([&] {
@@ -76,9 +73,8 @@ nb::dict save_iterator(const nb::bytes& path, const nb::callable& next,
       });
       return write;
     };
-    report = save_each(name, next_write, options, engine);
-  }
-  return to_fields(report);
+    return save_each(name, next_write, options, engine);
+  }());
 }
 
 /// The drop-in's header, and the names in the order in which their data follows it.
@@ -104,23 +100,24 @@ std::vector<TensorWrite> writes_of(std::span<const WriteFields> fields) {
   return writes;
 }
 
-SaveOptions save_options(std::optional<std::uint64_t> max_shard_size, Metadata metadata,
-                         const TransferOptions& how, GilReleased& released) {
-  return {.max_shard_size = max_shard_size,
-          .metadata = std::move(metadata),
-          .stream = how.stream,
-          .route = how.route,
-          .cache = how.cache,
-          .on_progress = [&released](Progress) { released.check_signals(); }};
+std::function<void(Progress)> checking_signals(GilReleased& released) {
+  return [&released](Progress) { released.check_signals(); };
 }
 
 void bind_saves(nb::module_& module) {
+  nb::class_<SaveOptions>(module, "SaveOptions")
+      .def("__init__", make_save_options)
+      .def_rw("metadata", &SaveOptions::metadata)
+      .def_rw("snapshot_limit", &SaveOptions::snapshot_limit)
+      .def("follow", [](SaveOptions& options, std::optional<StreamName> stream) {
+        options.stream = stream_of(stream);
+      });
   module.def("save", save_now);
-  module.def("save_async", save_by<save_async>);
+  module.def("save_async", save_in_background);
   module.def("save_iterator", save_iterator);
-  module.def("save_format", [](const nb::bytes& path, const FormatName& format, bool compress) {
+  module.def("save_format", [](const nb::bytes& path, const SaveOptions& options) {
     return to_string(
-        tensors::find_save_target(path_of(path), format_to_save(format), compress).format);
+        tensors::find_save_target(path_of(path), options.format, options.compress).format);
   });
   module.def("local_path", [](const nb::bytes& path) {
     return to_bytes(storage::local_path(path_of(path), "open").native());

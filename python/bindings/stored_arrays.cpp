@@ -24,20 +24,9 @@ using arrays::BlockLayout;
 using arrays::Codec;
 using arrays::EpochReads;
 using arrays::RowFile;
-using TypeName = std::optional<std::string_view>;
-
-std::optional<DType> dtype_named(TypeName name) {
-  return name ? std::optional{parse_dtype(*name)} : std::nullopt;
-}
-
-std::vector<std::filesystem::path> as_paths(const std::vector<nb::bytes>& names) {
-  std::vector<std::filesystem::path> paths;
-  for (const nb::bytes& name : names) paths.push_back(path_of(name));
-  return paths;
-}
 
 std::vector<nb::bytes> expand(const std::vector<nb::bytes>& names) {
-  const auto paths = as_paths(names);
+  const auto paths = paths_of(names);
   std::vector<nb::bytes> files;
   for (const auto& file : without_gil([&] { return arrays::expand_patterns(paths); })) {
     files.push_back(to_bytes(file.native()));
@@ -49,7 +38,7 @@ StoredArray open_stored(const std::vector<nb::bytes>& names, const Engine& engin
                         std::optional<std::string> name, TypeName dtype, std::optional<bool> raw,
                         Shape row_shape, std::uint64_t offset, bool is_big_endian,
                         std::optional<std::uint64_t> window, std::optional<std::uint64_t> step) {
-  const auto paths = as_paths(names);
+  const auto paths = paths_of(names);
   const ArrayOptions options{std::move(name), dtype_named(dtype), raw,    std::move(row_shape),
                              offset,          is_big_endian,      window, step};
   return StoredArray{opening([&] { return arrays::open_array_files(paths, options, engine); })};

@@ -61,6 +61,15 @@ def path_bytes(path: Path) -> bytes:
         raise wrong_type("the path", "a string or a path", path) from None
 
 
+def is_one_path(path: object) -> bool:
+    return isinstance(path, str | bytes | os.PathLike) or not isinstance(path, Iterable)
+
+
+def listed_paths(path: Any) -> list[bytes]:
+    """From one, or from several."""
+    return [path_bytes(each) for each in ([path] if is_one_path(path) else path)]
+
+
 def device_number(device: object, current_gpu: int = 0) -> int:
     """From "cpu", "cuda:1", a GPU's number, or a framework's device."""
     if getattr(device, "platform", None) == "cpu":

@@ -4,16 +4,8 @@
 
 #include <fmt/core.h>
 
-#include "tensors/load/indexing.hpp"
-
 namespace headrace::arrays {
 namespace {
-
-Indices indices_of(const tensors::Taken& taken) {
-  const Indices ascending{taken.first, taken.count, static_cast<std::int64_t>(taken.step)};
-  if (!taken.is_reversed || taken.count == 1) return ascending;
-  return {ascending[taken.count - 1], taken.count, -ascending.step};
-}
 
 Range range_of(Indices indices) {
   const auto first = static_cast<std::int64_t>(indices.first);
@@ -42,9 +34,9 @@ RowRun run_from(const ArrayFiles& array, const Selection& selection, std::uint64
 
 Selection select(const TensorInfo& array, const Slice& slice) {
   auto [axes, shape] = tensors::apply_slice(array, slice);
-  Selection selection{.range = indices_of(axes.front()), .shape = std::move(shape)};
-  for (const tensors::Taken& axis : std::span{axes}.subspan(1)) {
-    selection.within_row.push_back(indices_of(axis));
+  Selection selection{.range = axes.front().indices, .shape = std::move(shape)};
+  for (const tensors::SlicedAxis& axis : std::span{axes}.subspan(1)) {
+    selection.within_row.push_back(axis.indices);
   }
   return selection;
 }

@@ -1,9 +1,7 @@
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <cstdlib>
 #include <optional>
 #include <span>
 #include <vector>
@@ -11,38 +9,12 @@
 #include <headrace/tensor.hpp>
 
 #include "arrays/array_files.hpp"
+#include "tensors/load/indexing.hpp"
 
 // Which elements a read of an array takes, and which files hold them. It does no I/O.
 namespace headrace::arrays {
 
-/// Evenly spaced indices of one axis, in either direction.
-struct Indices {
-  std::uint64_t first = 0;
-  std::uint64_t count = 0;
-  std::int64_t step = 1;
-
-  [[nodiscard]] std::uint64_t operator[](std::uint64_t i) const noexcept {
-    return first + (i * static_cast<std::uint64_t>(step));
-  }
-
-  /// `number` of them, from the one at `from`.
-  [[nodiscard]] Indices part(std::uint64_t from, std::uint64_t number) const noexcept {
-    return {(*this)[from], number, step};
-  }
-
-  /// How many from the one at `from` lie within `begin` and `end`, as that one does.
-  [[nodiscard]] std::uint64_t count_within(std::uint64_t from, std::uint64_t begin,
-                                           std::uint64_t end) const noexcept {
-    const std::uint64_t room = step > 0 ? end - 1 - (*this)[from] : (*this)[from] - begin;
-    return std::min(count - from, (room / static_cast<std::uint64_t>(std::abs(step))) + 1);
-  }
-
-  /// How many from the one at `from` lie in its block, on an axis cut into blocks of `size`.
-  [[nodiscard]] std::uint64_t count_in_block(std::uint64_t from, std::uint64_t size) const {
-    const std::uint64_t begin = (*this)[from] / size * size;
-    return count_within(from, begin, begin + size);
-  }
-};
+using tensors::Indices;
 
 struct Selection {
   Indices range{};                    ///< The rows, unless there is a `list`.

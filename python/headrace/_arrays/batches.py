@@ -5,6 +5,7 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Generator, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from headrace import _arguments, _core
@@ -186,12 +187,12 @@ class Batches:
         return self._source.iterate(self._seed, self._position)
 
 
+@dataclass
 class _Position:
     """Each pass counts in its own, so that one which was left behind cannot change the state."""
 
-    def __init__(self, epoch: int, batch: int = 0) -> None:
-        self.epoch = epoch
-        self.batch = batch
+    epoch: int
+    batch: int = 0
 
 
 class _Batch(NamedTuple):

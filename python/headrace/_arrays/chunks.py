@@ -7,9 +7,9 @@ from collections.abc import Generator, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from headrace import _arguments, _core
-from headrace._arguments import Path, Stream, listed_devices, natural, text
+from headrace._arguments import Path, Stream, listed_devices, listed_paths, natural, text
 from headrace._arrays.read_ahead import Read, read_ahead
-from headrace._arrays.stored_array import StoredArray, listed_paths
+from headrace._arrays.stored_array import StoredArray
 from headrace._core import TensorSpec
 from headrace._errors import ArgumentError
 from headrace._io.engine import Engine, core_engine
@@ -92,7 +92,7 @@ def chunks(
     else:
         stored = [fetch_model(each) for each in listed_paths(path)]
     axes = row_shape if isinstance(row_shape, Iterable) else (row_shape,)
-    cuts = _core.StoredRows(
+    stored_rows = _core.StoredRows(
         stored,
         core_engine(engine),
         size=_arguments.size(size, "size"),
@@ -109,10 +109,12 @@ def chunks(
         read_ahead=None if read_ahead is None else _arguments.size(read_ahead, "read_ahead"),
     )
     places = _targets(device, stream)
-    options = LoadOptions(None, framework, casting=casting, verify=verify, route=route, cache=cache)
+    options = LoadOptions(
+        framework=framework, casting=casting, verify=verify, route=route, cache=cache
+    )
     loaders = [Loader(options._replace(device=on, stream=after)) for on, after in places]
-    loaders[0].require_type(TensorSpec(*cuts.spec((0, 0))))
-    return _iterate(cuts, loaders, with_rows)
+    loaders[0].require_type(stored_rows.spec((0, 0)))
+    return _iterate(stored_rows, loaders, with_rows)
 
 
 def _targets(device: Any, stream: Any) -> list[tuple[Any, Any]]:
@@ -154,7 +156,7 @@ def _iterate(
     def start(
         bounds: tuple[int, int], loader: Loader, recycler: _core.Recycler
     ) -> tuple[list[_Chunk], Transfer]:
-        spec = TensorSpec(*rows.spec(bounds))
+        spec = rows.spec(bounds)
         tensor, address = loader.new_tensor(spec, recycler)
         transfer = Transfer(rows.read(bounds, address, loader.options(), tensor))
         return [_Chunk(slice(*bounds), spec, tensor, loader, recycler, loader.stream)], transfer

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from headrace import _arguments, _core
-from headrace._arguments import Path, Shape, natural, path_bytes, text
+from headrace._arguments import Path, Shape, listed_paths, natural, text
 from headrace._arrays import hdf5, zarr
 from headrace._core import TensorSpec
 from headrace._errors import (
@@ -88,12 +88,6 @@ def open_array(
     )
     paths = _core.expand_patterns(listed_paths(path))
     return StoredArray([_absolute(fetch_model(each)) for each in paths], options, engine)
-
-
-def listed_paths(path: Any) -> list[bytes]:
-    """From one, or from several."""
-    is_one = isinstance(path, str | bytes | os.PathLike) or not isinstance(path, Iterable)
-    return [path_bytes(each) for each in ([path] if is_one else path)]
 
 
 class StoredArray:

@@ -10,7 +10,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from headrace import _core
-from headrace._arguments import Path, Shape, path_bytes, size, wrong_type
+from headrace._arguments import Path, Shape, is_one_path, listed_paths, path_bytes, size, wrong_type
 from headrace._arrays.read_ahead import read_ahead as in_order
 from headrace._errors import ArgumentError, ArgumentTypeError, FileChangedError, warn
 from headrace._io.engine import Engine, core_engine
@@ -108,10 +108,10 @@ class Model:
     """
 
     def __init__(self, path: Source, *, engine: Engine | None = None) -> None:
-        paths = [self._locate(each) for each in _listed_paths(path)]
+        paths = [self._locate(each) for each in listed_paths(path)]
         self._core: _core.Model | None = _core.Model(paths, core_engine(engine))
         self._checkpoint = read_checkpoint(self._core)
-        if not _is_one_path(path):  # The type of a result must not depend on what a glob finds.
+        if not is_one_path(path):  # The type of a result must not depend on what a glob finds.
             self._checkpoint = replace(self._checkpoint, is_bare_array=False)
         self.format = self._core.format()
         """As in `ModelInfo`, like `files`, `tensors`, `metadata` and `ties`."""
@@ -334,7 +334,7 @@ def load(
                 if (
                     not attempts
                     or len(model.files) < 2
-                    or any(map(_core.is_url, _listed_paths(path)))
+                    or any(map(_core.is_url, listed_paths(path)))
                 ):
                     raise
 
@@ -399,7 +399,7 @@ def _fetch_selected(path: Any, options: LoadOptions) -> Any:
     # The keys of a map of devices are checked against all the model's tensors.
     devices = options.device if isinstance(options.device, list | tuple) else [options.device]
     if (
-        not _is_one_path(path)
+        not is_one_path(path)
         or options.prefix is not None  # The index has the stored names.
         or options.rename is not None
         or not isinstance(options.names, list | tuple | set | frozenset)
@@ -412,11 +412,3 @@ def _fetch_selected(path: Any, options: LoadOptions) -> Any:
     # Between two copies of a tensor the index decides, and opening that takes every shard.
     names = [name for file in files for name in _core.Model([file], core_engine(None)).names()]
     return files if len(names) == len(set(names)) else path
-
-
-def _is_one_path(path: object) -> bool:
-    return isinstance(path, str | bytes | os.PathLike) or not isinstance(path, Iterable)
-
-
-def _listed_paths(path: Any) -> list[bytes]:
-    return [path_bytes(each) for each in ([path] if _is_one_path(path) else path)]

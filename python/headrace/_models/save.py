@@ -10,6 +10,7 @@ from headrace._io.engine import Engine, core_engine
 from headrace._io.options import core_options, stream_for
 from headrace._io.transfer import Report, Transfer, finished
 from headrace._memory import buffers
+from headrace._memory.view import View
 from headrace._models.background import start_background_save
 from headrace._models.checkpoint import OWN_KEYS, Checkpoint
 from headrace._models.flatten import flatten, named_views
@@ -80,38 +81,19 @@ def save(
         cache: "keep" leaves the files in the page cache.
         engine: By default `default_engine()`.
     """
+    options = save_options(format, compress, max_shard_size, metadata, route, cache)
     if isinstance(tensors, Iterator | ItemsView):
         if repeat_tied is not None and not repeat_tied:
             raise ArgumentError("an iterator's ties are not known. For repeat_tied, save a dict.")
-        writes = _writes_from(tensors, stream)
+        name, writes = path_bytes(path), _writes_from(tensors, stream)
         with progress_bar("Saving", progress) as show:
             fields = _core.save_iterator(
-                path_bytes(path),
-                lambda: next(writes, None),
-                _shard_limit(max_shard_size),
-                user_metadata(metadata),
-                core_options(None, route, cache),
-                core_engine(engine),
-                _format_name(format),
-                bool(compress),
-                show,
+                name, lambda: next(writes, None), options, core_engine(engine), show
             )
         return finished(fields)
-    request = Request(
-        tensors,
-        path,
-        max_shard_size,
-        metadata,
-        repeat_tied,
-        stream,
-        route,
-        cache,
-        engine,
-        format,
-        compress,
-    )
+    prepared = PreparedSave(tensors, path, options, repeat_tied, stream, engine)
     with progress_bar("Saving", progress) as show:
-        return finished(_core.save(*request.arguments, format, bool(compress), show))
+        return finished(_core.save(*prepared.arguments(), show))
 
 
 def save_async(
@@ -145,23 +127,11 @@ def save_async(
     reuse until `free_snapshot_memory`. With `compress`, tensors on a GPU are encoded on their way
     to the snapshot, which still has room for their plain bytes, and others in the background.
     """
-    limit = None if snapshot_limit is None else size(snapshot_limit, "snapshot_limit")
-    request = Request(
-        tensors,
-        path,
-        max_shard_size,
-        metadata,
-        repeat_tied,
-        stream,
-        route,
-        cache,
-        engine,
-        format,
-        compress,
-    )
-    return start_background_save(
-        lambda: _core.save_async(*request.arguments, format, bool(compress), limit, None)
-    )
+    options = save_options(format, compress, max_shard_size, metadata, route, cache)
+    if snapshot_limit is not None:
+        options.snapshot_limit = size(snapshot_limit, "snapshot_limit")
+    prepared = PreparedSave(tensors, path, options, repeat_tied, stream, engine)
+    return start_background_save(lambda: _core.save_async(*prepared.arguments()))
 
 
 def free_snapshot_memory() -> None:
@@ -169,12 +139,21 @@ def free_snapshot_memory() -> None:
     _core.free_snapshot_memory()
 
 
-def _format_name(format: str | None) -> str | None:
-    return None if format is None else text(format, "format")
-
-
-def _shard_limit(max_shard_size: int | str | None) -> int | None:
-    return None if max_shard_size is None else size(max_shard_size, "max_shard_size")
+def save_options(
+    format: str | None,
+    compress: bool,
+    max_shard_size: int | str | None,
+    metadata: Mapping[str, str] | None,
+    route: str | None,
+    cache: str | None,
+) -> _core.SaveOptions:
+    return _core.SaveOptions(
+        None if format is None else text(format, "format"),
+        bool(compress),
+        None if max_shard_size is None else size(max_shard_size, "max_shard_size"),
+        user_metadata(metadata),
+        core_options(None, route, cache),
+    )
 
 
 def user_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:
@@ -182,6 +161,10 @@ def user_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:
     for key in OWN_KEYS:
         strings.pop(key, None)  # It describes the file that it was copied from.
     return strings
+
+
+def _write_of(name: str, view: View) -> tuple[Any, ...]:
+    return name, view.dtype, view.shape, view.region, view.numpy_type
 
 
 def _writes_from(pairs: Iterable[Any], stream: Any) -> Iterator[tuple[Any, ...]]:
@@ -195,46 +178,43 @@ def _writes_from(pairs: Iterable[Any], stream: Any) -> Iterator[tuple[Any, ...]]
         view = buffers.values(pair[1], f"the tensor {name!r}", stream)
         if (producer := stream_for([view], stream)) is not None:
             _core.synchronize(producer)
-        yield name, view.dtype, view.shape, view.region, view.numpy_type
+        yield _write_of(name, view)
         del pair, view  # Otherwise two tensors would be alive while the next is made.
     if is_empty:
         raise ArgumentError("the iterator yields no tensor. It may have been used up.")
 
 
-class Request:
-    """The arguments for the bindings, and the memory that they point to."""
+class PreparedSave:
+    """The arguments for the core, and the views that keep their memory alive.
+
+    It completes `options` with the stream to follow and the checkpoint's metadata.
+    """
 
     def __init__(
         self,
         tensors: Any,
         path: Path,
-        max_shard_size: int | str | None,
-        metadata: Mapping[str, str] | None,
+        options: _core.SaveOptions,
         repeat_tied: bool | None,
         stream: Any,
-        route: str | None,
-        cache: str | None,
         engine: Engine | None,
-        format: str | None = None,
-        compress: bool = False,
     ) -> None:
-        name = path_bytes(path)
-        strings = user_metadata(metadata)
-        checkpoint = Checkpoint()
-        limit = _shard_limit(max_shard_size)
+        self.path, self.options, self.engine = path_bytes(path), options, core_engine(engine)
+        self.checkpoint = Checkpoint()
         named = tensors_of(tensors)
-        kind = _core.save_format(name, _format_name(format), bool(compress))
+        kind = _core.save_format(self.path, options)
         if kind == "npy":
-            views = named_views({"array": tensors} if named is None else named, stream)
+            self.views = named_views({"array": tensors} if named is None else named, stream)
         elif named is None and (kind == "npz" or items_of(tensors) is None):
             raise wrong_type("what is saved, except in a .npy file,", "a dict or a module", tensors)
         elif named is not None and kind == "npz":
-            views = named_views(named, stream)
+            self.views = named_views(named, stream)
         else:
             state = tensors if named is None else named
-            views, checkpoint = flatten(tensors, state, stream, repeat_tied)
-        strings |= checkpoint.metadata()
-        self.views, self.metadata, self.checkpoint = views, strings, checkpoint
-        writes = [(key, it.dtype, it.shape, it.region, it.numpy_type) for key, it in views.items()]
-        options = core_options(stream_for(list(views.values()), stream), route, cache)
-        self.arguments = (name, writes, limit, strings, options, core_engine(engine))
+            self.views, self.checkpoint = flatten(tensors, state, stream, repeat_tied)
+        self.writes = [_write_of(name, view) for name, view in self.views.items()]
+        options.metadata |= self.checkpoint.metadata()
+        options.follow(stream_for(list(self.views.values()), stream))
+
+    def arguments(self) -> tuple[bytes, list[tuple[Any, ...]], _core.SaveOptions, _core.Engine]:
+        return self.path, self.writes, self.options, self.engine

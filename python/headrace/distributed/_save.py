@@ -8,8 +8,8 @@ from headrace._arguments import HOST, Path
 from headrace._errors import ArgumentError
 from headrace._io.engine import Engine
 from headrace._io.transfer import Report, finished
-from headrace._models.checkpoint import OWN_KEYS, Ties
-from headrace._models.save import Request
+from headrace._models.checkpoint import Ties
+from headrace._models.save import PreparedSave, save_options, user_metadata
 from headrace.distributed._merge import Contribution, merge
 from headrace.distributed._ranks import Ranks, axes_from
 
@@ -42,35 +42,21 @@ def save(
     """
     ranks = Ranks(group)
 
-    def prepare() -> tuple[Request, dict[str, int], Contribution]:
-        request = Request(
-            tensors,
-            path,
-            max_shard_size,
-            metadata,
-            repeat_tied,
-            stream,
-            route,
-            cache,
-            engine,
-            compress=compress,
-        )
-        own = Contribution.of(request.checkpoint, request.views)
-        return request, _by_stored_name(axes_from(split), own.ties), own
+    def prepare() -> tuple[PreparedSave, dict[str, int], Contribution]:
+        options = save_options(None, compress, max_shard_size, metadata, route, cache)
+        prepared = PreparedSave(tensors, path, options, repeat_tied, stream, engine)
+        own = Contribution.of(prepared.checkpoint, prepared.views)
+        return prepared, _by_stored_name(axes_from(split), own.ties), own
 
-    (request, axes, _), gathered = ranks.agree("save", prepare, lambda prepared: prepared[2])
+    (prepared, axes, _), gathered = ranks.agree("save", prepare, lambda result: result[2])
     contributions = [Contribution(*fields) for fields in gathered]
     merged = merge(contributions)
-    for key in OWN_KEYS:
-        request.metadata.pop(key, None)
-    request.metadata.update(merged.metadata())
-    folder, writes = request.arguments[:2]
-    writes = [write for write in writes if write[0] not in merged.ties]
+    prepared.options.metadata = user_metadata(metadata) | merged.metadata()
+    prepared.writes = [write for write in prepared.writes if write[0] not in merged.ties]
     axes = {name: axis for name, axis in axes.items() if name not in merged.ties}
     if all({*each.devices.values()} - {HOST} for each in contributions):
         ranks.prefer_gpu()
-    options = (*request.arguments[2:], bool(compress))
-    return finished(_core.save_on_ranks(ranks, axes, folder, writes, *options))
+    return finished(_core.save_on_ranks(ranks, axes, *prepared.arguments()))
 
 
 def _by_stored_name(axes: dict[str, int], ties: Ties) -> dict[str, int]:

@@ -11,7 +11,7 @@ namespace headrace {
 namespace tensors {
 namespace {
 
-Taken take_range(const Range& range, std::int64_t size) {
+Indices indices_in(const Range& range, std::int64_t size) {
   const bool is_reversed = range.step < 0;
   const std::int64_t lowest = is_reversed ? -1 : 0;
   const std::int64_t highest = size + lowest;
@@ -21,13 +21,9 @@ Taken take_range(const Range& range, std::int64_t size) {
   const std::int64_t start = bound(range.start, is_reversed ? highest : lowest);
   const std::int64_t stop = bound(range.stop, is_reversed ? lowest : highest);
   const std::int64_t distance = is_reversed ? start - stop : stop - start;
-  if (distance <= 0) return {.count = 0};
-  const std::uint64_t step = magnitude(range.step);
-  const std::uint64_t steps = static_cast<std::uint64_t>(distance - 1) / step;
-  return {.first = static_cast<std::uint64_t>(start) - (is_reversed ? steps * step : 0),
-          .count = steps + 1,
-          .step = steps == 0 ? 1 : step,
-          .is_reversed = is_reversed};
+  if (distance <= 0) return {};
+  const std::uint64_t steps = static_cast<std::uint64_t>(distance - 1) / magnitude(range.step);
+  return {static_cast<std::uint64_t>(start), steps + 1, steps == 0 ? 1 : range.step};
 }
 
 template <typename Item>
@@ -53,9 +49,8 @@ Indexing apply_slice(const TensorInfo& tensor, const Slice& slice) {
     return static_cast<std::int64_t>(tensor.shape[result.axes.size()]);
   };
   const auto keep = [&](const Range& range) {
-    result.axes.push_back(take_range(range, next_size()));
-    result.axes.back().result_axis = result.shape.size();
-    result.shape.push_back(result.axes.back().count);
+    result.axes.push_back({indices_in(range, next_size()), result.shape.size()});
+    result.shape.push_back(result.axes.back().indices.count);
   };
   for (const auto& item : slice) {
     if (const auto* const index = std::get_if<std::int64_t>(&item)) {
@@ -64,7 +59,8 @@ Indexing apply_slice(const TensorInfo& tensor, const Slice& slice) {
             tensor, ErrorCode::out_of_range,
             fmt::format("the index {} is outside axis {}", *index, result.axes.size()));
       }
-      result.axes.push_back({static_cast<std::uint64_t>(*index + (*index < 0 ? next_size() : 0))});
+      const auto first = static_cast<std::uint64_t>(*index + (*index < 0 ? next_size() : 0));
+      result.axes.push_back({Indices{first, 1}});
     } else if (const auto* const range = std::get_if<Range>(&item)) {
       if (range->step == 0) throw slice_error(tensor, ErrorCode::invalid_argument, "a step is 0");
       keep(*range);

@@ -162,7 +162,7 @@ ReadLayout::ReadLayout(const TensorInfo& tensor, const Encoding& encoding, const
 // It counts in bits until the end, so that packed types need no code of their own.
 void ReadLayout::lay_out(const TensorInfo& tensor, const Encoding& encoding,
                          const TensorRead& read) {
-  const auto [taken, shape] = apply_slice(tensor, read.slice);
+  const auto [sliced, shape] = apply_slice(tensor, read.slice);
   if (tensor.bytes == 0 || std::ranges::count(shape, 0U) > 0) return;
   const std::uint64_t item_bits = 8 * tensor.bytes / count_bits(tensor.shape, 1).value();
   if (!read.strides.empty()) require_fillable(tensor, shape, read.strides, item_bits);
@@ -172,11 +172,12 @@ void ReadLayout::lay_out(const TensorInfo& tensor, const Encoding& encoding,
   reach_ = numbers_ = item_bits;
   for (const auto& [stored_stride, i] : stored_axes(tensor.shape, encoding)) {
     const std::uint64_t file_stride = stored_stride * item_bits;
-    const auto& [first, count, step, is_reversed, result_axis] = taken[i];
+    const auto& [indices, result_axis] = sliced[i];
+    const auto [first, count, step] = indices.ascending();
     const std::int64_t stride =
         count == 1 ? 0 : strides[result_axis] * static_cast<std::int64_t>(item_bits);
-    const Axis& axis =
-        axes.emplace_back(Axis{count, file_stride * step, is_reversed ? -stride : stride});
+    const Axis& axis = axes.emplace_back(
+        Axis{count, file_stride * magnitude(step), indices.step < 0 ? -stride : stride});
     first_ += first * file_stride;
     numbers_ *= count;
     reach_ += (count - 1) * magnitude(stride);

@@ -21,13 +21,14 @@ struct AxisShare {
 };
 
 /// Nothing if the slice misses the part.
-std::optional<std::vector<AxisShare>> shares_of(std::span<const Taken> axes, const Shape& offset,
-                                                const Shape& shape) {
+std::optional<std::vector<AxisShare>> shares_of(std::span<const SlicedAxis> axes,
+                                                const Shape& offset, const Shape& shape) {
   std::vector<AxisShare> shares;
   for (std::size_t axis = 0; axis < axes.size(); ++axis) {
-    const auto count_below = [&taken = axes[axis]](std::uint64_t index) -> std::uint64_t {
+    const auto count_below =
+        [taken = axes[axis].indices.ascending()](std::uint64_t index) -> std::uint64_t {
       if (index <= taken.first) return 0;
-      return std::min(taken.count, base::divide_up(index - taken.first, taken.step));
+      return std::min(taken.count, base::divide_up(index - taken.first, magnitude(taken.step)));
     };
     const std::uint64_t skipped = count_below(offset[axis]);
     shares.push_back({skipped, count_below(offset[axis] + shape[axis]) - skipped});
@@ -43,9 +44,9 @@ class ReadMemory {
     auto [axes, shape] = apply_slice(tensor, read.slice);
     axes_ = std::move(axes);
     const Strides of_result = read.strides.empty() ? c_order_strides(shape) : read.strides;
-    for (const Taken& axis : axes_) {
-      const std::int64_t stride = axis.count > 1 ? of_result[axis.result_axis] : 0;
-      strides_.push_back(axis.is_reversed ? -stride : stride);
+    for (const auto& [indices, result_axis] : axes_) {
+      const std::int64_t stride = indices.count > 1 ? of_result[result_axis] : 0;
+      strides_.push_back(indices.step < 0 ? -stride : stride);
     }
   }
 
@@ -59,13 +60,11 @@ class ReadMemory {
     std::uint64_t reach = 1;
     bool is_dense = true;
     for (std::size_t axis = axes_.size(); axis-- > 0;) {
-      const Taken& taken = axes_[axis];
+      const Indices taken = axes_[axis].indices.ascending();
       const auto [skipped, count] = (*shares)[axis];
-      const std::uint64_t first = taken.first + (skipped * taken.step) - offset[axis];
-      read.slice.emplace(read.slice.begin(),
-                         Range{static_cast<std::int64_t>(first),
-                               static_cast<std::int64_t>(first + ((count - 1) * taken.step) + 1),
-                               static_cast<std::int64_t>(taken.step)});
+      const auto first = static_cast<std::int64_t>(taken[skipped] - offset[axis]);
+      const auto last = static_cast<std::int64_t>(taken[skipped + count - 1] - offset[axis]);
+      read.slice.emplace(read.slice.begin(), Range{first, last + 1, taken.step});
       const std::uint64_t stride = magnitude(strides_[axis]);
       is_dense = is_dense && (count == 1 || std::cmp_equal(strides_[axis], reach));
       lowest += stride * (strides_[axis] < 0 ? taken.count - skipped - count : skipped);
@@ -87,7 +86,7 @@ class ReadMemory {
 
   const TensorInfo* tensor_;
   const TensorRead* read_;
-  std::vector<Taken> axes_;
+  std::vector<SlicedAxis> axes_;
   Strides strides_;  // In elements, for ascending indices of the tensor.
 };
 
@@ -115,7 +114,7 @@ std::vector<TensorRead> reads_of_parts(const Catalog& catalog, std::span<const T
 
 std::vector<ReachedPart> parts_reached(const Catalog& catalog, std::size_t number,
                                        const Slice& slice) {
-  const std::vector<Taken> axes = apply_slice(catalog.tensors[number], slice).axes;
+  const std::vector<SlicedAxis> axes = apply_slice(catalog.tensors[number], slice).axes;
   const std::vector<StoredPart> itself{{number, Shape(axes.size())}};
   std::vector<ReachedPart> reached;
   for (const auto& [part, offset] : catalog.stored ? catalog.parts[number] : itself) {
