@@ -6,8 +6,8 @@ import inspect
 import pickle
 import sys
 import threading
-from types import SimpleNamespace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
