@@ -74,6 +74,14 @@ class HEADRACE_API Kernel {
   [[nodiscard]] const std::string& signature() const noexcept;
   [[nodiscard]] Device device() const noexcept;
 
+  /// The registers of each thread. This and the next two load the code, and so throw `no_device`.
+  [[nodiscard]] std::size_t registers() const;
+  /// The shared memory that each block declares, without a launch's dynamic part.
+  [[nodiscard]] std::size_t shared_bytes() const;
+  /// The share of a multiprocessor's warps that blocks of this size can fill at once, from 0 to 1.
+  /// Throws `out_of_range` for sizes that a launch would refuse.
+  [[nodiscard]] double occupancy(Dimensions block, std::size_t dynamic_shared_bytes = 0) const;
+
  private:
   friend class Module;
   explicit Kernel(std::shared_ptr<const compute::Function> function) noexcept

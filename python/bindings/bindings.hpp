@@ -128,6 +128,7 @@ void bind_models(nb::module_& module);
 void bind_quick_readers(nb::module_& module);
 void bind_remote(nb::module_& module);
 void bind_stored_arrays(nb::module_& module);
+void bind_streams(nb::module_& module);
 void bind_transfers(nb::module_& module);
 
 }  // namespace headrace::python

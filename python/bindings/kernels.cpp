@@ -78,6 +78,18 @@ void launch(const Held<Kernel>& kernel, const nb::args& values, nb::handle threa
   without_gil([&] { arguments.launch(*kernel, options); });
 }
 
+double occupancy(const Held<Kernel>& kernel, nb::handle block, nb::handle shared_bytes) {
+  const Dimensions sizes = dimensions_of(block, "block").value();
+  const std::uint64_t dynamic = natural_of(shared_bytes, "shared_bytes");
+  return without_gil([&] { return kernel->occupancy(sizes, dynamic); });
+}
+
+constexpr const char* occupancy_help =
+    R"(The share of a multiprocessor's warps that this kernel can fill at once, from 0 to 1.
+
+`block` and `shared_bytes` are as in a launch. The threads, registers and shared memory of a block
+each limit how many blocks fit. It is an upper limit, which a small grid does not reach.)";
+
 constexpr const char* kernel_help = R"(A kernel of a `Module`. Call it to launch it.
 
     kernel(*arguments, threads=None, grid=None, block=None, shared_bytes=0, stream=None)
@@ -113,6 +125,13 @@ void bind_kernel(nb::module_& module) {
       .def("__call__", launch, "arguments"_a, "threads"_a = nb::none(), "grid"_a = nb::none(),
            "block"_a = nb::none(), "shared_bytes"_a = 0, "stream"_a = nb::none())
       .def_prop_ro("signature", [](const Held<Kernel>& kernel) { return kernel->signature(); })
+      .def_prop_ro(
+          "registers", [](const Held<Kernel>& kernel) { return kernel->registers(); }, releases_gil,
+          "The registers of each thread. It needs a GPU.")
+      .def_prop_ro(
+          "shared_bytes", [](const Held<Kernel>& kernel) { return kernel->shared_bytes(); },
+          releases_gil, "The shared memory that the source declares for a block. It needs a GPU.")
+      .def("occupancy", occupancy, "block"_a, "shared_bytes"_a = 0, occupancy_help)
       .def("__repr__", [](const Held<Kernel>& kernel) {
         return fmt::format("<Kernel {}>", kernel->signature());
       });

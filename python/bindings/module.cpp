@@ -1,4 +1,5 @@
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "base/mapping.hpp"
@@ -29,6 +30,14 @@ void translate_error(const std::exception_ptr& thrown, void* /*payload*/) try {
       to_string(error.code()), base::printable(error.what()), to_bytes(details.path),
       details.offset, details.system_error);
   PyErr_SetObject(raised.type().ptr(), raised.ptr());
+}
+
+/// The name, the memory's size, the multiprocessors and the memory's bandwidth.
+auto describe_gpu(int number) {
+  const Device gpu = Device::cuda(number);
+  return std::tuple{base::printable(cuda::name(gpu)), cuda::memory_size(gpu),
+                    cuda::attribute(gpu, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+                    cuda::memory_bandwidth(gpu)};
 }
 
 }  // namespace
@@ -63,6 +72,7 @@ NB_MODULE(_core, module) {  // NOLINT(readability-identifier-naming)
   module.def("available_memory",
              [] { return platform::available_memory(platform::SystemFiles{}); });
   module.def("gpu_count", gpu_count, releases_gil);
+  module.def("describe_gpu", describe_gpu, releases_gil);
   module.def(
       "require_gpu", [](int gpu) { const cuda::ContextScope is_usable{Device::cuda(gpu)}; },
       releases_gil);
@@ -84,4 +94,5 @@ NB_MODULE(_core, module) {  // NOLINT(readability-identifier-naming)
   bind_kernels(module);
   bind_models(module);
   bind_stored_arrays(module);
+  bind_streams(module);
 }

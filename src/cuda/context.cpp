@@ -87,6 +87,19 @@ std::string pci_address(Device device) {
   return text.data();
 }
 
+std::size_t memory_size(Device device) {
+  std::size_t bytes = 0;
+  check(driver().device_memory(&bytes, handle_of(device)), "ask for the GPU's memory");
+  return bytes;
+}
+
+double memory_bandwidth(Device device) {
+  constexpr double transfers_per_cycle = 2;
+  const double hertz = 1e3 * attribute(device, CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE);
+  const int bus_bits = attribute(device, CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH);
+  return transfers_per_cycle * hertz * bus_bits / 8;
+}
+
 std::array<CUuuid, 2> uuids(Device device) {
   std::array<CUuuid, 2> both{};
   check(driver().device_uuid(&both[0], handle_of(device)), "identify the GPU");

@@ -50,6 +50,10 @@ void release_on(Device device, const Release& release) noexcept {
 [[nodiscard]] int driver_version();
 [[nodiscard]] std::string name(Device device);
 [[nodiscard]] std::string pci_address(Device device);
+/// In bytes. Asking starts no context.
+[[nodiscard]] std::size_t memory_size(Device device);
+/// The peak that the memory's clock and bus allow, in bytes a second.
+[[nodiscard]] double memory_bandwidth(Device device);
 
 /// The UUIDs of the whole GPU and of its MIG instance, which are equal without MIG.
 [[nodiscard]] std::array<CUuuid, 2> uuids(Device device);

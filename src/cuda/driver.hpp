@@ -17,6 +17,8 @@ struct Driver {
 
   template <auto Function>
   using As = decltype(Function);
+  /// The headers of CUDA 13 declare only the second form, which driver 525 lacks.
+  using Prefetch = CUresult (*)(CUdeviceptr, std::size_t, CUdevice, CUstream);
 
   // clang-format off
   As<cuDriverGetVersion> version = library.required("cuDriverGetVersion");
@@ -31,6 +33,7 @@ struct Driver {
   As<cuDeviceGetUuid> device_uuid = library.required("cuDeviceGetUuid");
   As<cuDeviceGetUuid> instance_uuid = library.required("cuDeviceGetUuid_v2");
   As<cuDeviceGetAttribute> device_attribute = library.required("cuDeviceGetAttribute");
+  As<cuDeviceTotalMem> device_memory = library.required("cuDeviceTotalMem_v2");
   As<cuDevicePrimaryCtxRetain> context_retain = library.required("cuDevicePrimaryCtxRetain");
   As<cuDevicePrimaryCtxGetState> context_state = library.required("cuDevicePrimaryCtxGetState");
   As<cuCtxSynchronize> context_synchronize = library.required("cuCtxSynchronize");
@@ -55,6 +58,7 @@ struct Driver {
   As<cuMemcpyAsync> copy_async = library.required("cuMemcpyAsync");
   As<cuMemcpy2DAsync> copy_lines_async = library.required("cuMemcpy2DAsync_v2");
   As<cuMemsetD8Async> fill_async = library.required("cuMemsetD8Async");
+  Prefetch prefetch_async = library.required("cuMemPrefetchAsync");
 
   As<cuStreamCreate> stream_create = library.required("cuStreamCreate");
   As<cuStreamDestroy> stream_destroy = library.required("cuStreamDestroy_v2");
@@ -84,6 +88,8 @@ struct Driver {
   As<cuFuncSetAttribute> function_set_attribute = library.required("cuFuncSetAttribute");
   As<cuOccupancyMaxPotentialBlockSize> best_block_size =
       library.required("cuOccupancyMaxPotentialBlockSize");
+  As<cuOccupancyMaxActiveBlocksPerMultiprocessor> resident_blocks =
+      library.required("cuOccupancyMaxActiveBlocksPerMultiprocessor");
   As<cuLaunchKernel> launch = library.required("cuLaunchKernel");
 
   // Null before driver 550.

@@ -63,7 +63,8 @@ void LastUse::await() noexcept {
 }
 
 void LastUse::mark(StreamView stream) {
-  if (!event_) event_.emplace(device_);
+  // Pinned and managed memory can pass from one GPU to another, and an event cannot.
+  if (!event_ || event_->device() != device_) event_.emplace(device_);
   event_->record(stream);
   place_ = Place::event;
 }

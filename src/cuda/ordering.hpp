@@ -38,8 +38,8 @@ void quiesce(StreamView stream) noexcept;
 /// keeps no stream, which could be destroyed. Threads may share one.
 class LastUse {
  public:
-  /// The work that was just queued on `stream`, a stream of the memory's GPU, uses the memory. It
-  /// must have been ordered behind the last use.
+  /// The work that was just queued on `stream` uses the memory. It must have been ordered behind
+  /// the last use.
   void note(StreamView stream);
 
   /// Makes later work on `stream` wait for the last use. False if that is known to have ended.

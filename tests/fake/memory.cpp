@@ -157,6 +157,11 @@ CUresult cuMemGetInfo(std::size_t* free, std::size_t* total) {
   });
 }
 
+CUresult cuDeviceTotalMem(std::size_t* bytes, CUdevice /*device*/) {
+  *bytes = memory_per_gpu();
+  return CUDA_SUCCESS;
+}
+
 CUresult cuMemAlloc(CUdeviceptr* pointer, std::size_t size) {
   return allocate("cuMemAlloc", pointer, size, Kind::device);
 }
@@ -286,5 +291,20 @@ CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, std::size_t size, 
   return call(__func__, Needs::context, [&](Lock&) {
     if (is_pageable(to) || leaves_its_region(to, size)) return CUDA_ERROR_INVALID_VALUE;
     return push(stream, {{}, [=] { std::memset(resolve(to, size), value, size); }});
+  });
+}
+
+// In the form that driver 525 has, which newer headers turn into another.
+#undef cuMemPrefetchAsync
+extern "C" __attribute__((visibility("default"))) CUresult cuMemPrefetchAsync(CUdeviceptr start,
+                                                                              std::size_t size,
+                                                                              CUdevice target,
+                                                                              CUstream stream) {
+  return call(__func__, Needs::context, [&](Lock&) {
+    if (size == 0 || is_pageable(start) || region_at(start)->second.kind != Kind::managed) {
+      return CUDA_ERROR_INVALID_VALUE;
+    }
+    ++state().calls[target == CU_DEVICE_CPU ? "prefetch to the host" : "prefetch to a GPU"];
+    return push(stream, {{}, [=] { resolve(start, size); }});
   });
 }

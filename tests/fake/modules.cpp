@@ -111,6 +111,7 @@ CUresult cuModuleGetGlobal(CUdeviceptr* address, std::size_t* size, CUmodule mod
 
 CUresult cuFuncGetAttribute(int* value, CUfunction_attribute which, CUfunction /*function*/) {
   *value = which == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? max_threads : 0;
+  if (which == CU_FUNC_ATTRIBUTE_NUM_REGS) *value = 16;
   return CUDA_SUCCESS;
 }
 
@@ -130,6 +131,18 @@ CUresult cuOccupancyMaxPotentialBlockSize(int* blocks, int* threads, CUfunction 
   *blocks = 2;
   *threads = 768;
   return call(__func__, Needs::context, [](Lock&) { return CUDA_SUCCESS; });
+}
+
+CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, CUfunction /*function*/,
+                                                     int threads, std::size_t shared) {
+  return call(__func__, Needs::context, [&](Lock&) {
+    constexpr int warp = 32;
+    constexpr int max_blocks = 32;
+    *blocks =
+        std::min({max_blocks, threads_per_multiprocessor / warp / ((threads + warp - 1) / warp),
+                  shared_bytes_at_most / std::max(static_cast<int>(shared), 1)});
+    return CUDA_SUCCESS;
+  });
 }
 
 CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z,

@@ -200,13 +200,18 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice /*device*/) {
   return answer<int>(__func__, value, [&] {
-    if (attribute == CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN) {
-      return fake::shared_bytes_at_most;
+    switch (attribute) {  // The numbers are an A100's.
+      case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return 8;
+      case CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH: return 5120;
+      case CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE: return 1'215'000;
+      case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return 108;
+      case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: return fake::shared_bytes_at_most;
+      case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR:
+        return fake::threads_per_multiprocessor;
+      case CU_DEVICE_ATTRIBUTE_INTEGRATED:
+        return static_cast<int>(fake::setting("HEADRACE_FAKE_INTEGRATED", 0));
+      default: return 1;
     }
-    if (attribute == CU_DEVICE_ATTRIBUTE_INTEGRATED) {
-      return static_cast<int>(fake::setting("HEADRACE_FAKE_INTEGRATED", 0));
-    }
-    return attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 8 : 1;
   });
 }
 

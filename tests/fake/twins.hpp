@@ -13,6 +13,7 @@ struct Triple {
 };
 
 inline constexpr int shared_bytes_at_most = 163 * 1024;
+inline constexpr int threads_per_multiprocessor = 2048;
 
 struct Twin {
   std::string_view name;  ///< As in the source: "scale<float>".

@@ -153,6 +153,8 @@ Function::Loaded Function::load() const {
   check(cuda->module_function(&handle, image_->handle(), symbol_.c_str()), operation);
   int threads = 0;
   int fixed = 0;
+  int registers = 0;
+  check(cuda->function_attribute(&registers, CU_FUNC_ATTRIBUTE_NUM_REGS, handle), operation);
   check(cuda->function_attribute(&threads, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, handle),
         operation);
   check(cuda->function_attribute(&fixed, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, handle), operation);
@@ -168,6 +170,8 @@ Function::Loaded Function::load() const {
           .handle = handle,
           .limits = {.most = static_cast<std::uint64_t>(threads),
                      .best = best_block_size(cuda::driver(), handle, 0)},
+          .registers = static_cast<std::size_t>(registers),
+          .static_shared_bytes = static_cast<std::size_t>(fixed),
           .shared_bytes_at_most =
               static_cast<std::size_t>(std::max((has_more ? all : without_opt_in) - fixed, 0))};
 }
@@ -190,7 +194,7 @@ Geometry Function::plan(const cuda::Driver& cuda, const Loaded& loaded,
 void Function::launch(const LaunchOptions& options, std::span<const Argument> arguments) const {
   PackedArguments packed{signature_, arguments};
   const cuda::Driver& cuda = cuda::driver();
-  const Loaded& loaded = loaded_.get([&] { return load(); });
+  const Loaded& loaded = this->loaded();
   // A framework leaves the context current, and asking costs less than a push and a pop.
   CUcontext current = nullptr;
   check(cuda.context_current(&current), "find the thread's context");
@@ -219,6 +223,19 @@ void Function::launch(const LaunchOptions& options, std::span<const Argument> ar
   copies.download(stream);
 }
 
+double Function::occupancy(Dimensions block, std::size_t shared_bytes) const {
+  const cuda::ContextScope cuda{device()};
+  const Dimensions checked =
+      plan(cuda::driver(), loaded(), {.block = block, .shared_bytes = shared_bytes}).block;
+  const std::uint64_t threads = checked.x * checked.y * checked.z;
+  int blocks = 0;
+  check(cuda->resident_blocks(&blocks, loaded().handle, static_cast<int>(threads), shared_bytes),
+        "compute a kernel's occupancy");
+  // A partial warp takes the place of a whole one.
+  return blocks * static_cast<double>(base::align_up(threads, warp)) /
+         cuda::attribute(device(), CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR);
+}
+
 }  // namespace compute
 
 void Kernel::launch(const LaunchOptions& options, std::span<const Argument> arguments) const {
@@ -228,5 +245,13 @@ void Kernel::launch(const LaunchOptions& options, std::span<const Argument> argu
 const std::string& Kernel::signature() const noexcept { return function_->signature().text; }
 
 Device Kernel::device() const noexcept { return function_->device(); }
+
+std::size_t Kernel::registers() const { return function_->registers(); }
+
+std::size_t Kernel::shared_bytes() const { return function_->shared_bytes(); }
+
+double Kernel::occupancy(Dimensions block, std::size_t dynamic_shared_bytes) const {
+  return function_->occupancy(block, dynamic_shared_bytes);
+}
 
 }  // namespace headrace

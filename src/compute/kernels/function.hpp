@@ -32,13 +32,17 @@ struct BlockLimits {
 [[nodiscard]] Geometry plan_launch(const LaunchOptions& options, BlockLimits limits,
                                    const std::string& signature);
 
-/// The implementation of a `Kernel`. It loads its code at the first launch.
+/// The implementation of a `Kernel`. It loads its code when that is first needed.
 class Function {
  public:
   Function(std::shared_ptr<const Image> image, std::string symbol, Signature signature)
       : image_{std::move(image)}, symbol_{std::move(symbol)}, signature_{std::move(signature)} {}
 
   void launch(const LaunchOptions& options, std::span<const Argument> arguments) const;
+
+  [[nodiscard]] std::size_t registers() const { return loaded().registers; }
+  [[nodiscard]] std::size_t shared_bytes() const { return loaded().static_shared_bytes; }
+  [[nodiscard]] double occupancy(Dimensions block, std::size_t shared_bytes) const;
 
   [[nodiscard]] const Signature& signature() const noexcept { return signature_; }
   [[nodiscard]] Device device() const noexcept { return image_->device(); }
@@ -48,10 +52,15 @@ class Function {
     CUcontext context = nullptr;
     CUfunction handle = nullptr;
     BlockLimits limits{};
+    std::size_t registers = 0;
+    std::size_t static_shared_bytes = 0;
     std::size_t shared_bytes_at_most = 0;
   };
 
   [[nodiscard]] Loaded load() const;
+  [[nodiscard]] const Loaded& loaded() const {
+    return loaded_.get([&] { return load(); });
+  }
   [[nodiscard]] Geometry plan(const cuda::Driver& cuda, const Loaded& loaded,
                               const LaunchOptions& options) const;
 
