@@ -119,8 +119,8 @@ elseif(HEADRACE_SANITIZERS MATCHES address AND TARGET headrace_python)
     list(APPEND preload "LD_PRELOAD=path_list_append:${path}")
   endforeach()
   set(tests array bad_files checksums chunks errors file into iter_tensors launch load matmul module
-            numpy_files overflow quick_readers remote save save_async slices streams timeit transfer
-            zarr_and_hdf5)
+            numpy_files overflow own_streams quick_readers remote save save_async slices streams timeit
+            transfer zarr_and_hdf5)
   list(TRANSFORM tests REPLACE ".+" "${python}/test_\\0.py")
   headrace_add_suite(python_on_fake_gpu LAYER python LIBRARIES "${nvrtc}" "${fake}/cuda"
                      ENVIRONMENT ${python_path} ${gpu_required} ${preload} ${no_leak_check}

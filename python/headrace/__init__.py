@@ -8,9 +8,11 @@ from headrace._arrays.batches import Batches, batches
 from headrace._arrays.chunks import chunks
 from headrace._arrays.stored_array import StoredArray, open_array
 from headrace._arrays.writer import Writer
+from headrace._compute.gpus import GpuInfo, gpus
 from headrace._compute.launch_arguments import In, InOut, Out
 from headrace._compute.matmul import MatmulReport, matmul
 from headrace._compute.module import Module
+from headrace._compute.streams import Event, Stream
 from headrace._compute.timeit import timeit
 from headrace._core import Kernel, Timings, gpu_count
 from headrace._core import version as __version__
@@ -72,10 +74,12 @@ __all__ = [
     "DeviceError",
     "Engine",
     "Error",
+    "Event",
     "Extent",
     "File",
     "FileChangedError",
     "FormatError",
+    "GpuInfo",
     "In",
     "InOut",
     "Kernel",
@@ -97,6 +101,7 @@ __all__ = [
     "SignatureError",
     "StorageError",
     "StoredArray",
+    "Stream",
     "TensorInfo",
     "Timings",
     "Transfer",
@@ -110,6 +115,7 @@ __all__ = [
     "empty",
     "free_snapshot_memory",
     "gpu_count",
+    "gpus",
     "inspect",
     "iter_tensors",
     "load",

@@ -86,7 +86,10 @@ def device_name(number: int) -> str:
 
 
 def stream_from(stream: Any, device: int) -> Stream:
-    """From a handle or a framework's stream. `device` is the one to assume if it names none."""
+    """From a handle or any library's stream. `device` is the one to assume if it names none."""
+    own: Stream | None = getattr(stream, "_handle_and_gpu", None)
+    if own is not None:
+        return own
     if hasattr(stream, "cuda_stream"):
         return stream.cuda_stream, stream.device.index
     if getattr(stream, "device_id", HOST) != HOST:

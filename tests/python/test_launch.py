@@ -427,3 +427,43 @@ def test_a_jax_array_is_read_only(scale):
     assert y.numpy().tolist() == [2, 4]
     with pytest.raises(hr.SignatureError, match="read-only"):
         scale(y, x, 2, 2, threads=2)
+
+
+def test_occupancy_falls_with_small_blocks_and_with_shared_memory(module):
+    kernel = module.kernel("add")
+    assert 0 < kernel.registers <= 32
+    assert kernel.occupancy(256) == kernel.occupancy((16, 16)) == 1
+    assert kernel.occupancy(1) == kernel.occupancy(32) < 1
+    assert 0 < kernel.occupancy(128, shared_bytes=40_000) < 0.5
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"block": 0}, "block"),
+        ({"block": 2048}, "1 to 1024 threads"),
+        ({"block": 32, "shared_bytes": 1 << 20}, "shared memory"),
+    ],
+)
+def test_there_is_no_occupancy_for_a_launch_that_would_be_refused(module, options, words):
+    with pytest.raises(hr.OutOfRangeError, match=words):
+        module.kernel("add").occupancy(**options)
+
+
+@pytest.mark.real_gpu("cupy")
+def test_a_kernels_resources_are_those_that_cupy_finds(tmp_path):
+    import cupy
+
+    module = hr.Module("""
+        extern "C" __global__ void reverse(int* x) {
+          __shared__ int all[1000];
+          all[threadIdx.x] = x[threadIdx.x];
+          __syncthreads();
+          x[threadIdx.x] = all[999 - threadIdx.x];
+        }
+    """)
+    (tmp_path / "code").write_bytes(module.image)
+    ours = module.kernel("reverse")
+    theirs = cupy.RawModule(path=str(tmp_path / "code")).get_function("reverse")
+    assert (ours.registers, ours.shared_bytes) == (theirs.num_regs, theirs.shared_size_bytes)
+    assert ours.shared_bytes >= 4000

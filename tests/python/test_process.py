@@ -104,6 +104,36 @@ def test_a_forked_child_is_told_that_it_cannot_use_the_gpu(model):
     assert run_python(FORK + code, model) == [refusal, refusal, str(8 * MIB), "b'x'"]
 
 
+@pytest.mark.gpu
+def test_queued_copies_survive_a_fork_and_do_not_disturb_the_exit():
+    code = """
+        stream, event, array = hr.Stream(), hr.Event(), hr.empty(1 << 20, "uint8")
+        source = memoryview(hr.empty(1 << 20, "uint8", memory="pinned"))
+        source[-1] = 7
+        hr.Stream()
+        stream.copy(array, source)
+        event.record(stream)
+        for work in (hr.Stream, stream.synchronize, event.done, hr.gpus):
+            in_child(work)
+        print(array.tobytes()[-1])
+        for _ in range(100):
+            stream.copy(array, source)
+    """
+    assert run_python(FORK + code) == [*["NoDeviceError True"] * 3, "[]", "7"]
+
+
+def test_without_a_gpu_there_are_no_gpus_and_no_streams():
+    code = """
+        print(hr.gpus())
+        for ask in (hr.Stream, hr.Event):
+            try:
+                ask()
+            except hr.NoDeviceError:
+                print("refused")
+    """
+    assert run_python(code, **WITHOUT_GPU) == ["[]", "refused", "refused"]
+
+
 def test_an_exit_with_transfers_in_flight_is_clean(model, device):
     code = """
         file = hr.File(sys.argv[1])

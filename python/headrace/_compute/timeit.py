@@ -5,7 +5,7 @@ from typing import Any
 
 from headrace import _core
 from headrace._arguments import natural, stream_from, wrong_type
-from headrace._memory.frameworks import imported_frameworks
+from headrace._memory.frameworks import imported_frameworks, stream_in_use
 
 
 def timeit(
@@ -33,13 +33,8 @@ def timeit(
     """
     if not callable(work):
         raise wrong_type("the work", "a function, such as `lambda: a @ x`", work)
-    frameworks = imported_frameworks()
-    if stream is None:
-        streams = (framework.stream_in_use() for framework in frameworks)
-        queue = next((found for found in streams if found not in (None, (0, 0))), None)
-    else:
-        queue = stream_from(stream, 0)
-    waits = [framework.await_result for framework in frameworks if framework.has_own_queue]
+    queue = stream_in_use() if stream is None else stream_from(stream, 0)
+    waits = [each.await_result for each in imported_frameworks() if each.has_own_queue]
 
     def work_and_wait() -> None:
         result = work()

@@ -26,6 +26,7 @@ def copy(
 
     The copy starts after the earlier work on `stream`, by default the framework's current one.
     Ctrl-C cancels it. After that or an error, the destinations hold unspecified bytes.
+    `Stream.copy` queues a copy without waiting for it.
     """
     pairs = _checked_pairs(destination, source)
     views = [_with_stream(view) for pair in pairs for view in pair]
@@ -47,18 +48,21 @@ def gapless_order(shape: Shape, strides: Sequence[int]) -> list[int] | None:
 def _checked_pairs(destination: Any, source: Any) -> list[tuple[View, View]]:
     are_lists = [isinstance(side, list | tuple) for side in (destination, source)]
     if not any(are_lists):
-        return [_checked(destination, source, "the destination", "the source")]
+        return [checked_pair(destination, source)]
     if not all(are_lists):
         raise ArgumentTypeError("cannot copy between a list and a buffer. Give two of one kind.")
     if len(destination) != len(source):
         raise ArgumentError(f"there are {len(destination)} destinations but {len(source)} sources")
     return [
-        _checked(target, origin, f"destination {index}", f"source {index}")
+        checked_pair(target, origin, f"destination {index}", f"source {index}")
         for index, (target, origin) in enumerate(zip(destination, source, strict=True))
     ]
 
 
-def _checked(destination: Any, source: Any, to_name: str, from_name: str) -> tuple[View, View]:
+def checked_pair(
+    destination: Any, source: Any, to_name: str = "the destination", from_name: str = "the source"
+) -> tuple[View, View]:
+    """Their views, if a copy of the bytes is a copy of the values."""
     origin = buffers.view_of(source, from_name)
     target = buffers.destination(destination, to_name, may_be_strided=True)
     if _form(target) != _form(origin) and not (_is_bytes(target) or _is_bytes(origin)):

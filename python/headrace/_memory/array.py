@@ -22,13 +22,15 @@ from headrace._memory.view import Fields, View
 
 _DLPACK_CPU, _DLPACK_CUDA = 1, 2
 _DLPACK_NO_STREAM, _DLPACK_DEFAULT_STREAM = -1, 1
+_THE_HOST = (0, HOST)  # As a stream: ordering it behind some work waits for that work.
 
 
 class Array(_core.Exporter):
     """Dense memory with a shape and a type. Get one from `empty`, `to_device` or `load`.
 
     Frameworks share it with no copy, by DLPack, `__cuda_array_interface__` or the buffer protocol.
-    Any use of it, by a framework or by Headrace, waits for the kernels that it was passed to.
+    `numpy.asarray` gives a view of host or managed memory. Any use of the array, by a framework or
+    by Headrace, waits for the kernels and the queued copies that it was passed to.
     """
 
     def __init__(
@@ -84,13 +86,12 @@ class Array(_core.Exporter):
         return self._memory.name
 
     def numpy(self) -> Any:
-        """The values as a NumPy array: a copy of GPU memory, or a view of host memory."""
+        """The values in NumPy: a view of host memory, or a copy of GPU or managed memory."""
+        if self._device == HOST:
+            return self._in_numpy()
         dtype = numpy_dtype(self._dtype)
         import numpy
 
-        if self._device == HOST:
-            flat = numpy.asarray(self._buffer.export((self._nbytes,), DLPACK["uint8"], HOST))
-            return flat.view(dtype).reshape(self._shape)
         copy = numpy.empty(self._shape, dtype)
         self._copy_to(copy.ctypes.data)
         return copy
@@ -110,9 +111,9 @@ class Array(_core.Exporter):
         return f"Array(shape={self._shape}, dtype={self._dtype!r}, device={self.device!r})"
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        if self._device != HOST:
+        if self._memory is _core.MemoryKind.device:
             raise TypeError(f"the array is on {self.device}. Call .numpy() to copy it to the host.")
-        values = self.numpy()
+        values = self._in_numpy()
         if copy is False and dtype is not None and values.dtype != dtype:
             raise ArgumentError(f"cannot give {self!r} as {dtype} without a copy")
         return values.astype(dtype or values.dtype, copy=bool(copy))
@@ -154,6 +155,15 @@ class Array(_core.Exporter):
             "version": 3,
         }
 
+    def _in_numpy(self) -> Any:
+        """A view, of memory that the host can reach."""
+        dtype = numpy_dtype(self._dtype)
+        import numpy
+
+        self._order_before(_THE_HOST)
+        flat = numpy.asarray(self._buffer.export((self._nbytes,), DLPACK["uint8"], HOST))
+        return flat.view(dtype).reshape(self._shape)
+
     def _exported(self) -> Any:
         if self._dtype in DLPACK:
             return self._buffer.export(self._shape, DLPACK[self._dtype], self._device)
@@ -166,16 +176,22 @@ class Array(_core.Exporter):
         """Serves the buffer protocol."""
         if self._device != HOST or self._dtype not in TYPESTR:
             raise BufferError(f"the buffer protocol cannot express {self!r}")
+        self._order_before(_THE_HOST)
         return memoryview(self._exported())
 
     def _view(self) -> View:
-        address = self._buffer.address()
+        """Its users follow the default stream. For host memory, it waits for the last use."""
         default = (0, self._device)
-        stream = default if self._order_before(default) else None
+        is_busy = self._order_before(default) and self._device != HOST
+        return self._bare_view(default if is_busy else None)
+
+    def _bare_view(self, stream: Stream | None = None) -> View:
+        """The caller orders its use of the memory behind the last one."""
+        address = self._buffer.address()
         return View(self, address, self._nbytes, self._dtype, self._shape, self._device, stream)
 
     def _order_before(self, stream: Stream) -> bool:
-        """Makes `stream` wait for the kernels that were given this array, if any may still run."""
+        """Makes `stream` wait for the work that was given this array, if any may still run."""
         # A launch with host memory returns only when it is done.
         return self._is_launched and self._buffer.last_use().order_before(stream)
 

@@ -4,6 +4,7 @@ import functools
 import sys
 
 from headrace import _core
+from headrace._arguments import Stream
 from headrace._errors import ArgumentError
 from headrace._memory.frameworks.base import Framework, Native, Read
 from headrace._memory.frameworks.cupy import CuPy
@@ -37,6 +38,12 @@ def framework_of(value: object) -> Framework | None:
 
 def imported_frameworks() -> list[Framework]:
     return [_instance(module) for module in _BY_MODULE if sys.modules.get(module) is not None]
+
+
+def stream_in_use() -> Stream | None:
+    """A framework's current stream, unless all are on the default stream of the first GPU."""
+    streams = (framework.stream_in_use() for framework in imported_frameworks())
+    return next((found for found in streams if found not in (None, (0, 0))), None)
 
 
 def quick_reader(kind: type, read_slowly: Read) -> _core.QuickReader | None:
