@@ -16,6 +16,7 @@
 #include <headrace/error.hpp>
 
 #include "base/system_error.hpp"
+#include "cuda/allocation.hpp"
 #include "cuda/context.hpp"
 #include "cuda/ordering.hpp"
 #include "test_data.hpp"
@@ -31,10 +32,6 @@ struct MemoryCalls {
   using As = decltype(Function);
 
   // clang-format off
-  // CUDA 13's header gives this name to a later form.
-  CUresult (*prefetch_async)(CUdeviceptr, std::size_t, CUdevice, CUstream) =
-      library.required("cuMemPrefetchAsync");
-
   As<cuMemGetAllocationGranularity> pages_unit = library.required("cuMemGetAllocationGranularity");
   As<cuMemCreate> pages_create = library.required("cuMemCreate");
   As<cuMemRelease> pages_release = library.required("cuMemRelease");
@@ -87,17 +84,6 @@ std::shared_ptr<std::byte> allocate_virtual(std::size_t size, Device device) {
   const CUmemAccessDesc access{kind.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
   cuda::check(calls->address_set_access(address, size, &access, 1), operation);
   return memory;
-}
-
-/// Queues the migration of managed memory.
-void prefetch(std::span<const std::byte> memory, Device to, StreamView stream) {
-  const cuda::ContextScope cuda{stream.device()};
-  constexpr const char* operation = "prefetch managed memory";
-  CUdevice device = CU_DEVICE_CPU;
-  if (!to.is_host()) cuda::check(cuda->device_get(&device, to.index()), "find a GPU");
-  cuda::check(memory_calls(operation).prefetch_async(cuda::device_pointer(memory.data()),
-                                                     memory.size(), device, cuda::handle(stream)),
-              operation);
 }
 
 // The bytes that gdsio's -V writes, so that either program can verify the other's files: records of
@@ -204,7 +190,7 @@ class Managed final : public HostOnly {
   void move(std::span<const Io> batch) override {
     const Io& io = batch.front();
     const auto managed = memory_of(io);
-    prefetch(managed, Device::host(), stream_);
+    cuda::prefetch(managed, Device::host(), stream_);
     if (io.direction == Direction::read) move_on_host(io, bounce_.data());
     stream_.synchronize();
     if (io.direction == Direction::read) {
@@ -213,7 +199,7 @@ class Managed final : public HostOnly {
       std::memcpy(bounce_.data(), managed.data(), managed.size());
     }
     // After a write too, so that the next one starts on the GPU.
-    prefetch(managed, setup().device, stream_);
+    cuda::prefetch(managed, setup().device, stream_);
     if (io.direction == Direction::write) move_on_host(io, bounce_.data());
     stream_.synchronize();
   }

@@ -74,7 +74,9 @@ void bind_stream(nb::module_& module) {
     headrace::copy(span_of(destination), span_of(source), self.view());
   };
   const auto prefetch = [](Self self, Region memory, bool to_host) {
-    cuda::prefetch(span_of(memory), to_host, self);
+    // CUDA refuses to prefetch where pages do not migrate on demand.
+    if (cuda::attribute(self.device(), CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS) == 0) return;
+    cuda::prefetch(span_of(memory), to_host ? Device::host() : self.device(), self);
   };
   nb::class_<Stream>(module, "Stream")
       .def("__init__", make, releases_gil)

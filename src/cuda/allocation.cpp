@@ -75,12 +75,11 @@ Allocation allocation_to_use(const void* pointer) {
        .hint = "A process forked after CUDA had started cannot use the GPU; start it by spawn"}};
 }
 
-void prefetch(std::span<const std::byte> memory, bool to_host, StreamView stream) {
-  const Device gpu = stream.device();
-  if (memory.empty() || attribute(gpu, CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS) == 0) return;
-  const ContextScope cuda{gpu};
+void prefetch(std::span<const std::byte> memory, Device to, StreamView stream) {
+  if (memory.empty()) return;
+  const ContextScope cuda{stream.device()};
   CUdevice target = CU_DEVICE_CPU;
-  if (!to_host) check(cuda->device_get(&target, gpu.index()), "find the GPU");
+  if (!to.is_host()) check(cuda->device_get(&target, to.index()), "find the GPU");
   check(cuda->prefetch_async(device_pointer(memory.data()), memory.size(), target, handle(stream)),
         "prefetch managed memory");
 }

@@ -37,8 +37,7 @@ struct Allocation {
   return memory.empty() ? Device::host() : allocation_to_use(memory.data()).device();
 }
 
-/// Queues the migration of managed memory to the stream's GPU, or to the host. It does nothing
-/// where pages do not migrate on demand, as under WSL, since CUDA has no prefetching there.
-void prefetch(std::span<const std::byte> memory, bool to_host, StreamView stream);
+/// Queues the migration of managed memory to a GPU or the host.
+void prefetch(std::span<const std::byte> memory, Device to, StreamView stream);
 
 }  // namespace headrace::cuda

@@ -45,12 +45,3 @@ CUresult cuMemSetAccess(CUdeviceptr /*address*/, std::size_t /*size*/,
                         const CUmemAccessDesc* /*access*/, std::size_t /*count*/) {
   return succeed(__func__);
 }
-
-CUresult cuMemPrefetchAsync(CUdeviceptr address, std::size_t size, CUdevice /*to*/,
-                            CUstream stream) {
-  return call(__func__, Needs::context, [&](Lock&) {
-    const auto* const entry = region_at(address);
-    if (entry == nullptr || entry->second.kind != Kind::managed) return CUDA_ERROR_INVALID_VALUE;
-    return push(stream, {{}, [=] { resolve(address, size); }});
-  });
-}
