@@ -462,8 +462,8 @@ def test_a_kernels_resources_are_those_that_cupy_finds(tmp_path):
           x[threadIdx.x] = all[999 - threadIdx.x];
         }
     """)
-    (tmp_path / "code").write_bytes(module.image)
+    (tmp_path / "reverse.cubin").write_bytes(module.image)
     ours = module.kernel("reverse")
-    theirs = cupy.RawModule(path=str(tmp_path / "code")).get_function("reverse")
+    theirs = cupy.RawModule(path=str(tmp_path / "reverse.cubin")).get_function("reverse")
     assert (ours.registers, ours.shared_bytes) == (theirs.num_regs, theirs.shared_size_bytes)
     assert ours.shared_bytes >= 4000

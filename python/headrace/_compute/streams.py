@@ -70,14 +70,12 @@ class Stream:
         memory, and is kept alive for the copy. Later uses of an `Array` wait for the copy. For any
         other buffer, such as a NumPy view of an `Array`, wait for the stream or an event yourself.
         """
-        # The usual view of a pinned array would make the host wait for the array's last copy.
-        sides = (it._bare_view() if isinstance(it, Array) else it for it in (destination, source))
-        target, origin = views = checked_pair(*sides)
+        target, origin = views = checked_pair(_unordered(destination), _unordered(source))
         self._require_reachable(target, "the destination")
         self._require_reachable(origin, "the source")
         _require_same_size_and_apart(target, origin)
         if target.nbytes:
-            stream_for(views, self)
+            stream_for(views, self)  # This orders the stream behind the arrays' last uses.
             self._core.copy(target.region, origin.region)
             self._protect([view.owner for view in views])
 
@@ -142,6 +140,11 @@ class Stream:
         with self._holds_lock:
             while self._holds and self._holds[0].done():
                 finished.append(self._holds.popleft())
+
+
+def _unordered(buffer: object) -> object:
+    """The usual view of a pinned `Array` would make the host wait for the array's last copy."""
+    return buffer._bare_view() if isinstance(buffer, Array) else buffer
 
 
 def _require_same_size_and_apart(target: View, origin: View) -> None:
