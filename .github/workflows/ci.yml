@@ -24,12 +24,12 @@ jobs:
           init-shell: none
       - name: Make room for the frameworks
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
-      - run: .ci/run
+      # It comes first, since a test uses the compiler that it fetches.
       - run: scripts/rust-kernel --check
+      - run: .ci/run
 
   wheels:
-    # The oldest system with g++ 12 gives the widest manylinux tag.
-    runs-on: ubuntu-22.04
+    runs-on: ubuntu-24.04
     timeout-minutes: 90
     strategy:
       matrix:
@@ -39,7 +39,6 @@ jobs:
           # Its wheel serves all later versions. The ways that compile are tested once, here.
           - { python: "3.12", tests: test }
     env:
-      CXX: g++-12
       HEADRACE_DIST: ${{ github.workspace }}/build/dist
     steps:
       - uses: actions/checkout@v4
@@ -48,6 +47,9 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
       - run: scripts/wheel
       - run: scripts/test-install -k ${{ matrix.tests }}
       - uses: actions/upload-artifact@v4
