@@ -75,6 +75,15 @@ Allocation allocation_to_use(const void* pointer) {
        .hint = "A process forked after CUDA had started cannot use the GPU; start it by spawn"}};
 }
 
+void prefetch(std::span<const std::byte> memory, Device to, StreamView stream) {
+  if (memory.empty()) return;
+  const ContextScope cuda{stream.device()};
+  CUdevice target = CU_DEVICE_CPU;
+  if (!to.is_host()) check(cuda->device_get(&target, to.index()), "find the GPU");
+  check(cuda->prefetch_async(device_pointer(memory.data()), memory.size(), target, handle(stream)),
+        "prefetch managed memory");
+}
+
 }  // namespace headrace::cuda
 
 namespace headrace {
