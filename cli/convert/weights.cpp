@@ -20,7 +20,7 @@ namespace headrace::cli::convert {
 namespace {
 
 using tensors::checkpoint_key;
-constexpr const char* repeats_key = "headrace.repeats";
+using tensors::repeats_key;
 
 /// The library's hints for a cast name the arguments of a load, which the command lacks.
 Error with_hint_for_command(const Error& error) {

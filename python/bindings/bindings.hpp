@@ -130,5 +130,6 @@ void bind_remote(nb::module_& module);
 void bind_stored_arrays(nb::module_& module);
 void bind_streams(nb::module_& module);
 void bind_transfers(nb::module_& module);
+void bind_writer(nb::module_& module);
 
 }  // namespace headrace::python

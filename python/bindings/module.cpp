@@ -89,6 +89,7 @@ NB_MODULE(_core, module) {  // NOLINT(readability-identifier-naming)
   bind_remote(module);
   bind_arrays(module);
   bind_chunks(module);
+  bind_writer(module);
   bind_compute(module);
   bind_quick_readers(module);
   bind_kernels(module);

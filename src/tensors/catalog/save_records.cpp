@@ -157,7 +157,7 @@ std::optional<Error> find_mixed_saves(const Catalog& catalog) {
 void add_ties(Catalog& catalog) {
   TiedNames seen;
   const auto add_record = [&](std::string_view key, const std::string& json) {
-    if (key == "headrace.repeats") add_repeats(catalog, json, seen);
+    if (key == repeats_key) add_repeats(catalog, json, seen);
     return key == checkpoint_key && add_checkpoint_ties(catalog, json, seen);
   };
   for (const auto& [key, json] : catalog.metadata) add_record(key, json);

@@ -9,6 +9,7 @@
 namespace headrace::tensors {
 
 inline constexpr const char* checkpoint_key = "headrace.checkpoint";
+inline constexpr const char* repeats_key = "headrace.repeats";
 
 struct Catalog;
 
