@@ -1,5 +1,6 @@
 """Settings and fixtures. HEADRACE_REQUIRE_GPU=1 makes a failure of each skip for want of a GPU."""
 
+import atexit
 import faulthandler
 import gc
 import importlib.util
@@ -85,6 +86,7 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     """Otherwise each collection of garbage would walk all that the frameworks have imported."""
     gc.freeze()
+    atexit.register(gc.unfreeze)  # Or nanobind would report their objects as leaks.
 
 
 def pytest_runtest_setup(item):
