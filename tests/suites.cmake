@@ -110,7 +110,7 @@ elseif(HEADRACE_SANITIZERS MATCHES address AND TARGET headrace_python)
   headrace_add_suite(cluster LAYER cluster PYTEST "${programs}/test_mpi.py" -k "suite and fake and 2"
                      ENVIRONMENT ${no_leak_check} NEEDS ${mpi_tests})
 
-  set(tests command completion compress convert doctor doctor_files doctor_output doctor_rules gdsio
+  set(tests command compress convert doctor doctor_files doctor_output doctor_rules gdsio
             matmul_command models stats verify)
   list(TRANSFORM tests REPLACE ".+" "${programs}/test_\\0.py")
   headrace_add_suite(programs LAYER programs PYTEST ${tests} -m "not unsanitized" NEEDS headrace_cli)

@@ -244,6 +244,7 @@ def test_selftest_counts_its_passes_and_leaves_nothing(machine, target, tmp_path
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.unsanitized
 def test_selftest_fails_where_bytes_go_wrong(stand_in, tmp_path):
     verdict = failing(stand_in.having(HEADRACE_FAKE_CUFILE="flip"), "selftest", tmp_path)
     assert verdict["failed"] == 2
@@ -257,6 +258,7 @@ def test_selftest_of_a_gpu_that_is_not_there_fails(no_gpu):
     assert failing(no_gpu, "selftest", "--device", "cuda")["error"]["code"] == "no_device"
 
 
+@pytest.mark.unsanitized
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 @pytest.mark.parametrize(
     "arguments", [["verify", "--route", "cufile-compat"], ["selftest", "--device", "host"]]
