@@ -53,8 +53,10 @@ def _compare(bench: Bench, peers: Sequence[Contender], cpus: int | None) -> tupl
     best = {swept[job].library: job for job in sorted(swept, key=bench.value)}
     least = RIVAL_SHARE * bench.value(*swept)
     rivals = {job: swept[job] for job in best.values() if bench.value(job) > least}
+    jobs = ours | rivals
     for _ in range(bench.rounds(ROUNDS) - 1):
-        _take_turns(bench, ours | rivals, cpus)
+        jobs = dict(reversed(jobs.items()))  # No job always follows the start of the others.
+        _take_turns(bench, jobs, cpus)
     bench.speedup("plain / best peer", plain, *swept, target=">= 1")
     bench.speedup("compressed / best peer", compressed, *swept, target=">= 1.4")
     return plain, compressed
