@@ -27,8 +27,9 @@ struct StoredPart {
   Shape offset{};          ///< Of its first element in the whole.
 };
 
-/// A model's open files, and all that their headers say.
-struct Catalog {
+/// A model's open files, and what they say beside their tensors. The whole tensors of a distributed
+/// checkpoint have this in common with their parts.
+struct CatalogFiles {
   std::filesystem::path path;  ///< As the caller gave it.
   Format format = Format::safetensors;
   Metadata metadata;  ///< Where files have a key in common, the first one's value.
@@ -42,6 +43,14 @@ struct Catalog {
   std::vector<std::uint32_t> marks;            ///< The shards of one save have the same.
   std::vector<pytorch::Structure> structures;  ///< Empty once they are in the `metadata`.
 
+  std::vector<Omission> omissions;
+  /// What a PyTorch file has that only code could rebuild. Those with tensors are omissions too.
+  std::vector<Omission> objects;
+  std::vector<std::string> losses;  ///< What else a load goes without, and why.
+};
+
+/// A model's open files, and all that their headers say.
+struct Catalog : CatalogFiles {
   // By tensor.
   std::vector<TensorInfo> tensors;
   std::vector<Encoding> encodings;
@@ -54,11 +63,6 @@ struct Catalog {
   std::vector<Tie> ties;
   /// Of the tensors, by their own names and by tied ones. The keys point into the two lists.
   std::unordered_map<std::string_view, std::size_t> numbers;
-
-  std::vector<Omission> omissions;
-  /// What a PyTorch file has that only code could rebuild. Those with tensors are omissions too.
-  std::vector<Omission> objects;
-  std::vector<std::string> losses;  ///< What else a load goes without, and why.
 };
 
 struct FoundModel {

@@ -187,18 +187,7 @@ class DistcpFolder {
 
 Catalog join_parts(Catalog stored, const parts::Record& record) {
   Catalog whole;
-  whole.path = stored.path;
-  whole.format = stored.format;
-  whole.metadata = stored.metadata;
-  whole.other_metadata = stored.other_metadata;
-  whole.mixed_saves = stored.mixed_saves;
-  whole.paths = stored.paths;
-  whole.sources = stored.sources;
-  whole.versions = stored.versions;
-  whole.marks = stored.marks;
-  whole.omissions = stored.omissions;
-  whole.objects = stored.objects;
-  whole.losses = stored.losses;
+  static_cast<CatalogFiles&>(whole) = stored;
   whole.stored = std::make_shared<const Catalog>(std::move(stored));
 
   for (const auto& [name, shape] : record.shapes) whole.tensors.push_back({name, {}, shape});
