@@ -1,15 +1,8 @@
-// Random mixes of transfers under random faults, held against a model. HEADRACE_SEED=N replays the
-// transfers, faults and cancels of one seed; HEADRACE_SEEDS=N runs that many.
+// Random mixes of transfers under random faults, held against a model.
 
-#include <algorithm>
-#include <atomic>
-#include <cstdlib>
 #include <deque>
-#include <map>
-#include <mutex>
-#include <random>
 
-#include "base/text.hpp"
+#include "support/random_faults.hpp"
 #include "support/test.hpp"
 
 namespace headrace::fault_test {
@@ -18,58 +11,6 @@ namespace {
 constexpr std::size_t lanes = 4;
 constexpr std::size_t lane_size = (5 * mib / 2) + 1001;  // So that neighbours share a block.
 constexpr std::size_t memory_size = 2 * lane_size;
-
-class Dice {
- public:
-  explicit Dice(std::uint64_t seed) : random_{seed} {}
-
-  std::uint64_t below(std::uint64_t limit) { return random_() % limit; }
-  bool one_in(std::uint64_t odds) { return below(odds) == 0; }
-
-  /// From 1 to `largest`, with small values as likely as large ones.
-  std::uint64_t size(std::uint64_t largest) {
-    return 1 + below(std::max<std::uint64_t>(largest >> below(14), 1));
-  }
-
-  template <typename Value>
-  Value among(std::initializer_list<Value> values) {
-    return std::data(values)[below(values.size())];
-  }
-
- private:
-  std::mt19937_64 random_;
-};
-
-/// A fault depends only on the seed, the call, its offset and how often that has been tried, so the
-/// order of threads does not change it.
-class Weather {
- public:
-  Weather(std::uint64_t seed, bool is_harsh) : seed_{seed}, is_harsh_{is_harsh} {}
-
-  [[nodiscard]] bool has_failed_a_sync() const { return has_failed_a_sync_; }
-
- private:
-  Fault decide(Call call, std::uint64_t offset) {
-    const std::scoped_lock lock{mutex_};
-    const std::uint64_t place = (offset << 4) + static_cast<std::uint64_t>(call);
-    const std::uint64_t roll =
-        ((seed_ + place + (++tries_[place] << 40)) * 0x9e3779b97f4a7c15U >> 32) % 400;
-    if (call == Call::ring_setup || call == Call::kernel_copy)
-      return {.error = roll < 40 ? EPERM : 0};
-    if (roll < 4 && is_harsh_) {
-      if (call == Call::sync) has_failed_a_sync_ = true;
-      return {.error = call == Call::write || call == Call::allocate ? ENOSPC : EIO};
-    }
-    return {.error = roll >= 360 ? EINTR : 0, .is_short = roll >= 320};
-  }
-
-  std::uint64_t seed_;
-  bool is_harsh_;
-  std::atomic<bool> has_failed_a_sync_ = false;
-  std::mutex mutex_;
-  std::map<std::uint64_t, std::uint64_t> tries_;
-  IoFaults faults_{[this](Call call, std::uint64_t offset) { return decide(call, offset); }};
-};
 
 struct Row {
   std::uint64_t offset;
@@ -240,29 +181,15 @@ class Trial {
   int failures_ = 0;
 };
 
-std::optional<std::uint64_t> number_from(const char* variable) {
-  const char* const text = std::getenv(variable);
-  return text == nullptr ? std::nullopt : base::parse_integer<std::uint64_t>(text);
-}
-
 using Faults = EngineTest;
 
 TEST_F(Faults, NeverMakeAWrongByteOrAHang) {
-  const auto only = number_from("HEADRACE_SEED");
-  const std::uint64_t seeds = only ? 1 : number_from("HEADRACE_SEEDS").value_or(20);
-  int successes = 0;
-  int failures = 0;
-  for (std::uint64_t seed = only.value_or(0), end = seed + seeds; seed < end && !HasFailure();
-       ++seed) {
-    SCOPED_TRACE("HEADRACE_SEED=" + std::to_string(seed));
-    if (fake_driver() != nullptr) fake_driver()->reseed(seed);
-    Trial trial{seed, folder(), gpu_count() > 0 ? gpu : Device::host()};
+  for_each_seed(20, [&](std::uint64_t seed, Tally& tally) {
+    Trial trial{seed, folder(), gpu_or_host()};
     for (int round = 0; round < 6 && !HasFailure(); ++round) trial.run_round();
-    successes += trial.successes();
-    failures += trial.failures();
-  }
-  EXPECT_GT(successes, 0);
-  EXPECT_TRUE(seeds < 5 || failures > 0) << "the faults had no effect";
+    tally.successes += trial.successes();
+    tally.failures += trial.failures();
+  });
 }
 
 }  // namespace
