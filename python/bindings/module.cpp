@@ -16,7 +16,7 @@ void raise_named(const char* name, const std::string& message) {
   PyErr_SetString(from_package("headrace._errors", name).ptr(), message.c_str());
 }
 
-void translate_error(const std::exception_ptr& thrown, void* /*payload*/) try {
+void raise_in_python(const std::exception_ptr& thrown) try {
   std::rethrow_exception(thrown);
 } catch (const CompileError& error) {
   raise_named("CompileError",
@@ -29,6 +29,14 @@ void translate_error(const std::exception_ptr& thrown, void* /*payload*/) try {
       to_string(error.code()), base::printable(error.what()), to_bytes(details.path),
       details.offset, details.system_error);
   PyErr_SetObject(raised.type().ptr(), raised.ptr());
+}
+
+// Making the error runs Python, and so the handler of a signal that came during the failed call.
+// nanobind would turn what that raises, such as KeyboardInterrupt, into a RuntimeError.
+void translate_error(const std::exception_ptr& thrown, void* /*payload*/) try {
+  raise_in_python(thrown);
+} catch (nb::python_error& error) {
+  error.restore();
 }
 
 }  // namespace

@@ -156,3 +156,11 @@ def test_ctrl_c_ends_a_wait_for_a_busy_stream(move_on_stream):
         with ctrl_c_once(lambda: True):
             move()
         assert stream.is_held
+
+
+def test_ctrl_c_that_is_handled_as_an_error_is_made_stays_a_keyboard_interrupt(folder, monkeypatch):
+    monkeypatch.setattr(
+        "headrace._errors.from_core", lambda *_: signal.default_int_handler(0, None)
+    )
+    with pytest.raises(KeyboardInterrupt):
+        hr.load(folder / "missing")
