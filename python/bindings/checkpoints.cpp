@@ -73,8 +73,16 @@ nb::tuple describe_item(Region memory, const std::string& name, const nb::bytes&
       std::ranges::copy(bytes.subspan(offset, into.size()), into.begin());
     }
   };
-  const auto [entries, objects, structure] =
-      tensors::pytorch::parse_item(fetch, bytes.size(), name, path_of(path).native());
+  const auto [entries, objects, structure] = [&] {
+    try {
+      return tensors::pytorch::parse_item(fetch, bytes.size(), name, path_of(path).native());
+    } catch (const Error& error) {
+      const ErrorDetails& details = error.details();
+      throw tensors::save_refusal(
+          details.path, "for the value " + tensors::quote_name(name) + ", " + details.cause,
+          details.hint);
+    }
+  }();
   if (!objects.empty()) {
     throw tensors::save_refusal(path_of(path).native(), objects.front().reason.cause,
                                 "Save its state as tensors and plain values",

@@ -19,6 +19,12 @@ DEVICES = ["cpu", pytest.param(GPU, marks=pytest.mark.gpu)]
 MIB = 1 << 20
 
 
+def fake_control(index, *signature):
+    """A member of `Control` in tests/fake/control.hpp."""
+    members = (ctypes.c_void_p * 7).in_dll(DRIVER, "headrace_fake_control")
+    return ctypes.CFUNCTYPE(*signature)(members[index])
+
+
 def require_hub(model):
     if os.environ.get("HF_HUB_OFFLINE"):
         pytest.skip("HF_HUB_OFFLINE is set")

@@ -12,6 +12,7 @@ from headrace._io.engine import Engine
 from headrace._io.file import File
 from headrace._memory.dtypes import OPAQUE, import_optional, name_of
 
+_MOST_AXES = 64
 _MOST_NAMES = 8
 
 
@@ -42,6 +43,8 @@ class MetadataFile:
     def elements(self, shape: Shape, dtype: Any) -> "Elements":
         if not shape:
             raise self.error("the array has no axis, and so no rows", ArgumentError)
+        if len(shape) > _MOST_AXES:
+            raise self.error(f"the array has more axes than the limit of {_MOST_AXES}", FormatError)
         if dtype.hasobject or not dtype.itemsize or dtype.subdtype:
             raise self.error(f"its elements, of type {dtype}, are not values of a fixed size")
         if math.prod(filter(None, shape)) * dtype.itemsize >= 2**60:

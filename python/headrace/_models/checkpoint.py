@@ -14,6 +14,7 @@ from headrace._arguments import HOST, device_name, device_number
 from headrace._errors import FormatError, UnsupportedError, warn
 from headrace._memory.frameworks.torch_strides import Layout, restore_layouts
 from headrace._models.structure import (
+    MAX_DEPTH,
     Decoder,
     Survey,
     UnbuildableError,
@@ -186,7 +187,8 @@ def read_checkpoint(model: _core.Model) -> Checkpoint:
         TypeError,
         ValueError,
     ) as error:
-        refusal = FormatError(f"cannot load {path!r}: its {METADATA_KEY} cannot be read: {error}")
+        fault = f"it nests deeper than {MAX_DEPTH}" if isinstance(error, RecursionError) else error
+        refusal = FormatError(f"cannot load {path!r}: its {METADATA_KEY} cannot be read: {fault}")
         refusal.path = path
         raise refusal from None
     # Tools copy metadata along with tensors that they have added to, dropped or renamed.

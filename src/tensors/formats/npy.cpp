@@ -128,8 +128,8 @@ Entry parse(std::string_view header, const Subject& subject) {
   if (!dict || dict->kind != Kind::dict || dict->items.size() > 6) {
     throw fault(subject,
                 fmt::format("has a header that is no Python dict of a descr, a fortran_order and a "
-                            "shape of whole numbers: {}",
-                            quote_name(base::trim(text))));
+                            "shape of whole numbers, or nests deeper than the limit of {}: {}",
+                            max_literal_depth, quote_name(base::trim(text))));
   }
   const Literal& type = member(*dict, "descr", subject);
   const Literal& order = member(*dict, "fortran_order", subject);

@@ -30,7 +30,7 @@ class Parser {
   }
 
   std::optional<Literal> value(int depth) {
-    if (depth > 64) return std::nullopt;
+    if (depth > max_literal_depth) return std::nullopt;
     if (accept("(")) return items(Literal::Kind::tuple, ")", depth);
     if (accept("[")) return items(Literal::Kind::list, "]", depth);
     if (accept("{")) return items(Literal::Kind::dict, "}", depth);

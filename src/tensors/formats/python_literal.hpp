@@ -23,7 +23,9 @@ struct Literal {
   }
 };
 
-/// Nothing if the text is not one literal, or nests more than 64 deep. The result points into it.
+inline constexpr int max_literal_depth = 64;
+
+/// Nothing if the text is not one literal, or nests too deep. The result points into it.
 [[nodiscard]] std::optional<Literal> parse_literal(std::string_view text);
 
 /// As Python 3 writes it.
