@@ -1,8 +1,10 @@
 """Chunked arrays, against what zarr and h5py write and read."""
 
+import itertools
 import json
 import pickle
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import h5py
 import numcodecs
@@ -12,6 +14,7 @@ import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from indices import assert_equal, assert_reads, indices_of
+from machine import IS_STRESS, MIB
 from zarr.codecs import (
     BloscCodec,
     BytesCodec,
@@ -355,6 +358,58 @@ def test_an_array_that_is_gone_or_changed_gives_no_values(folder):
     for array in (gone, changed, retyped):
         with pytest.raises(hr.FileChangedError):
             array[0]
+
+
+def shard_versions(size):
+    """Two shards of one length, whose two chunks lie in opposite orders. No checksum guards them.
+
+    Chunk c of version v is filled with 2v + c, so an index of the other version gives wrong values.
+    """
+    chunks = [bytes([value]) * size for value in range(4)]
+    return [
+        chunks[0] + chunks[1] + np.array([0, size, size, size], "<u8").tobytes(),
+        chunks[3] + chunks[2] + np.array([size, size, 0, size], "<u8").tobytes(),
+    ]
+
+
+def write_one_shard(path, size):
+    codec = ShardingCodec(chunk_shape=(1, size), index_codecs=[BytesCodec()])
+    array = np.ones((2, size), np.uint8)
+    write_zarr(path, array, chunks=array.shape, serializer=codec, compressors=None)
+    return path / "c/0/0"
+
+
+@pytest.mark.parametrize("size", [1000, 5 * MIB])
+def test_a_shard_that_is_replaced_during_reads_gives_whole_chunks_of_either_version(folder, size):
+    shard, versions = write_one_shard(folder, size), shard_versions(size)
+    shard.write_bytes(versions[0])
+    array = hr.open_array(folder)
+
+    def read():
+        for _ in range(300 if IS_STRESS else 10):
+            for chunk, values in enumerate(array[...]):
+                assert values.min() == values.max() in (chunk, 2 + chunk)
+
+    with ThreadPoolExecutor(1) as pool:
+        reader, contents = pool.submit(read), itertools.cycle(versions)
+        while not reader.done():
+            (folder / "next").write_bytes(next(contents))
+            (folder / "next").replace(shard)
+        reader.result()
+
+
+def test_a_shard_on_a_server_that_is_replaced_after_its_index_was_read_is_an_error(folder, web):
+    old, new = shard_versions(MIB)
+    write_one_shard(folder / "x", MIB).write_bytes(old)
+    serve(web, folder)
+
+    def replace_after_the_index(request, reply):
+        if reply.body.endswith(old[-32:]):
+            web.put(request.name, new)
+
+    web.meddle = replace_after_the_index
+    with pytest.raises(hr.FileChangedError):
+        hr.open_array(f"{web.origin}/x")[...]
 
 
 @pytest.mark.gpu
