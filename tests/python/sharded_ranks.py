@@ -248,13 +248,13 @@ def check_on_one_gpu(folder):
 
 
 def save_until_killed(folder, first, saved):
-    """Each save fills all tensors with its step. Every third is compressed."""
+    """Each save fills all tensors with its step. Two of every four are compressed."""
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     with contextlib.suppress(RuntimeError):  # Another rank has been killed.
         for step in itertools.count(first):
             local = torch.full((16, 1024), step)
             state = {f"t{i}": DTensor.from_local(local, mesh, [Shard(i % 2)]) for i in range(4)}
-            writer = Writer(folder, compress=step % 3 == 0)
+            writer = Writer(folder, compress=step % 4 < 2)
             dcp.save(state | {"step": step}, storage_writer=writer)
             saved[dist.get_rank()] = step
     os._exit(0)

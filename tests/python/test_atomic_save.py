@@ -72,6 +72,36 @@ def test_a_save_that_is_killed_as_it_changes_the_format_leaves_one_model(folder)
     assert [path.name for path in folder.iterdir()] == ["model.hrz"]
 
 
+# Each tensor has several blocks. The saves take every step between a single file and shards.
+COMPRESSING_SAVER = """
+    import itertools
+    tensors = {f"t{i}": hr.empty(600_000, "uint8", device=sys.argv[2]) for i in range(6)}
+    for value, limit in enumerate(itertools.cycle([None, None, 1_200_000, 1_200_000, 1])):
+        for tensor in tensors.values():
+            hr.copy(tensor, bytes([value % 256]) * tensor.nbytes)
+        if value % 3:
+            hr.save(tensors, sys.argv[1], max_shard_size=limit, compress=True)
+        else:
+            hr.save_async(tensors, sys.argv[1], max_shard_size=limit, compress=True).wait()
+        print(value, flush=True)
+"""
+
+
+@pytest.mark.parametrize("seed", range(10 if IS_STRESS else 1))
+def test_a_killed_compressed_save_leaves_the_last_model_or_the_next(folder, device, seed):
+    moments = random.Random(seed)
+    for _ in range(10 if IS_STRESS else 2):
+        with running_python(COMPRESSING_SAVER, folder, device) as saver:
+            first = saver.stdout.readline()
+            time.sleep(moments.uniform(0, 0.15))
+            saver.kill()
+            last = int([first, *saver.stdout][-1])
+        assert saver.returncode == -signal.SIGKILL
+        assert value_of(hr.load(folder, framework="numpy")) in {last % 256, (last + 1) % 256}
+    hr.save({name: bytearray(1) for name in NAMES}, folder, compress=True)
+    assert [path.name for path in folder.iterdir()] == ["model.hrz"]
+
+
 @pytest.mark.parametrize("kind", ["folder", "shards", "file", "formats"])
 def test_a_reader_sees_whole_models_while_two_savers_race(folder, kind):
     path = folder / "m.safetensors" if kind == "file" else folder

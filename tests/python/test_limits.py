@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from machine import IS_STRESS, MIB
 
-JOBS = 6
+JOBS = 9
 
 
 def refusals(folder, device, limit, amount):
@@ -43,12 +43,12 @@ def test_all_works_with_little(tmp_path, device, limit, amount):
 
 
 FILL_THE_DISK = """
-import sys
+import os, sys
 from pathlib import Path
 import headrace as hr
 
 folder, device = Path(sys.argv[1]), sys.argv[2]
-small, large = (hr.to_device(b"x" * size, device) for size in (1 << 20, 8 << 20))
+small, large = (hr.to_device(os.urandom(size), device) for size in (1 << 20, 8 << 20))
 
 def append():
     with hr.Writer(folder / "array.npy") as out:
@@ -65,6 +65,8 @@ for fill in (
     lambda: hr.save({"w": large}, folder / "model"),
     lambda: hr.save({"v": small, "w": large}, folder / "model", max_shard_size=1),
     lambda: hr.save_async({"w": large}, folder / "model").wait(),
+    lambda: hr.save({"w": large}, folder / "model", compress=True),
+    lambda: hr.save({"v": small, "w": large}, folder / "model", max_shard_size=1, compress=True),
     lambda: hr.save(large, folder / "array.npy"),
     append,
     replace,
@@ -82,4 +84,4 @@ def test_a_full_disk_leaves_each_file_as_it_was(tmp_path, device):
     if subprocess.run([*on_small_disk, "true"], capture_output=True).returncode != 0:
         pytest.skip("a process cannot have mounts of its own here")
     command = [*on_small_disk, sys.executable, "-c", FILL_THE_DISK, tmp_path, device]
-    assert subprocess.check_output(command, text=True, timeout=60).split() == ["True"] * JOBS
+    assert subprocess.check_output(command, text=True, timeout=60).split() == ["True"] * 8

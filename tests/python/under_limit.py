@@ -22,6 +22,7 @@ source = hr.to_device(content, device)
 old = {name: hr.to_device(name.encode() * 1_000_000, device) for name in "abc"}
 new = {name: hr.to_device(name.upper().encode() * 1_000_000, device) for name in "abc"}
 hr.save(old, folder / "model", max_shard_size=1_000_000)
+hr.save(old, folder / "small", compress=True)
 
 
 def values(tensors):
@@ -61,6 +62,25 @@ def save(engine, _):
     return lambda: values(hr.load(folder / "model")) == values(new)
 
 
+def load_compressed(engine, _):
+    tensors = hr.load(folder / "small", device=device, engine=engine)
+    return lambda: values(tensors) == values(old)
+
+
+def save_compressed(engine, _):
+    hr.save(old, folder / "model", max_shard_size=1_000_000, compress=True, engine=engine)
+    return lambda: values(hr.load(folder / "model")) == values(old)
+
+
+def batches(engine, _):
+    array = hr.open_array(folder / "data", dtype="uint8", window=8_000, engine=engine)
+    taken = list(hr.batches(array, 500, shuffle=True, with_rows=True, device=device))
+    return lambda: all(
+        batch.tobytes() == b"".join(content[row * 8_000 : (row + 1) * 8_000] for row in numbers)
+        for numbers, batch in taken
+    )
+
+
 def in_use():
     if limit == "NOFILE":
         return max(int(link.name) for link in Path("/proc/self/fd").iterdir())
@@ -85,7 +105,7 @@ def limited():
     resource.setrlimit(which, usual)
 
 
-for job in read, read_cold, gather, write, load, save:
+for job in read, read_cold, gather, write, load, save, load_compressed, save_compressed, batches:
     engine = None
     for circumstance in limited, contextlib.nullcontext:
         buffer = hr.to_device(bytes(len(content)), device)
