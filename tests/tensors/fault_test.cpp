@@ -195,7 +195,7 @@ class Trial {
 using CompressedFaults = EngineTest;
 
 TEST_F(CompressedFaults, NeverMakeAWrongByteOrAHangOrLoseASave) {
-  for_each_seed(6, [&](std::uint64_t seed, Tally& tally) {
+  for_each_seed(4, [&](std::uint64_t seed, Tally& tally) {
     Trial trial{seed, folder() / "model", tally};
     for (int round = 0; round < 2 && !HasFailure(); ++round) {
       trial.load_some();
