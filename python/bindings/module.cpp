@@ -17,7 +17,7 @@ void raise_named(const char* name, const std::string& message) {
   PyErr_SetString(from_package("headrace._errors", name).ptr(), message.c_str());
 }
 
-void translate_error(const std::exception_ptr& thrown, void* /*payload*/) try {
+void raise_in_python(const std::exception_ptr& thrown) try {
   std::rethrow_exception(thrown);
 } catch (const CompileError& error) {
   raise_named("CompileError",
@@ -38,6 +38,14 @@ auto describe_gpu(int number) {
   return std::tuple{base::printable(cuda::name(gpu)), cuda::memory_size(gpu),
                     cuda::attribute(gpu, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
                     cuda::memory_bandwidth(gpu)};
+}
+
+// Making the error runs Python, and so the handler of a signal that came during the failed call.
+// nanobind would turn what that raises, such as KeyboardInterrupt, into a RuntimeError.
+void translate_error(const std::exception_ptr& thrown, void* /*payload*/) try {
+  raise_in_python(thrown);
+} catch (nb::python_error& error) {
+  error.restore();
 }
 
 }  // namespace
