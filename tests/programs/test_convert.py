@@ -5,6 +5,7 @@ import json
 import os
 import pty
 import resource
+import shutil
 import signal
 import subprocess
 import termios
@@ -124,6 +125,18 @@ def test_tensors_of_mixed_types_and_sizes_keep_their_bytes(no_gpu, tmp_path):
     no_gpu.json("convert", tmp_path / "in.npz", tmp_path / "out.safetensors")
     assert_same(load_file(tmp_path / "out.safetensors"), arrays)
     assert no_gpu.json("verify", tmp_path / "out.safetensors")["passed"] == len(arrays)
+
+
+def test_an_empty_mount_point_is_filled_and_not_replaced(no_gpu, model, tmp_path):
+    for name in ("volume", "out"):
+        (tmp_path / name).mkdir()
+    unshare = [shutil.which("unshare") or "/bin/false", "--map-root-user", "--mount"]
+    mounted = [*unshare, "sh", "-c", 'mount --bind volume out && exec "$@"', "sh"]
+    if no_gpu.run(*mounted, "true", cwd=tmp_path).returncode != 0:
+        pytest.skip("a process cannot have mounts of its own here")
+    result = no_gpu.run(*mounted, BUILD / "bin/headrace", "convert", model, "out", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert load_file(tmp_path / "volume/model.safetensors").keys() == WEIGHTS.keys()
 
 
 def test_a_folder_with_files_gets_only_new_weights(no_gpu, model, tmp_path):
