@@ -2,6 +2,8 @@
 
 #include <dirent.h>
 #include <fcntl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <array>
 #include <cstdlib>
@@ -20,8 +22,9 @@ void remove_tree(int parent, const char* name) {
     if (::unlinkat(parent, name, AT_REMOVEDIR) == 0) return;
     const base::Descriptor folder{::openat(parent, name, O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC)};
     alignas(dirent64) std::array<char, 1024> entries{};
+    // glibc wraps this call only from 2.30.
     for (ssize_t size = 0;
-         (size = ::getdents64(folder.get(), entries.data(), entries.size())) > 0;) {
+         (size = ::syscall(SYS_getdents64, folder.get(), entries.data(), entries.size())) > 0;) {
       for (const char* at = entries.data(); at < entries.data() + size;) {
         const auto* const entry = reinterpret_cast<const dirent64*>(at);
         const std::string_view inside = entry->d_name;
