@@ -134,6 +134,7 @@ def test_an_empty_mount_point_is_filled_and_not_replaced(no_gpu, model, tmp_path
     mounted = [*unshare, "sh", "-c", 'mount --bind volume out && exec "$@"', "sh"]
     if no_gpu.run(*mounted, "true", cwd=tmp_path).returncode != 0:
         pytest.skip("a process cannot have mounts of its own here")
+    (model / "config.json").unlink()  # Only weights can go into a folder that stays.
     result = no_gpu.run(*mounted, BUILD / "bin/headrace", "convert", model, "out", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     assert load_file(tmp_path / "volume/model.safetensors").keys() == WEIGHTS.keys()
