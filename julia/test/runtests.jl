@@ -23,6 +23,7 @@ end
 Base.size(array::ForeignArray) = size(array.buffer)
 Base.pointer(array::ForeignArray) = ForeignPointer(UInt(pointer(array.buffer)))
 
+const has_gpu = Headrace.gpu_count() > 0 || haskey(ENV, "HEADRACE_REQUIRE_GPU")
 const numbers = rand(Float32, 300, 2001)
 const path = tempname()
 write(path, numbers)
@@ -73,7 +74,9 @@ end
     @test contains(failure(() -> filesize(file)), "it is closed")
 end
 
-if Headrace.gpu_count() > 0 || haskey(ENV, "HEADRACE_REQUIRE_GPU")
+include("models.jl")
+
+if has_gpu
     @testset "GPU memory" begin
         buffer = Buffer{Float32}(undef, size(numbers))
         @test sizeof(buffer) == sizeof(numbers)
@@ -86,6 +89,12 @@ if Headrace.gpu_count() > 0 || haskey(ENV, "HEADRACE_REQUIRE_GPU")
         @test read(other) == read(path)
         close(buffer)
         @test contains(failure(() -> Array(buffer)), "it is closed")
+    end
+
+    @testset "unreachable buffers make room for new ones" begin
+        # The mock GPU has 1 GiB.
+        @noinline allocate_and_forget() = sizeof(Buffer{UInt8}(undef, 600 << 20))
+        @test [allocate_and_forget() for _ in 1:2] == [600 << 20, 600 << 20]
     end
 
     @testset "kernels" begin

@@ -37,4 +37,7 @@ struct Allocation {
   return memory.empty() ? Device::host() : allocation_to_use(memory.data()).device();
 }
 
+/// Queues the migration of managed memory to a GPU or the host.
+void prefetch(std::span<const std::byte> memory, Device to, StreamView stream);
+
 }  // namespace headrace::cuda
