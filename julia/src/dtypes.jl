@@ -6,15 +6,24 @@ A bfloat16 number, for storage: arithmetic gives a `Float32`, which holds every 
 """
 primitive type BFloat16 <: AbstractFloat 16 end
 
+"Rounds to the nearest, and ties to even."
+function BFloat16(x::Union{Base.IEEEFloat,Integer})
+    isnan(x) && return reinterpret(BFloat16, 0x7fc0)
+    # Rounding to odd first keeps a number that lies beside a tie from becoming one.
+    single = Float32(Float64(x), RoundToZero)
+    bits = reinterpret(UInt32, single) | (single != x)
+    reinterpret(BFloat16, ((bits + 0x7fff + (bits >> 16 & 0x1)) >> 16) % UInt16)
+end
+
 Base.Float32(x::BFloat16) = reinterpret(Float32, UInt32(reinterpret(UInt16, x)) << 16)
 Base.Float16(x::BFloat16) = Float16(Float32(x))
 Base.Float64(x::BFloat16) = Float64(Float32(x))
 Base.promote_rule(::Type{BFloat16}, T::Type{<:Union{Base.IEEEFloat,Integer}}) =
     promote_type(Float32, T)
-Base.zero(::Type{BFloat16}) = reinterpret(BFloat16, 0x0000)
-Base.one(::Type{BFloat16}) = reinterpret(BFloat16, 0x3f80)
+Base.eps(::Type{BFloat16}) = BFloat16(2.0^-7)
+Base.round(x::BFloat16, mode::RoundingMode) = round(Float32(x), mode)
 Base.show(io::IO, x::BFloat16) = print(io, "BFloat16(", Float32(x), ")")
-for operation in (:-, :abs, :isfinite, :isnan, :signbit, :decompose)
+for operation in (:-, :abs, :sqrt, :exp, :log, :tanh, :isfinite, :isnan, :signbit, :decompose)
     @eval Base.$operation(x::BFloat16) = Base.$operation(Float32(x))
 end
 for operation in (:+, :-, :*, :/, :(==), :<, :<=)

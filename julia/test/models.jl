@@ -59,6 +59,11 @@ end
     numbers = load(weights; names="w")["w"]
     @test sum(numbers) === 9.0f0 && maximum(numbers) == 5 && 2numbers[1] === 2.0f0
     @test repr(numbers[6]) == "BFloat16(-6.0)" && hash(numbers[6]) == hash(-6)
+    @test sum(numbers; dims=1) == sum(w; dims=1) && numbers' * numbers == w' * w
+    @test numbers ≈ w && sqrt(numbers[4]) === 2.0f0 && inv(numbers[2]) === 0.5f0
+    @test sum(fill(BFloat16(1), 1000); dims=1) == [1000]  # A sum in bfloat16 would stop at 256.
+    @test BFloat16.([257, 259, 257 + 1e-9, -257 - 1e-9, 1e39]) == [256, 260, 258, -258, Inf]
+    @test isnan(BFloat16(NaN)) && round(BFloat16(2.5)) === 2.0f0
     @test eltype(load(weights; eltype=Other.BFloat16)["w"]) == Other.BFloat16
 
     narrow = safetensors(("e", "F8_E5M2", (1, 2), [0x3c, 0xc0]), ("f", "F4", (2, 2), [0x12, 0x34]))
