@@ -314,6 +314,12 @@ def test_a_gpus_limit_leaves_room_for_the_engine_beside_large_embeddings(form, l
     assert _room_for(layers, [], SimpleNamespace(format=lambda: form), limits) == room << 20
 
 
+def test_the_limit_for_full_speed_is_never_above_the_models_size():
+    layers = [SimpleNamespace(name="", size=size) for size in (1000, 50, 50)]
+    with pytest.raises(hr.ArgumentError, match=r"least 1000, or for full speed 1100\."):
+        _room_for(layers, [], None, Limits(torch.device("cpu"), 999, host=0))
+
+
 def test_checksums_are_checked_on_the_first_read_only(folder, on):
     _, module = saved(Stack, folder, on)
     with hr.record() as reports:

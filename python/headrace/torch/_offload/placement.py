@@ -50,8 +50,8 @@ def spread(sizes: Mapping[int, int], budget: int) -> set[int]:
 
 
 def limit_for_full_speed(sizes: Sequence[int]) -> int:
-    """The smallest limit with which copying and computing overlap all through a pass."""
-    return min(_limits_for_full_speed(sizes).values())
+    """The smallest limit with which all layers stay, or copying and computing always overlap."""
+    return min(sum(sizes), *_limits_for_full_speed(sizes).values())
 
 
 def _largest_streamed(sizes: Sequence[int], limit: int) -> int:
