@@ -421,8 +421,8 @@ typedef struct headrace_save_options {
 
 /// Saves atomically and durably: whenever it fails or is killed, the path holds the previous
 /// tensors or the new ones. A path that ends in ".safetensors", ".hrz", ".npy" or ".npz" is a file
-/// of that format. Any other is a folder, which is made if need be, and keeps all but its previous
-/// weights. The tensors may be on several devices.
+/// of that format. One that ends in a slash is a folder, which is made if need be, and keeps all
+/// but its previous weights. The tensors may be on several devices.
 headrace_status headrace_save(const char* path, const headrace_tensor_write* tensors, size_t count,
                               const headrace_save_options* options, headrace_report** report);
 
