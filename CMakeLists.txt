@@ -31,7 +31,8 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 
 if(SKBUILD)
-  set(CMAKE_INSTALL_LIBDIR lib) # Never lib64, which is a link in a Python environment.
+  # `pip install --target` drops a wheel's lib. CMake and pkg-config search share too.
+  set(CMAKE_INSTALL_LIBDIR share)
 endif()
 if(HEADRACE_BUILD_COMMAND OR HEADRACE_INSTALL)
   include(GNUInstallDirs)

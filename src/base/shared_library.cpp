@@ -44,14 +44,14 @@ fs::path own_file() {
   return ::dladdr(&package_folders, &info) != 0 ? info.dli_fname : "";
 }
 
-/// Where pip puts packages beside the `bin` or `lib` of a Python environment, and scripts/setup
-/// beside that of a build. There are none unless `file` lies in a folder of that name.
+/// Where pip puts packages beside a folder of a Python environment or of a `--target`, and
+/// scripts/setup beside one of a build. There are none unless `file` lies in a folder of that name.
 Paths packages_beside(const fs::path& file, std::string_view folder_name) {
   std::error_code error;
   const fs::path folder = fs::canonical(file, error).parent_path();
   if (folder.filename() != folder_name) return {};
   const fs::path prefix = folder.parent_path();
-  Paths folders{prefix / "nvidia"};
+  Paths folders{prefix, prefix / "nvidia"};
   for (const fs::path& environment : {prefix, prefix / "venv"}) {
     for (const fs::path& python : children_of(environment / "lib")) {
       if (python.filename().native().starts_with("python3")) {
@@ -104,7 +104,9 @@ Paths library_folders() {
   const PackageFolders* const latest = package_folders.load();
   Paths packages = latest != nullptr ? latest->folders : Paths{};
   std::ranges::copy(packages_beside("/proc/self/exe", "bin"), std::back_inserter(packages));
-  std::ranges::copy(packages_beside(own_file(), "lib"), std::back_inserter(packages));
+  for (const char* folder_name : {"lib", "share"}) {  // A wheel has the library in `share`.
+    std::ranges::copy(packages_beside(own_file(), folder_name), std::back_inserter(packages));
+  }
 
   Paths folders;
   const auto add = [&](const fs::path& folder) {

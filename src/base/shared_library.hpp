@@ -60,7 +60,7 @@ void set_package_folders(std::vector<std::filesystem::path> folders);
 
 /// NVIDIA's and OpenBLAS's folders among Python's packages, and then the CUDA toolkit's. The
 /// packages are those of `set_package_folders`, and those beside the program's `bin` folder or the
-/// shared library's `lib`. The toolkit is at CUDA_HOME, or else CUDA_PATH, or else /usr/local/cuda.
+/// shared library's own. The toolkit is at CUDA_HOME, or else CUDA_PATH, or else /usr/local/cuda.
 [[nodiscard]] std::vector<std::filesystem::path> library_folders();
 
 }  // namespace headrace::base

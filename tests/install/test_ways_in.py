@@ -160,7 +160,7 @@ def test_a_program_is_patched_without_activating_the_environment(installed):
 def test_config_builds_a_c_program(installed):
     program = installed.compile("cc", "c/read_file.c")
     assert f"{CRC_OF_DIGITS:x}" in installed.run(program, "digits")
-    assert f"=> {installed.bin.parent}/lib/libheadrace.so.0.1" in run("ldd", program)
+    assert f"=> {installed.bin.parent}/share/libheadrace.so.0.1" in run("ldd", program)
 
 
 def test_cmake_builds_a_c_program(installed, tmp_path):
@@ -172,6 +172,14 @@ def test_cmake_builds_a_c_program(installed, tmp_path):
     run("cmake", ".", "-GNinja", f"-Dheadrace_DIR={installed.config('cmakedir')}", cwd=tmp_path)
     run("cmake", "--build", tmp_path)
     assert f"{CRC_OF_DIGITS:x}" in installed.run(tmp_path / "program", "digits")
+
+
+def test_config_finds_the_library_of_an_installation_into_a_folder(tmp_path):
+    environment = Environment(tmp_path, "--target", "packages", built("*.whl"))
+    environment.bin = tmp_path / "packages/bin"
+    program = environment.compile("cc", "c/read_file.c")
+    assert f"{CRC_OF_DIGITS:x}" in environment.run(program, "digits")
+    assert Path(environment.config("cmakedir")).is_relative_to(tmp_path / "packages")
 
 
 def test_a_build_from_git_has_the_cpp_interface_too(from_git):
@@ -191,7 +199,7 @@ def test_the_wheel_keeps_its_libstdcxx_to_itself(from_wheel):
     (module,) = prefix.glob("lib/*/site-packages/headrace/_core*.so")
     for binary, public in (
         (module, "PyInit__core"),
-        (prefix / "lib/libheadrace.so.0.1", "headrace_"),
+        (prefix / "share/libheadrace.so.0.1", "headrace_"),
     ):
         names = run("nm", "-Dj", "--defined-only", binary).split()
         assert {name[: len(public)] for name in names} == {public}

@@ -5,10 +5,20 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from conftest import BUILD, ROOT, Machine
+
+# As in a program of C, Rust or Julia, nothing tells the library where Python's packages are.
+COMPILE_IN_THE_LIBRARY = """
+import ctypes, sys
+library, code, module = ctypes.CDLL(sys.argv[1]), b"__global__ void f() {}", ctypes.c_void_p()
+library.headrace_module_create(code, ctypes.c_size_t(len(code)), 0, None, ctypes.byref(module))
+library.headrace_error_message.restype = ctypes.c_char_p
+print(library.headrace_error_message())
+"""
 
 
 def attempt(*command, **options):
@@ -200,6 +210,20 @@ def test_a_missing_driver_is_named_with_the_line_that_installs_it(data):
         pytest.skip("this machine has a driver")
     assert result.returncode == 1
     assert "`sudo ubuntu-drivers install`" in result.stderr
+
+
+@pytest.mark.parametrize("packages", ["lib/python3.12/site-packages", "."], ids=["venv", "target"])
+def test_a_wheels_library_looks_for_nvrtc_among_pythons_packages(packages, tmp_path):
+    theirs = tmp_path / packages / "nvidia/cuda_nvrtc/lib"
+    theirs.mkdir(parents=True)
+    (theirs / "libnvrtc.so.12").touch()  # The error about a broken file names it.
+    for soname in ("libnvrtc.so.12", "libnvrtc.so.13"):
+        (tmp_path / soname).touch()  # The loader gives up at these, before the system's copies.
+    (tmp_path / "share").mkdir()
+    library = shutil.copy(BUILD / "lib/libheadrace.so", tmp_path / "share")
+    machine = Machine(LD_LIBRARY_PATH=f"{tmp_path}:{BUILD / 'fake/cuda'}", CUDA_HOME=str(tmp_path))
+    result = machine.run(sys.executable, "-c", COMPILE_IN_THE_LIBRARY, library)
+    assert str(theirs) in result.stdout, result.stderr
 
 
 def test_cufile_is_found_among_pythons_packages_or_named(prefix, data, tmp_path):
