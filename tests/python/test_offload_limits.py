@@ -173,3 +173,9 @@ def test_reads_wait_for_slow_kernels_on_any_stream_and_keep_to_the_limit(folder,
     held = torch.cuda.memory_allocated()
     result.close()
     assert held - torch.cuda.memory_allocated() >= result.resident_bytes + result.window_bytes
+
+
+def test_the_limit_for_full_speed_is_never_above_the_models_size():
+    layers = [SimpleNamespace(name="", size=size) for size in (1000, 50, 50)]
+    with pytest.raises(hr.ArgumentError, match=r"least 1000, or for full speed 1100\."):
+        _room_for(layers, [], None, Limits(torch.device("cpu"), 999, host=0))
