@@ -5,16 +5,19 @@ from an earlier load.
 """
 
 import importlib
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+
+import torch
 
 from harness.bench import Bench, Job
 from harness.synthetic import Model, transformer
 from harness.timing import pcie
 from harness.worker import Values, on_cpus
 from suites import model_trials as trials
-from suites.loaders import FEW_CPU_PEERS, HEADRACE, WARM_PEERS, Contender
+from suites.loaders import FEW_CPU_PEERS, FIRST_LOAD_PEERS, HEADRACE, Contender
 from suites.models import cached_model, job_of
 
 ROUNDS = 5
@@ -23,7 +26,9 @@ RIVAL_SHARE = 0.7
 
 
 def _import(loader: Contender) -> Values:
-    importlib.import_module(loader.library)
+    torch.set_num_threads(len(os.sched_getaffinity(0)))
+    is_safetensors = loader.library == "safetensors"
+    importlib.import_module("safetensors.torch" if is_safetensors else loader.library)
     return {}
 
 
@@ -63,7 +68,7 @@ def _compare(bench: Bench, peers: Sequence[Contender], cpus: int | None) -> tupl
 
 
 def all_cpus(bench: Bench) -> None:
-    plain, compressed = _compare(bench, WARM_PEERS, None)
+    plain, compressed = _compare(bench, FIRST_LOAD_PEERS, None)
     if bench.has_gpu:
         limit = Job("PCIe", partial(pcie, 4 << 30, bench.device))
         bench.in_turns({limit: 3})

@@ -143,8 +143,11 @@ WARM_PEERS = (
     *(runai("sync_buffered", 16), runai("io_uring_buffered", 32, readers=8)),
     *(safetensors("mmap"), safetensors("pread"), prefetch(16, 1), prefetch(4, 4)),
 )
+# A first load also pays for pinning its buffers, which favours smaller ones.
+FIRST_LOAD_PEERS = (*WARM_PEERS, fastsafetensors(16, 48), instanttensor("MMAP", 2, 20))
+# Without `prefetch`, safetensors is slower on all CPUs than these are on four.
 FEW_CPU_PEERS = (
-    *(fastsafetensors(4, 16), fastsafetensors(8, 16), fastsafetensors(16, 16)),
+    *(fastsafetensors(4, 8), fastsafetensors(4, 16), fastsafetensors(8, 16)),
     *(instanttensor("MMAP", 2, 8), instanttensor("URING_BUFFERED", 8, 4)),
     *(runai("sync_buffered", 4), prefetch(4, 1), prefetch(2, 4)),
 )
