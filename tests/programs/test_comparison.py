@@ -181,7 +181,7 @@ def test_every_table_of_files_is_measured_and_its_ratios_follow_from_the_speeds(
 def test_a_run_that_fails_says_so_and_keeps_the_other_suites(no_gpu, tmp_path):
     results.update(tmp_path / "out.json", RESULTS)
     suites = run(no_gpu, tmp_path, "files:write", "--device=cuda:99", status=1)
-    assert suites["models"] == RESULTS["models"]
+    assert suites["first-load"] == RESULTS["first-load"]
     assert (
         "the native worker ended" in suites["files"]["tables"]["write"]["the whole table"]["failed"]
     )
