@@ -6,6 +6,7 @@
 
 #include <atomic>
 #include <cerrno>
+#include <thread>
 
 #include <liburing.h>
 
@@ -13,10 +14,15 @@ namespace support {
 namespace {
 
 std::atomic<const IoFaults::Decide*> active{nullptr};
+std::atomic<int> deciding{0};
 
 Fault fault_for(Call call, std::uint64_t offset = 0) {
+  if (active.load() == nullptr) return {};
+  ++deciding;
   const IoFaults::Decide* const decide = active.load();
-  return decide == nullptr ? Fault{} : (*decide)(call, offset);
+  const Fault fault = decide == nullptr ? Fault{} : (*decide)(call, offset);
+  --deciding;
+  return fault;
 }
 
 /// Makes the call with the size that the fault leaves, unless the fault is an error.
@@ -36,7 +42,11 @@ IoFaults::IoFaults(Call call, int error)
     : IoFaults{[=](Call made, std::uint64_t) { return Fault{.error = made == call ? error : 0}; }} {
 }
 
-IoFaults::~IoFaults() { active.store(nullptr); }
+// A read ahead may still be under way, and be asking for its fault.
+IoFaults::~IoFaults() {
+  active.store(nullptr);
+  while (deciding.load() > 0) std::this_thread::yield();
+}
 
 }  // namespace support
 
