@@ -163,7 +163,8 @@ def user_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:
     return strings
 
 
-def _write_of(name: str, view: View) -> tuple[Any, ...]:
+def write_of(name: str, view: View) -> tuple[Any, ...]:
+    """A tensor to save, as the core takes it."""
     return name, view.dtype, view.shape, view.region, view.numpy_type
 
 
@@ -178,7 +179,7 @@ def _writes_from(pairs: Iterable[Any], stream: Any) -> Iterator[tuple[Any, ...]]
         view = buffers.values(pair[1], f"the tensor {name!r}", stream)
         if (producer := stream_for([view], stream)) is not None:
             _core.synchronize(producer)
-        yield _write_of(name, view)
+        yield write_of(name, view)
         del pair, view  # Otherwise two tensors would be alive while the next is made.
     if is_empty:
         raise ArgumentError("the iterator yields no tensor. It may have been used up.")
@@ -212,7 +213,7 @@ class PreparedSave:
         else:
             state = tensors if named is None else named
             self.views, self.checkpoint = flatten(tensors, state, stream, repeat_tied)
-        self.writes = [_write_of(name, view) for name, view in self.views.items()]
+        self.writes = [write_of(name, view) for name, view in self.views.items()]
         options.metadata |= self.checkpoint.metadata()
         options.follow(stream_for(list(self.views.values()), stream))
 

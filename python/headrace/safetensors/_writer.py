@@ -14,6 +14,7 @@ from headrace._io.extents import Extent, write_extents
 from headrace._io.file import File
 from headrace._memory import buffers
 from headrace._memory.frameworks import framework_of
+from headrace._models.save import write_of
 from headrace.safetensors._errors import SafetensorError, raising
 from headrace.safetensors._open import safe_open
 
@@ -66,7 +67,7 @@ def _write(tensors: Mapping[str, Any], metadata: Metadata, file: File, shown_pat
         raise wrong_type("what is saved", "a dict", tensors)
     dense = {text(name, "a tensor's name"): _dense(name, tensors[name]) for name in tensors}
     views = {name: buffers.source(it, f"the tensor {name!r}") for name, it in dense.items()}
-    writes = [(name, it.dtype, it.shape, it.region, it.numpy_type) for name, it in views.items()]
+    writes = [write_of(name, view) for name, view in views.items()]
     strings = None if metadata is None else list(metadata_strings(metadata).items())
     with raising(SafetensorError, instead_of=(ArgumentError, UnsupportedError)):
         header, names = _core.safetensors_header(path_bytes(shown_path), writes, strings)

@@ -13,6 +13,7 @@ from headrace._errors import ArgumentError
 from headrace._io.engine import Engine, core_engine
 from headrace._io.options import core_options, stream_for
 from headrace._memory import buffers
+from headrace._models.save import write_of
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
@@ -60,7 +61,7 @@ def _copy_to_host(
 ) -> dict[str, torch.Tensor]:
     views = {name: buffers.values(it, f"the tensor {name!r}") for name, it in tensors.items()}
     snapshot = _core.Snapshot(
-        [(name, it.dtype, it.shape, it.region, "") for name, it in views.items()],
+        [write_of(name, view) for name, view in views.items()],
         core_options(stream_for(list(views.values()), None), None, None),
         core_engine(engine),
     )

@@ -22,7 +22,7 @@ from headrace._io.options import core_options, stream_for
 from headrace._io.transfer import finished
 from headrace._memory import buffers
 from headrace._memory.view import View
-from headrace._models.save import user_metadata
+from headrace._models.save import user_metadata, write_of
 from headrace._models.structure import Survey
 from headrace.torch.checkpoint._snapshot import snapshot_of
 from headrace.torch.checkpoint._types import in_elements, torch_dtype, torch_shape
@@ -183,7 +183,7 @@ class Writer(StorageWriter, AsyncStager):  # type: ignore[misc]
         stream = stream_for([view for _, view in views if view.device != HOST], None)
         shards, report = _core.stage_shards(
             self._path,
-            [(name, it.dtype, it.shape, it.region, "") for name, it in views],
+            [write_of(name, view) for name, view in views],
             self._compress,
             core_options(stream, None, self._cache),
             core_engine(self._engine),
