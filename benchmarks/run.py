@@ -12,10 +12,12 @@ import re
 import signal
 import sys
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 from harness import report, results
 from harness.bench import Bench, Options
+from harness.figures import SHOWN_TABLES
 from suites import SUITES
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -27,6 +29,7 @@ def make_parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("suites", nargs="*", metavar="SUITE[:TABLE,...]", help="the default is every suite")
     add("--list", action="store_true", help="list the suites and their tables")
+    add("--shown", action="store_true", help="measure only the tables that the docs show")
     add("--device", default="cuda:0", help="cuda:N, or cpu")
     add("--folder", type=Path, default=Path(), help="a folder on the disk, with 35 GB free")
     add("--tmpfs", type=Path, default=Path("/dev/shm"), help="a folder in RAM, with 27 GB free")
@@ -50,6 +53,10 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def shown(suite: str, tables: Iterable[str]) -> list[str]:
+    return [table for table in tables if f"{suite}:{table}" in SHOWN_TABLES]
+
+
 def choose(words: list[str], has_other_build: bool) -> dict[str, list[str]]:
     """The tables to measure, by their suites."""
     chosen: dict[str, list[str]] = {}
@@ -67,6 +74,8 @@ def choose(words: list[str], has_other_build: bool) -> dict[str, list[str]]:
 
 
 def check(arguments: argparse.Namespace, chosen: dict[str, list[str]]) -> None:
+    if not chosen:
+        raise ValueError("the docs show none of these tables")
     if arguments.scale is not None and not 0 < arguments.scale <= 1:
         raise ValueError("--scale must be above 0 and at most 1")
     if arguments.seconds is not None and not arguments.seconds > 0:
@@ -97,12 +106,13 @@ def run_suite(
     scale = arguments.scale or (suite.quick_scale if arguments.quick else 1)
     places = (BUILD, arguments.folder, arguments.tmpfs, arguments.device)
     options = Options(*places, scale, arguments.quick, arguments.against)
+    needed = set(shown(name, suite.tables) or suite.tables)
     start = time.monotonic()
     with Bench(options, arguments.seconds or suite.seconds, suite.uses_torch) as bench:
         for table in tables:
             print(f"{name}:{table}", flush=True)
             bench.fill_table(table, getattr(module, table.replace("-", "_")))
-            is_whole = len(bench.tables) == len(suite.tables) and not arguments.quick
+            is_whole = needed <= bench.tables.keys() and not arguments.quick
             entry = {"scale": scale, "complete": bench.is_complete and is_whole}
             results.update(arguments.results, {name: run | entry | {"tables": bench.tables}})
     print(f"{name} took {time.monotonic() - start:.0f} s\n", flush=True)
@@ -133,6 +143,8 @@ def main() -> None:
             publish(arguments.publish, arguments.suites)
             return
         chosen = choose(arguments.suites, bool(arguments.against))
+        if arguments.shown:
+            chosen = {name: kept for name in chosen if (kept := shown(name, chosen[name]))}
         check(arguments, chosen)
     except (OSError, ValueError) as error:
         parser.error(str(error))

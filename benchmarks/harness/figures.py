@@ -239,8 +239,7 @@ SECTIONS = {
     "files": (
         CACHED_FILE,
         Figure("Its CPU time", "files:read", KVIKIO, unit=CPU_TIME),
-        Figure("The same read, with slower RAM", "slower-ram:read", KVIKIO),
-        Figure("The same read, on a busy host", "busy-host:read", KVIKIO),
+        Figure("The same read, on a busy host", "files:busy-host", KVIKIO),
         FOUR_CPUS,
         Figure("Read 16 MiB at a time", "transfers:mid-size", {}, PCIE, "16 MiB, 1 in flight"),
         Figure("Read 64 MiB at a time", "transfers:mid-size", {}, PCIE, "64 MiB, 1 in flight"),
@@ -307,3 +306,4 @@ SECTIONS = {
         Figure("`import headrace`", "import:import-time", unit=MILLISECONDS),
     ),
 }
+SHOWN_TABLES = {figure.table for section in SECTIONS.values() for figure in section}

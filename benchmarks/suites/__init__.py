@@ -18,7 +18,7 @@ SUITES = {
     "files": Suite(
         "A cached file from C++, beside kvikIO and plain code",
         "files",
-        ("read", "few-cpus", "gather", "small-reads", "first-read", "write"),
+        ("read", "busy-host", "few-cpus", "gather", "small-reads", "first-read", "write"),
         seconds=240,
         uses_torch=False,
     ),

@@ -1,7 +1,9 @@
 """A file of random bytes. native/worker.cpp runs Headrace, plain code and the hardware limits."""
 
 import json
+import multiprocessing
 import os
+import signal
 import subprocess
 from functools import cache, partial
 from pathlib import Path
@@ -87,6 +89,25 @@ def read(bench: Bench) -> None:
     bench.speedup("read / kvikIO", ours, *kvikio, target=">= 1.1")
     bench.ratio("CPU time / kvikIO's", cpu_time(ours), cpu_time(*kvikio), "<= 0.5")
     bench.ratio("CPU time, pinned / staged", cpu_time(pinned), cpu_time(ours), "<= 0.333")
+
+
+def _copy_memory(size: int) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    source, destination, parent = bytearray(b"x") * size, bytearray(size), os.getppid()
+    while os.getppid() == parent:
+        destination[:] = source
+
+
+def busy_host(bench: Bench) -> None:
+    """A quarter of the CPUs copy memory, which takes the RAM's bandwidth and the shared cache."""
+    ours = _native(bench, "headrace", "read")
+    kvikio = _kvikio(bench, "read", **_kvikios_best(bench))
+    count = max(1, len(os.sched_getaffinity(0)) // 4)
+    with multiprocessing.get_context("fork").Pool(count) as pool:
+        pool.map_async(_copy_memory, [_size(bench) // 8] * count, chunksize=1)
+        bench.warm_up(ours, *kvikio)
+        bench.in_turns(dict.fromkeys([ours, *kvikio], 5))
+    bench.speedup("read / kvikIO", ours, *kvikio)
 
 
 def few_cpus(bench: Bench) -> None:

@@ -156,6 +156,7 @@ def test_every_table_of_files_is_measured_and_its_ratios_follow_from_the_speeds(
     gathers = {f"{who}, {row}" for who in ("headrace", "pread") for row in ("4 KiB", "512 B")}
     for table, rows in {
         "read": {"page cache", "headrace, with a checksum", "CRC-32C alone", "read plus copy"},
+        "busy-host": {"headrace"},
         "first-read": {"headrace", "headrace, warm"},
         "gather": {"headrace, whole file", *gathers},
         "write": {"headrace"},
@@ -206,9 +207,19 @@ def test_a_wrong_argument_is_named(no_gpu, argument, message):
 
 
 def test_each_figure_of_the_docs_names_a_table_that_is_measured():
-    other_hosts = {"slower-ram:read", "busy-host:read"}
     measured = {f"{name}:{table}" for name, suite in SUITES.items() for table in suite.tables}
-    assert {it.table for each in figures.SECTIONS.values() for it in each} - measured == other_hosts
+    assert measured >= figures.SHOWN_TABLES
+
+
+def test_the_tables_that_the_docs_show_are_enough_to_publish_a_suite(no_gpu, tmp_path):
+    flags = ["--shown", "--device=cpu", "--scale=0.001", f"--folder={BUILD}", f"--tmpfs={tmp_path}"]
+    command = [sys.executable, ROOT / "benchmarks/run.py", f"--results={tmp_path}/out.json", *flags]
+    assert no_gpu.run(*command, "file-memory", "counters", "disk:durable-write").returncode == 0
+    suites = results.read(tmp_path / "out.json")
+    assert {name: (list(it["tables"]), it["complete"]) for name, it in suites.items()} == {
+        "file-memory": (["memory"], True),
+        "disk": (["durable-write"], False),
+    }
 
 
 def test_the_commands_are_measured_without_their_peers(no_gpu, tmp_path):
