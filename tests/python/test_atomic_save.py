@@ -2,10 +2,12 @@
 
 import os
 import random
+import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from machine import IS_STRESS
 from processes import run_python, running_python
@@ -74,11 +76,11 @@ def test_a_save_that_is_killed_as_it_changes_the_format_leaves_one_model(folder)
 
 # Each tensor has several blocks. The saves take every step between a single file and shards.
 COMPRESSING_SAVER = """
-    import itertools
-    tensors = {f"t{i}": hr.empty(600_000, "uint8", device=sys.argv[2]) for i in range(6)}
+    import itertools, numpy
+    weights = numpy.load(sys.argv[3])
+    tensors = {f"t{i}": hr.empty(150_000, "float32", device=sys.argv[2]) for i in range(6)}
     for value, limit in enumerate(itertools.cycle([None, None, 1_200_000, 1_200_000, 1])):
-        for tensor in tensors.values():
-            hr.copy(tensor, bytes([value % 256]) * tensor.nbytes)
+        hr.copy(list(tensors.values()), list(numpy.roll(weights, value)))
         if value % 3:
             hr.save(tensors, sys.argv[1], max_shard_size=limit, compress=True)
         else:
@@ -88,18 +90,56 @@ COMPRESSING_SAVER = """
 
 
 @pytest.mark.parametrize("seed", range(10 if IS_STRESS else 1))
-def test_a_killed_compressed_save_leaves_the_last_model_or_the_next(folder, device, seed):
-    moments = random.Random(seed)
+def test_a_killed_compressed_save_leaves_the_last_model_or_the_next(folder, tmp_path, device, seed):
+    moments, weights = random.Random(seed), np.random.default_rng(seed).normal(size=(6, 150_000))
+    np.save(tmp_path / "weights.npy", weights := weights.astype("float32"))
     for _ in range(10 if IS_STRESS else 2):
-        with running_python(COMPRESSING_SAVER, folder, device) as saver:
+        with running_python(COMPRESSING_SAVER, folder, device, tmp_path / "weights.npy") as saver:
             first = saver.stdout.readline()
             time.sleep(moments.uniform(0, 0.15))
             saver.kill()
             last = int([first, *saver.stdout][-1])
         assert saver.returncode == -signal.SIGKILL
-        assert value_of(hr.load(folder, framework="numpy")) in {last % 256, (last + 1) % 256}
+        loaded = np.stack([it for _, it in sorted(hr.load(folder, framework="numpy").items())])
+        assert any(np.array_equal(loaded, np.roll(weights, value)) for value in (last, last + 1))
     hr.save({name: bytearray(1) for name in NAMES}, folder, compress=True)
     assert [path.name for path in folder.iterdir()] == ["model.hrz"]
+
+
+@pytest.mark.parametrize("compress", [False, True])
+@pytest.mark.parametrize("lost", ["*-00002-*", "*-00002-* *.json"])
+def test_a_model_that_lost_a_shard_does_not_pass_for_none(folder, compress, lost):
+    """A trainer starts anew after `FileNotFoundError`, and would save over the other shards."""
+    hr.save({name: bytearray(1) for name in NAMES}, folder, max_shard_size=2, compress=compress)
+    for pattern in lost.split():
+        next(folder.glob(pattern)).unlink()
+    with pytest.raises(hr.FormatError, match="is missing"):
+        hr.load(folder)
+
+
+def test_a_broken_link_to_a_model_does_not_pass_for_none(folder):
+    (folder / "model.safetensors").symlink_to(folder / "unmounted/model.safetensors")
+    with pytest.raises(hr.FormatError, match="a link to a file that is missing"):
+        hr.load(folder)
+
+
+def test_a_first_save_that_is_killed_leaves_no_model_or_the_whole(folder):
+    code = """
+        tensors = {f"t{i}": bytearray(1) for i in range(300)}
+        hr.save(tensors, sys.argv[1], max_shard_size=1)
+    """
+    for _ in range(20):  # Until a kill comes between the first shard and the last.
+        shutil.rmtree(folder / "run", ignore_errors=True)
+        with running_python(code, f"{folder}/run/") as saver:
+            while saver.poll() is None and not any(folder.glob("run/model-*")):
+                pass
+            saver.kill()
+            saver.wait()
+        if len(list(folder.glob("run/model-*"))) < 300:
+            break
+        assert len(hr.load(folder / "run")) == 300
+    with pytest.raises(FileNotFoundError, match="a first save, which has not finished"):
+        hr.load(folder / "run")
 
 
 @pytest.mark.parametrize("kind", ["folder", "shards", "file", "formats"])

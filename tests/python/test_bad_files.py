@@ -125,7 +125,7 @@ def test_a_missing_shard_is_named_before_any_byte_moves(tmp_path):
     reference_save_shards([{name: array} for name, array in MODEL.items()], tmp_path)
     (tmp_path / "model-00002-of-00002.safetensors").unlink()
     first = np.zeros((2, 2), np.float32)
-    with pytest.raises(FileNotFoundError, match=r"model-00002-of-00002\.safetensors"):
+    with pytest.raises(hr.FormatError, match=r"model-00002-of-00002\.safetensors"):
         hr.load(tmp_path, into={"layer0": first})
     assert not first.any()
 
@@ -146,7 +146,7 @@ def test_an_index_may_not_lead_out_of_its_folder(tmp_path, is_absolute):
     [
         (["config.json"], FileNotFoundError, "no safetensors model"),
         (["a.pt", "b.ckpt"], hr.ArgumentError, "2 models"),
-        (["model-00001-of-00002.safetensors"], FileNotFoundError, "index"),
+        (["model-00001-of-00002.safetensors"], hr.FormatError, "index"),
         (["a.safetensors", "b.safetensors"], hr.ArgumentError, "2 models"),
     ],
 )

@@ -250,7 +250,7 @@ def test_a_model_that_lacks_a_shard_is_never_loaded_in_part(hub, tmp_path):
     code = """
         try:
             print(*hr.load("hf://org/broken"))
-        except hr.NotFoundError as error:
+        except hr.FormatError as error:
             print(error)
     """
     [line] = run_python(code)

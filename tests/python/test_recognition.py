@@ -89,10 +89,10 @@ def test_the_only_shards_of_a_folder_load_until_a_plain_model_is_there(folder, s
 @pytest.mark.parametrize(
     ("stems", "error", "words"),
     [
-        (["m-1-of-3", "m-3-of-3"], hr.NotFoundError, "shard 2 of 3 is missing"),
-        (["m-1-of-2", "n-2-of-2"], hr.NotFoundError, "shard 2 of 2 is missing"),
-        (["m-1-of-2", "optimizer"], hr.NotFoundError, "shard 2 of 2 is missing"),
-        (["m-1-of-2", "m.fp16"], hr.NotFoundError, "shard 2 of 2 is missing"),
+        (["m-1-of-3", "m-3-of-3"], hr.FormatError, "shard 2 of 3 is missing"),
+        (["m-1-of-2", "n-2-of-2"], hr.FormatError, "shard 2 of 2 is missing"),
+        (["m-1-of-2", "optimizer"], hr.FormatError, "shard 2 of 2 is missing"),
+        (["m-1-of-2", "m.fp16"], hr.FormatError, "shard 2 of 2 is missing"),
         (["m-1-of-1", "m-1-of-2", "m-2-of-2"], hr.ArgumentError, "2 models"),
         (["adapter", "m-1-of-2", "m-2-of-2"], hr.ArgumentError, "2 models"),
         (["m-1-of-2", "m-2-of-2"], hr.FormatError, "'a' too, and there is no index"),

@@ -132,7 +132,7 @@ def test_a_missing_shard_or_model_is_named(web, folder):
         "llama", reference_save_shards([random_model(), {"x": np.ones(1)}], folder)
     )
     del web.files["llama/model-00002-of-00002.safetensors"]
-    with pytest.raises(FileNotFoundError, match=r"00002-of-00002.*this shard is missing"):
+    with pytest.raises(hr.FormatError, match=r"00002-of-00002.*this shard is missing"):
         hr.load(url)
     with pytest.raises(FileNotFoundError, match=r"neither model\.safetensors nor"):
         hr.load(f"{web.origin}/alpaca/")

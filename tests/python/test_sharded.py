@@ -357,12 +357,33 @@ def test_saves_of_all_kinds_replace_each_other_and_keep_the_permissions(folder):
     assert names_in(folder) == ["model.safetensors"]
 
 
-def test_a_folder_never_passes_off_the_other_writers_stale_checkpoint(folder):
-    save({"w": CUBE}, Writer(folder))
+@pytest.mark.parametrize(
+    "save_ours",
+    [
+        lambda folder: save({"w": CUBE}, Writer(folder)),
+        lambda folder: hr.save({"w": CUBE}, folder),
+        lambda folder: hr.save({"w": CUBE}, folder / "export.safetensors"),
+    ],
+)
+def test_a_folder_never_passes_off_the_other_writers_stale_checkpoint(folder, save_ours):
+    save_ours(folder)
     save({"w": -CUBE}, WRITERS["pytorch"](folder))
-    with pytest.raises(hr.FormatError, match="stale"):
+    with pytest.raises(hr.ArgumentError, match="stale"):
         hr.load(folder)
+    assert "stale" in str(error_of(load, {"w": CUBE.clone()}, folder))
+    assert torch.equal(hr.load(folder / ".metadata", framework="torch")["w"], -CUBE)
     assert "would still load" in str(error_of(save, {"w": CUBE}, Writer(folder)))
+    with pytest.raises(hr.ArgumentError, match="would still load"):
+        hr.save({"w": CUBE}, folder)
+
+
+@pytest.mark.parametrize("writer", [Writer, lambda it: dcp.FileSystemWriter(it, thread_count=2)])
+def test_a_checkpoint_that_lacks_a_file_does_not_pass_for_none(folder, writer):
+    save({"w": CUBE, "v": CUBE}, writer(folder))
+    for shard in sorted(it for it in folder.iterdir() if it.suffix not in ("", ".json")):
+        shard.unlink()
+        with pytest.raises(hr.FormatError, match="shard is missing"):
+            hr.inspect(folder)
 
 
 def test_mistakes_name_their_cause(folder):

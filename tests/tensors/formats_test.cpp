@@ -228,9 +228,9 @@ TEST_F(Folders, SaysWhatIsMissing) {
   folder().write("pytorch_model.bin", "");
   EXPECT_TRUE(fails(ErrorCode::bad_format, "pytorch_model.bin': it is empty"));
   put_model("model-00001-of-00002.safetensors", "ab");
-  EXPECT_TRUE(fails(ErrorCode::not_found, "but no model.safetensors.index.json"));
+  EXPECT_TRUE(fails(ErrorCode::bad_format, "but no model.safetensors.index.json"));
   put_index("model.safetensors.index.json", "model-00001-of-00002.safetensors", "lost");
-  EXPECT_TRUE(fails(ErrorCode::not_found, "lost': this shard is missing"));
+  EXPECT_TRUE(fails(ErrorCode::bad_format, "lost': this shard is missing"));
   folder().write("lost", safetensors_file("{}"));
   folder().write("model-00001-of-00002.safetensors",
                  safetensors_file(R"({"a":{"dtype":"U8","shape":[1],"data_offsets":[0,1]}})", "a"));

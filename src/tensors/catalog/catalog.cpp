@@ -56,12 +56,7 @@ std::vector<Listing> open_shards(const fs::path& index, std::span<const std::str
   return shards;
 } catch (const Error& error) {
   if (error.code() != ErrorCode::not_found) throw;
-  ErrorDetails details = error.details();
-  details.cause =
-      fmt::format("this shard is missing, though {} names it",
-                  base::quote(fs::path{base::without_secrets(index.native())}.filename().native()));
-  details.hint = "Download or copy the model again";
-  throw Error{std::move(details)};
+  throw missing_shard(error.details().path, index);
 }
 
 /// Gives the entries of all shards, among which a name may repeat. They must be of the `format`, or
@@ -209,14 +204,30 @@ std::string describe_omissions(const Catalog& catalog, std::string_view prefix) 
   return fmt::format("{}: {}", names, omissions.front()->reason.cause);
 }
 
+void refuse_broken_link(const fs::path& file) {
+  std::error_code ignored;
+  if (!fs::is_symlink(file, ignored) ||
+      fs::status(file, ignored).type() != fs::file_type::not_found)
+    return;
+  throw format_error(file.native(), "it is a link to a file that is missing",
+                     "Download or copy the model again, with the files that it links to");
+}
+
 /// Whether the path still leads to this file. Since it is open, no other can have its identity.
 bool is_current(const fs::path& path, const Listing& file) try {
   return find_model(path).head.source()->identity() == file.source()->identity();
 } catch (const Error& error) {
-  return error.code() != ErrorCode::not_found;
+  return error.code() != ErrorCode::not_found && error.code() != ErrorCode::bad_format;
 }
 
 }  // namespace
+
+Error missing_shard(std::string_view shard, const fs::path& index) {
+  const fs::path name = fs::path{base::without_secrets(index.native())}.filename();
+  return format_error(
+      shard, fmt::format("this shard is missing, though {} names it", base::quote(name.native())),
+      "Download or copy the model again");
+}
 
 FoundModel find_model(const fs::path& given) {
   const fs::path path = storage::without_file_scheme(given);
@@ -231,6 +242,9 @@ FoundModel find_model(const fs::path& given) {
   for (int misses = 1;; ++misses) {
     try {
       const ModelFiles files = find_model_files(path);
+      for (const fs::path& file : files) {
+        if (file != path) refuse_broken_link(file);
+      }
       return {files, Listing{files.front()}};
     } catch (const Error&) {
       // A save that changes the layout can remove the file between the finding and the opening.

@@ -70,6 +70,10 @@ struct FoundModel {
   Listing head;      ///< The first of them. Renaming this file commits a save.
 };
 
+/// Its code is not `not_found`, which a trainer takes to mean that it may start anew and save over
+/// the other shards.
+[[nodiscard]] Error missing_shard(std::string_view shard, const std::filesystem::path& index);
+
 /// Takes a path or a URL, of a file or a folder.
 [[nodiscard]] FoundModel find_model(const std::filesystem::path& path);
 

@@ -9,7 +9,6 @@
 
 #include "base/crc.hpp"
 #include "base/text.hpp"
-#include "base/url.hpp"
 #include "tensors/formats/pytorch/distcp.hpp"
 #include "tensors/formats/safetensors_checksums.hpp"
 
@@ -89,7 +88,7 @@ class DistcpFolder {
     }
     for (auto& [name, number] : files_) {
       number = stored_.paths.size();
-      add_file(Listing{folder_ / name});
+      add_file(open_shard(folder_ / name));
       stored_.sources.back()->set_group_size(files_.size());
     }
     std::vector<parts::Item> items;
@@ -111,6 +110,13 @@ class DistcpFolder {
   }
 
  private:
+  static Listing open_shard(const std::filesystem::path& path) try {
+    return Listing{path};
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::not_found) throw;
+    throw missing_shard(path.native(), pytorch::distcp_metadata_name);
+  }
+
   void add_file(const Listing& file) {
     stored_.paths.emplace_back(file.path());
     stored_.sources.push_back(file.source());
@@ -206,12 +212,6 @@ Catalog join_parts(Catalog stored, const parts::Record& record) {
 Catalog join_recorded_parts(Catalog shards) {
   const auto entry = shards.metadata.find(parts::record_key);
   if (entry == shards.metadata.end() || !shards.numbers.contains(parts::record_key)) return shards;
-  const std::filesystem::path folder = shards.paths.front().parent_path();
-  if (!base::is_url(folder.native()) && has_entry(folder, pytorch::distcp_metadata_name)) {
-    throw format_error(shards.path.native(), "PyTorch's own writer has saved to the folder too",
-                       "Remove the checkpoint that is stale: the files named model*, or .metadata "
-                       "and the .distcp files");
-  }
   const parts::Record record = parts::parse_record(entry->second, shards.path.native());
   const auto found = checksum_of_parts(shards);
   if (!shards.mixed_saves && found && record.checksum && found != record.checksum) {

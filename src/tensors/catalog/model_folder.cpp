@@ -66,7 +66,7 @@ Models pytorch_models_among(const fs::path& folder, const Names& names) {
   // The tensors of a distributed checkpoint are in none of the files beside them.
   const auto is_distributed = [](const std::string& name) { return name.ends_with(".distcp"); };
   if (std::ranges::none_of(names, is_distributed)) add_all_ending_in({".pt", ".pth", ".ckpt"});
-  if (models.empty() && holds_distcp(folder, names)) {
+  if (models.empty() && holds_distcp(folder)) {
     models.emplace("", Candidate{.files = {folder / pytorch::distcp_metadata_name}});
   }
   return models;
@@ -127,6 +127,11 @@ Error no_model(const fs::path& folder, const Names& names) {
     return std::ranges::find_if(names, [&](const auto& name) { return name.ends_with(suffix); });
   };
   if (first_with(".distcp") != names.end()) return distributed_checkpoint_refusal(folder.native());
+  if (std::error_code ignored;
+      fs::is_regular_file(folder / pytorch::distcp_metadata_name, ignored)) {
+    return format_error(folder.native(), "it has .metadata, but each .distcp shard is missing",
+                        "Copy the checkpoint again");
+  }
   if (const auto gguf = first_with(".gguf"); gguf != names.end()) {
     return format_error(folder.native(),
                         fmt::format("its weights, in {}, are a GGUF file", base::quote(*gguf)),
@@ -174,7 +179,17 @@ ModelFiles find_in_folder(const fs::path& folder) {
     if (const auto snapshot = main_snapshot(folder)) return find_in_folder(*snapshot);
     names = visible_names(folder);
   }
-  return find_model_among(folder, committed_among(folder, std::move(names)));
+  ModelFiles files = find_model_among(folder, committed_among(folder, std::move(names)));
+  if (const std::string head = files.front().filename();
+      head != pytorch::distcp_metadata_name && holds_distcp(folder)) {
+    throw Error{{.code = ErrorCode::invalid_argument,
+                 .operation = "load",
+                 .path = folder,
+                 .cause = fmt::format("it holds {}, and PyTorch's own writer has saved to it too",
+                                      base::quote(head)),
+                 .hint = "Remove the one that is stale, or name that file or .metadata"}};
+  }
+  return files;
 }
 
 /// `stem` is a name without its suffix. A variant may stand before or after the numbers.
@@ -199,6 +214,14 @@ std::optional<ModelName> parse_shard_stem(std::string_view stem) {
 bool is_saved_as(const ShardSet& set, std::string_view model) {
   return set.model.starts_with(model) &&
          set.model.find_first_not_of("0123456789", model.size()) == std::string::npos;
+}
+
+bool is_of_unfinished_save(const fs::path& folder, const ShardSet& set) {
+  const std::string journal =
+      journal_name(set.model.substr(0, set.model.find_last_not_of("0123456789") + 1));
+  if (!has_entry(folder, journal)) return false;
+  const std::vector<std::string> shards = shards_named_by(folder / journal);
+  return std::ranges::find(shards, set.first_name()) != shards.end();
 }
 
 }  // namespace
@@ -236,6 +259,10 @@ std::string pending_name(std::string_view model, Format format) {
   return fmt::format(".headrace-pending.{}{}", model, suffix_of(format));
 }
 
+std::string journal_name(std::string_view model) {
+  return fmt::format(".headrace-shards{}.json", model == "model" ? "" : fmt::format(".{}", model));
+}
+
 Error both_formats_error(const fs::path& folder, std::string_view plain,
                          std::string_view compressed) {
   return Error{{.code = ErrorCode::invalid_argument,
@@ -263,9 +290,10 @@ bool has_entry(const fs::path& folder, std::string_view name) {
   return fs::exists(fs::symlink_status(folder / name, ignored));
 }
 
-bool holds_distcp(const fs::path& folder, const std::set<std::string>& names) {
+bool holds_distcp(const fs::path& folder) {
   const auto is_distcp = [](const std::string& name) { return name.ends_with(".distcp"); };
-  return std::ranges::any_of(names, is_distcp) && has_entry(folder, pytorch::distcp_metadata_name);
+  return has_entry(folder, pytorch::distcp_metadata_name) &&
+         std::ranges::any_of(visible_names(folder), is_distcp);
 }
 
 std::optional<fs::path> main_snapshot(const fs::path& folder) {
@@ -398,15 +426,20 @@ std::vector<std::string> shards_named_by(const fs::path& index) try {
 std::optional<Error> find_missing_shard(const fs::path& folder, const ShardSet& set) {
   const auto missing = set.first_missing();
   if (!missing) return std::nullopt;
-  return Error{{.code = ErrorCode::not_found,
-                .operation = "load",
-                .path = folder,
-                .cause = fmt::format("it holds shards such as {}, but no {}{}.index.json, and "
-                                     "shard {} of {} is missing",
-                                     base::quote(set.first_name()), base::printable(set.model),
-                                     suffix_of(set.format), *missing, set.count),
-                .hint = "Download the rest of the model, or name the file that you mean",
-                .system_error = ENOENT}};
+  if (is_of_unfinished_save(folder, set)) {
+    return Error{{.code = ErrorCode::not_found,
+                  .operation = "load",
+                  .path = folder,
+                  .cause = "it holds only some shards of a first save, which has not finished",
+                  .hint = "Wait for that save, or save again",
+                  .system_error = ENOENT}};
+  }
+  return format_error(folder.native(),
+                      fmt::format("it holds shards such as {}, but no {}{}.index.json, and shard "
+                                  "{} of {} is missing",
+                                  base::quote(set.first_name()), base::printable(set.model),
+                                  suffix_of(set.format), *missing, set.count),
+                      "Download the rest of the model, or name the file that you mean");
 }
 
 }  // namespace headrace::tensors

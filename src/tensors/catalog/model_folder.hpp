@@ -36,6 +36,10 @@ inline constexpr auto usual_pytorch_names =
 /// it has removed the other. While the folder has both, readers take the other.
 [[nodiscard]] std::string pending_name(std::string_view model, Format format);
 
+/// While old and new shards lie side by side, an index of this name lists them all. After a kill,
+/// the next save learns from it what to remove.
+[[nodiscard]] std::string journal_name(std::string_view model);
+
 /// For a folder that has one model in both formats, of which either may be stale.
 [[nodiscard]] Error both_formats_error(const std::filesystem::path& folder, std::string_view plain,
                                        std::string_view compressed);
@@ -84,9 +88,8 @@ struct ModelName {
 /// Whether the folder has anything of that name, even a broken link.
 [[nodiscard]] bool has_entry(const std::filesystem::path& folder, std::string_view name);
 
-/// Whether a local folder with these entries has a checkpoint by PyTorch's own distributed writer.
-[[nodiscard]] bool holds_distcp(const std::filesystem::path& folder,
-                                const std::set<std::string>& names);
+/// Whether a local folder has a checkpoint by PyTorch's own distributed writer.
+[[nodiscard]] bool holds_distcp(const std::filesystem::path& folder);
 
 /// The shards of one model that agree on the M of "N-of-M" in their names, by N.
 struct ShardSet {
@@ -110,7 +113,8 @@ struct ShardSet {
 /// Gives no names for an index that cannot be read. Opening it as a model says why.
 [[nodiscard]] std::vector<std::string> shards_named_by(const std::filesystem::path& index);
 
-/// Nothing if the set is whole.
+/// Nothing if the set is whole. The code is `not_found` only if the set never was a model, since a
+/// trainer takes that to mean that it may start anew and save here.
 [[nodiscard]] std::optional<Error> find_missing_shard(const std::filesystem::path& folder,
                                                       const ShardSet& set);
 

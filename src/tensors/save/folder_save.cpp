@@ -23,13 +23,6 @@ namespace {
 namespace fs = std::filesystem;
 using Names = std::set<std::string>;
 
-/// While old and new shards lie side by side, this index names them all. After a kill, the next
-/// save learns from it what to remove.
-std::string journal_name(const WeightsPlace& place) {
-  const bool is_usual = name_in(Format::safetensors, place.single_name()) == single_name;
-  return fmt::format(".headrace-shards{}.json", is_usual ? "" : "." + place.stem);
-}
-
 /// The shards that an index names. An index may name anything, and a subfolder may be a
 /// link to someone else's files, so only weights that lie in the folder itself count.
 Names shards_in(const WeightsPlace& place, const std::string& index) {
@@ -103,7 +96,7 @@ void write_journal(const WeightsPlace& place, const Names& shards, const Engine&
     journal.shards.push_back(name);
   }
   const std::string text = format_shard_index(journal, 0, place.folder.native());
-  write_text(place.folder / journal_name(place), text, engine).commit();
+  write_text(place.folder / journal_name(place.stem), text, engine).commit();
 }
 
 bool is_in_place(const File& file) {
@@ -186,7 +179,7 @@ FolderSave::FolderSave(const WeightsPlace& place, const SaveOptions& options)
   indexed_.merge(shards_in(other, other.index_name()));
   missing_index_ = missing_index(place_);
   if (missing_index_) indexed_ = {missing_index_->shards.begin(), missing_index_->shards.end()};
-  previous_ = shards_in(place_, journal_name(place_));
+  previous_ = shards_in(place_, journal_name(place_.stem));
   previous_.insert(indexed_.begin(), indexed_.end());
   // A folder that has both formats is an error for readers, and stays one until the commit.
   changes_format_ = missing_index_ ? unindexed_place().format != place_.format
@@ -258,7 +251,7 @@ void FolderSave::clean_up(Report& report) const {
     usual_index_->commit();
     is_clear = discard(folder(), names_, report) && is_clear;
   }
-  if (is_clear) discard(folder(), Names{journal_name(place_)}, report);
+  if (is_clear) discard(folder(), Names{journal_name(place_.stem)}, report);
 }
 
 bool FolderSave::link_usual_names() const {
@@ -287,7 +280,7 @@ void FolderSave::abandon() const {
   }
   Report ignored;
   if (discard(folder(), names_, ignored) && previous_ == indexed_) {
-    discard(folder(), Names{journal_name(place_)}, ignored);
+    discard(folder(), Names{journal_name(place_.stem)}, ignored);
   }
 }
 
@@ -296,14 +289,14 @@ bool has_other_files(const WeightsPlace& place) {
   return has_entry(place.folder, place.index_name()) || has_head(other) ||
          has_entry(place.folder, marker_name(place)) ||
          has_entry(place.folder, marker_name(other)) ||
-         has_entry(place.folder, journal_name(place)) || has_unindexed_shards(place);
+         has_entry(place.folder, journal_name(place.stem)) || has_unindexed_shards(place);
 }
 
 bool is_recorded(const WeightsPlace& place, const std::string& shard) {
   // Opening the folder makes NFS forget what it knew of the names in it.
   const base::Descriptor refreshes{
       ::open(place.folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)};
-  return shards_in(place, journal_name(place)).contains(shard);
+  return shards_in(place, journal_name(place.stem)).contains(shard);
 }
 
 void inherit_permissions(std::span<const fs::path> previous, std::span<const File> files) {

@@ -62,6 +62,11 @@ void refuse_weights_of(std::string_view library, std::string_view stem, const fs
 /// A save to `path` writes transformers' file names. Throws if `folder` is for a library that would
 /// ignore those.
 void refuse_folder_of_other_library(const fs::path& folder, const fs::path& path, Format format) {
+  if (holds_distcp(folder)) {
+    throw save_refusal(path.native(),
+                       "PyTorch's own reader would still load the folder's '.metadata'",
+                       "Save to another folder");
+  }
   refuse_weights_of("diffusers", diffusers_stem, folder, path, format);
   if (has_entry(folder, "model_index.json")) {
     const WeightsPlace example{folder / "unet", std::string{diffusers_stem}, format};

@@ -16,7 +16,6 @@
 #include "storage/local/io.hpp"
 #include "storage/local/open_file.hpp"
 #include "tensors/catalog/joined.hpp"
-#include "tensors/formats/pytorch/distcp.hpp"
 #include "tensors/save/background_saves.hpp"
 #include "tensors/save/plan.hpp"
 
@@ -127,11 +126,6 @@ void publish(FolderSave& save, std::span<const std::string> shards,
 
 void begin_staged_save(const fs::path& folder, const SaveOptions& options) {
   const WeightsPlace place = place_for(folder, options);
-  if (has_entry(place.folder, pytorch::distcp_metadata_name)) {
-    throw save_refusal(place.folder.native(),
-                       "PyTorch's own reader would still load the folder's '.metadata'",
-                       "Save to another folder");
-  }
   BackgroundSaves::instance().wait_for(place.folder, options);
   make_folder_durably(fs::absolute(place.folder));
   const FolderSave lock{place, options};
