@@ -1,6 +1,7 @@
 """`headrace.torch.offload`. The host takes the same steps as a GPU, so most tests run on both."""
 
 import copy
+import multiprocessing
 import pickle
 import threading
 
@@ -94,6 +95,15 @@ def test_a_recurrent_layer_streams(folder):
         assert all(torch.equal(a(x)[0], b(x)[0]) for a, b in zip(module, resident, strict=True))
 
 
+@pytest.mark.real_gpu("torch")
+def test_a_recurrent_layer_is_refused_on_a_gpu(folder):
+    """cuDNN takes the addresses of its weights."""
+    _, module = saved(lambda: nn.ModuleList(nn.GRU(32, 32) for _ in range(3)), folder)
+    with pytest.raises(hr.UnsupportedError, match="no lasting address"):  # noqa: PT012
+        offload(module, folder, device="cuda:0", memory_limit=30_000)
+        module[0](torch.randn(4, 2, 32, device="cuda:0"))
+
+
 def test_any_order_gives_the_right_output(folder, on):
     resident, module = saved(Stack, folder, on)
     offload(module, folder, device=on, memory_limit=4 * LAYER)
@@ -132,6 +142,45 @@ def test_views_outlive_their_layer(folder, on):
     kept = views(module.layers[0])
     module(inputs(on))
     assert all(map(torch.equal, kept, views(resident.layers[0])))
+
+
+@pytest.mark.filterwarnings("ignore:Sparse", "ignore:.*quantiz")
+@pytest.mark.parametrize("kind", ["coo", "csr", "quantized"])
+def test_a_tensor_that_is_built_around_a_weight_outlives_its_layer(folder, on, kind):
+    def build(model):
+        values = model.layers[0].weight[0].detach()
+        places = torch.arange(WIDTH + 1, device=on)
+        if kind == "coo":
+            return torch.sparse_coo_tensor(places[None, :-1], values).to_dense
+        if kind == "csr":
+            return torch.sparse_csr_tensor(places, places[:-1], values).to_dense
+        ones = torch.ones(WIDTH, device=on)
+        return torch.quantize_per_channel(ones, values, 0 * ones, 0, torch.quint8).dequantize
+
+    resident, module = saved(Stack, folder, on)
+    with offload(module, folder, device=on, memory_limit=2 * LAYER):
+        dense = build(module)
+        for _ in range(2):
+            module(inputs(on), order=range(1, 12))
+        assert torch.equal(dense(), build(resident)())
+
+
+@pytest.mark.unsanitized
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_that_is_forked_between_two_passes_runs_the_module(folder):
+    def check():
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
+        torch.testing.assert_close(module(x), expected)
+
+    (resident, module), x = saved(Stack, folder), inputs()
+    with offload(module, folder, device="cpu", memory_limit=3 * LAYER):
+        expected = resident(x)
+        module(x)
+        child = multiprocessing.get_context("fork").Process(target=check)
+        child.start()
+        child.join(30)
+        child.kill()
+        assert child.exitcode == 0
 
 
 def test_a_resident_weight_has_a_storage_of_its_own(folder, on):

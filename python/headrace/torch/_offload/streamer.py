@@ -7,6 +7,7 @@ has seen its reads end. So it never runs on the bytes of a read that failed.
 
 import contextlib
 import itertools
+import os
 import threading
 import time
 from collections.abc import Collection, Iterator, Sequence
@@ -68,6 +69,7 @@ class Streamer:
         self._device = window.memory.device
         self._stream = current_stream(self._device)
         self._pins = self._device.type == "cuda"
+        self._process = os.getpid()
         self._order = Order(layers)
         self._unread = set(layers)
         self._arriving: dict[Layer, _Batch] = {}
@@ -82,6 +84,8 @@ class Streamer:
         """Waits until these layers, which fit together, are in the window. Others may leave it."""
         window = self.window
         self._follow_current_stream()
+        if self._process != os.getpid():  # The reads under way did not survive the fork.
+            self._process, self._in_use = os.getpid(), None
         if layers == self._in_use:
             return
         if self._in_use is None:  # A layer may have a place whose bytes never came.

@@ -20,6 +20,9 @@ aten = torch.ops.aten
 _NEED_COPIES = {aten._conj, aten._neg_view, aten.set_}
 """These would share the weight's memory in a way that another `StreamedTensor` cannot express."""
 
+_KEEP_THEIR_SCALES = {"quantize_per_channel", "_make_per_channel_quantized_tensor"}
+"""Even a clone of their result shares those arguments. They are deprecated, so they go by name."""
+
 _NEED_NO_VALUES = {
     aten.empty_like.default,
     aten.new_empty.default,
@@ -177,6 +180,7 @@ def _run(op: Any, args: Any, kwargs: Any) -> Any:
     streamer = first.streamer
     if (
         op.overloadpacket in _NEED_COPIES
+        or op.overloadpacket.__name__ in _KEEP_THEIR_SCALES
         or any(tensor.source.streamer is not streamer for tensor in tensors)
         or sum(layer.size for layer in layers) > streamer.window.size
     ):
@@ -189,9 +193,10 @@ def _run(op: Any, args: Any, kwargs: Any) -> Any:
         window = streamer.window.memory.untyped_storage()
 
         def detached(result: torch.Tensor) -> torch.Tensor:
-            # Some operators give back their argument though their schema does not say so.
-            is_alias = result.layout == torch.strided and result.untyped_storage() is window
-            return result.clone() if is_alias else result
+            # Some operators give back their argument though their schema does not say so, and a
+            # sparse tensor keeps those that it was made from.
+            may_alias = result.layout != torch.strided or result.untyped_storage() is window
+            return result.clone() if may_alias else result
 
         return map_instances(detached, op(*args, **kwargs), torch.Tensor)
 
