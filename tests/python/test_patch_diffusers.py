@@ -165,6 +165,18 @@ def test_a_compressed_model_loads_only_under_the_patch(folder, device, shard_siz
 
 
 @pytest.mark.parametrize("variant", [None, "fp16"])
+def test_a_compressed_model_never_replaces_a_bin_file_that_diffusers_finds(folder, variant):
+    (model := unet()).save_pretrained(folder, variant=variant)
+    wrap_folder(folder)
+    model.conv_in.bias.data += 1
+    model.save_pretrained(folder, variant=variant, safe_serialization=False)
+    with hr.patch():
+        for use_safetensors in (None, True):
+            loaded = UNet.from_pretrained(folder, variant=variant, use_safetensors=use_safetensors)
+            assert torch.equal(loaded.conv_in.bias, model.conv_in.bias) == (not use_safetensors)
+
+
+@pytest.mark.parametrize("variant", [None, "fp16"])
 def test_a_pipeline_loads_plain_and_compressed(folder, device, variant):
     snapshot, hub = into_hub_cache(folder)
     for each in (folder / "plain", snapshot):

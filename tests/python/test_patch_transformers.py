@@ -214,19 +214,20 @@ def test_a_compressed_model_can_be_offloaded(folder, device):
     assert torch.equal(output_of(model), expected)
 
 
-def test_a_compressed_model_ranks_after_safetensors_and_before_bin_files(folder, device):
+def test_a_compressed_model_never_replaces_weights_that_transformers_finds(folder, device):
     save_as_bin(auto_class := save("decoder", folder), folder, sharded=False)
     load = loading(auto_class, folder, device)
-    expected, plain = traits_of(load()), (folder / WEIGHTS).read_bytes()
+    plain = traits_of(load())
+    pickled = traits_of(loading(auto_class, folder, device, use_safetensors=False)())
+    stale = {name: -it for name, it in load_file(folder / WEIGHTS).items()}
+    hr.save(stale, folder / "stale.hrz")
+    (folder / "stale.hrz").replace(folder / "model.hrz")
     with hr.patch():
-        wrap_folder(folder)
-        assert traits_of(load()) == expected
-        stored = hr.load(folder / "model.hrz", framework="torch")
-        hr.save({name: -it for name, it in stored.items()}, folder / "negated.hrz")
-        (folder / "negated.hrz").replace(folder / "model.hrz")
-        assert traits_of(load()) != expected
-        (folder / WEIGHTS).write_bytes(plain)
-        assert traits_of(load()) == expected
+        assert traits_of(load()) == plain
+        (folder / WEIGHTS).unlink()
+        assert traits_of(load()) == pickled
+        model = loading(auto_class, folder, device, use_safetensors=True)()
+    assert all(torch.equal(model.get_parameter(it).cpu(), stale[it]) for it in stale)
 
 
 def test_bad_files_raise_the_usual_errors(folder, device):

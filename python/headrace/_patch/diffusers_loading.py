@@ -46,6 +46,7 @@ class _Shard:
 
 
 _call: ContextVar[_Call | None] = ContextVar("call", default=None)
+_refuses_pickles = ContextVar("refuses_pickles", default=False)
 _shard: ContextVar[_Shard | None] = ContextVar("shard", default=None)
 
 
@@ -68,15 +69,17 @@ def patch(patcher: Patcher, module: ModuleType) -> None:
 def _from_pretrained(original: Original, cls: type, *args: Any, **kwargs: Any) -> Any:
     owners = {base.__name__ for base in cls.__mro__ for name in _HANDLERS if name in vars(base)}
     token = _call.set(_Call(kwargs.get("device_map")) if owners == {"ModelMixin"} else None)
+    pickles_token = _refuses_pickles.set(bool(kwargs.get("use_safetensors")))
     try:
         return original(cls, *args, **kwargs)
     finally:
+        _refuses_pickles.reset(pickles_token)
         _call.reset(token)
 
 
 def _find_file(original: Original, *args: Any, weights_name: str, **kwargs: Any) -> Any:
-    """A compressed model ranks after safetensors files, and before PyTorch's."""
-    from headrace._patch.compressed_files import fetch_compressed, plain_names
+    """It gives a compressed model only if diffusers would find no weights itself."""
+    from headrace._patch.compressed_files import fetch_compressed, first_found, plain_names
 
     def fetch(name: str) -> Any:
         return original(*args, weights_name=name, **kwargs)
@@ -86,7 +89,10 @@ def _find_file(original: Original, *args: Any, weights_name: str, **kwargs: Any)
     except OSError:
         stem, _, variant = weights_name.removesuffix(".safetensors").partition(".")
         names = plain_names(stem, variant)
-        if weights_name != names[0] or (path := fetch_compressed(names, fetch)) is None:
+        pickles = [] if _refuses_pickles.get() else [names[0].removesuffix("safetensors") + "bin"]
+        if weights_name != names[0] or first_found(pickles, fetch):
+            raise
+        if (path := fetch_compressed(names, fetch)) is None:
             raise
     if call := _call.get():
         call.found_files.append(path)

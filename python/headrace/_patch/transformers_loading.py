@@ -88,7 +88,7 @@ def patch(patcher: Patcher, module: ModuleType) -> None:
 def _find_files(
     original: Original, pretrained_model_name_or_path: Any, *args: Any, **options: Any
 ) -> Any:
-    """A compressed model ranks after safetensors files, and before PyTorch's."""
+    """A patched program gets a compressed model only if transformers finds no weights itself."""
     name = pretrained_model_name_or_path
     if args or name is None or options.get("gguf_file") or options.get("use_safetensors") is False:
         return original(name, *args, **options)
@@ -98,14 +98,11 @@ def _find_files(
         options["is_remote_code"] = True  # Or the Hub would be asked to convert the model.
         return _find_compressed(str(name), options) or original(name, **options)
     try:
-        found = original(name, **options)
+        return original(name, **options)
     except OSError:
         if compressed := _find_compressed(str(name), options):
             return compressed
         raise
-    if found[0][0].endswith(".bin") and Path(name).is_dir():
-        return _find_compressed(str(name), options) or found
-    return found
 
 
 def _find_compressed(name: str, options: dict[str, Any]) -> tuple[list[str], Any] | None:
