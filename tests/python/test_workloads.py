@@ -41,8 +41,8 @@ def prepare(folder, web, monkeypatch):
     web.requests = collections.deque(maxlen=0)  # Logs would pass for leaks.
     monkeypatch.setattr(logging.Logger, "handle", lambda *_: None)
 
-    def prepare(workload, device, scale=0.2):
-        count = max(round(scale * COUNTS[workload]), 2)
+    def prepare(workload, device, scale=0.2, times=1):
+        count = times * max(round(scale * COUNTS[workload]), 2)
         return workload(count, device, Path(tempfile.mkdtemp(dir=folder)), web)
 
     return prepare
@@ -52,11 +52,11 @@ def prepare(folder, web, monkeypatch):
 def test_ten_times_the_input_takes_about_ten_times_as_much(prepare, workload, device):
     """Quadratic growth would make it a hundred times."""
     scale = (4 if HAS_REAL_GPU else 20) if IS_STRESS else 0.2
-    small, large = prepare(workload, device, scale), prepare(workload, device, 10 * scale)
+    small, large = (prepare(workload, device, scale, times) for times in (1, 10))
     small()
     for _ in range(3):  # Other work may disturb a try.
         less, more = usage.cost_of(small), usage.cost_of(large)
-        if more.seconds < 25 * less.seconds + 0.2 and more.bytes < 15 * less.bytes + 64 * MIB:
+        if more.seconds < 25 * less.seconds + 0.05 and more.bytes < 15 * less.bytes + 64 * MIB:
             return
     pytest.fail(f"{less} has grown to {more}")
 
@@ -78,10 +78,10 @@ def assert_holds_no_more(work):
     pytest.fail(f"{leaks} keep growing: {growths}")
 
 
-def repeat(runs, seconds):
-    """Once, or under stress a thousand times, as far as there is time."""
+def repeat(runs, seconds, count=1):
+    """`count` times, or under stress a thousand times, as far as there is time."""
     deadline = time.monotonic() + seconds
-    for _ in range(1000 if IS_STRESS else 1):
+    for _ in range(1000 if IS_STRESS else count):
         for run in runs:
             run()
         if time.monotonic() > deadline:
@@ -95,11 +95,11 @@ def repeat(runs, seconds):
 )
 def test_repeats_leak_nothing(prepare, group, device):
     runs = [prepare(workload, device) for workload in group]
-    assert_holds_no_more(lambda: repeat(runs, 3))
+    assert_holds_no_more(lambda: repeat(runs, 3, count=10))
 
 
 @contextlib.contextmanager
-def failing_driver(chance):
+def failing_driver(chance, errors):
     """One call fails. The work must end well, or with an error that blames the GPU."""
     out_of_memory, unknown = 2, 999
     function, result = chance.choice(
@@ -109,8 +109,9 @@ def failing_driver(chance):
     fail_once = fake_control(2, None, ctypes.c_char_p, ctypes.c_long, ctypes.c_int)
     fail_once(function, int(30 ** chance.random()) - 1, result)
     try:
-        with contextlib.suppress(hr.DeviceError, hr.OutOfMemoryError):
-            yield
+        yield
+    except (hr.DeviceError, hr.OutOfMemoryError) as error:
+        errors[type(error)] += 1
     finally:
         fake_control(4, None)()
 
@@ -121,15 +122,16 @@ def test_seeded_faults_of_the_driver_and_the_server_leak_nothing(prepare, web):
 
     def run_under_faults():
         for run in runs:
-            with failing_driver(chance):
+            with failing_driver(chance, errors):
                 run()
 
     def cut_some(_, reply):
         if server_chance.random() < 1 / 16:
             reply.cut_at = len(reply.body) // 2
 
-    server_chance, web.meddle = random.Random(1), cut_some
-    assert_holds_no_more(lambda: repeat([run_under_faults], 5))
+    server_chance, web.meddle, errors = random.Random(1), cut_some, collections.Counter()
+    assert_holds_no_more(lambda: repeat([run_under_faults], 5, count=3))
+    assert errors[hr.DeviceError] >= 10
 
 
 def test_all_at_once_on_many_threads_keep_every_byte_and_close_their_files(prepare, device, folder):

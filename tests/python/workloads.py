@@ -83,9 +83,10 @@ def compressed_blocks(count, device, folder, _):
     return save_and_load(folder, matrix(1, count << 16), device)
 
 
-@workload(200)
+@workload(40)
 def compressed_rows(count, device, folder, _):
-    rows, order = matrix(count), np.random.default_rng(0).permutation(count)
+    """A row costs the decoding of its block, so the smallest count fills one."""
+    rows, order = matrix(count, 1 << 13), np.random.default_rng(0).permutation(count)
     hr.save({"rows": rows}, folder / "rows.hrz")
     return lambda: assert_same(
         hr.open_array(folder / "rows.hrz").read(order, device=device).numpy(), rows[order]
