@@ -188,7 +188,6 @@ SECTIONS = {
         _patched("The same, then `.to`", "libraries:transformers", "then .to(device)"),
         _patched("diffusers, 24 GB, `device_map`", "libraries:diffusers", "device_map"),
         _patched("The same, then `.to`", "libraries:diffusers", "then .to(device)"),
-        _patched("`torch.load`, 8 GB", "patched:torch-load", "torch.load"),
         _patched("`module.to`, 8 GB", "copies:from-heap", "module.to", {"PCIe": "PCIe.*"}),
         _patched("The same, back to the host", "copies:to-host", "module.to", {"PCIe": "PCIe.*"}),
         Figure(
@@ -239,7 +238,7 @@ SECTIONS = {
     "files": (
         CACHED_FILE,
         Figure("Its CPU time", "files:read", KVIKIO, unit=CPU_TIME),
-        Figure("The same read, on a busy host", "files:busy-host", KVIKIO),
+        Figure("The same read, while a quarter of the CPUs copy memory", "files:busy-host", KVIKIO),
         FOUR_CPUS,
         Figure("Read 16 MiB at a time", "transfers:mid-size", {}, PCIE, "16 MiB, 1 in flight"),
         Figure("Read 64 MiB at a time", "transfers:mid-size", {}, PCIE, "64 MiB, 1 in flight"),

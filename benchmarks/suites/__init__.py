@@ -147,7 +147,7 @@ SUITES = {
         "The bytes that a load on two and on three ranks moves",
         "ranks",
         ("shared-load",),
-        seconds=240,
+        seconds=480,
         uses_torch=False,
         quick_scale=0.02,
     ),

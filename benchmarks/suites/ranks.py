@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -42,13 +42,25 @@ def evict(model: Model) -> None:
     dist.barrier()
 
 
+@cache
+def expected(model: Model, device: str) -> Tensors:
+    """On the host, making the numbers takes far longer than loading them."""
+    return model.tensors(device)
+
+
+def check(tensors: Tensors, model: Model, device: str) -> None:
+    whole = expected(model, device)
+    if tensors.keys() != whole.keys() or not all(tensors[it].equal(whole[it]) for it in whole):
+        raise ValueError("wrong bytes in the model")
+
+
 def cold_bytes(load: Callable[..., Tensors], model: Model, device: str) -> int:
     """It bypasses the page cache, through which ranks on one machine would share anyway."""
     evict(model)
     before = bytes_from_storage()
     tensors = load(cache="bypass")
     read = bytes_from_storage() - before
-    model.check(tensors, device, torch.bfloat16)
+    check(tensors, model, device)
     return int(sum(from_all_ranks(read)))
 
 
@@ -57,7 +69,7 @@ def seconds_of(load: Callable[..., Tensors], model: Model, device: str, is_cold:
     start = time.perf_counter()
     tensors = load(cache="bypass" if is_cold else "keep")
     seconds = max(from_all_ranks(time.perf_counter() - start))
-    model.check(tensors, device, torch.bfloat16)
+    check(tensors, model, device)
     return float(seconds)
 
 
@@ -65,7 +77,7 @@ def worst_slice_ratio(load: Callable[..., Tensors], model: Model, device: str) -
     """Matrices are split by rows and by columns in turn, and the rest is replicated."""
     import headrace as hr
 
-    whole = model.tensors(device)
+    whole = expected(model, device)
     matrices = [name for name, tensor in whole.items() if tensor.ndim == 2]
     split = {name: number % 2 for number, name in enumerate(matrices)}
     engine = hr.Engine()
@@ -86,13 +98,13 @@ def measure(model: Model, device: str, rounds: int, ranks: int, rank: int) -> Va
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     store = model.folder.with_suffix(".store").as_uri()
     dist.init_process_group("gloo", store, timedelta(seconds=90), ranks, rank)
-    hd.save(model.tensors(device), model.folder)
+    hd.save(expected(model, device), model.folder)
     loads = {
         "together": partial(hd.load, model.folder, device=device, framework="torch"),
         "apart": partial(hr.load, model.folder, device=device, framework="torch"),
     }
     for load in loads.values():  # Or the paging in of code would count as reading.
-        model.check(load(cache="bypass"), device, torch.bfloat16)
+        check(load(cache="bypass"), model, device)
     values: Values = {way: cold_bytes(load, model, device) for way, load in loads.items()}
     values["slices"] = worst_slice_ratio(loads["together"], model, device)
     for state in ("cold", "warm"):
@@ -117,7 +129,7 @@ def shared_load(bench: Bench) -> None:
     for ranks in (2, 3):
         model = transformer(bench.disk / str(ranks), 4, 0, bench.scale)
         trial = partial(on_ranks, model, bench.device, bench.rounds(3), ranks)
-        values, who = bench.run(Job("ranks", trial, timeout=120)), f"{ranks} ranks"
+        values, who = bench.run(Job("ranks", trial, timeout=240)), f"{ranks} ranks"
         bench.ratio(f"{who}, read together / the model", values["together"], model.size, "<= 1.05")
         bench.ratio(f"{who}, read apart / the model", values["apart"], model.size)
         bench.ratio(f"{who}, sent to a rank / its slices", values["slices"], 1, "<= 1.1")

@@ -38,6 +38,12 @@ def test_the_docs_show_what_the_result_file_holds():
         assert path.read_text() == text, "run `benchmarks/run.py --publish benchmarks/results.json`"
 
 
+def test_the_result_file_has_every_figure_of_the_docs():
+    published = results.read(PUBLISHED)
+    shown = [figure for section in figures.SECTIONS.values() for figure in section]
+    assert [it.title for it in shown if not report.look_up(published, it)] == []
+
+
 def test_a_table_has_headraces_default_and_the_best_peer_even_if_that_wins():
     assert report.table(RESULTS, [figures.FIRST_LOAD]).splitlines()[2] == (
         "| Load a cached 16 GB model | 3 GB/s | safetensors 4, InstantTensor did not run "
