@@ -116,7 +116,10 @@ IMAGES = Figure("Batches of 256 images of 147 KiB", "batches:images", DATA_LOADE
 HEADLINES = (
     COMPRESSED_LOAD._replace(title="Load a cached 16 GB model, compressed"),
     FIRST_LOAD._replace(title="Load it plain"),
-    TRANSFORMERS._replace(title="Load it with unmodified transformers"),
+    TRANSFORMERS._replace(
+        title="Load it with unmodified transformers",
+        others={"unpatched": r"device_map|then \.to\(device\)"},
+    ),
     COMPRESSED_PASS._replace(title="Stream a compressed model's layers"),
     IMAGES._replace(title="Shuffled batches of images"),
     *(CACHED_FILE, COLD_MODEL),
@@ -132,6 +135,7 @@ SECTIONS = {
         Figure("Iterate over it", "models:cached", ITERATORS, ours="headrace, iterating"),
         SMALL_TENSORS,
         COLD_MODEL,
+        Figure("The same, beside the disk", "cold-models:disk", limits={"disk": "disk, reading"}),
         Figure("Save a 4 GB model durably", "cold-models:disk", {}, DISK_WRITES, "headrace save"),
         Figure(
             "Pause for an 8 GB background save",
@@ -196,7 +200,7 @@ SECTIONS = {
             {"vLLM's method": "narrow and copy.*"},
         ),
         Figure(
-            "Starting Python",
+            "Starting Python, with no GPU",
             "patched:no-load",
             {"unpatched": "start"},
             ours="start, headrace run",
@@ -213,6 +217,13 @@ SECTIONS = {
             "offload:cached",
             {label: f"{way}: set-up" for label, way in FROM_FILES.items()},
             ours="headrace: set-up",
+            unit=SECONDS,
+        ),
+        Figure(
+            "The first pass",
+            "offload:cached",
+            {label: f"{way}: first pass" for label, way in FROM_FILES.items()},
+            ours="headrace: first pass",
             unit=SECONDS,
         ),
     ),
@@ -237,7 +248,20 @@ SECTIONS = {
     ),
     "files": (
         CACHED_FILE,
-        Figure("Its CPU time", "files:read", KVIKIO, unit=CPU_TIME),
+        Figure("Its CPU time, beside kvikIO at its fastest", "files:read", KVIKIO, unit=CPU_TIME),
+        Figure(
+            "The same, beside its defaults",
+            "files:read",
+            {"kvikIO": "kvikio defaults"},
+            unit=CPU_TIME,
+        ),
+        Figure(
+            "The same, by the route `pinned`",
+            "files:read",
+            {"kvikIO": "kvikio defaults"},
+            ours="headrace, route pinned",
+            unit=CPU_TIME,
+        ),
         Figure("The same read, while a quarter of the CPUs copy memory", "files:busy-host", KVIKIO),
         FOUR_CPUS,
         Figure("Read 16 MiB at a time", "transfers:mid-size", {}, PCIE, "16 MiB, 1 in flight"),
