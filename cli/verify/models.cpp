@@ -73,7 +73,7 @@ class ModelSearch {
         files.insert(name);
       }
     }
-    if (tensors::holds_distcp(folder)) {
+    if (tensors::holds_distcp(folder) || (files.empty() && tensors::has_distcp_metadata(folder))) {
       found_.paths.push_back(folder / tensors::pytorch::distcp_metadata_name);
     }
     add_models(folder, files);
@@ -175,7 +175,8 @@ bool holds_model(const fs::path& folder) try {
     return true;  // It is a repository in the Hugging Face cache.
   }
   const std::set<std::string> names = tensors::visible_names(folder);
-  return tensors::holds_distcp(folder) || std::ranges::any_of(names, [](const std::string& name) {
+  return tensors::holds_distcp(folder) || tensors::has_distcp_metadata(folder) ||
+         std::ranges::any_of(names, [](const std::string& name) {
            return tensors::parse_model_name(name).has_value();
          });
 } catch (const Error&) {

@@ -138,8 +138,17 @@ def test_a_first_save_that_is_killed_leaves_no_model_or_the_whole(folder):
         if len(list(folder.glob("run/model-*"))) < 300:
             break
         assert len(hr.load(folder / "run")) == 300
-    with pytest.raises(FileNotFoundError, match="a first save, which has not finished"):
+    with pytest.raises(FileNotFoundError, match="holds no safetensors model"):
         hr.load(folder / "run")
+    hr.save({"old": bytearray(1)}, folder / "weights.safetensors")
+    (folder / "weights.safetensors").rename(folder / "run/weights.safetensors")
+    assert list(hr.load(folder / "run")) == ["old"]
+
+
+def test_a_file_that_is_only_named_like_pytorchs_metadata_is_no_model(folder):
+    (folder / ".metadata").write_text("owner: me")
+    with pytest.raises(FileNotFoundError):
+        hr.load(folder)
 
 
 @pytest.mark.parametrize("kind", ["folder", "shards", "file", "formats"])

@@ -167,7 +167,12 @@ def test_a_tensor_that_is_built_around_a_weight_outlives_its_layer(folder, on, k
 
 @pytest.mark.unsanitized
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_child_that_is_forked_between_two_passes_runs_the_module(folder):
+@pytest.mark.parametrize("is_busy", [False, True])
+def test_a_forked_child_runs_the_module(folder, is_busy):
+    def keep_busy():
+        while is_busy and not is_done.is_set():
+            module(x)
+
     def check():
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
         torch.testing.assert_close(module(x), expected)
@@ -176,8 +181,12 @@ def test_a_child_that_is_forked_between_two_passes_runs_the_module(folder):
     with offload(module, folder, device="cpu", memory_limit=3 * LAYER):
         expected = resident(x)
         module(x)
+        is_done, thread = threading.Event(), threading.Thread(target=keep_busy)
+        thread.start()
         child = multiprocessing.get_context("fork").Process(target=check)
         child.start()
+        is_done.set()
+        thread.join()
         child.join(30)
         child.kill()
         assert child.exitcode == 0

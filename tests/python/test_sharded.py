@@ -384,6 +384,7 @@ def test_a_checkpoint_that_lacks_a_file_does_not_pass_for_none(folder, writer):
         shard.unlink()
         with pytest.raises(hr.FormatError, match="shard is missing"):
             hr.inspect(folder)
+        assert "is missing" in command("verify", folder, status=1)
 
 
 def test_mistakes_name_their_cause(folder):

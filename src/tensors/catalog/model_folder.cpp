@@ -66,7 +66,7 @@ Models pytorch_models_among(const fs::path& folder, const Names& names) {
   // The tensors of a distributed checkpoint are in none of the files beside them.
   const auto is_distributed = [](const std::string& name) { return name.ends_with(".distcp"); };
   if (std::ranges::none_of(names, is_distributed)) add_all_ending_in({".pt", ".pth", ".ckpt"});
-  if (models.empty() && holds_distcp(folder)) {
+  if (models.empty() && (holds_distcp(folder) || has_distcp_metadata(folder))) {
     models.emplace("", Candidate{.files = {folder / pytorch::distcp_metadata_name}});
   }
   return models;
@@ -107,10 +107,19 @@ void add_rivals_from_pytorch(Models& models, const fs::path& folder, const Names
   }
 }
 
+bool is_of_unfinished_save(const fs::path& folder, const ShardSet& set) {
+  const std::string journal =
+      journal_name(set.model.substr(0, set.model.find_last_not_of("0123456789") + 1));
+  if (!has_entry(folder, journal)) return false;
+  const std::vector<std::string> shards = shards_named_by(folder / journal);
+  return std::ranges::find(shards, set.first_name()) != shards.end();
+}
+
 Models models_among(const fs::path& folder, const Names& names) {
   Models models = headed_models_among(folder, names);
-  // A set that lacks a shard counts too, or another model would load in its place.
+  // A set that has lost a shard counts too, or another model would load in its place.
   for (const ShardSet& set : unindexed_sets(folder, names)) {
+    if (set.first_missing() && is_of_unfinished_save(folder, set)) continue;
     models.emplace(set.model, Candidate{set.files_in(folder), find_missing_shard(folder, set)});
   }
   if (models.empty()) return pytorch_models_among(folder, names);
@@ -127,11 +136,6 @@ Error no_model(const fs::path& folder, const Names& names) {
     return std::ranges::find_if(names, [&](const auto& name) { return name.ends_with(suffix); });
   };
   if (first_with(".distcp") != names.end()) return distributed_checkpoint_refusal(folder.native());
-  if (std::error_code ignored;
-      fs::is_regular_file(folder / pytorch::distcp_metadata_name, ignored)) {
-    return format_error(folder.native(), "it has .metadata, but each .distcp shard is missing",
-                        "Copy the checkpoint again");
-  }
   if (const auto gguf = first_with(".gguf"); gguf != names.end()) {
     return format_error(folder.native(),
                         fmt::format("its weights, in {}, are a GGUF file", base::quote(*gguf)),
@@ -187,7 +191,7 @@ ModelFiles find_in_folder(const fs::path& folder) {
                  .path = folder,
                  .cause = fmt::format("it holds {}, and PyTorch's own writer has saved to it too",
                                       base::quote(head)),
-                 .hint = "Remove the one that is stale, or name that file or .metadata"}};
+                 .hint = "Name that file or .metadata, or remove the one that is stale"}};
   }
   return files;
 }
@@ -214,14 +218,6 @@ std::optional<ModelName> parse_shard_stem(std::string_view stem) {
 bool is_saved_as(const ShardSet& set, std::string_view model) {
   return set.model.starts_with(model) &&
          set.model.find_first_not_of("0123456789", model.size()) == std::string::npos;
-}
-
-bool is_of_unfinished_save(const fs::path& folder, const ShardSet& set) {
-  const std::string journal =
-      journal_name(set.model.substr(0, set.model.find_last_not_of("0123456789") + 1));
-  if (!has_entry(folder, journal)) return false;
-  const std::vector<std::string> shards = shards_named_by(folder / journal);
-  return std::ranges::find(shards, set.first_name()) != shards.end();
 }
 
 }  // namespace
@@ -288,6 +284,13 @@ std::set<std::string> visible_names(const fs::path& folder) {
 bool has_entry(const fs::path& folder, std::string_view name) {
   std::error_code ignored;
   return fs::exists(fs::symlink_status(folder / name, ignored));
+}
+
+bool has_distcp_metadata(const fs::path& folder) {
+  constexpr int start_of_pickle = 0x80;
+  const fs::path path = folder / pytorch::distcp_metadata_name;
+  std::error_code ignored;
+  return fs::is_regular_file(path, ignored) && std::ifstream{path}.get() == start_of_pickle;
 }
 
 bool holds_distcp(const fs::path& folder) {
@@ -426,14 +429,6 @@ std::vector<std::string> shards_named_by(const fs::path& index) try {
 std::optional<Error> find_missing_shard(const fs::path& folder, const ShardSet& set) {
   const auto missing = set.first_missing();
   if (!missing) return std::nullopt;
-  if (is_of_unfinished_save(folder, set)) {
-    return Error{{.code = ErrorCode::not_found,
-                  .operation = "load",
-                  .path = folder,
-                  .cause = "it holds only some shards of a first save, which has not finished",
-                  .hint = "Wait for that save, or save again",
-                  .system_error = ENOENT}};
-  }
   return format_error(folder.native(),
                       fmt::format("it holds shards such as {}, but no {}{}.index.json, and shard "
                                   "{} of {} is missing",

@@ -91,6 +91,9 @@ struct ModelName {
 /// Whether a local folder has a checkpoint by PyTorch's own distributed writer.
 [[nodiscard]] bool holds_distcp(const std::filesystem::path& folder);
 
+/// Whether a local folder has the metadata of such a checkpoint, even if all its shards are lost.
+[[nodiscard]] bool has_distcp_metadata(const std::filesystem::path& folder);
+
 /// The shards of one model that agree on the M of "N-of-M" in their names, by N.
 struct ShardSet {
   std::string model;
@@ -113,8 +116,7 @@ struct ShardSet {
 /// Gives no names for an index that cannot be read. Opening it as a model says why.
 [[nodiscard]] std::vector<std::string> shards_named_by(const std::filesystem::path& index);
 
-/// Nothing if the set is whole. The code is `not_found` only if the set never was a model, since a
-/// trainer takes that to mean that it may start anew and save here.
+/// Nothing if the set is whole.
 [[nodiscard]] std::optional<Error> find_missing_shard(const std::filesystem::path& folder,
                                                       const ShardSet& set);
 

@@ -57,7 +57,6 @@ class Streamer:
         options: LoadOptions,
     ) -> None:
         """The `cached` layers stay in the page cache, and the others are read past it."""
-        self.lock = threading.RLock()
         self.stalls = Stalls(len(layers))
         self.cached_bytes = sum(layer.stored_bytes for layer in cached)
         self.pinned_bytes = 0
@@ -69,12 +68,18 @@ class Streamer:
         self._device = window.memory.device
         self._stream = current_stream(self._device)
         self._pins = self._device.type == "cuda"
-        self._process = os.getpid()
+        self._process, self._lock = os.getpid(), threading.RLock()
         self._order = Order(layers)
         self._unread = set(layers)
         self._arriving: dict[Layer, _Batch] = {}
         self._in_use: Sequence[Layer] | None = ()
         """None during a fetch, and after one that an error or Ctrl-C has cut short."""
+
+    @property
+    def lock(self) -> contextlib.AbstractContextManager[bool]:
+        if self._process != os.getpid():  # Neither its holder nor the reads survived the fork.
+            self._process, self._lock, self._in_use = os.getpid(), threading.RLock(), None
+        return self._lock
 
     @property
     def window(self) -> Window:
@@ -84,8 +89,6 @@ class Streamer:
         """Waits until these layers, which fit together, are in the window. Others may leave it."""
         window = self.window
         self._follow_current_stream()
-        if self._process != os.getpid():  # The reads under way did not survive the fork.
-            self._process, self._in_use = os.getpid(), None
         if layers == self._in_use:
             return
         if self._in_use is None:  # A layer may have a place whose bytes never came.

@@ -20,7 +20,11 @@ aten = torch.ops.aten
 _NEED_COPIES = {aten._conj, aten._neg_view, aten.set_}
 """These would share the weight's memory in a way that another `StreamedTensor` cannot express."""
 
-_KEEP_THEIR_SCALES = {"quantize_per_channel", "_make_per_channel_quantized_tensor"}
+_KEEP_THEIR_SCALES = {
+    "_empty_per_channel_affine_quantized",
+    "_make_per_channel_quantized_tensor",
+    "quantize_per_channel",
+}
 """Even a clone of their result shares those arguments. They are deprecated, so they go by name."""
 
 _NEED_NO_VALUES = {
