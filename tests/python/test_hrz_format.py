@@ -145,7 +145,7 @@ def test_a_compressed_folder_is_found_as_a_plain_one_is(folder, stem, is_sharded
         (folder / f"{stem}.hrz.index.json").unlink()
         assert_same_model(hr.load(folder), NEW)
         (folder / f"{stem}-00002-of-00002.hrz").unlink()
-        with pytest.raises(hr.NotFoundError, match=r"hrz\.index\.json, and shard 2 of 2"):
+        with pytest.raises(hr.FormatError, match=r"hrz\.index\.json, and shard 2 of 2"):
             hr.load(folder)
 
 

@@ -11,12 +11,11 @@ OVERHEAD = 32 * MIB
 """For threads, their heaps and the chunks in flight."""
 
 
-def test_a_compressed_save_takes_at_most_144_mib(folder):
-    weight = np.random.default_rng(0).standard_normal(4 * MIB, "float32")
-    tensors = {f"t{number}": weight + number for number in range(32)}
-    assert (
-        usage.cost_of(lambda: hr.save(tensors, folder, compress=True)).bytes < 144 * MIB + OVERHEAD
-    )
+def test_a_compressed_save_of_host_tensors_takes_at_most_208_mib(folder):
+    noise = np.random.default_rng(0).integers(0, 256, 16 * MIB, "uint8")  # It fills every buffer.
+    tensors = {f"t{number}": noise + number for number in range(48)}
+    cost = usage.cost_of(lambda: hr.save(tensors, folder, compress=True))
+    assert cost.bytes < 208 * MIB + OVERHEAD
 
 
 def test_a_stream_keeps_at_most_512_mib_of_decoded_chunks(folder):

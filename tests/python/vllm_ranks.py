@@ -20,6 +20,10 @@ def run_rank(rank):
 
 
 def main():
+    import torch
+
+    # On a CPU with AMX, vLLM would pack weights with a kernel that its GPU wheel lacks.
+    torch.cpu._is_amx_tile_supported = lambda: False
     import vllm.engine.arg_utils
     import vllm.model_executor.model_loader
     import vllm.model_executor.models.qwen3_moe  # noqa: F401
