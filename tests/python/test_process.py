@@ -42,8 +42,8 @@ def test_no_framework_is_imported_unless_it_is_asked_for(model):
 
 
 def test_the_import_leaves_out_the_standard_librarys_slow_modules():
-    code = 'print(*{"asyncio", "concurrent", "ctypes", "pathlib", "tempfile"} & sys.modules.keys())'
-    assert run_python(code, flags=["-S"]) == [""]
+    slow = {"asyncio", "concurrent", "ctypes", "pathlib", "tempfile", "urllib"}
+    assert run_python(f"print(*{slow} & sys.modules.keys())", flags=["-S"]) == [""]
 
 
 def test_the_standard_library_is_enough(tmp_path, model):

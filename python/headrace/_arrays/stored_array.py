@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from headrace import _arguments, _core
 from headrace._arguments import Path, Shape, listed_paths, natural, text
-from headrace._arrays import hdf5, zarr
 from headrace._core import TensorSpec
 from headrace._errors import (
     ArgumentError,
@@ -243,10 +242,12 @@ def _absolute(path: bytes) -> bytes:
 
 
 def _open(paths: list[bytes], options: _Options, engine: Engine | None) -> _core.StoredArray:
-    """The core comes first, so that its own formats cost no search for the others."""
+    """The core comes first, so that its own formats cost no import or search of the others."""
     try:
         return _core.StoredArray.open(paths, core_engine(engine), *options)
     except (ArgumentError, FormatError, NotFoundError, PermissionDeniedError, IsADirectoryError):
+        from headrace._arrays import hdf5, zarr
+
         kinds = (hdf5, zarr) if paths and not options.raw else ()
         kind = next((each for each in kinds if each.recognises(paths[0], engine)), None)
         if kind is None:
