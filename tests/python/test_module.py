@@ -340,6 +340,7 @@ def test_without_a_gpu_all_but_the_launch_works():
 
 
 @pytest.mark.fake_gpu
+@pytest.mark.unsanitized  # Those suites put NVRTC 12 on the library path, which comes first.
 @pytest.mark.parametrize("driver", [12, 13])
 def test_nvrtc_is_no_newer_than_the_driver(driver):
     code = f"""
