@@ -104,6 +104,15 @@ class CApi : public testing::Test {
   CTransfer transfer;
 };
 
+class CApiOn : public CApi, public testing::WithParamInterface<Device> {
+ protected:
+  void SetUp() override {
+    if (!GetParam().is_host() && gpu_count() == 0) return skip_for_hardware("there is no GPU");
+    CApi::SetUp();
+  }
+  static int device() { return GetParam().is_host() ? HEADRACE_HOST : 0; }
+};
+
 class CApiOnGpu : public CApi {
  protected:
   void SetUp() override {
