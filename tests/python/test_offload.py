@@ -165,6 +165,18 @@ def test_a_tensor_that_is_built_around_a_weight_outlives_its_layer(folder, on, k
         assert torch.equal(dense(), build(resident)())
 
 
+@pytest.mark.filterwarnings("ignore:.*quantiz")
+@pytest.mark.parametrize("dtype", [torch.qint8, torch.float16])
+def test_packed_weights_outlive_their_layer(folder, dtype):
+    def quantised(model):
+        return torch.ao.quantization.quantize_dynamic(model, dtype=dtype, inplace=True)
+
+    resident, module = saved(Stack, folder, "cpu")
+    x = inputs("cpu")
+    with offload(module, folder, device="cpu", memory_limit=3 * LAYER):
+        assert torch.equal(quantised(module)(x), quantised(resident)(x))
+
+
 @pytest.mark.unsanitized
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("is_busy", [False, True])

@@ -8,6 +8,13 @@ Kind = TypeVar("Kind")
 
 _STATISTICS = ("running_mean", "running_var")
 
+_KEEP_THEIR_SCALES = {
+    "_empty_per_channel_affine_quantized",
+    "_make_per_channel_quantized_tensor",
+    "quantize_per_channel",
+}
+"""Even a clone of their result shares those arguments. They are deprecated, so they go by name."""
+
 
 def map_instances(function: Callable[[Kind], Any], value: Any, kind: type[Kind]) -> Any:
     """Applies it to each instance of `kind`, in the containers that an operator takes or gives."""
@@ -24,6 +31,13 @@ def instances_in(value: Any, kind: type[Kind]) -> list[Kind]:
     found: list[Kind] = []
     map_instances(found.append, value, kind)
     return found
+
+
+@functools.cache
+def keeps_arguments(op: Any) -> bool:
+    """Whether its result may hold an argument out of sight, as packed weights hold their bias."""
+    is_opaque = any(it.type.kind() in ("ClassType", "FutureType") for it in op._schema.returns)
+    return is_opaque or op.overloadpacket.__name__ in _KEEP_THEIR_SCALES
 
 
 def written_by(op: Any, args: Any, kwargs: Any, kind: type[Kind]) -> list[Kind]:

@@ -11,7 +11,12 @@ import torch
 
 from headrace._errors import UnsupportedError
 from headrace.torch._offload.layer import Layer
-from headrace.torch._offload.operators import instances_in, map_instances, written_by
+from headrace.torch._offload.operators import (
+    instances_in,
+    keeps_arguments,
+    map_instances,
+    written_by,
+)
 from headrace.torch._offload.streamer import Streamer
 from headrace.torch._offload.window import tensor_in
 
@@ -19,13 +24,6 @@ aten = torch.ops.aten
 
 _NEED_COPIES = {aten._conj, aten._neg_view, aten.set_}
 """These would share the weight's memory in a way that another `StreamedTensor` cannot express."""
-
-_KEEP_THEIR_SCALES = {
-    "_empty_per_channel_affine_quantized",
-    "_make_per_channel_quantized_tensor",
-    "quantize_per_channel",
-}
-"""Even a clone of their result shares those arguments. They are deprecated, so they go by name."""
 
 _NEED_NO_VALUES = {
     aten.empty_like.default,
@@ -184,7 +182,7 @@ def _run(op: Any, args: Any, kwargs: Any) -> Any:
     streamer = first.streamer
     if (
         op.overloadpacket in _NEED_COPIES
-        or op.overloadpacket.__name__ in _KEEP_THEIR_SCALES
+        or keeps_arguments(op)
         or any(tensor.source.streamer is not streamer for tensor in tensors)
         or sum(layer.size for layer in layers) > streamer.window.size
     ):
