@@ -106,11 +106,13 @@ class ModelSearch {
       found_.paths.push_back(folder);
       return true;
     }
-    const std::optional<Error> fault = fault_of(folder, set);
-    if (fault) {
-      found_.findings.push_back(
-          {(folder / set.first_name()).lexically_relative(root_), Status::failed, fault->what()});
+    const fs::path name = (folder / set.first_name()).lexically_relative(root_);
+    if (set.first_missing() && tensors::is_of_unfinished_save(folder, set)) {
+      found_.findings.push_back({name, Status::failed, "its save has not finished"});
+      return true;
     }
+    const std::optional<Error> fault = fault_of(folder, set);
+    if (fault) found_.findings.push_back({name, Status::failed, fault->what()});
     return fault.has_value();
   }
 

@@ -8,6 +8,10 @@ import textwrap
 import time
 from pathlib import Path
 
+import headrace as hr
+
+HEADRACE = Path(hr.__file__).parents[2] / "bin/headrace"
+
 
 def _command(code, arguments, flags=()):
     program = "import sys\nimport headrace as hr\n" + textwrap.dedent(code)

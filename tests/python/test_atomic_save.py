@@ -4,13 +4,14 @@ import os
 import random
 import shutil
 import signal
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from machine import IS_STRESS
-from processes import run_python, running_python
+from processes import HEADRACE, run_python, running_python
 from references import reference_load
 
 import headrace as hr
@@ -117,6 +118,28 @@ def test_a_model_that_lost_a_shard_does_not_pass_for_none(folder, compress, lost
         hr.load(folder)
 
 
+@pytest.mark.parametrize("name", ["model.safetensors", "diffusion_pytorch_model.hrz"])
+@pytest.mark.parametrize("saves", [1, 2])
+def test_a_file_that_lost_its_index_does_not_pass_for_none(folder, name, saves):
+    for _ in range(saves):  # The second save's shards have another stem.
+        hr.save({name: bytearray(1) for name in NAMES}, folder / name, max_shard_size=2)
+    index = folder / f"{name}.index.json"
+    index.unlink()
+    for path in (folder / name, index):
+        with pytest.raises(hr.FormatError, match="their index is missing"):
+            hr.load(path)
+    assert set(hr.load(folder)) == set(NAMES)
+    for path in (folder / "other.safetensors", folder / "missing" / name):
+        with pytest.raises(FileNotFoundError):
+            hr.load(path)
+
+
+def test_pytorchs_shards_without_their_index_do_not_pass_for_none(folder):
+    (folder / "pytorch_model-00001-of-00002.bin").touch()
+    with pytest.raises(hr.FormatError, match="their index is missing"):
+        hr.load(folder)
+
+
 def test_a_broken_link_to_a_model_does_not_pass_for_none(folder):
     (folder / "model.safetensors").symlink_to(folder / "unmounted/model.safetensors")
     with pytest.raises(hr.FormatError, match="a link to a file that is missing"):
@@ -140,6 +163,10 @@ def test_a_first_save_that_is_killed_leaves_no_model_or_the_whole(folder):
         assert len(hr.load(folder / "run")) == 300
     with pytest.raises(FileNotFoundError, match="holds no safetensors model"):
         hr.load(folder / "run")
+    with pytest.raises(FileNotFoundError):
+        hr.load(folder / "run/model.safetensors")
+    verified = subprocess.run([HEADRACE, "verify", folder], capture_output=True, text=True)
+    assert "its save has not finished" in verified.stdout
     hr.save({"old": bytearray(1)}, folder / "weights.safetensors")
     (folder / "weights.safetensors").rename(folder / "run/weights.safetensors")
     assert list(hr.load(folder / "run")) == ["old"]

@@ -3,16 +3,15 @@
 import json
 import subprocess
 import weakref
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from processes import HEADRACE
 from safetensors.numpy import load_file
 
 import headrace as hr
 
-HEADRACE = Path(hr.__file__).parents[2] / "bin/headrace"
 ARRAYS = {
     "odd": np.arange(3, dtype=np.uint8),
     "empty": np.zeros((0, 2)),

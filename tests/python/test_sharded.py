@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import basic_indices
 from parts import in_parts
 from places import to_numpy
+from processes import HEADRACE
 
 import headrace as hr
 from headrace import _core
@@ -26,7 +27,6 @@ from headrace._io.engine import core_engine
 from headrace._memory import buffers
 from headrace.torch.checkpoint import Reader, Writer
 
-HEADRACE = Path(hr.__file__).parents[2] / "bin/headrace"
 CUBE = torch.arange(7 * 6 * 5, dtype=torch.float32).reshape(7, 6, 5)
 WRITERS = {
     "safetensors": Writer,
@@ -380,7 +380,9 @@ def test_a_folder_never_passes_off_the_other_writers_stale_checkpoint(folder, sa
 @pytest.mark.parametrize("writer", [Writer, lambda it: dcp.FileSystemWriter(it, thread_count=2)])
 def test_a_checkpoint_that_lacks_a_file_does_not_pass_for_none(folder, writer):
     save({"w": CUBE, "v": CUBE}, writer(folder))
-    for shard in sorted(it for it in folder.iterdir() if it.suffix not in ("", ".json")):
+    shards = sorted(it for it in folder.iterdir() if it.suffix not in ("", ".json"))
+    torch.save({"rng": CUBE}, folder / "rng.pt")
+    for shard in shards:
         shard.unlink()
         with pytest.raises(hr.FormatError, match="shard is missing"):
             hr.inspect(folder)

@@ -17,13 +17,12 @@ import zarr
 from machine import HAS_REAL_GPU
 from parts import in_parts
 from places import to_numpy
+from processes import HEADRACE
 from references import assert_same
 
 import headrace as hr
 from headrace.torch import offload
 from headrace.torch.checkpoint import Reader, Writer
-
-HEADRACE = Path(hr.__file__).parents[2] / "bin/headrace"
 
 COUNTS = {}
 """For each workload, a count that takes some milliseconds."""

@@ -42,6 +42,24 @@ std::optional<std::pair<Format, std::size_t>> find_suffix(std::string_view name)
   return last;
 }
 
+/// `stem` is a name without its suffix. A variant may stand before or after the numbers.
+std::optional<ModelName> parse_shard_stem(std::string_view stem) {
+  constexpr std::string_view of = "-of-";
+  const std::size_t middle = stem.rfind(of);
+  if (middle == std::string_view::npos) return std::nullopt;
+  const std::string_view front = stem.substr(0, middle);
+  const std::string_view back = stem.substr(middle + of.size());
+  constexpr std::string_view digits = "0123456789";
+  const std::size_t number_start = front.find_last_not_of(digits) + 1;
+  const std::size_t count_end = std::min(back.find_first_not_of(digits), back.size());
+  const auto number = base::parse_integer<std::uint64_t>(front.substr(number_start));
+  const auto count = base::parse_integer<std::uint64_t>(back.substr(0, count_end));
+  if (!number || !count) return std::nullopt;
+  // One character parts the stem from the number.
+  const std::string_view model = front.substr(0, std::max<std::size_t>(number_start, 1) - 1);
+  return ModelName{Role::shard, std::string{model}.append(back.substr(count_end)), *number, *count};
+}
+
 /// By name. One file comes before an index, as in transformers, and a variant such as "model.fp16"
 /// yields to its "model".
 using Models = std::multimap<std::string, Candidate>;
@@ -64,8 +82,10 @@ Models pytorch_models_among(const fs::path& folder, const Names& names) {
   add_all_ending_in({"model.bin"});
   add_all_ending_in({".bin.index.json"});
   // The tensors of a distributed checkpoint are in none of the files beside them.
-  const auto is_distributed = [](const std::string& name) { return name.ends_with(".distcp"); };
-  if (std::ranges::none_of(names, is_distributed)) add_all_ending_in({".pt", ".pth", ".ckpt"});
+  const auto is_distcp = [](const std::string& name) { return name.ends_with(".distcp"); };
+  if (std::ranges::none_of(names, is_distcp) && !has_distcp_metadata(folder)) {
+    add_all_ending_in({".pt", ".pth", ".ckpt"});
+  }
   if (models.empty() && (holds_distcp(folder) || has_distcp_metadata(folder))) {
     models.emplace("", Candidate{.files = {folder / pytorch::distcp_metadata_name}});
   }
@@ -107,14 +127,6 @@ void add_rivals_from_pytorch(Models& models, const fs::path& folder, const Names
   }
 }
 
-bool is_of_unfinished_save(const fs::path& folder, const ShardSet& set) {
-  const std::string journal =
-      journal_name(set.model.substr(0, set.model.find_last_not_of("0123456789") + 1));
-  if (!has_entry(folder, journal)) return false;
-  const std::vector<std::string> shards = shards_named_by(folder / journal);
-  return std::ranges::find(shards, set.first_name()) != shards.end();
-}
-
 Models models_among(const fs::path& folder, const Names& names) {
   Models models = headed_models_among(folder, names);
   // A set that has lost a shard counts too, or another model would load in its place.
@@ -136,6 +148,16 @@ Error no_model(const fs::path& folder, const Names& names) {
     return std::ranges::find_if(names, [&](const auto& name) { return name.ends_with(suffix); });
   };
   if (first_with(".distcp") != names.end()) return distributed_checkpoint_refusal(folder.native());
+  const auto shard = std::ranges::find_if(names, [](std::string_view name) {
+    return name.ends_with(".bin") && name.find("model") != std::string_view::npos &&
+           parse_shard_stem(name.substr(0, name.rfind('.')));
+  });
+  if (shard != names.end()) {
+    return format_error(
+        folder.native(),
+        fmt::format("it holds shards such as {}, but their index is missing", base::quote(*shard)),
+        "Download the index, or load the list of the shards");
+  }
   if (const auto gguf = first_with(".gguf"); gguf != names.end()) {
     return format_error(folder.native(),
                         fmt::format("its weights, in {}, are a GGUF file", base::quote(*gguf)),
@@ -196,28 +218,31 @@ ModelFiles find_in_folder(const fs::path& folder) {
   return files;
 }
 
-/// `stem` is a name without its suffix. A variant may stand before or after the numbers.
-std::optional<ModelName> parse_shard_stem(std::string_view stem) {
-  constexpr std::string_view of = "-of-";
-  const std::size_t middle = stem.rfind(of);
-  if (middle == std::string_view::npos) return std::nullopt;
-  const std::string_view front = stem.substr(0, middle);
-  const std::string_view back = stem.substr(middle + of.size());
-  constexpr std::string_view digits = "0123456789";
-  const std::size_t number_start = front.find_last_not_of(digits) + 1;
-  const std::size_t count_end = std::min(back.find_first_not_of(digits), back.size());
-  const auto number = base::parse_integer<std::uint64_t>(front.substr(number_start));
-  const auto count = base::parse_integer<std::uint64_t>(back.substr(0, count_end));
-  if (!number || !count) return std::nullopt;
-  // One character parts the stem from the number.
-  const std::string_view model = front.substr(0, std::max<std::size_t>(number_start, 1) - 1);
-  return ModelName{Role::shard, std::string{model}.append(back.substr(count_end)), *number, *count};
-}
-
 /// A save of "model" gives its shards that stem, or "model2" and so on while the first is taken.
 bool is_saved_as(const ShardSet& set, std::string_view model) {
   return set.model.starts_with(model) &&
          set.model.find_first_not_of("0123456789", model.size()) == std::string::npos;
+}
+
+/// For a file that is missing. Its shards are not loaded in its place, since those of "model.v12"
+/// may belong to "model.v1".
+void refuse_lost_index(const fs::path& path) {
+  const auto name = parse_model_name(path.filename().native());
+  if (!name || name->role == Role::shard) return;
+  const fs::path folder = path.has_parent_path() ? path.parent_path() : ".";
+  std::vector<ShardSet> sets;
+  try {
+    sets = unindexed_sets(folder, visible_names(folder));
+  } catch (const Error&) {
+    return;  // Opening the file says what is wrong with its folder.
+  }
+  for (const ShardSet& set : sets) {
+    if (!is_saved_as(set, name->model) || is_of_unfinished_save(folder, set)) continue;
+    throw format_error(path.native(),
+                       fmt::format("its folder holds shards such as {}, but their index is missing",
+                                   base::quote(set.first_name())),
+                       "Copy the index again, or load the folder or the list of the shards");
+  }
 }
 
 }  // namespace
@@ -314,9 +339,12 @@ std::optional<fs::path> main_snapshot(const fs::path& folder) {
 ModelFiles find_model_files(const fs::path& path) {
   std::error_code ignored;
   if (fs::is_directory(path, ignored)) return find_in_folder(path);
+  if (fs::exists(path, ignored)) return {path};
   // A save to this path may have made shards instead.
   const fs::path index = path.native() + ".index.json";
-  return {!fs::exists(path, ignored) && fs::exists(index, ignored) ? index : path};
+  if (has_entry(index.parent_path(), index.filename().native())) return {index};
+  refuse_lost_index(path);
+  return {path};
 }
 
 ModelFiles find_model_among(const fs::path& folder, const std::set<std::string>& names) {
@@ -424,6 +452,14 @@ std::vector<std::string> shards_named_by(const fs::path& index) try {
   return Listing{index}.as_index().shards;
 } catch (const Error&) {
   return {};
+}
+
+bool is_of_unfinished_save(const fs::path& folder, const ShardSet& set) {
+  const std::string journal =
+      journal_name(set.model.substr(0, set.model.find_last_not_of("0123456789") + 1));
+  if (!has_entry(folder, journal)) return false;
+  const std::vector<std::string> shards = shards_named_by(folder / journal);
+  return std::ranges::find(shards, set.first_name()) != shards.end();
 }
 
 std::optional<Error> find_missing_shard(const fs::path& folder, const ShardSet& set) {

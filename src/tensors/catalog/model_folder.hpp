@@ -52,7 +52,7 @@ inline constexpr auto usual_pytorch_names =
 using ModelFiles = std::vector<std::filesystem::path>;
 
 /// The path itself, or the model in a folder. Throws if a folder has no model or several, saying
-/// what it has.
+/// what it has, or if only shards are left of a file.
 [[nodiscard]] ModelFiles find_model_files(const std::filesystem::path& path);
 
 /// The same for a folder that has these entries, and need not be local.
@@ -115,6 +115,9 @@ struct ShardSet {
 
 /// Gives no names for an index that cannot be read. Opening it as a model says why.
 [[nodiscard]] std::vector<std::string> shards_named_by(const std::filesystem::path& index);
+
+/// Whether the journal of a save that is running, or was killed, names these shards.
+[[nodiscard]] bool is_of_unfinished_save(const std::filesystem::path& folder, const ShardSet& set);
 
 /// Nothing if the set is whole.
 [[nodiscard]] std::optional<Error> find_missing_shard(const std::filesystem::path& folder,
