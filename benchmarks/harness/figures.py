@@ -192,6 +192,7 @@ SECTIONS = {
         _patched("The same, then `.to`", "libraries:transformers", "then .to(device)"),
         _patched("diffusers, 24 GB, `device_map`", "libraries:diffusers", "device_map"),
         _patched("The same, then `.to`", "libraries:diffusers", "then .to(device)"),
+        _patched("`torch.load`, 8 GB", "patched:torch-load", "torch.load"),
         _patched("`module.to`, 8 GB", "copies:from-heap", "module.to", {"PCIe": "PCIe.*"}),
         _patched("The same, back to the host", "copies:to-host", "module.to", {"PCIe": "PCIe.*"}),
         Figure(
@@ -200,7 +201,7 @@ SECTIONS = {
             {"vLLM's method": "narrow and copy.*"},
         ),
         Figure(
-            "Starting Python, with no GPU",
+            "Starting Python",
             "patched:no-load",
             {"unpatched": "start"},
             ours="start, headrace run",
