@@ -165,8 +165,8 @@ def test_a_first_save_that_is_killed_leaves_no_model_or_the_whole(folder):
         hr.load(folder / "run")
     with pytest.raises(FileNotFoundError):
         hr.load(folder / "run/model.safetensors")
-    verified = subprocess.run([HEADRACE, "verify", folder], capture_output=True, text=True)
-    assert "its save has not finished" in verified.stdout
+    verified = subprocess.run([HEADRACE, "verify", folder], capture_output=True, timeout=60)
+    assert b"its save has not finished" in verified.stdout
     hr.save({"old": bytearray(1)}, folder / "weights.safetensors")
     (folder / "weights.safetensors").rename(folder / "run/weights.safetensors")
     assert list(hr.load(folder / "run")) == ["old"]
