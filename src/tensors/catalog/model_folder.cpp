@@ -29,6 +29,10 @@ struct Candidate {
   std::optional<Error> fault{};
 };
 
+bool has_distcp_shard(const Names& names) {
+  return std::ranges::any_of(names, [](const auto& name) { return name.ends_with(".distcp"); });
+}
+
 /// By name. One file comes before an index, as in transformers, and a variant such as "model.fp16"
 /// yields to its "model".
 using Models = std::multimap<std::string, Candidate>;
@@ -51,8 +55,7 @@ Models pytorch_models_among(const fs::path& folder, const Names& names) {
   add_all_ending_in({"model.bin"});
   add_all_ending_in({".bin.index.json"});
   // The tensors of a distributed checkpoint are in none of the files beside them.
-  const auto is_distcp = [](const std::string& name) { return name.ends_with(".distcp"); };
-  if (std::ranges::none_of(names, is_distcp) && !has_distcp_metadata(folder)) {
+  if (!has_distcp_shard(names) && !has_distcp_metadata(folder)) {
     add_all_ending_in({".pt", ".pth", ".ckpt"});
   }
   if (models.empty() && (holds_distcp(folder) || has_distcp_metadata(folder))) {
@@ -113,10 +116,7 @@ Models models_among(const fs::path& folder, const Names& names) {
 }
 
 Error no_model(const fs::path& folder, const Names& names) {
-  const auto first_with = [&](std::string_view suffix) {
-    return std::ranges::find_if(names, [&](const auto& name) { return name.ends_with(suffix); });
-  };
-  if (first_with(".distcp") != names.end()) return distributed_checkpoint_refusal(folder.native());
+  if (has_distcp_shard(names)) return distributed_checkpoint_refusal(folder.native());
   const auto shard = std::ranges::find_if(names, [](std::string_view name) {
     return name.ends_with(".bin") && name.find("model") != std::string_view::npos &&
            parse_shard_stem(name.substr(0, name.rfind('.')));
@@ -127,7 +127,8 @@ Error no_model(const fs::path& folder, const Names& names) {
         fmt::format("it holds shards such as {}, but their index is missing", base::quote(*shard)),
         "Download the index, or load the list of the shards");
   }
-  if (const auto gguf = first_with(".gguf"); gguf != names.end()) {
+  const auto is_gguf = [](const std::string& name) { return name.ends_with(".gguf"); };
+  if (const auto gguf = std::ranges::find_if(names, is_gguf); gguf != names.end()) {
     return format_error(folder.native(),
                         fmt::format("its weights, in {}, are a GGUF file", base::quote(*gguf)),
                         "Get the model's safetensors files");
@@ -245,9 +246,8 @@ bool has_distcp_metadata(const fs::path& folder) {
 }
 
 bool holds_distcp(const fs::path& folder) {
-  const auto is_distcp = [](const std::string& name) { return name.ends_with(".distcp"); };
   return has_entry(folder, pytorch::distcp_metadata_name) &&
-         std::ranges::any_of(visible_names(folder), is_distcp);
+         has_distcp_shard(visible_names(folder));
 }
 
 std::optional<fs::path> main_snapshot(const fs::path& folder) {
